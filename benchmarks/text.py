@@ -1,0 +1,23 @@
+"""Figures and tables as text."""
+
+from collections.abc import Sequence
+
+
+def mebibytes(size: float) -> str:
+    # A few stray bytes must not read as none.
+    return f"{size:.0f} B" if 0 < size < 2**20 else f"{size / 2**20:.0f} MiB"
+
+
+def counter(name: str, value: float) -> str:
+    """A field of a session's statistics, in the unit that its name ends with."""
+    if name.endswith("_bytes"):
+        return mebibytes(value)
+    return f"{value:.3f} s" if name.endswith("_seconds") else str(value)
+
+
+def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    """Aligned Markdown, to read in a terminal or paste into the docs. Short rows are padded."""
+    cells = [[*row, *[""] * (len(header) - len(row))] for row in (header, *rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    cells.insert(1, ["-" * width for width in widths])
+    return "\n".join(f"| {' | '.join(map(str.ljust, row, widths))} |" for row in cells)
