@@ -1,0 +1,57 @@
+"""Loading the compiled adapter, which is built on first use for the exact torch in use.
+
+An adapter built for another torch aborts the interpreter, so its stamp is checked before it is
+loaded. Importing this package does not import torch.
+"""
+
+import importlib.util
+import sys
+import threading
+from pathlib import Path
+from types import ModuleType
+
+from ebbtide._adapter import cache
+from ebbtide._adapter.errors import AdapterError
+from ebbtide._adapter.target import Target, find_target
+
+__all__ = ["AdapterError", "Target", "ensure_built", "find_target", "load"]
+
+_MODULE = "ebbtide._engine"
+_load_lock = threading.Lock()
+
+
+def load() -> ModuleType:
+    """Return the adapter, building it if need be. Afterwards ``ebbtide._engine`` is importable."""
+    # The adapter has no search path of its own: it binds to the libraries that this loads.
+    import torch  # noqa: F401
+
+    with _load_lock:
+        if _MODULE not in sys.modules:
+            engine = _import(ensure_built(find_target()))
+            sys.modules[_MODULE] = engine
+            vars(sys.modules["ebbtide"])["_engine"] = engine
+        return sys.modules[_MODULE]
+
+
+def ensure_built(target: Target, *, force: bool = False) -> Path:
+    """Return the path of an intact adapter for ``target``, building it if there is none."""
+    if not force and (path := cache.find(target.fingerprint())):
+        return path
+    from ebbtide._adapter.builder import build  # A warm start has no use for it.
+
+    return build(target, force=force)
+
+
+def _import(path: Path) -> ModuleType:
+    spec = importlib.util.spec_from_file_location(_MODULE, path)
+    assert spec is not None and spec.loader is not None
+    try:
+        module = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(module)
+    except ImportError as error:
+        raise AdapterError(
+            f"the adapter could not be loaded: {error}. If its folder is mounted noexec, set "
+            "EBBTIDE_CACHE_DIR to another. If the C++ library is too old for the compiler, set CXX "
+            "to a compiler that matches it, and run `ebbtide build --force`."
+        ) from error
+    return module

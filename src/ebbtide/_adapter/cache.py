@@ -1,0 +1,78 @@
+"""The cache of built adapters: one file for each fingerprint.
+
+Each file ends in a stamp, which the dynamic loader ignores, of its fingerprint and checksum. So a
+file that is truncated, damaged or misnamed is a miss, not a crash.
+"""
+
+import contextlib
+import os
+import tempfile
+import zlib
+from pathlib import Path
+
+from ebbtide._adapter.errors import AdapterError
+
+_MAX_ENTRIES = 32
+
+
+def folder() -> Path:
+    if chosen := os.environ.get("EBBTIDE_CACHE_DIR"):
+        return Path(os.path.abspath(os.path.expanduser(chosen)))
+    base = os.environ.get("XDG_CACHE_HOME", "")
+    if not os.path.isabs(base):
+        base = os.path.expanduser("~/.cache")
+    if not os.path.isabs(base):
+        raise AdapterError(
+            "this user has no home folder to keep the adapter in. "
+            "Set EBBTIDE_CACHE_DIR to a writable folder."
+        )
+    return Path(base, "ebbtide")
+
+
+def find(fingerprint: str) -> Path | None:
+    path = _entry(fingerprint)
+    try:
+        data = path.read_bytes()
+    except OSError:
+        return None
+    body = memoryview(data)[: -len(_stamp(fingerprint, b""))]
+    return path if data.endswith(_stamp(fingerprint, body)) else None
+
+
+def prepare() -> None:
+    """Raise ``OSError`` now, not after a long build, if nothing can be stored."""
+    folder().mkdir(parents=True, exist_ok=True)
+    tempfile.TemporaryFile(dir=folder()).close()
+
+
+def store(fingerprint: str, library: Path) -> Path:
+    """Publish ``library`` atomically. Processes that have loaded an older file keep theirs."""
+    body = library.read_bytes()
+    path = _entry(fingerprint)
+    descriptor, draft = tempfile.mkstemp(dir=path.parent, prefix=path.name, suffix=".part")
+    try:
+        with open(descriptor, "wb") as file:
+            file.write(body + _stamp(fingerprint, body))
+        # An image is often built by one user and run by another.
+        os.chmod(draft, 0o755)
+        os.replace(draft, path)
+    finally:
+        Path(draft).unlink(missing_ok=True)
+    _prune()
+    return path
+
+
+def _entry(fingerprint: str) -> Path:
+    return folder() / f"adapter-{fingerprint}.so"
+
+
+def _stamp(fingerprint: str, body: bytes | memoryview) -> bytes:
+    return f"\nebbtide {fingerprint} {zlib.crc32(body):08x}\n".encode()
+
+
+def _prune() -> None:
+    # Another process may be pruning too.
+    with contextlib.suppress(OSError):
+        entries = sorted(folder().glob("adapter-*.so*"), key=os.path.getmtime)
+        for path in entries[:-_MAX_ENTRIES]:
+            path.unlink()
