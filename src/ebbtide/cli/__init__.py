@@ -1,0 +1,48 @@
+"""The ``ebbtide`` command. Each subcommand is a module here, with ``main(arguments) -> int``."""
+
+import argparse
+import importlib
+import sys
+from collections.abc import Sequence
+
+import ebbtide
+from ebbtide.cli._messages import is_ours, print_error, trim_traceback_on_exit
+
+_COMMANDS = {
+    "run": "run a training script within a memory budget",
+    "doctor": "show torch, the adapter, memory limits and disk speed",
+    "build": "compile the adapter ahead of time",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = list(sys.argv[1:] if argv is None else argv)
+    # Only the first word is parsed here: the rest may belong to a script.
+    name = _parser().parse_args(arguments[:1]).command
+    command = importlib.import_module(f"ebbtide.cli.{name}")
+    try:
+        status: int = command.main(arguments[1:])
+    except KeyboardInterrupt:
+        # Left to Python, which then dies of SIGINT as shells expect.
+        if name != "run":
+            trim_traceback_on_exit(None)
+        raise
+    except Exception as error:
+        if not is_ours(error):
+            raise
+        print_error(error)
+        return 1
+    return status
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="ebbtide",
+        description="Train a PyTorch model in a fraction of its memory, with identical results.",
+        epilog="`ebbtide COMMAND --help` lists a command's options.",
+    )
+    parser.add_argument("--version", action="version", version=f"ebbtide {ebbtide.__version__}")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    for name, summary in _COMMANDS.items():
+        commands.add_parser(name, help=summary)
+    return parser

@@ -1,0 +1,67 @@
+"""The session that ``ebbtide run`` holds open around a program."""
+
+import atexit
+import contextlib
+import os
+import sys
+import threading
+from collections.abc import Iterator
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+import ebbtide
+from ebbtide.cli._import_hook import after_torch_import
+from ebbtide.cli._messages import print_error, say
+
+if TYPE_CHECKING:
+    from ebbtide import Session
+
+
+class ProgramSession:
+    """Entered when the program imports torch, and left after its threads and exit handlers end.
+
+    It belongs to the process that made it: a forked child neither starts one nor reports.
+    """
+
+    def __init__(self, **options: Any) -> None:
+        self._options = options
+        self._pid = os.getpid()
+        self._session: Session | None = None
+        self._abandoned_torch: ModuleType | None = None
+
+    @contextlib.contextmanager
+    def armed(self) -> Iterator[None]:
+        """Run the program's main thread inside this. The session outlasts the block."""
+        # Exit handlers run last to first, so this one follows all of the program's.
+        atexit.register(self._leave)
+        after_torch_import(self._enter)
+        try:
+            yield
+        finally:
+            # Python forgets a module whose import raised, but torch can't be imported twice,
+            # and its exit handlers import it.
+            if self._abandoned_torch is not None:
+                sys.modules.setdefault("torch", self._abandoned_torch)
+
+    def _enter(self) -> None:
+        if os.getpid() != self._pid:
+            return
+        try:
+            self._session = ebbtide.Session(**self._options).__enter__()
+        except Exception as error:
+            # Raising this from `import torch` would let the program catch it and run unbudgeted.
+            print_error(error)
+            if threading.current_thread() is not threading.main_thread():
+                os._exit(1)  # SystemExit would end only this thread.
+            self._abandoned_torch = sys.modules["torch"]
+            raise SystemExit(1) from None
+
+    def _leave(self) -> None:
+        if os.getpid() != self._pid or self._abandoned_torch is not None:
+            return
+        if self._session is None:
+            say("the program did not import torch in this process, so no memory was managed")
+            return
+        # Not close(), which would load every tensor back just before the process ends.
+        self._session.__exit__(None, None, None)
+        say(f"summary\n{self._session.stats()}")
