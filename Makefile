@@ -1,0 +1,87 @@
+# Every target does its own set-up. `make help` lists them.
+
+PYTHON ?= python3
+VENV ?= .venv
+JOBS ?= $(shell nproc)
+ARGS ?=
+OLDEST_TORCH := torch==2.11.*
+
+BIN := $(VENV)/bin
+REQUIRE := PYTHON=$(PYTHON) scripts/require
+CMAKE := $(BIN)/cmake -G Ninja -DCMAKE_MAKE_PROGRAM=$(abspath $(BIN))/ninja --log-level=WARNING
+CXX_FILES = $(shell find csrc tests benchmarks -name '*.cpp' -o -name '*.h' | sort)
+TORCH_DIR = $(shell $(BIN)/python -c \
+  'from ebbtide._adapter import find_target; print(find_target().torch_dir)')
+
+# Tests measure memory and time, and each build already uses every core.
+.NOTPARALLEL:
+.PHONY: help demo bench test lint lint-python lint-format lint-tidy format test-core test-asan \
+  test-tsan test-python test-torch-oldest adapter clean
+
+help: ## List the targets
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  %-18s %s\n", $$1, $$2 }' Makefile
+
+demo: adapter ## Fine-tune a small model, stock and then in a fraction of the memory
+	$(BIN)/python examples/demo.py $(ARGS)
+
+bench: adapter ## Run the benchmarks; ARGS are passed on
+	$(BIN)/python -m benchmarks $(ARGS)
+
+test: lint test-core test-python ## Run every check, as CI does
+
+lint: lint-python lint-format lint-tidy ## ruff, mypy, clang-format and clang-tidy
+
+lint-python: $(VENV)/.installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+lint-format:
+	@$(REQUIRE) clang-format
+	@echo clang-format; clang-format --dry-run --Werror $(CXX_FILES)
+
+lint-tidy: $(VENV)/.installed
+	@$(REQUIRE) compiler googletest clang-tidy
+	$(CMAKE) -S . -B build/tidy -DEBBTIDE_TESTS=ON -DEBBTIDE_TORCH_DIR=$(TORCH_DIR) \
+	  -DPython_EXECUTABLE=$(abspath $(BIN))/python
+	@echo clang-tidy; printf '%s\n' $(filter %.cpp,$(CXX_FILES)) | \
+	  xargs -P $(JOBS) -n 1 clang-tidy -p build/tidy --quiet --extra-arg=-fno-caret-diagnostics
+
+format: $(VENV)/.installed ## Reformat all Python and C++
+	@$(REQUIRE) clang-format
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+	@echo clang-format; clang-format -i $(CXX_FILES)
+
+test-core: test-asan test-tsan ## The C++ core's tests, under the sanitizers
+
+test-asan: SANITIZE := address,undefined
+test-tsan: SANITIZE := thread
+# Older sanitizer runtimes crash at the address randomisation of newer kernels.
+test-asan test-tsan: FIXED_LAYOUT = $(shell setarch -R true 2>/dev/null && echo setarch -R)
+test-asan test-tsan: $(VENV)/.installed
+	@$(REQUIRE) compiler googletest
+	$(CMAKE) -S . -B build/$@ -DEBBTIDE_TESTS=ON -DEBBTIDE_SANITIZE=$(SANITIZE)
+	$(FIXED_LAYOUT) $(BIN)/cmake --build build/$@ -j $(JOBS)
+	$(FIXED_LAYOUT) $(BIN)/ctest --test-dir build/$@ -j $(JOBS) --output-on-failure --no-tests=error
+
+test-python: adapter ## pytest; ARGS are passed on
+	$(BIN)/python -m pytest $(ARGS)
+
+test-torch-oldest: ## pytest against the oldest supported torch, in a second environment
+	$(MAKE) test-python VENV=.venv-oldest PIN='$(OLDEST_TORCH)'
+
+adapter: $(VENV)/.installed ## Set up the environment and compile the adapter
+	@$(REQUIRE) compiler
+	$(BIN)/ebbtide build
+
+clean: ## Remove build outputs, but not the environments
+	rm -rf build dist
+
+$(BIN)/python:
+	@$(REQUIRE) python
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.installed: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --editable '.[test,lint]' $(if $(PIN),'$(PIN)')
+	@touch $@
