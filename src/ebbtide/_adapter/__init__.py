@@ -25,9 +25,12 @@ def load() -> ModuleType:
     # The adapter has no search path of its own: it binds to the libraries that this loads.
     import torch  # noqa: F401
 
+    from ebbtide._errors import BudgetError, SpillError
+
     with _load_lock:
         if _MODULE not in sys.modules:
             engine = _import(ensure_built(find_target()))
+            engine.set_error_types(BudgetError, SpillError)
             sys.modules[_MODULE] = engine
             vars(sys.modules["ebbtide"])["_engine"] = engine
         return sys.modules[_MODULE]

@@ -62,6 +62,7 @@ class ProgramSession:
         if self._session is None:
             say("the program did not import torch in this process, so no memory was managed")
             return
-        # Not close(), which would load every tensor back just before the process ends.
-        self._session.__exit__(None, None, None)
+        # Loading tensors back would break the budget, and so would keeping spare pages while the
+        # libraries' destructors are paged in.
+        self._session._close(room=0)
         say(f"summary\n{self._session.stats()}")

@@ -1,6 +1,7 @@
 """``ebbtide doctor``: show what ebbtide finds on this machine, and what would stop it."""
 
 import argparse
+import os
 import platform
 import sys
 from collections.abc import Iterator
@@ -84,7 +85,7 @@ def _disk(spill_dir: str | None) -> _Rows:
         yield "speed", "not measured without the adapter"
         return
     size = _PROBE_BYTES if free is None else min(_PROBE_BYTES, free // 2)
-    write, read, direct = _adapter.load().probe_disk(str(folder), size)
+    write, read, direct = _adapter.load().probe_disk(os.fsencode(folder), size)
     yield "write speed", f"{format_size(int(write))}/s"
     yield "read speed", f"{format_size(int(read))}/s"
     yield "direct I/O", "yes" if direct else "no, so transfers pass through the page cache"

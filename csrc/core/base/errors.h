@@ -1,0 +1,33 @@
+// The two failures that users handle. Both leave every storage valid.
+#pragma once
+
+#include <stdexcept>
+#include <string>
+
+#include "base/units.h"
+
+namespace ebbtide {
+
+class BudgetError : public std::runtime_error {
+ public:
+  BudgetError(const std::string& message, Bytes needed)
+      : std::runtime_error(message), needed_(needed) {}
+
+  // A budget that gets past the operator that was refused.
+  Bytes needed() const { return needed_; }
+
+ private:
+  Bytes needed_;
+};
+
+class SpillError : public std::runtime_error {
+ public:
+  SpillError(const std::string& message, int code) : std::runtime_error(message), code_(code) {}
+
+  int code() const { return code_; }  // an errno value
+
+ private:
+  int code_;
+};
+
+}  // namespace ebbtide

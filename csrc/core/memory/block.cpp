@@ -1,0 +1,188 @@
+#include "memory/block.h"
+
+#include <algorithm>
+#include <cerrno>
+#include <cstring>
+
+namespace ebbtide {
+
+using os::Access;
+using os::Sharing;
+
+std::unique_ptr<Block> Block::allocate(Memory& memory, Bytes size) {
+  Frames frames = memory.arena.take(size);
+  std::unique_ptr<Block> block(new Block(memory, frames.span()));
+  block->frames_ = std::move(frames);
+  return block;
+}
+
+std::unique_ptr<Block> Block::allocate_swapped_out(Memory& memory, Bytes size, SpillFile& file) {
+  Extent extent = file.reserve(size, SpillFile::Use::kMappedFirst);
+  std::unique_ptr<Block> block(new Block(memory, os::reserve(size)));
+  block->resident_ = false;
+  block->extent_.emplace(std::move(extent)).map(block->span_, Sharing::kShared, Access::kReadWrite);
+  memory.views.add(block->span_, *block->extent_, Sharing::kShared);
+  return block;
+}
+
+std::unique_ptr<Block> Block::adopt(Memory& memory, os::Span foreign) {
+  const auto address = static_cast<Bytes>(reinterpret_cast<std::uintptr_t>(foreign.data));
+  const Bytes skipped = round_up(address, os::page_size()) - address;
+  const os::Span pages = foreign.part(skipped, round_down(foreign.size - skipped, os::page_size()));
+  std::unique_ptr<Block> block(new Block(memory, pages));
+  block->adopted_ = true;
+  block->exposed_ = true;  // an address taken earlier leaves no mark
+  memory.arena.account(pages.size, [] {});
+  return block;
+}
+
+Block::~Block() {
+  if (!resident_) memory_.views.remove(span_);
+  if (adopted_) {
+    if (resident_) memory_.arena.account(-span_.size, [] {});
+  } else if (!resident_) {
+    os::unmap(span_);
+  } else if (guard_.open()) {
+    memory_.arena.give(std::move(frames_));
+  } else {
+    memory_.arena.account(-span_.size, [&] { frames_ = Frames(); });
+  }
+}
+
+bool Block::restore_foreign() noexcept {
+  if (resident_ && !guard_.open()) return false;
+  try {
+    // Also for resident pages: the other allocator might keep them, and they would count.
+    memory_.views.remove(span_);
+    memory_.arena.account(resident_ ? -span_.size : 0, [&] { os::map_anonymous(span_); });
+    resident_ = false;
+  } catch (const std::system_error&) {
+    return resident_;
+  }
+  return true;
+}
+
+Bytes Block::swap_out(SpillFile& file) {
+  const bool clean = guard_.hold() && extent_.has_value();
+  try {
+    if (!clean) {
+      extent_.reset();
+      extent_.emplace(file.reserve(span_.size)).write(span_);
+    }
+    replace_frames_with_view();
+  } catch (...) {
+    extent_.reset();
+    guard_.open();
+    throw;
+  }
+  resident_ = false;
+  sharing_ = Sharing::kShared;
+  guard_.mark_open();
+  memory_.views.add(span_, *extent_, sharing_);
+  return clean ? 0 : span_.size;
+}
+
+void Block::replace_frames_with_view() {
+  const auto map_view = [&] { extent_->map(span_, Sharing::kShared, Access::kReadWrite); };
+  if (!exposed_ && os::features().dontunmap) {
+    // Between the move and the mapping the span would read as zeros, so readers must wait too.
+    os::protect(span_, Access::kNone);
+    if (frames_.try_vacate(map_view)) {
+      if (os::try_protect(frames_.span(), Access::kReadWrite)) {
+        memory_.arena.give(std::move(frames_));
+      } else {
+        memory_.arena.account(-span_.size, [&] { frames_ = Frames(); });
+      }
+      return;
+    }
+  }
+  // One atomic step, which loses the pages to the kernel.
+  memory_.arena.account(-span_.size, map_view);
+  frames_.release();
+}
+
+void Block::swap_in() {
+  Frames frames = memory_.arena.take(span_.size);
+  bool was_armed = false;
+  try {
+    was_armed = guard_.hold();
+  } catch (...) {
+    memory_.arena.give(std::move(frames));
+    throw;
+  }
+  try {
+    if (sharing_ == Sharing::kShared) {
+      extent_->read(frames.span());
+    } else {
+      copy_view_to(frames.span());
+    }
+    replace_view_with(std::exchange(frames, Frames()));
+  } catch (...) {
+    if (frames.size() > 0) memory_.arena.give(std::move(frames));
+    was_armed ? guard_.arm() : void(guard_.open());
+    throw;
+  }
+  resident_ = true;
+  // RLIMIT_DATA does not count read-only pages, so under one a guard might fail to open.
+  if (sharing_ == Sharing::kPrivate || exposed_ || os::data_limit()) {
+    extent_.reset();
+    guard_.open();
+  } else {
+    guard_.arm();
+  }
+}
+
+// A private view may hold stores that the file lacks.
+void Block::copy_view_to(os::Span target) const {
+  for (Bytes done = 0; done < span_.size; done += os::kHugePage) {
+    const os::Span chunk = span_.part(done, std::min(os::kHugePage, span_.size - done));
+    std::memcpy(target.data + done, chunk.data, chunk.size);
+    os::drop_pages(chunk, sharing_);
+  }
+}
+
+void Block::replace_view_with(Frames frames) {
+  memory_.views.remove(span_);
+  // The pages arrive read-only, or a store could land before the guard is armed.
+  if (os::try_protect(frames.span(), Access::kRead) && frames.try_move_over(span_)) {
+    // Adopted pages need not line up with huge pages, so they are never recycled.
+    if (adopted_) frames.release();
+    frames_ = std::move(frames);
+    return;
+  }
+  memory_.arena.account(-span_.size, [&] { frames = Frames(); });
+  memory_.views.add(span_, *extent_, sharing_);
+  throw std::system_error(ENOMEM, std::generic_category(), "mremap");
+}
+
+void Block::prepare_write() noexcept {
+  if (guard_.open() && resident_) extent_.reset();
+}
+
+void Block::expose() noexcept {
+  exposed_ = true;
+  if (resident_) prepare_write();
+  if (guard_.armed()) Guard::install_handler();
+}
+
+void Block::prepare_fork() noexcept {
+  if (resident_) {
+    guard_.open();
+    extent_.reset();
+    return;
+  }
+  if (sharing_ == Sharing::kPrivate) return;
+  try {
+    guard_.hold();
+    extent_->map(span_, Sharing::kPrivate, Access::kRead);
+    sharing_ = Sharing::kPrivate;
+    memory_.views.add(span_, *extent_, sharing_);
+    guard_.arm();
+  } catch (const std::exception&) {
+    // Out of mappings. The view stays shared, which is wrong only if both processes store to it.
+  }
+  // RLIMIT_DATA counts a private view once it is writable, so under one that waits for a store.
+  if (sharing_ == Sharing::kShared || !os::data_limit()) guard_.open();
+}
+
+}  // namespace ebbtide

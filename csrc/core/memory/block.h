@@ -1,0 +1,65 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+
+#include "memory/guard.h"
+#include "memory/page_arena.h"
+#include "memory/spill_views.h"
+
+namespace ebbtide {
+
+// What all blocks of a process share. It must outlive them.
+struct Memory {
+  PageArena arena;
+  SpillViews views;
+};
+
+// One storage's bytes, at an address that never changes and is always valid: it is backed either
+// by resident frames or by a mapping of the spill file. One thread at a time may call the methods,
+// while any thread uses the bytes. A method that throws leaves the block as it was.
+class Block {
+ public:
+  static std::unique_ptr<Block> allocate(Memory& memory, Bytes size);
+  static std::unique_ptr<Block> allocate_swapped_out(Memory& memory, Bytes size, SpillFile& file);
+  // Takes over the whole pages of another allocator's memory in place, until the block dies.
+  static std::unique_ptr<Block> adopt(Memory& memory, os::Span foreign);
+  ~Block();
+
+  os::Span span() const { return span_; }
+  const SpillFile* file() const { return extent_ ? extent_->file() : nullptr; }
+  bool exposed() const { return exposed_; }
+  bool adopted() const { return adopted_; }
+
+  // Returns the bytes written.
+  Bytes swap_out(SpillFile& file);
+  void swap_in();
+
+  // Lifts the protection that watches a clean copy, which saves the writer a fault.
+  void prepare_write() noexcept;
+  // From now on a system call may be given the address at any time. So it is protected only while
+  // it moves, and never left unreadable; the price is a write at every eviction.
+  void expose() noexcept;
+  // Makes later stores by either process invisible to the other.
+  void prepare_fork() noexcept;
+  // Before the death of an adopted block: false if its memory cannot be given back.
+  [[nodiscard]] bool restore_foreign() noexcept;
+
+ private:
+  Block(Memory& memory, os::Span span) : memory_(memory), span_(span), guard_(span) {}
+  void replace_frames_with_view();
+  void replace_view_with(Frames frames);
+  void copy_view_to(os::Span target) const;
+
+  Memory& memory_;
+  const os::Span span_;
+  Guard guard_;
+  Frames frames_;  // empty while swapped out, and for adopted pages
+  std::optional<Extent> extent_;
+  os::Sharing sharing_ = os::Sharing::kShared;  // of the view
+  bool resident_ = true;
+  bool exposed_ = false;
+  bool adopted_ = false;
+};
+
+}  // namespace ebbtide

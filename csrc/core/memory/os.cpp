@@ -1,0 +1,299 @@
+#include "memory/os.h"
+
+#include <fcntl.h>
+#include <malloc.h>
+#include <pthread.h>
+#include <sys/mman.h>
+#include <sys/resource.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <atomic>
+#include <cerrno>
+#include <csignal>
+#include <cstdlib>
+#include <fstream>
+#include <string_view>
+#include <system_error>
+#include <tuple>
+
+namespace ebbtide::os {
+namespace {
+
+// Newer than some C libraries' headers.
+constexpr int kRemapDontUnmap = 4;
+constexpr int kAdvisePageOut = 21;
+constexpr int kAdvisePopulateWrite = 23;
+
+constexpr int kAnonymous = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
+
+std::atomic<FaultHook> fault_hook{nullptr};
+
+int injected(Call call) {
+  const FaultHook hook = fault_hook.load(std::memory_order_relaxed);
+  return hook != nullptr ? hook(call) : 0;
+}
+
+// Sets errno as a failed call would.
+bool fails(Call call) {
+  const int code = injected(call);
+  if (code > 0) errno = code;
+  return code > 0;
+}
+
+[[noreturn]] void fail(const char* call, int code = errno) {
+  throw std::system_error(code, std::generic_category(), call);
+}
+
+std::size_t length(Span span) { return static_cast<std::size_t>(span.size); }
+
+int protection(Access access) {
+  if (access == Access::kNone) return PROT_NONE;
+  return access == Access::kRead ? PROT_READ : PROT_READ | PROT_WRITE;
+}
+
+Features probe() {
+  const char* setting = std::getenv("EBBTIDE_DISABLE");  // NOLINT(concurrency-mt-unsafe)
+  const std::string_view disabled = setting != nullptr ? setting : "";
+  const auto allowed = [&](const char* name) { return disabled.find(name) == std::string::npos; };
+
+  const Bytes page = page_size();
+  const Span span = reserve(2 * page);
+  map_anonymous(span);
+  const Features found{
+      .dontunmap = allowed("dontunmap") &&
+                   try_move(span.part(0, page), span.data + page, Source::kLeaveReserved),
+      .populate = allowed("populate") && madvise(span.data, page, kAdvisePopulateWrite) == 0,
+      .huge_pages = allowed("huge_pages") && madvise(span.data, page, MADV_HUGEPAGE) == 0,
+      .direct_io = allowed("direct_io"),
+      .tmpfile = allowed("tmpfile"),
+      .fallocate = allowed("fallocate"),
+  };
+  unmap(span);
+  return found;
+}
+
+template <typename Function>
+void transfer(Call call, const char* name, Span span, Bytes offset, Function function) {
+  for (Bytes done = 0; done < span.size;) {
+    const int fault = injected(call);
+    if (fault > 0) fail(name, fault);
+    const Bytes left = span.size - done;
+    const Bytes wanted = fault == kShortTransfer ? std::min(left, page_size()) : left;
+    const Bytes moved = function(span.data + done, static_cast<std::size_t>(wanted), offset + done);
+    if (moved < 0 && errno == EINTR) continue;
+    if (moved <= 0) fail(name, moved == 0 ? EIO : errno);
+    done += moved;
+  }
+}
+
+struct flock lock_request(short type, Bytes offset, Bytes size) {
+  struct flock request {};
+  request.l_type = type;
+  request.l_whence = SEEK_SET;
+  request.l_start = offset;
+  request.l_len = size;
+  return request;
+}
+
+}  // namespace
+
+Bytes page_size() {
+  static const Bytes size = sysconf(_SC_PAGESIZE);
+  return size;
+}
+
+Features& features() {
+  static Features found = probe();
+  return found;
+}
+
+void set_fault_hook(FaultHook hook) { fault_hook = hook; }
+
+Span reserve(Bytes size) {
+  const Bytes padding = size >= kHugePage ? kHugePage : 0;
+  if (fails(Call::kMap)) fail("mmap");
+  void* mapped = mmap(nullptr, size + padding, PROT_NONE, kAnonymous, -1, 0);
+  if (mapped == MAP_FAILED) fail("mmap");
+  const Span padded{static_cast<std::byte*>(mapped), size + padding};
+  const auto address = static_cast<Bytes>(reinterpret_cast<std::uintptr_t>(mapped));
+  const Bytes before = padding > 0 ? round_up(address, kHugePage) - address : 0;
+  unmap(padded.part(0, before));
+  unmap(padded.part(before + size, padding - before));
+  return padded.part(before, size);
+}
+
+void map_anonymous(Span span) {
+  if (fails(Call::kMap) || mmap(span.data, length(span), PROT_READ | PROT_WRITE,
+                                kAnonymous | MAP_FIXED, -1, 0) == MAP_FAILED) {
+    fail("mmap");
+  }
+}
+
+void populate(Span span) {
+  if (features().huge_pages && span.size >= kHugePage) {
+    madvise(span.data, length(span), MADV_HUGEPAGE);
+  }
+  if (features().populate && madvise(span.data, length(span), kAdvisePopulateWrite) == 0) return;
+  for (Bytes offset = 0; offset < span.size; offset += page_size()) {
+    *static_cast<volatile std::byte*>(span.data + offset) = std::byte{0};
+  }
+}
+
+void unmap(Span span) noexcept {
+  if (span.size > 0) munmap(span.data, length(span));
+}
+
+bool try_protect(Span span, Access access) noexcept {
+  return !fails(Call::kProtect) && mprotect(span.data, length(span), protection(access)) == 0;
+}
+
+void protect(Span span, Access access) {
+  if (!try_protect(span, access)) fail("mprotect");
+}
+
+bool try_move(Span from, std::byte* to, Source source) noexcept {
+  const int flags =
+      MREMAP_MAYMOVE | MREMAP_FIXED | (source == Source::kLeaveReserved ? kRemapDontUnmap : 0);
+  return !fails(Call::kMove) &&
+         mremap(from.data, length(from), length(from), flags, to) != MAP_FAILED;
+}
+
+void drop_pages(Span span, Sharing sharing) noexcept {
+  // MADV_DONTNEED would throw away what was written to a private mapping.
+  madvise(span.data, length(span), sharing == Sharing::kShared ? MADV_DONTNEED : kAdvisePageOut);
+}
+
+File File::create_unnamed(const std::string& folder) {
+  if (features().tmpfile) {
+    const int fd = open(folder.c_str(), O_TMPFILE | O_EXCL | O_RDWR | O_CLOEXEC, 0600);
+    if (fd >= 0) return File(fd);
+  }
+  std::string path = folder + "/ebbtide-XXXXXX";
+  const int fd = mkostemp(path.data(), O_CLOEXEC);
+  if (fd < 0) fail("open");
+  File file(fd);
+  if (unlink(path.c_str()) != 0) fail("unlink");
+  return file;
+}
+
+File File::open_for_reading(const std::string& path) {
+  const int fd = open(path.c_str(), O_RDONLY | O_CLOEXEC);
+  if (fd < 0) fail(path.c_str());
+  return File(fd);
+}
+
+File::~File() {
+  if (fd_ >= 0) close(fd_);
+}
+
+File File::reopen() const { return open_for_reading("/proc/self/fd/" + std::to_string(fd_)); }
+
+bool File::try_set_direct(bool direct) const {
+  return fcntl(fd_, F_SETFL, direct ? O_DIRECT : 0) == 0;
+}
+
+bool File::allocate(Bytes offset, Bytes size) const {
+  if (!features().fallocate) return false;
+  while (fails(Call::kAllocate) || fallocate(fd_, 0, offset, size) != 0) {
+    if (errno == EOPNOTSUPP) return false;
+    if (errno != EINTR) fail("fallocate");
+  }
+  return true;
+}
+
+void File::clear() const noexcept { std::ignore = ftruncate(fd_, 0); }
+
+void File::write(Span from, Bytes offset) const {
+  transfer(Call::kWrite, "write", from, offset, [&](std::byte* data, std::size_t size, Bytes at) {
+    return pwrite(fd_, data, size, at);
+  });
+}
+
+void File::read(Span to, Bytes offset) const {
+  transfer(Call::kRead, "read", to, offset,
+           [&](std::byte* data, std::size_t size, Bytes at) { return pread(fd_, data, size, at); });
+}
+
+Bytes File::read_some(Span to) const {
+  const Bytes size = pread(fd_, to.data, length(to), 0);
+  if (size < 0) fail("read");
+  return size;
+}
+
+void File::flush(Bytes offset, Bytes size) const {
+  constexpr unsigned kAll =
+      SYNC_FILE_RANGE_WAIT_BEFORE | SYNC_FILE_RANGE_WRITE | SYNC_FILE_RANGE_WAIT_AFTER;
+  if (sync_file_range(fd_, offset, size, kAll) == 0) return;
+  const bool unsupported = errno == ENOSYS || errno == EINVAL;
+  if (!unsupported || fdatasync(fd_) != 0) fail("flush");
+}
+
+void File::drop_cache(Bytes offset, Bytes size) const noexcept {
+  posix_fadvise(fd_, offset, size, POSIX_FADV_DONTNEED);
+}
+
+void File::map(Span at, Bytes offset, Sharing sharing, Access access) const {
+  const int flags =
+      MAP_FIXED | (sharing == Sharing::kShared ? MAP_SHARED : MAP_PRIVATE | MAP_NORESERVE);
+  if (fails(Call::kMapFile) ||
+      mmap(at.data, length(at), protection(access), flags, fd_, offset) == MAP_FAILED) {
+    fail("mmap");
+  }
+}
+
+void File::lock_shared(Bytes offset, Bytes size) const {
+  struct flock request = lock_request(F_RDLCK, offset, size);
+  if (fcntl(fd_, F_OFD_SETLK, &request) != 0) fail("fcntl");
+}
+
+bool File::locked_by_another(Bytes offset, Bytes size) const noexcept {
+  struct flock request = lock_request(F_WRLCK, offset, size);
+  return fcntl(fd_, F_OFD_GETLK, &request) != 0 || request.l_type != F_UNLCK;
+}
+
+std::optional<Bytes> data_limit() {
+  rlimit limit{};
+  if (getrlimit(RLIMIT_DATA, &limit) != 0 || limit.rlim_cur == RLIM_INFINITY) return std::nullopt;
+  return static_cast<Bytes>(limit.rlim_cur);
+}
+
+int max_mappings() {
+  static const int count = [] {
+    int value = 0;
+    return std::ifstream("/proc/sys/vm/max_map_count") >> value ? value : 65530;
+  }();
+  return count;
+}
+
+void trim_heap() noexcept {
+#ifdef __GLIBC__
+  malloc_trim(0);
+#endif
+}
+
+void become_helper_thread(const char* name) noexcept {
+  pthread_setname_np(pthread_self(), name);
+
+  sigset_t signals;
+  sigfillset(&signals);
+  sigdelset(&signals, SIGSEGV);
+  sigdelset(&signals, SIGBUS);
+  pthread_sigmask(SIG_BLOCK, &signals, nullptr);
+
+  // The kernel's struct sched_attr. Linux before 6.12 ignores the slice.
+  struct {
+    std::uint32_t size, policy;
+    std::uint64_t flags;
+    std::int32_t nice;
+    std::uint32_t priority;
+    std::uint64_t slice_ns, deadline, period;
+  } attributes{};
+  if (syscall(SYS_sched_getattr, 0, &attributes, sizeof attributes, 0) == 0 &&
+      attributes.policy == SCHED_OTHER) {
+    attributes.slice_ns = 100'000;
+    syscall(SYS_sched_setattr, 0, &attributes, 0);
+  }
+}
+
+}  // namespace ebbtide::os

@@ -1,0 +1,103 @@
+// Every system call on memory and files. A function that can fail throws std::system_error,
+// unless it returns whether it worked.
+#pragma once
+
+#include <cstddef>
+#include <optional>
+#include <string>
+#include <utility>
+
+#include "base/units.h"
+
+namespace ebbtide::os {
+
+inline constexpr Bytes kHugePage = 2 * kMiB;
+Bytes page_size();
+
+struct Span {
+  std::byte* data = nullptr;
+  Bytes size = 0;
+
+  std::byte* end() const { return data + size; }
+  Span part(Bytes offset, Bytes length) const { return {data + offset, length}; }
+};
+
+// What the kernel offers, probed once. Each has a fallback, which naming it in EBBTIDE_DISABLE
+// forces. The file features are tried again on each spill folder.
+struct Features {
+  bool dontunmap = true;
+  bool populate = true;
+  bool huge_pages = true;
+  bool direct_io = true;
+  bool tmpfile = true;
+  bool fallocate = true;
+};
+Features& features();
+
+// For tests: the hook is asked before each call below, and returns 0, an errno or kShortTransfer.
+enum class Call { kMap, kMapFile, kMove, kProtect, kAllocate, kRead, kWrite };
+inline constexpr int kShortTransfer = -1;
+using FaultHook = int (*)(Call);
+void set_fault_hook(FaultHook hook);
+
+enum class Access { kNone, kRead, kReadWrite };
+
+// Addresses with nothing behind them. A span of a huge page or more starts on one.
+Span reserve(Bytes size);
+// Replaces the span with zeroed memory that is not resident yet.
+void map_anonymous(Span span);
+// Makes the span resident, in huge pages where it can.
+void populate(Span span);
+void unmap(Span span) noexcept;
+[[nodiscard]] bool try_protect(Span span, Access access) noexcept;  // async-signal-safe
+void protect(Span span, Access access);
+
+// Moves pages without copying them. `from` must lie in one mapping. Unless it is left reserved,
+// any thread's next mmap may take its addresses.
+enum class Source { kRelease, kLeaveReserved };
+[[nodiscard]] bool try_move(Span from, std::byte* to, Source source) noexcept;
+
+enum class Sharing { kShared, kPrivate };
+// Takes a file mapping's pages out of the resident set. Their contents are kept.
+void drop_pages(Span span, Sharing sharing) noexcept;
+
+class File {
+ public:
+  // A file with no name, which vanishes however the process ends.
+  static File create_unnamed(const std::string& folder);
+  static File open_for_reading(const std::string& path);
+  File(File&& other) noexcept : fd_(std::exchange(other.fd_, -1)) {}
+  File& operator=(File&&) = delete;
+  ~File();
+
+  // Another open file description of the same file, with locks of its own.
+  File reopen() const;
+  bool try_set_direct(bool direct) const;
+  // False if the file system cannot reserve space.
+  bool allocate(Bytes offset, Bytes size) const;
+  void clear() const noexcept;
+  void write(Span from, Bytes offset) const;
+  void read(Span to, Bytes offset) const;
+  // The file from its start, as far as it fits.
+  Bytes read_some(Span to) const;
+  // Writes the range's dirty cached pages, and waits for them.
+  void flush(Bytes offset, Bytes size) const;
+  void drop_cache(Bytes offset, Bytes size) const noexcept;
+  void map(Span at, Bytes offset, Sharing sharing, Access access) const;
+  void lock_shared(Bytes offset, Bytes size) const;
+  bool locked_by_another(Bytes offset, Bytes size) const noexcept;
+
+ private:
+  explicit File(int fd) : fd_(fd) {}
+  int fd_;
+};
+
+std::optional<Bytes> data_limit();  // RLIMIT_DATA
+int max_mappings();
+// Returns the C allocator's free memory to the kernel.
+void trim_heap() noexcept;
+// Names the calling thread, leaves signals to the program's own threads, and asks for short time
+// slices, so that it runs soon after it wakes even when every core is computing.
+void become_helper_thread(const char* name) noexcept;
+
+}  // namespace ebbtide::os

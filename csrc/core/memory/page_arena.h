@@ -1,0 +1,72 @@
+#pragma once
+
+#include <list>
+#include <map>
+#include <mutex>
+#include <vector>
+
+#include "memory/frames.h"
+
+namespace ebbtide {
+
+// Recycles resident pages, so that they are faulted in once. A request is served by idle frames
+// of its size, with no system call; else by idle pages of any frames, moved together; else by the
+// kernel. Thread-safe.
+//
+// `held` changes together with the resident set, under the lock, so `with_held` sees both agree.
+class PageArena {
+ public:
+  // `size` is a multiple of the page size. The pages are resident, with any contents.
+  Frames take(Bytes size);
+  void give(Frames frames) noexcept;
+
+  // Idle pages go back to the kernel as needed to hold at most `cap`. Pages in use are the
+  // caller's to limit.
+  void set_cap(Bytes cap);
+  void release_idle();
+
+  // Accounts for pages that enter or leave by another way than `take` and `give`. `change` does
+  // the mapping or unmapping.
+  template <typename Change>
+  void account(Bytes difference, Change change) {
+    const std::lock_guard lock(mutex_);
+    change();
+    in_use_ += difference;
+  }
+
+  // Calls `function` with the bytes in use plus those idle.
+  template <typename Function>
+  auto with_held(Function function) const {
+    const std::lock_guard lock(mutex_);
+    return function(held());
+  }
+
+  Bytes in_use() const;
+
+ private:
+  // Pieces of dismantled frames, of one page size.
+  struct Loose {
+    std::vector<os::Span> pieces;
+    Bytes size = 0;
+  };
+
+  Bytes held() const { return in_use_ + idle_ + huge_.size + small_.size; }
+  Frames assemble(Bytes size);
+  void gather(Bytes huge, Bytes small);
+  Frames remove(std::list<Frames>::iterator frames);
+  void dismantle(Frames frames);
+  void fill(Frames& frames, Loose& from, Bytes size);
+  void shrink_to(Bytes target, Bytes keep_huge = 0, Bytes keep_small = 0);
+
+  mutable std::mutex mutex_;
+  Bytes cap_ = 0;
+  Bytes in_use_ = 0;
+  Bytes most_in_use_ = 0;
+  Bytes idle_ = 0;
+  std::list<Frames> by_age_;  // oldest first
+  std::multimap<Bytes, std::list<Frames>::iterator> by_size_;
+  Loose huge_;
+  Loose small_;
+};
+
+}  // namespace ebbtide

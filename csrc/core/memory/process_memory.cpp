@@ -1,0 +1,32 @@
+#include "memory/process_memory.h"
+
+#include <array>
+#include <charconv>
+#include <fstream>
+
+namespace ebbtide {
+
+ProcessMemory::ProcessMemory() : statm_(os::File::open_for_reading("/proc/self/statm")) {}
+
+MemoryUse ProcessMemory::read() const {
+  std::array<char, 160> text{};
+  const Bytes size = statm_.read_some({reinterpret_cast<std::byte*>(text.data()), text.size()});
+  std::array<Bytes, 6> pages{};  // size, resident, shared, text, unused, data
+  const char* next = text.data();
+  const char* end = next + size;
+  for (Bytes& field : pages) {
+    if (next < end) next = std::from_chars(next, end, field).ptr + 1;
+  }
+  const Bytes page = os::page_size();
+  return {.resident = pages[1] * page, .file_backed = pages[2] * page, .data = pages[5] * page};
+}
+
+Bytes ProcessMemory::high_water_mark() const {
+  std::ifstream status("/proc/self/status");
+  for (std::string word; status >> word;) {
+    if (Bytes kib = 0; word == "VmHWM:" && status >> kib) return kib * kKiB;
+  }
+  return read().resident;
+}
+
+}  // namespace ebbtide

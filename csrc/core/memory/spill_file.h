@@ -1,0 +1,92 @@
+#pragma once
+
+#include <map>
+#include <memory>
+#include <mutex>
+#include <string>
+#include <system_error>
+#include <vector>
+
+#include "memory/os.h"
+
+namespace ebbtide {
+
+class SpillFile;
+
+// Space in the spill file, returned when the extent dies. Failures are SpillErrors.
+class Extent {
+ public:
+  Extent(Extent&&) noexcept = default;
+  Extent& operator=(Extent&&) = delete;
+  ~Extent();
+
+  const SpillFile* file() const { return file_.get(); }
+
+  // The extent must not be mapped during a write.
+  void write(os::Span from) const;
+  // Includes what was written through a shared mapping.
+  void read(os::Span to) const;
+  void map(os::Span at, os::Sharing sharing, os::Access access) const;
+  void drop_cache() const noexcept;
+
+ private:
+  friend class SpillFile;
+  Extent(std::shared_ptr<SpillFile> file, Bytes offset, Bytes size)
+      : file_(std::move(file)), offset_(offset), size_(size) {}
+
+  std::shared_ptr<SpillFile> file_;
+  Bytes offset_;
+  Bytes size_;
+};
+
+// A sparse file with no name, read and written past the page cache where the file system allows.
+// Thread-safe.
+class SpillFile : public std::enable_shared_from_this<SpillFile> {
+ public:
+  explicit SpillFile(std::string folder);
+
+  // kWrittenFirst promises a `write` before any `map`. Otherwise the space must be reserved here,
+  // because a full disk answers a store to a mapped hole with SIGBUS.
+  enum class Use { kWrittenFirst, kMappedFirst };
+  Extent reserve(Bytes size, Use use = Use::kWrittenFirst);
+
+  bool direct() const { return direct_; }
+  Bytes in_use() const;
+  // Gives the disk space back if no extent needs it.
+  void shrink();
+
+  // A forked child goes on reading the extents of the moment, so they are not reused while it
+  // lives. It inherits a lock on them, which the kernel releases when it exits or execs.
+  void before_fork() noexcept;
+  void after_fork(bool in_child) noexcept;
+
+ private:
+  friend class Extent;
+  struct Range {
+    Bytes size = 0;
+    bool seen_by_child = false;
+  };
+
+  bool probe_direct() const;
+  Bytes find_space(Bytes size);
+  void add_free(Bytes offset, Bytes size);
+  void reclaim_from_children();
+  void release(Bytes offset) noexcept;
+  [[noreturn]] void fail(const char* action, const std::system_error& cause) const;
+
+  const std::string folder_;
+  const os::File file_;
+  const bool direct_;
+
+  mutable std::mutex mutex_;
+  std::map<Bytes, Range> live_;
+  std::map<Bytes, Bytes> free_;
+  std::map<Bytes, Bytes> left_to_children_;
+  std::vector<Bytes> backed_;  // for each stride of the file, the bytes reserved on disk
+  Bytes in_use_ = 0;
+  os::Span child_lock_;           // between before_fork and after_fork
+  bool children_tracked_ = true;  // false once a child could not be given its lock
+  bool inherited_ = false;
+};
+
+}  // namespace ebbtide

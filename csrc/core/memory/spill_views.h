@@ -1,0 +1,50 @@
+#pragma once
+
+#include <map>
+#include <mutex>
+
+#include "memory/spill_file.h"
+
+namespace ebbtide {
+
+// The address ranges that map a spill extent. Pages that code touches there count as resident,
+// and this is the way to shed them. It has its own lock, so that it works while the runtime waits
+// for a transfer.
+class SpillViews {
+ public:
+  // The extent must outlive its entry, and `remove` must come before other pages go to `span`.
+  void add(os::Span span, const Extent& extent, os::Sharing sharing) {
+    const std::lock_guard lock(mutex_);
+    views_.insert_or_assign(span.data, View{span, &extent, sharing});
+  }
+
+  void remove(os::Span span) {
+    const std::lock_guard lock(mutex_);
+    views_.erase(span.data);
+  }
+
+  void drop_pages() {
+    const std::lock_guard lock(mutex_);
+    for (const auto& [address, view] : views_) os::drop_pages(view.span, view.sharing);
+  }
+
+  // Containers count the page cache too.
+  void drop_cache() {
+    const std::lock_guard lock(mutex_);
+    for (const auto& [address, view] : views_) view.extent->drop_cache();
+  }
+
+  std::mutex& mutex_for_fork() { return mutex_; }
+
+ private:
+  struct View {
+    os::Span span;
+    const Extent* extent;
+    os::Sharing sharing;
+  };
+
+  std::mutex mutex_;
+  std::map<std::byte*, View> views_;
+};
+
+}  // namespace ebbtide

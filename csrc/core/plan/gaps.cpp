@@ -1,0 +1,45 @@
+#include "plan/gaps.h"
+
+#include <algorithm>
+
+namespace ebbtide {
+
+std::vector<Gap> find_gaps(const Trace& trace, const TraceIndex& index) {
+  const OpIndex size = trace.size();
+  std::vector<Gap> gaps;
+  for (SlotIndex id = 0; id < std::ssize(trace.slots); ++id) {
+    const Slot& slot = trace.slots[id];
+    const std::vector<OpIndex>& uses = index.uses[id];
+    if (!slot.plannable || (uses.empty() && !slot.carried())) continue;
+    OpIndex from = slot.carried() ? 0 : uses.front();
+    for (const OpIndex use : uses) {
+      if (from < use) {
+        gaps.push_back({.slot = id, .from = from, .to = use, .ends_in_use = true, .horizon = use});
+      }
+      from = use + 1;
+    }
+    const OpIndex to = std::min(slot.end, size);
+    const bool lasting = slot.carried() && slot.survives();
+    const OpIndex horizon = !lasting ? to : size + (uses.empty() ? size : uses.front());
+    // A lasting slot's tail may be empty and still starts the write for the next step's head.
+    if (from < to || lasting)
+      gaps.push_back({.slot = id, .from = from, .to = to, .horizon = horizon});
+  }
+  std::ranges::stable_sort(gaps, {}, &Gap::from);
+
+  std::vector<int> heads(trace.slots.size(), -1);
+  for (int i = 0; i < std::ssize(gaps); ++i) {
+    Gap& gap = gaps[i];
+    const Slot& slot = trace.slots[gap.slot];
+    if (!slot.carried() || !slot.survives()) continue;
+    if (gap.from == 0) {
+      heads[gap.slot] = i;
+    } else if (!gap.ends_in_use && heads[gap.slot] >= 0) {
+      gap.twin = heads[gap.slot];
+      gaps[gap.twin].twin = i;
+    }
+  }
+  return gaps;
+}
+
+}  // namespace ebbtide

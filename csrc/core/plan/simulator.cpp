@@ -1,0 +1,158 @@
+#include "plan/simulator.h"
+
+#include <algorithm>
+#include <deque>
+
+namespace ebbtide {
+namespace {
+
+class Simulation {
+ public:
+  Simulation(const Trace& trace, const TraceIndex& index, const Plan& plan, const Machine& machine)
+      : trace_(trace),
+        index_(index),
+        limit_(plan.limit),
+        machine_(machine),
+        slots_(trace.slots.size()),
+        outs_(trace.size() + 1),
+        deaths_(trace.size() + 1) {
+    for (const Swap& swap : plan.swaps) {
+      outs_[swap.out_at].push_back(swap.slot);
+      if (swap.needed_at != kAfterStep) loads_.push_back(swap);
+      // The step before left it swapped out.
+      if (swap.out_at == 0 && trace.slots[swap.slot].survives()) {
+        slots_[swap.slot] = {.place = Place::kOut, .clean = true};
+        out_ += trace.slots[swap.slot].size();
+      }
+    }
+    std::ranges::stable_sort(loads_, {}, &Swap::needed_at);
+    for (SlotIndex slot = 0; slot < std::ssize(trace.slots); ++slot) {
+      if (!trace.slots[slot].survives()) deaths_[trace.slots[slot].end].push_back(slot);
+    }
+  }
+
+  Prediction run() {
+    for (OpIndex op = 0; op < trace_.size(); ++op) {
+      pass(op);
+      execute(op);
+    }
+    pass(trace_.size());
+    result_.seconds = time_;
+    return result_;
+  }
+
+ private:
+  enum class Place { kResident, kLeaving, kOut };
+  struct State {
+    Place place = Place::kResident;
+    bool clean = false;
+    Seconds ready = 0;  // when its last transfer ends
+  };
+
+  Bytes size(SlotIndex slot) const { return trace_.slots[slot].size(); }
+  bool fits(OpIndex op, Bytes more) const { return index_.demand[op] - out_ + more <= limit_; }
+
+  void pass(OpIndex position) {
+    for (const SlotIndex slot : deaths_[position]) {
+      if (slots_[slot].place == Place::kOut) out_ -= size(slot);
+      slots_[slot].place = Place::kResident;
+    }
+    for (const SlotIndex slot : outs_[position]) {
+      State& state = slots_[slot];
+      if (state.place != Place::kResident || trace_.slots[slot].end <= position) continue;
+      write_free_ =
+          std::max(write_free_, time_) + machine_.write_time(state.clean ? 0 : size(slot));
+      state = {.place = Place::kLeaving, .clean = true, .ready = write_free_};
+      leaving_.push_back(slot);
+      result_.swapped_out += size(slot);
+    }
+  }
+
+  void execute(OpIndex op) {
+    reap();
+    const std::vector<Use>& uses = trace_.ops[op].uses;
+    for (const Use& use : uses) {
+      State& state = slots_[use.slot];
+      if (state.place == Place::kLeaving) state = {};  // the write is withdrawn
+      if (state.place == Place::kOut) {
+        make_room(op, size(use.slot));
+        load(use.slot);
+      }
+    }
+    prefetch(op);
+    for (const Use& use : uses) {
+      wait_until(slots_[use.slot].ready);
+      if (use.writes) slots_[use.slot].clean = false;
+    }
+    make_room(op, 0);
+    result_.peak = std::max(result_.peak, index_.demand[op] - out_);
+    time_ += trace_.ops[op].seconds;
+  }
+
+  void prefetch(OpIndex op) {
+    for (; next_load_ < loads_.size(); ++next_load_) {
+      const Swap& swap = loads_[next_load_];
+      if (swap.needed_at <= op) continue;
+      if (swap.in_at > op) return;
+      if (slots_[swap.slot].place == Place::kLeaving) return;
+      if (slots_[swap.slot].place == Place::kResident) continue;
+      if (!fits(op, size(swap.slot))) return;
+      load(swap.slot);
+    }
+  }
+
+  void load(SlotIndex slot) {
+    read_free_ = std::max(read_free_, time_) + machine_.read_time(size(slot));
+    slots_[slot].place = Place::kResident;
+    slots_[slot].ready = read_free_;
+    out_ -= size(slot);
+    result_.swapped_in += size(slot);
+  }
+
+  void make_room(OpIndex op, Bytes more) {
+    while (!fits(op, more) && !leaving_.empty()) {
+      wait_until(slots_[leaving_.front()].ready);
+      reap();
+    }
+  }
+
+  void reap() {
+    for (; !leaving_.empty(); leaving_.pop_front()) {
+      State& state = slots_[leaving_.front()];
+      if (state.place != Place::kLeaving) continue;
+      if (state.ready > time_) return;
+      state.place = Place::kOut;
+      out_ += size(leaving_.front());
+    }
+  }
+
+  void wait_until(Seconds time) {
+    result_.stall += std::max(time - time_, 0.0);
+    time_ = std::max(time, time_);
+  }
+
+  const Trace& trace_;
+  const TraceIndex& index_;
+  const Bytes limit_;
+  const Machine& machine_;
+  std::vector<State> slots_;
+  std::vector<std::vector<SlotIndex>> outs_;
+  std::vector<std::vector<SlotIndex>> deaths_;
+  std::vector<Swap> loads_;
+  std::size_t next_load_ = 0;
+  std::deque<SlotIndex> leaving_;
+  Bytes out_ = 0;
+  Seconds time_ = 0;
+  Seconds write_free_ = 0;
+  Seconds read_free_ = 0;
+  Prediction result_;
+};
+
+}  // namespace
+
+Prediction simulate(const Trace& trace, const TraceIndex& index, const Plan& plan,
+                    const Machine& machine) {
+  return Simulation(trace, index, plan, machine).run();
+}
+
+}  // namespace ebbtide

@@ -1,0 +1,73 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "runtime/stats.h"
+#include "runtime/storage.h"
+
+namespace ebbtide {
+
+// Lives as long as the process: traces point to its name.
+struct OperatorInfo {
+  std::string name;
+  Hash kind = 0;
+  // It changes no argument and draws no random number, so it can be run just to be measured.
+  bool pure = false;
+  bool collective = false;
+};
+
+// A large storage among an operator's arguments or results.
+struct Operand {
+  os::Span bytes;
+  void* handle = nullptr;  // the framework's
+  bool writes = false;
+};
+
+// Where a call comes from.
+struct Context {
+  bool worker_thread = false;      // inside another operator's parallel loop
+  bool backward_of_block = false;  // in the backward pass of a graph made under the budget
+  Hash opaque_region = 0;          // inside a function that is not planned, or its backward
+};
+
+struct Pin {
+  StorageId storage = StorageId::kNone;
+  bool allocated = false;  // by the operation
+};
+
+// One call of an operator, with all that it calls on the same thread. It lives on that thread's
+// stack and costs nothing until it meets a large storage.
+struct Operation {
+  explicit Operation(const OperatorInfo& called) : info(called) {}
+
+  const OperatorInfo& info;
+  Context context;
+  bool begun = false;
+  bool bound = false;           // by the budget
+  std::uint64_t traced_in = 0;  // the step's serial number, if it is traced
+  bool refused = false;         // it runs on from disk, to learn its need, and then fails
+  std::vector<Pin> pinned;
+  Bytes argument_bytes = 0;
+  Bytes allocated = 0;
+  Bytes peak_allocated = 0;
+
+  Bytes need() const { return argument_bytes + peak_allocated; }
+};
+
+// What the runtime asks of the framework, under its lock.
+class Framework {
+ public:
+  virtual ~Framework() = default;
+
+  // Arranges that freeing the storage calls Runtime::release. If it cannot, or there is no
+  // `capacity` for another storage, it notes that the storage is left alone.
+  virtual bool take_over(void* handle, bool capacity) = 0;
+  // Null if the storage only borrows the memory.
+  virtual std::unique_ptr<Owner> own(void* handle) = 0;
+  // Whether `Owner::set_watched` works. Otherwise every storage counts as exposed.
+  virtual bool can_watch() const = 0;
+  virtual BytesByReason left_alone() = 0;
+};
+
+}  // namespace ebbtide

@@ -1,0 +1,13 @@
+#pragma once
+
+#include "base/errors.h"
+#include "runtime/session.h"
+
+namespace ebbtide {
+
+// The error for `what` needing `need` bytes at once, where the budget has no room for them.
+// `holders` are the sizes that make up the need, as far as they are still known.
+BudgetError refusal(const Session& session, const std::string& what, Bytes need,
+                    std::vector<Bytes> holders);
+
+}  // namespace ebbtide

@@ -1,0 +1,170 @@
+#include "runtime/residency.h"
+
+#include <algorithm>
+#include <stdexcept>
+
+#include "runtime/log.h"
+
+namespace ebbtide {
+namespace {
+
+bool allowed(State from, State to) {
+  const auto moving = [](State state) {
+    return state == State::kLeaving || state == State::kArriving;
+  };
+  if (moving(from)) return !moving(to);
+  return to == (from == State::kResident ? State::kLeaving : State::kArriving);
+}
+
+void log_move(const char* move, const Storage& storage, const char* why) {
+  if (!debug_logging()) return;
+  log_debug(move, " storage ", static_cast<std::uint64_t>(storage.id()), " (",
+            format_size(storage.size()), "): ", why);
+}
+
+const char* describe(Reason reason) {
+  switch (reason) {
+    case Reason::kPlan:
+      return "planned";
+    case Reason::kAhead:
+      return "unplanned, ahead of need";
+    case Reason::kRescue:
+      return "rescue";
+    case Reason::kDemand:
+      return "on demand";
+  }
+  return "";
+}
+
+}  // namespace
+
+Storage& Residency::add(std::unique_ptr<Block> block, os::Span bytes, State state,
+                        std::int64_t born) {
+  Storage& storage = by_address_[bytes.data];
+  storage.facts = {.id = StorageId{++last_id_}, .size = block->span().size, .born = born};
+  storage.bytes = bytes;
+  storage.block = std::move(block);
+  storage.state = state;
+  storage.last_use = clock_;
+  by_id_[storage.id()] = &storage;
+  tally(storage, 1);
+  return storage;
+}
+
+void Residency::remove(Storage& storage) {
+  interrupt(storage);
+  tally(storage, -1);
+  by_id_.erase(storage.id());
+  by_address_.erase(by_address_.find(storage.bytes.data));
+}
+
+Storage* Residency::find(StorageId id) const {
+  const auto entry = by_id_.find(id);
+  return entry == by_id_.end() ? nullptr : entry->second;
+}
+
+Storage* Residency::find(const std::byte* address) {
+  const auto after = by_address_.upper_bound(address);
+  if (after == by_address_.begin()) return nullptr;
+  Storage& storage = std::prev(after)->second;
+  return address < storage.bytes.end() ? &storage : nullptr;
+}
+
+void Residency::set_anchor(Storage& storage, Anchor anchor) {
+  tally(storage, -1);
+  storage.anchor = anchor;
+  tally(storage, 1);
+}
+
+void Residency::connect(Link* link, Counters* counters) {
+  link_ = link;
+  counters_ = counters;
+}
+
+void Residency::start_out(Storage& storage, Reason reason) {
+  storage.transfer = link_->swap_out(*storage.block);
+  transition(storage, State::kLeaving);
+  leaving_.push_back(&storage);
+  if (reason == Reason::kRescue) ++counters_->rescues;
+  log_move("swap out", storage, describe(reason));
+}
+
+void Residency::start_in(Storage& storage, Reason reason) {
+  const bool urgent = reason == Reason::kDemand;
+  storage.transfer =
+      link_->swap_in(*storage.block, urgent ? Stream::Urgency::kUrgent : Stream::Urgency::kInOrder);
+  transition(storage, State::kArriving);
+  arriving_.push_back(&storage);
+  if (urgent) ++counters_->demand_loads;
+  log_move("swap in", storage, describe(reason));
+}
+
+void Residency::load_now(Storage& storage) {
+  transition(storage, State::kArriving);
+  try {
+    storage.block->swap_in();
+    transition(storage, State::kResident);
+  } catch (const std::runtime_error& cause) {
+    log_move("could not move", storage, cause.what());
+    transition(storage, State::kSwapped);
+  }
+}
+
+std::exception_ptr Residency::finish(Storage& storage) {
+  return storage.transfer ? settle(storage, false) : nullptr;
+}
+
+std::exception_ptr Residency::interrupt(Storage& storage) {
+  return storage.transfer ? settle(storage, storage.transfer->cancel()) : nullptr;
+}
+
+std::exception_ptr Residency::finish_oldest_write() { return finish(*leaving_.front()); }
+
+std::exception_ptr Residency::reap() {
+  std::exception_ptr failed_write;
+  while (!leaving_.empty() && leaving_.front()->transfer->done()) {
+    if (const std::exception_ptr error = finish_oldest_write()) failed_write = error;
+  }
+  // A failed load is tried again, and reported, when an operator needs the storage.
+  while (!arriving_.empty() && arriving_.front()->transfer->done()) finish(*arriving_.front());
+  return failed_write;
+}
+
+std::exception_ptr Residency::settle(Storage& storage, bool withdrawn) {
+  const EventPtr transfer = std::move(storage.transfer);
+  const bool outbound = storage.state == State::kLeaving;
+  const Seconds start = transfer->done() ? 0 : now();
+  std::exception_ptr error;
+  try {
+    transfer->wait();
+  } catch (const std::exception& cause) {
+    log_move("could not move", storage, cause.what());
+    error = std::current_exception();
+  }
+  if (start > 0) counters_->stall_seconds += now() - start;
+  if (withdrawn) log_move("leave", storage, "its transfer was withdrawn");
+
+  const bool moved = !withdrawn && !error;
+  if (moved)
+    (outbound ? counters_->swapped_out_bytes : counters_->swapped_in_bytes) += storage.size();
+  std::deque<Storage*>& queue = outbound ? leaving_ : arriving_;
+  queue.erase(std::ranges::find(queue, &storage));
+  transition(storage, outbound == moved ? State::kSwapped : State::kResident);
+  return error;
+}
+
+void Residency::transition(Storage& storage, State next) {
+  if (!allowed(storage.state, next)) throw std::logic_error("ebbtide: impossible change of state");
+  tally(storage, -1);
+  storage.state = next;
+  tally(storage, 1);
+}
+
+void Residency::tally(const Storage& storage, Bytes sign) {
+  const Bytes size = sign * storage.size();
+  (storage.state == State::kSwapped ? swapped_ : resident_) += size;
+  if (storage.state == State::kLeaving) leaving_bytes_ += size;
+  if (storage.anchor != Anchor::kNone && storage.state != State::kSwapped) anchored_ += size;
+}
+
+}  // namespace ebbtide

@@ -1,0 +1,81 @@
+#pragma once
+
+#include <deque>
+#include <exception>
+#include <map>
+#include <ranges>
+#include <unordered_map>
+
+#include "runtime/stats.h"
+#include "runtime/storage.h"
+
+namespace ebbtide {
+
+// Why a storage moves.
+enum class Reason { kPlan, kAhead, kRescue, kDemand };
+
+// Every managed storage, the only code that changes their states, and the sums that the budget is
+// checked against. It has no policy. Not thread-safe: the runtime's lock covers it.
+class Residency {
+ public:
+  Storage& add(std::unique_ptr<Block> block, os::Span bytes, State state, std::int64_t born);
+  void remove(Storage& storage);
+  Storage* find(StorageId id) const;
+  Storage* find(const std::byte* address);  // anywhere inside it
+  auto all() { return std::views::values(by_address_); }
+  std::size_t count() const { return by_address_.size(); }
+
+  // Counts operators, traced or not, to tell how long a storage has been idle.
+  void tick() { ++clock_; }
+  std::int64_t clock() const { return clock_; }
+
+  void set_anchor(Storage& storage, Anchor anchor);
+
+  // Moves go over `link` and are counted in `counters`. Nothing may be in flight.
+  void connect(Link* link, Counters* counters);
+  void start_out(Storage& storage, Reason reason);
+  void start_in(Storage& storage, Reason reason);
+  // On the calling thread, with no link. If that fails, the storage stays swapped.
+  void load_now(Storage& storage);
+  // Each of these leaves the storage resident or swapped, and returns its transfer's error.
+  std::exception_ptr finish(Storage& storage);
+  std::exception_ptr interrupt(Storage& storage);  // withdraws the transfer if it has not started
+  std::exception_ptr finish_oldest_write();
+
+  // Settles the transfers that have ended, without waiting. Returns a failed write's error.
+  std::exception_ptr reap();
+  template <typename Predicate>
+  void finish_if(Predicate predicate) {
+    for (std::deque<Storage*>* queue : {&leaving_, &arriving_}) {
+      for (std::size_t i = queue->size(); i-- > 0;) {
+        if (predicate(*(*queue)[i])) finish(*(*queue)[i]);
+      }
+    }
+  }
+
+  Bytes resident() const { return resident_; }  // with the bytes in flight
+  Bytes leaving() const { return leaving_bytes_; }
+  Bytes swapped() const { return swapped_; }
+  Bytes anchored() const { return anchored_; }
+  bool idle() const { return leaving_.empty() && arriving_.empty(); }
+
+ private:
+  void transition(Storage& storage, State next);
+  void tally(const Storage& storage, Bytes sign);
+  std::exception_ptr settle(Storage& storage, bool withdrawn);
+
+  std::map<const std::byte*, Storage> by_address_;
+  std::unordered_map<StorageId, Storage*> by_id_;
+  std::uint64_t last_id_ = 0;
+  std::int64_t clock_ = 0;
+  std::deque<Storage*> leaving_;
+  std::deque<Storage*> arriving_;
+  Bytes resident_ = 0;
+  Bytes leaving_bytes_ = 0;
+  Bytes swapped_ = 0;
+  Bytes anchored_ = 0;
+  Link* link_ = nullptr;
+  Counters* counters_ = nullptr;
+};
+
+}  // namespace ebbtide

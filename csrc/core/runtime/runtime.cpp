@@ -1,0 +1,313 @@
+// A storage's way through the runtime: allocate, use, end, release.
+#include "runtime/runtime.h"
+
+#include <algorithm>
+
+#include "runtime/refusal.h"
+
+namespace ebbtide {
+namespace {
+
+// How long to wait for another thread's operator to give up its storages. It may itself be
+// waiting for a lock that the caller holds, such as Python's.
+constexpr std::chrono::seconds kPatience{30};
+
+// An operator that needs more than this many budgets is refused without being measured.
+constexpr Bytes kMostMeasured = 4;
+
+}  // namespace
+
+std::byte* Runtime::allocate(Bytes size, Operation* operation, const Context& context) {
+  Lock lock(mutex_);
+  if (!session_ || !has_capacity()) return nullptr;
+  const Bytes rounded = round_up(size, os::page_size());
+  if (operation != nullptr) {
+    if (!operation->begun) begin(*operation, {}, {});
+    operation->peak_allocated = std::max(operation->peak_allocated, operation->allocated + rounded);
+  }
+  const bool bound = operation != nullptr ? operation->bound : bind(context);
+  const bool refused = operation != nullptr && operation->refused;
+  if (bound && (refused || !make_room(lock, rounded, operation))) {
+    if (operation == nullptr) throw refusal(*session_, "An allocation", rounded, {});
+    refuse(*operation);
+  }
+  if (!session_) return nullptr;  // closed while this thread waited
+
+  const bool on_disk = operation != nullptr && operation->refused;
+  std::unique_ptr<Block> block;
+  try {
+    block = on_disk ? Block::allocate_swapped_out(memory_, rounded, *session_->file())
+                    : allocate_block(rounded);
+  } catch (const SpillError&) {
+    throw refusal_of(*operation);
+  }
+  const os::Span bytes{block->span().data, size};
+  Storage& storage = add(std::move(block), bytes, on_disk ? State::kSwapped : State::kResident);
+  if (operation != nullptr) {
+    operation->allocated += rounded;
+    operation->pinned.push_back({.storage = storage.id(), .allocated = true});
+    storage.pins = 1;
+  } else {
+    finish_lent_transfers();
+  }
+  return bytes.data;
+}
+
+std::unique_ptr<Block> Runtime::allocate_block(Bytes size) {
+  for (bool retry = true;; retry = false) {
+    try {
+      return Block::allocate(memory_, size);
+    } catch (const std::system_error& cause) {
+      if (!retry) {
+        throw BudgetError("ebbtide: the system refused " + format_size(size) + " of RAM (" +
+                              cause.what() +
+                              "). Raise `ulimit -d`, `ulimit -v` or vm.max_map_count, or run this "
+                              "code inside a session with a budget that fits them.",
+                          session_->budget().total() + size);
+      }
+      memory_.arena.release_idle();
+    }
+  }
+}
+
+Runtime::Released Runtime::release(const std::byte* data, Operation* operation) noexcept {
+  const Lock lock(mutex_);
+  Storage* storage = residency_.find(data);
+  if (storage == nullptr) return Released::kNotOurs;
+  if (operation != nullptr && storage->pins > 0) {
+    const auto pin = std::ranges::find(operation->pinned, storage->id(), &Pin::storage);
+    if (pin != operation->pinned.end() && pin->allocated) operation->allocated -= storage->size();
+    if (pin != operation->pinned.end()) operation->pinned.erase(pin);
+  }
+  if (session_) session_->trace_free(*storage);
+  residency_.interrupt(*storage);
+  const bool give_back = storage->block->adopted() && storage->block->restore_foreign();
+  residency_.remove(*storage);
+  has_work_ = session_ || residency_.count() > 0;
+  return give_back ? Released::kNowFreeIt : Released::kDone;
+}
+
+void Runtime::use(Operation& operation, std::span<const Operand> operands) {
+  Lock lock(mutex_);
+  std::vector<Storage*> arguments;
+  arguments.reserve(operands.size());
+  for (const Operand& operand : operands) {
+    Storage* storage = arguments.emplace_back(resolve(operand));
+    if (storage == nullptr) continue;
+    pin(operation, *storage);
+    if (operation.info.collective && storage->anchor == Anchor::kNone) {
+      residency_.set_anchor(*storage, Anchor::kCollective);
+    }
+  }
+  if (!operation.begun) begin(operation, arguments, operands);
+  load_pinned(lock, operation);
+  for (const Operand& operand : operands) {
+    Storage* storage = operand.writes ? residency_.find(operand.bytes.data) : nullptr;
+    if (storage != nullptr) storage->block->prepare_write();
+  }
+}
+
+void Runtime::begin(Operation& operation, std::span<Storage* const> arguments,
+                    std::span<const Operand> operands) {
+  operation.begun = true;
+  operation.bound = bind(operation.context);
+  ++running_;
+  if (operation.bound) ++running_bound_;
+  if (session_) session_->trace_begin(operation, arguments, operands);
+}
+
+bool Runtime::bind(const Context& context) {
+  if (!session_) return false;
+  const bool bound =
+      inside_ || context.backward_of_block || (context.worker_thread && running_bound_ > 0);
+  if (bound) {
+    session_->start_watching();
+  } else if (running_bound_ == 0) {
+    session_->stop_watching();
+  }
+  return bound;
+}
+
+void Runtime::pin(Operation& operation, Storage& storage) {
+  const bool again = storage.pins > 0 && std::ranges::find(operation.pinned, storage.id(),
+                                                           &Pin::storage) != operation.pinned.end();
+  if (again) return;
+  operation.pinned.push_back({.storage = storage.id()});
+  if (storage.anchor == Anchor::kNone) operation.argument_bytes += storage.size();
+  if (storage.pins++ == 0 && storage.owner) storage.owner->set_watched(false);
+}
+
+void Runtime::load_pinned(Lock& lock, Operation& operation) {
+  const auto for_each_pinned = [&](auto function) {
+    for (const Pin& pin : operation.pinned) {
+      if (Storage* storage = residency_.find(pin.storage)) function(*storage);
+    }
+  };
+  Bytes missing = 0;
+  for_each_pinned([&](Storage& storage) {
+    if (storage.state == State::kLeaving) residency_.interrupt(storage);
+    if (storage.state == State::kSwapped) missing += storage.size();
+  });
+  if (operation.bound && !operation.refused && !make_room(lock, missing, &operation)) {
+    refuse(operation);
+  }
+  // With no session, as in a forked child, the spill file's mapping serves.
+  if (!session_) return;
+
+  for_each_pinned([&](Storage& storage) {
+    if (storage.state != State::kSwapped || operation.refused) return;
+    residency_.start_in(storage, Reason::kDemand);
+  });
+  if (operation.bound && !operation.refused) session_->mover().look_ahead();
+  std::exception_ptr failure;
+  for_each_pinned([&](Storage& storage) {
+    if (const std::exception_ptr error = residency_.finish(storage)) failure = error;
+  });
+  try {
+    if (failure) std::rethrow_exception(failure);
+  } catch (const std::system_error&) {
+    // The kernel has no memory to give, and the mapping needs none.
+    watchdog_->wake();
+  }
+}
+
+bool Runtime::make_room(Lock& lock, Bytes size, const Operation* operation) {
+  const auto deadline = std::chrono::steady_clock::now() + kPatience;
+  const int own = operation != nullptr ? 1 : 0;
+  for (bool tidied = false; session_;) {
+    session_->measure_if_stale();
+    if (session_->mover().make_room(size)) return true;
+    if (!std::exchange(tidied, true)) {
+      os::trim_heap();
+      memory_.views.drop_pages();
+      session_->measure();
+      continue;
+    }
+    // A worker thread's parent is waiting for it.
+    if (running_ == own || (operation != nullptr && operation->context.worker_thread)) return false;
+    running_ -= own;
+    const std::cv_status woke = operation_ended_.wait_until(lock, deadline);
+    running_ += own;
+    if (woke == std::cv_status::timeout) return false;
+  }
+  return true;
+}
+
+// An operator's scratch shows only as it runs. So that the error can name a budget that is
+// enough, a harmless operator runs to its end on mappings of the spill file, and fails there.
+void Runtime::refuse(Operation& operation) {
+  if (!operation.info.pure || operation.context.worker_thread ||
+      operation.need() / kMostMeasured > session_->budget().total()) {
+    throw refusal_of(operation);
+  }
+  if (std::exchange(operation.refused, true)) return;
+  session_->mover().evict_all();
+  memory_.arena.release_idle();
+  watchdog_->wake();
+}
+
+BudgetError Runtime::refusal_of(const Operation& operation) {
+  std::vector<Bytes> holders;
+  for (const Pin& pin : operation.pinned) {
+    const Storage* storage = residency_.find(pin.storage);
+    if (storage != nullptr && (pin.allocated || storage->anchor == Anchor::kNone)) {
+      holders.push_back(storage->size());
+    }
+  }
+  memory_.views.drop_pages();
+  session_->measure();
+  return refusal(*session_, operation.info.name, operation.need(), std::move(holders));
+}
+
+void Runtime::end(Operation& operation, std::span<const Operand> results) {
+  const Lock lock(mutex_);
+  --running_;
+  if (operation.bound) --running_bound_;
+  last_active_ = now();
+  operation_ended_.notify_all();
+  std::optional<BudgetError> refused;
+  if (operation.refused && session_) refused = refusal_of(operation);
+
+  for (const Operand& result : results) resolve(result);
+  residency_.tick();
+  std::vector<Storage*> created;
+  for (const Pin& pin : operation.pinned) {
+    Storage* storage = residency_.find(pin.storage);
+    if (storage == nullptr) continue;
+    if (--storage->pins == 0 && storage->owner) storage->owner->set_watched(true);
+    storage->last_use = residency_.clock();
+    if (pin.allocated && storage->anchor == Anchor::kNone) created.push_back(storage);
+  }
+  if (session_) session_->trace_end(operation, created);
+  finish_lent_transfers();
+  if (refused) throw BudgetError(*refused);
+}
+
+// The kernel cannot wait at a guard as a thread does, so a buffer that the program may pass to a
+// system call moves only while the program is inside the engine.
+void Runtime::finish_lent_transfers() {
+  residency_.finish_if([](const Storage& storage) { return storage.lent(); });
+}
+
+void Runtime::claim(std::span<const Operand> operands) {
+  const Lock lock(mutex_);
+  for (const Operand& operand : operands) resolve(operand);
+}
+
+void Runtime::keep(std::span<const Operand> operands) {
+  const Lock lock(mutex_);
+  for (const Operand& operand : operands) {
+    Storage* storage = residency_.find(operand.bytes.data);
+    if (storage == nullptr) storage = adopt(operand);
+    if (storage == nullptr) continue;
+    if (session_) session_->trace_free(*storage);
+    residency_.set_anchor(*storage, Anchor::kKept);
+  }
+}
+
+void Runtime::expose(const std::byte* data) noexcept {
+  const Lock lock(mutex_);
+  Storage* storage = residency_.find(data);
+  if (storage == nullptr) return;
+  residency_.interrupt(*storage);
+  storage->block->expose();
+  if (storage->state == State::kSwapped && watchdog_) watchdog_->wake();
+}
+
+Storage* Runtime::resolve(const Operand& operand) {
+  Storage* storage = residency_.find(operand.bytes.data);
+  if (storage == nullptr && session_) storage = adopt(operand);
+  if (storage == nullptr || (storage->owner && storage->owner->identity() == operand.handle)) {
+    return storage;
+  }
+  if (storage->anchor == Anchor::kUnclaimed) residency_.set_anchor(*storage, Anchor::kNone);
+  std::unique_ptr<Owner> owner = framework_.own(operand.handle);
+  if ((!owner || !framework_.can_watch()) && !storage->block->exposed()) {
+    residency_.interrupt(*storage);
+    storage->block->expose();
+  }
+  if (owner) {
+    storage->owner = std::move(owner);
+    storage->owner->set_watched(storage->pins == 0);
+  }
+  return storage;
+}
+
+Storage* Runtime::adopt(const Operand& operand) {
+  if (!framework_.take_over(operand.handle, has_capacity())) return nullptr;
+  Storage& storage = add(Block::adopt(memory_, operand.bytes), operand.bytes, State::kResident);
+  storage.facts.born = 0;
+  return &storage;
+}
+
+Storage& Runtime::add(std::unique_ptr<Block> block, os::Span bytes, State state) {
+  has_work_ = true;
+  return residency_.add(std::move(block), bytes, state, session_ ? session_->clock() : 0);
+}
+
+// Each storage takes at least one of the process's limited mappings.
+bool Runtime::has_capacity() const {
+  return residency_.count() < static_cast<std::size_t>(os::max_mappings() / 3);
+}
+
+}  // namespace ebbtide

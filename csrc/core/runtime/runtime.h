@@ -1,0 +1,95 @@
+#pragma once
+
+#include <atomic>
+#include <condition_variable>
+#include <span>
+
+#include "base/errors.h"
+#include "runtime/session.h"
+#include "runtime/watchdog.h"
+
+namespace ebbtide {
+
+// The engine's front door. The framework reports allocations, frees and operators; the runtime
+// makes each operator's storages resident and keeps the total within the session's budget.
+// Thread-safe. A process has one, because it has one allocator.
+//
+// Lock order: the runtime, then the spill views, a spill file or the arena. Transfer threads never
+// take the runtime's lock and the watchdog only tries it, so it may be held while waiting for them.
+class Runtime {
+ public:
+  // Smaller storages are left to the framework.
+  static constexpr Bytes kSmallest = 64 * kKiB;
+
+  explicit Runtime(Framework& framework) : framework_(framework) {}
+  ~Runtime();
+
+  // Sessions (runtime_sessions.cpp). The last one entered stays current until it is closed.
+  std::shared_ptr<Session> open(const SessionOptions& options);
+  // `existing` are the storages made so far. Evicts down to the budget, or throws.
+  void enter(const std::shared_ptr<Session>& session, std::span<const Operand> existing);
+  void leave(Session& session);
+  Bytes end_step(Session& session);  // returns the step's peak
+  // Loads up to `room` bytes of the session's swapped storages. The rest stay valid on disk.
+  void close(Session& session, Bytes room);
+  Stats stats(Session& session);
+  bool replaying(const Session& session);
+  void before_fork() noexcept;
+  void after_fork(bool in_child) noexcept;
+
+  // Operators and storages (runtime.cpp).
+  bool has_work() const { return has_work_.load(std::memory_order_relaxed); }
+  // Null if the framework should allocate. `operation` is the calling thread's, if it is in one.
+  std::byte* allocate(Bytes size, Operation* operation, const Context& context);
+  enum class Released { kNotOurs, kDone, kNowFreeIt };
+  Released release(const std::byte* data, Operation* operation) noexcept;
+  // Makes the operands resident until `end`. Nested operators call it again.
+  void use(Operation& operation, std::span<const Operand> operands);
+  // Must follow once the operation has begun, however it went. Throws if it was refused.
+  void end(Operation& operation, std::span<const Operand> results);
+  // Notes that the operands are tensors, without using them.
+  void claim(std::span<const Operand> operands);
+  void keep(std::span<const Operand> operands);
+  // Code outside an operator is about to learn the address.
+  void expose(const std::byte* data) noexcept;
+
+ private:
+  using Lock = std::unique_lock<std::mutex>;
+
+  Storage* resolve(const Operand& operand);
+  Storage* adopt(const Operand& operand);
+  Storage& add(std::unique_ptr<Block> block, os::Span bytes, State state);
+  bool has_capacity() const;
+  void begin(Operation& operation, std::span<Storage* const> arguments,
+             std::span<const Operand> operands);
+  bool bind(const Context& context);
+  void pin(Operation& operation, Storage& storage);
+  void load_pinned(Lock& lock, Operation& operation);
+  bool make_room(Lock& lock, Bytes size, const Operation* operation);
+  void refuse(Operation& operation);
+  std::unique_ptr<Block> allocate_block(Bytes size);
+  BudgetError refusal_of(const Operation& operation);
+  void finish_lent_transfers();
+
+  void switch_to(std::shared_ptr<Session> session);
+  Seconds check();
+
+  Framework& framework_;
+  Memory memory_;
+  std::mutex mutex_;
+  std::condition_variable operation_ended_;
+  Residency residency_;
+  std::shared_ptr<Session> session_;
+  std::vector<std::shared_ptr<Session>> abandoned_;  // the parent's, in a forked child
+  std::vector<std::weak_ptr<SpillFile>> files_;
+  std::vector<std::shared_ptr<SpillFile>> files_in_fork_;
+  std::atomic<bool> has_work_{false};
+  bool inside_ = false;            // the session's block
+  bool stepped_in_block_ = false;  // since it was entered
+  int running_ = 0;                // operations, without those that wait for room
+  int running_bound_ = 0;
+  Seconds last_active_ = 0;
+  std::unique_ptr<Watchdog> watchdog_;
+};
+
+}  // namespace ebbtide

@@ -1,0 +1,169 @@
+// The runtime as a whole: which session is current, the watchdog's checks, and forks.
+#include <algorithm>
+
+#include "runtime/refusal.h"
+#include "runtime/runtime.h"
+
+namespace ebbtide {
+namespace {
+
+// The watchdog's pauses. Each wake-up takes a core from the computation for a moment.
+constexpr Seconds kPauseOutsideOperators = 0.0005;
+constexpr Seconds kPauseInOperators = 0.004;
+constexpr Seconds kPauseWithRoom = 0.02;
+constexpr Seconds kPauseUnbound = 0.2;
+constexpr Bytes kAmpleRoom = 512 * kMiB;
+
+// Outside the block, memory and disk space that stay unused this long go back to the system.
+constexpr Seconds kIdleAfter = 0.5;
+
+}  // namespace
+
+Runtime::~Runtime() {
+  const Lock lock(mutex_);
+  switch_to(nullptr);
+}
+
+std::shared_ptr<Session> Runtime::open(const SessionOptions& options) {
+  const Lock lock(mutex_);
+  auto session = std::make_shared<Session>(options, residency_, memory_, framework_);
+  std::erase_if(files_, [](const auto& file) { return file.expired(); });
+  files_.push_back(session->file());
+  return session;
+}
+
+void Runtime::switch_to(std::shared_ptr<Session> session) {
+  watchdog_.reset();
+  residency_.finish_if([](const Storage&) { return true; });
+  if (session_) session_->stop_watching();
+  residency_.connect(nullptr, nullptr);
+  session_ = nullptr;
+  inside_ = false;
+  memory_.arena.set_cap(0);
+  if (session) {
+    watchdog_ = std::make_unique<Watchdog>(memory_.views, [this] { return check(); });
+    session_ = std::move(session);
+    session_->connect();
+  }
+  has_work_ = session_ || residency_.count() > 0;
+}
+
+void Runtime::enter(const std::shared_ptr<Session>& session, std::span<const Operand> existing) {
+  Lock lock(mutex_);
+  if (session != session_) switch_to(session);
+  for (const Operand& operand : existing) resolve(operand);
+  session->stop_watching();
+  session->measure();
+  if (!make_room(lock, 0, nullptr)) throw refusal(*session, "this process", 0, {});
+  // What was evicted may not have been resident, so the limit may have moved.
+  session->measure();
+  if (!make_room(lock, 0, nullptr)) throw refusal(*session, "this process", 0, {});
+  finish_lent_transfers();
+  if (session != session_) return;
+  inside_ = true;
+  stepped_in_block_ = false;
+  session->train_on_this_thread();
+  session->start_watching();
+  watchdog_->wake();
+}
+
+void Runtime::leave(Session& session) {
+  const Lock lock(mutex_);
+  if (&session != session_.get()) return;
+  residency_.finish_if([](const Storage&) { return true; });
+  // What follows an optimizer's step is no step of its own, unless it did real work.
+  if (!stepped_in_block_ || session.step_has_operators()) session.end_step();
+  session.stop_watching();
+  inside_ = false;
+  last_active_ = now();
+}
+
+Bytes Runtime::end_step(Session& session) {
+  const Lock lock(mutex_);
+  if (&session != session_.get()) return 0;
+  stepped_in_block_ = true;
+  session.train_on_this_thread();
+  return session.end_step();
+}
+
+void Runtime::close(Session& session, Bytes room) {
+  const Lock lock(mutex_);
+  if (&session == session_.get()) switch_to(nullptr);
+  // Under another session's budget they load on demand.
+  if (inside_) return;
+  for (Storage& storage : residency_.all()) {
+    residency_.finish(storage);
+    if (storage.block->file() != session.file().get()) continue;
+    if (storage.state == State::kSwapped && storage.size() <= room) {
+      room -= storage.size();
+      residency_.load_now(storage);
+    }
+    if (storage.state == State::kResident) storage.block->prepare_write();  // drops its copy
+  }
+}
+
+Stats Runtime::stats(Session& session) {
+  const Lock lock(mutex_);
+  if (&session == session_.get()) residency_.reap();
+  return session.stats();
+}
+
+bool Runtime::replaying(const Session& session) {
+  const Lock lock(mutex_);
+  return session.schedule().replaying();
+}
+
+Seconds Runtime::check() {
+  const Lock lock(mutex_, std::try_to_lock);
+  if (!lock || !session_) return kPauseInOperators;
+  const Seconds idle = running_ > 0 ? 0 : now() - last_active_;
+  if (!inside_ && idle > kIdleAfter) {
+    session_->stop_watching();
+    residency_.reap();
+    memory_.arena.release_idle();
+    session_->file()->shrink();
+  }
+  if (!session_->watching()) return kPauseUnbound;
+
+  session_->measure();
+  if (inside_ || running_bound_ > 0) session_->mover().relieve();
+  if (residency_.swapped() == 0 &&
+      session_->budget().limit() - residency_.resident() > kAmpleRoom) {
+    return kPauseWithRoom;
+  }
+  if (idle < kPauseInOperators) return kPauseInOperators;
+  return idle < 10 ? kPauseOutsideOperators : kPauseInOperators;
+}
+
+void Runtime::before_fork() noexcept {
+  mutex_.lock();
+  residency_.finish_if([](const Storage&) { return true; });
+  for (Storage& storage : residency_.all()) storage.block->prepare_fork();
+  // Recycling a page that the child shares would split and copy it.
+  memory_.arena.release_idle();
+  memory_.views.mutex_for_fork().lock();
+  for (const auto& weak : files_) {
+    if (auto file = weak.lock()) files_in_fork_.emplace_back(std::move(file))->before_fork();
+  }
+}
+
+void Runtime::after_fork(bool in_child) noexcept {
+  for (const auto& file : files_in_fork_) file->after_fork(in_child);
+  files_in_fork_.clear();
+  memory_.views.mutex_for_fork().unlock();
+  if (in_child) {
+    // The child has none of the threads that these would join, so they are left undestroyed.
+    std::ignore = watchdog_.release();
+    abandoned_.push_back(std::exchange(session_, nullptr));
+    new (&operation_ended_) std::condition_variable;
+    residency_.connect(nullptr, nullptr);
+    memory_.arena.set_cap(0);
+    inside_ = false;
+    running_ = 0;
+    running_bound_ = 0;
+    has_work_ = residency_.count() > 0;
+  }
+  mutex_.unlock();
+}
+
+}  // namespace ebbtide

@@ -1,0 +1,196 @@
+#include "runtime/session.h"
+
+#include <algorithm>
+
+namespace ebbtide {
+namespace {
+
+// A loop that never ends a step has its trace cut here, so that it stays bounded.
+constexpr OpIndex kLongestTrace = 200'000;
+
+constexpr Hash kOpaqueKind = 1;
+
+}  // namespace
+
+Session::Session(const SessionOptions& options, Residency& residency, Memory& memory,
+                 Framework& framework)
+    : residency_(residency),
+      memory_(memory),
+      framework_(framework),
+      file_(std::make_shared<SpillFile>(options.spill_folder)),
+      link_(file_),
+      budget_(options.budget, options.threads),
+      mover_(residency, schedule_, budget_) {}
+
+void Session::connect() {
+  residency_.connect(&link_, &step_);
+  // Their stamps were made on another clock.
+  for (Storage& storage : residency_.all()) storage.facts.born = 0;
+  schedule_.recorder().finish();
+  ++step_serial_;
+  step_started_ = false;
+}
+
+void Session::measure() {
+  budget_.measure(memory_.arena, residency_.idle());
+  memory_.arena.set_cap(budget_.limit());
+}
+
+void Session::measure_if_stale() {
+  if (budget_.stale(residency_.resident())) measure();
+}
+
+void Session::start_watching() {
+  if (std::exchange(watching_, true)) return;
+  budget_.restart();
+  measure();
+}
+
+void Session::stop_watching() {
+  if (watching_) collect();
+  watching_ = false;
+}
+
+void Session::start_step() {
+  step_started_ = true;
+  std::vector<StorageFacts> live;
+  for (const Storage& storage : residency_.all()) {
+    if (storage.anchor == Anchor::kNone) live.push_back(storage.facts);
+  }
+  schedule_.start_step(std::move(live));
+  mover_.reconsider_loads();
+  mover_.start_planned_evictions();
+  last_op_end_ = now() - step_.stall_seconds;
+}
+
+void Session::trace_begin(Operation& operation, std::span<Storage* const> arguments,
+                          std::span<const Operand> operands) {
+  Recorder& recorder = schedule_.recorder();
+  const bool trainer =
+      operation.bound && !operation.context.worker_thread && std::this_thread::get_id() == trainer_;
+  if (trainer && recorder.trace().size() >= kLongestTrace) finish_trace();
+  if (trainer && !step_started_) start_step();
+
+  const Hash region = operation.context.opaque_region;
+  if (trainer && std::exchange(opaque_region_, region) != region && region != 0) {
+    schedule_.begin_op("skip_offload", kOpaqueKind, {});
+    schedule_.end_op({});
+  }
+  if (!trainer || region != 0) {
+    for (const Storage* storage : arguments) {
+      if (operation.bound && storage != nullptr && storage->anchor == Anchor::kNone) {
+        recorder.note_hidden_use(storage->facts);
+      }
+    }
+    return;
+  }
+
+  std::vector<StorageId> ids;
+  for (const Storage* storage : arguments) {
+    if (storage != nullptr && storage->anchor == Anchor::kNone) ids.push_back(storage->id());
+  }
+  const bool roles_changed = schedule_.begin_op(operation.info.name, operation.info.kind, ids);
+  for (std::size_t i = 0; i < arguments.size(); ++i) {
+    if (arguments[i] == nullptr || arguments[i]->anchor != Anchor::kNone) continue;
+    recorder.add_use(arguments[i]->facts, operands[i].writes);
+  }
+  if (roles_changed) mover_.reconsider_loads();
+  operation.traced_in = step_serial_;
+}
+
+void Session::trace_end(const Operation& operation, std::span<Storage* const> created) {
+  if (operation.traced_in != step_serial_) return;
+  Recorder& recorder = schedule_.recorder();
+  std::vector<StorageId> ids;
+  Bytes scratch = operation.peak_allocated;
+  for (const Storage* storage : created) {
+    recorder.add_use(storage->facts, true);
+    ids.push_back(storage->id());
+    scratch -= storage->size();
+  }
+  const Seconds time = now() - step_.stall_seconds;
+  recorder.end_op(std::max(time - last_op_end_, 0.0), scratch, residency_.anchored());
+  last_op_end_ = time;
+  schedule_.end_op(ids);
+  mover_.start_planned_evictions();
+}
+
+void Session::trace_free(const Storage& storage) {
+  if (storage.anchor == Anchor::kNone) schedule_.recorder().note_free(storage.facts);
+  schedule_.forget(storage.id());
+}
+
+void Session::finish_trace() {
+  for (Storage& storage : residency_.all()) {
+    if (storage.anchor != Anchor::kNone) continue;
+    storage.facts.lineage = schedule_.recorder().note_survivor(storage.facts);
+  }
+  measure();
+  if (schedule_.end_step(budget_.take_lowest_limit(), machine())) ++step_.plans_built;
+  mover_.end_step();
+  ++step_serial_;
+  step_started_ = false;
+  opaque_region_ = 0;
+}
+
+Bytes Session::end_step() {
+  // The program's own code runs between steps, and may hand an address to the kernel.
+  residency_.finish_if([](const Storage& storage) { return storage.block->exposed(); });
+  step_.steps = 1;
+  collect();
+  finish_trace();
+  earlier_.append(step_);
+  last_step_ = std::exchange(step_, {});
+  return last_step_.peak_bytes;
+}
+
+void Session::collect() {
+  if (watching_) {
+    residency_.reap();
+    measure();
+    step_.peak_bytes = std::max(step_.peak_bytes, budget_.take_peak());
+    step_.unmanaged_bytes = unmanaged();
+  } else if (step_.unmanaged_bytes.empty()) {
+    step_.unmanaged_bytes = earlier_.unmanaged_bytes;
+  }
+  step_.written_bytes = link_.outbound().bytes - earlier_.written_bytes;
+}
+
+Stats Session::stats() {
+  collect();
+  Stats stats{.total = earlier_,
+              .last_step = last_step_,
+              .resident_bytes = residency_.resident(),
+              .spilled_bytes = file_->in_use()};
+  stats.total.append(step_);
+  return stats;
+}
+
+BytesByReason Session::unmanaged() const {
+  BytesByReason reasons = framework_.left_alone();
+  Bytes rest = budget_.overhead();
+  for (const auto& [reason, size] : reasons) rest -= size;
+  reasons["code, libraries and small tensors"] = std::max<Bytes>(rest, 0);
+  if (residency_.anchored() == 0) return reasons;
+  for (const Storage& storage : residency_.all()) {
+    if (storage.anchor == Anchor::kKept) reasons["kept"] += storage.size();
+    if (storage.anchor == Anchor::kCollective) reasons["collective"] += storage.size();
+    if (storage.anchor == Anchor::kUnclaimed && storage.pins == 0) {
+      reasons["raw buffer"] += storage.size();
+    }
+  }
+  return reasons;
+}
+
+Machine Session::machine() const {
+  Machine machine;
+  const auto update = [](double& speed, Traffic sum) {
+    if (sum.bytes >= 16 * kMiB) speed = static_cast<double>(sum.bytes) / sum.seconds;
+  };
+  update(machine.write_speed, link_.outbound());
+  machine.read_speed = machine.write_speed;
+  update(machine.read_speed, link_.inbound());
+  return machine;
+}
+
+}  // namespace ebbtide

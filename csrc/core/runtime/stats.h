@@ -1,0 +1,46 @@
+#pragma once
+
+#include <map>
+#include <string>
+
+#include "base/units.h"
+
+namespace ebbtide {
+
+using BytesByReason = std::map<std::string, Bytes>;
+
+struct Counters {
+  std::int64_t steps = 0;
+  Bytes peak_bytes = 0;
+  Bytes swapped_out_bytes = 0;
+  Bytes swapped_in_bytes = 0;
+  Bytes written_bytes = 0;  // less than swapped out, where a clean copy was on disk already
+  Seconds stall_seconds = 0;
+  std::int64_t demand_loads = 0;
+  std::int64_t rescues = 0;
+  std::int64_t plans_built = 0;
+  BytesByReason unmanaged_bytes;
+
+  // Extends these counters by the period that followed them.
+  void append(const Counters& later) {
+    steps += later.steps;
+    peak_bytes = std::max(peak_bytes, later.peak_bytes);
+    swapped_out_bytes += later.swapped_out_bytes;
+    swapped_in_bytes += later.swapped_in_bytes;
+    written_bytes += later.written_bytes;
+    stall_seconds += later.stall_seconds;
+    demand_loads += later.demand_loads;
+    rescues += later.rescues;
+    plans_built += later.plans_built;
+    unmanaged_bytes = later.unmanaged_bytes;
+  }
+};
+
+struct Stats {
+  Counters total;
+  Counters last_step;
+  Bytes resident_bytes = 0;  // of managed storages, now
+  Bytes spilled_bytes = 0;   // spill space in use, now
+};
+
+}  // namespace ebbtide

@@ -1,0 +1,78 @@
+#include "runtime/watchdog.h"
+
+#include <algorithm>
+
+#include "runtime/log.h"
+
+namespace ebbtide {
+namespace {
+
+constexpr Bytes kMostMapped = 3 * kMiB;
+// Dropping the cache also drops what was read ahead, so it is done less often.
+constexpr Bytes kMostCached = 64 * kMiB;
+constexpr Seconds kPauseWhileMapping = 0.0002;
+constexpr Seconds kAlertFor = 0.1;
+
+}  // namespace
+
+Watchdog::Watchdog(SpillViews& views, std::function<Seconds()> check)
+    : views_(views),
+      check_(std::move(check)),
+      file_backed_(process_.read().file_backed),
+      thread_([this] { run(); }) {}
+
+Watchdog::~Watchdog() {
+  {
+    const std::lock_guard lock(mutex_);
+    stopping_ = true;
+  }
+  wake_.notify_one();
+  thread_.join();
+}
+
+void Watchdog::wake() {
+  {
+    const std::lock_guard lock(mutex_);
+    woken_ = true;
+  }
+  wake_.notify_one();
+}
+
+void Watchdog::run() {
+  os::become_helper_thread("ebbtide-watch");
+  std::unique_lock lock(mutex_);
+  while (!stopping_) {
+    if (std::exchange(woken_, false)) alert_until_ = now() + kAlertFor;
+    lock.unlock();
+    Seconds pause = 0.1;
+    try {
+      shed_mapped_pages();
+      pause = check_();
+    } catch (const std::exception& error) {
+      log_debug("the watchdog could not act: ", error.what());
+    }
+    if (now() < alert_until_) pause = kPauseWhileMapping;
+    lock.lock();
+    wake_.wait_for(lock, std::chrono::duration<Seconds>(pause),
+                   [&] { return stopping_ || woken_; });
+  }
+}
+
+void Watchdog::shed_mapped_pages() {
+  const Bytes before = process_.read().file_backed;
+  file_backed_ = std::min(file_backed_, before);
+  if (before - file_backed_ < kMostMapped) return;
+  views_.drop_pages();
+  const Bytes after = process_.read().file_backed;
+  // A fast reader has mapped more meanwhile, so only a shedding that finds nothing proves that the
+  // growth was code or other files.
+  if (after >= before && now() >= alert_until_) file_backed_ = after;
+  if (after >= before) return;
+  alert_until_ = now() + kAlertFor;
+  left_in_cache_ += before - after;
+  if (left_in_cache_ < kMostCached) return;
+  views_.drop_cache();
+  left_in_cache_ = 0;
+}
+
+}  // namespace ebbtide

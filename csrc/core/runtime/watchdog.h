@@ -1,0 +1,40 @@
+#pragma once
+
+#include <condition_variable>
+#include <functional>
+#include <thread>
+
+#include "memory/process_memory.h"
+#include "memory/spill_views.h"
+
+namespace ebbtide {
+
+// A thread that holds the budget while no operator runs. It sheds the pages that code such as
+// torch.save touches through the spill file's mappings, and calls `check`, which sees to other
+// growth and returns how long to sleep. `check` must never wait for the runtime's lock.
+class Watchdog {
+ public:
+  Watchdog(SpillViews& views, std::function<Seconds()> check);
+  ~Watchdog();
+
+  // Mapped pages are about to be touched, or the pace has changed.
+  void wake();
+
+ private:
+  void run();
+  void shed_mapped_pages();
+
+  SpillViews& views_;
+  std::function<Seconds()> check_;
+  ProcessMemory process_;
+  Bytes file_backed_ = 0;  // what is not the spill file
+  Bytes left_in_cache_ = 0;
+  Seconds alert_until_ = 0;
+  std::mutex mutex_;
+  std::condition_variable wake_;
+  bool woken_ = false;
+  bool stopping_ = false;
+  std::thread thread_;
+};
+
+}  // namespace ebbtide

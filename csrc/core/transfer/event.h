@@ -1,0 +1,21 @@
+#pragma once
+
+#include <memory>
+
+namespace ebbtide {
+
+// The end of work that was queued on a stream.
+class Event {
+ public:
+  virtual ~Event() = default;
+
+  virtual bool done() const = 0;
+  // Returns once the work's memory may be reused, and throws the work's error if it had one.
+  virtual void wait() = 0;
+  // Withdraws work that has not started. Returns whether it did.
+  virtual bool cancel() = 0;
+};
+
+using EventPtr = std::shared_ptr<Event>;
+
+}  // namespace ebbtide

@@ -1,0 +1,26 @@
+#pragma once
+
+#include "memory/block.h"
+#include "transfer/stream.h"
+
+namespace ebbtide {
+
+// What one direction of a link has carried, and how long that kept it busy.
+struct Traffic {
+  Bytes bytes = 0;
+  Seconds seconds = 0;
+};
+
+// Moves blocks between the top tier and the one below, with one stream a direction. A block
+// belongs to the link until its event is done; only then do its top-tier bytes count as free.
+class Link {
+ public:
+  virtual ~Link() = default;
+
+  virtual EventPtr swap_out(Block& block) = 0;
+  virtual EventPtr swap_in(Block& block, Stream::Urgency urgency) = 0;
+  virtual Traffic outbound() const = 0;
+  virtual Traffic inbound() const = 0;
+};
+
+}  // namespace ebbtide

@@ -1,0 +1,87 @@
+#include "allocator.h"
+
+#include <c10/core/CPUAllocator.h>
+
+#include "call.h"
+#include "engine.h"
+#include "python_errors.h"
+#include "regions.h"
+
+namespace ebbtide {
+namespace {
+
+// Beyond any machine, and safe to add to. The earlier allocator refuses larger requests.
+constexpr std::size_t kLargest = std::size_t{1} << 56U;
+
+c10::Allocator* earlier = nullptr;
+
+Runtime::Released release(void* data) {
+  Operation* operation = current_call != nullptr ? &current_call->operation : nullptr;
+  return runtime().release(static_cast<std::byte*>(data), operation);
+}
+
+// Also the raw deleter, which gets the earlier allocator's pointers too.
+void free_allocated(void* data) {
+  const bool aligned = reinterpret_cast<std::uintptr_t>(data) % os::page_size() == 0;
+  if (aligned && release(data) == Runtime::Released::kDone) {
+    c10::profiledCPUMemoryReporter().Delete(data);
+  } else {
+    earlier->raw_deallocate(data);
+  }
+}
+
+void free_adopted(void* data) {
+  if (release(data) != Runtime::Released::kDone) earlier->raw_deallocate(data);
+}
+
+std::byte* allocate_managed(Bytes size) {
+  Call* call = current_call;
+  try {
+    return call != nullptr ? runtime().allocate(size, &call->prepared(), {})
+                           : runtime().allocate(size, nullptr, current_context());
+  } catch (...) {
+    if (call == nullptr) rethrow_for_python();
+    call->remember_failure();
+    throw;
+  }
+}
+
+class Allocator final : public c10::Allocator {
+ public:
+  c10::DataPtr allocate(std::size_t size) override {
+    const bool large = size >= Runtime::kSmallest && size <= kLargest && runtime().has_work();
+    void* data = large ? allocate_managed(static_cast<Bytes>(size)) : nullptr;
+    if (data == nullptr) return earlier->allocate(size);
+    c10::profiledCPUMemoryReporter().New(data, size);
+    return {data, data, &free_allocated, c10::Device(c10::kCPU)};
+  }
+
+  c10::DeleterFnPtr raw_deleter() const override { return &free_allocated; }
+
+  void copy_data(void* to, const void* from, std::size_t count) const override {
+    default_copy_data(to, from, count);
+  }
+};
+
+}  // namespace
+
+void install_allocator() {
+  earlier = c10::GetCPUAllocator();
+  if (earlier->raw_deleter() == nullptr) earlier = c10::GetDefaultCPUAllocator();
+  c10::SetCPUAllocator(new Allocator, std::numeric_limits<std::uint8_t>::max());
+}
+
+bool is_managed(const c10::DataPtr& pointer) {
+  return pointer.get_deleter() == &free_allocated || pointer.get_deleter() == &free_adopted;
+}
+
+bool could_manage(const c10::DataPtr& pointer) {
+  return pointer.get() == pointer.get_context() && pointer.get_deleter() == earlier->raw_deleter();
+}
+
+bool try_manage(c10::DataPtr& pointer) {
+  return could_manage(pointer) &&
+         pointer.compare_exchange_deleter(earlier->raw_deleter(), &free_adopted);
+}
+
+}  // namespace ebbtide

@@ -1,0 +1,26 @@
+#include "call.h"
+
+#include <ATen/Context.h>
+
+#include "regions.h"
+
+namespace ebbtide {
+
+Operation& Call::prepared() {
+  if (!operation.begun) operation.context = current_context();
+  return operation;
+}
+
+void Call::remember_failure() noexcept {
+  if (failure) return;
+  failure = std::current_exception();
+  onednn_was_enabled = at::globalContext().userEnabledMkldnn();
+}
+
+void Call::rethrow_failure() const {
+  if (!failure) return;
+  at::globalContext().setUserEnabledMkldnn(onednn_was_enabled);
+  std::rethrow_exception(failure);
+}
+
+}  // namespace ebbtide

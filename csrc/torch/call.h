@@ -1,0 +1,27 @@
+#pragma once
+
+#include <exception>
+
+#include "runtime/operation.h"
+
+namespace ebbtide {
+
+// The outermost operator that a thread is in.
+struct Call {
+  explicit Call(const OperatorInfo& info) : operation(info) {}
+
+  // Ready to be passed to the runtime.
+  Operation& prepared();
+  // Some kernels catch a failed allocation, turn oneDNN off for good and carry on, which changes
+  // the numbers. So a failure is remembered, and thrown again when the operator returns.
+  void remember_failure() noexcept;
+  void rethrow_failure() const;
+
+  Operation operation;
+  std::exception_ptr failure;
+  bool onednn_was_enabled = false;
+};
+
+inline thread_local constinit Call* current_call = nullptr;
+
+}  // namespace ebbtide

@@ -1,0 +1,84 @@
+#include "operator_traits.h"
+
+#include <algorithm>
+#include <array>
+
+namespace ebbtide {
+namespace {
+
+bool holds_tensors(const c10::Type& type) {
+  return type.kind() == c10::TypeKind::TensorType ||
+         std::ranges::any_of(type.containedTypes(),
+                             [](const c10::TypePtr& inner) { return holds_tensors(*inner); });
+}
+
+bool is_written(const c10::AliasInfo* alias) {
+  return alias != nullptr &&
+         (alias->isWrite() || std::ranges::any_of(alias->containedTypes(), [](const auto& inner) {
+            return is_written(&inner);
+          }));
+}
+
+bool is_builtin(std::string_view name) { return name.starts_with("aten::"); }
+
+bool uses_only_shapes(std::string_view name) {
+  return is_builtin(name) &&
+         (name.ends_with("_like") || name.starts_with("aten::new_") || name == "aten::set_");
+}
+
+bool is_view(const c10::OperatorHandle& op) {
+  // Views that their schemas do not declare, and questions about metadata.
+  constexpr std::array kUndeclared = {
+      "aten::_unsafe_view", "aten::unsafe_split", "aten::unsafe_split_with_sizes",
+      "aten::is_same_size", "aten::is_set_to",    "aten::_has_same_storage_numel",
+      "aten::is_pinned",    "aten::sym_size",     "aten::sym_stride",
+      "aten::sym_numel",    "aten::record_stream"};
+  const std::string& name = op.schema().name();
+  if (std::ranges::find(kUndeclared, name) != kUndeclared.end()) return true;
+  if (op.hasTag(at::Tag::inplace_view)) {
+    return name != "aten::set_" && name.find("resize") == std::string::npos;
+  }
+  const std::vector<c10::Argument>& results = op.schema().returns();
+  return !results.empty() && std::ranges::all_of(results, [](const c10::Argument& result) {
+    return result.alias_info() != nullptr && !is_written(result.alias_info());
+  });
+}
+
+}  // namespace
+
+OperatorTraits::OperatorTraits(const c10::OperatorHandle& op)
+    : argument_count(static_cast<int>(op.schema().arguments().size())),
+      result_count(static_cast<int>(op.schema().returns().size())),
+      attaches_storage(op.schema().name() == "aten::set_") {
+  const c10::FunctionSchema& schema = op.schema();
+  const std::string& name = schema.name();
+  // Other libraries' schemas are not trusted: none of the collectives declares its writes.
+  const bool trusted = is_builtin(name);
+  for (int i = 0; i < argument_count && !uses_only_shapes(name); ++i) {
+    const c10::Argument& argument = schema.arguments()[i];
+    if (!holds_tensors(*argument.type())) continue;
+    data_arguments.push_back({.index = i, .writes = !trusted || is_written(argument.alias_info())});
+  }
+  info = {
+      .name = name,
+      .kind = std::hash<c10::OperatorName>()(op.operator_name()),
+      .pure = trusted && !schema.is_mutable() && !op.hasTag(at::Tag::nondeterministic_seeded),
+      .collective = name.starts_with("c10d::") || name.starts_with("_c10d_functional"),
+  };
+}
+
+bool needs_hook(const c10::OperatorHandle& op) {
+  const c10::FunctionSchema& schema = op.schema();
+  const auto is_tensor = [](const c10::Argument& value) { return holds_tensors(*value.type()); };
+  if (std::ranges::none_of(schema.arguments(), is_tensor) &&
+      std::ranges::none_of(schema.returns(), is_tensor)) {
+    return false;
+  }
+  const bool decomposes = op.hasKernelForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd) &&
+                          !op.hasKernelForDispatchKey(c10::DispatchKey::CPU);
+  // On the CPU a foreach operator is a loop of ordinary ones, which need room only one at a time.
+  const bool loops = schema.name().starts_with("aten::_foreach_");
+  return !decomposes && !loops && !(is_builtin(schema.name()) && is_view(op));
+}
+
+}  // namespace ebbtide

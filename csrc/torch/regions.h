@@ -1,0 +1,19 @@
+// Stretches of the program that the runtime treats specially, in their backward pass too. Autograd
+// numbers its nodes as it makes them, so a stretch is remembered as a range of those numbers and
+// the graph itself is never touched.
+#pragma once
+
+#include "runtime/operation.h"
+
+namespace ebbtide {
+
+void enter_block();
+void leave_block();
+
+// These nest, on each thread.
+void enter_opaque();
+void leave_opaque();
+
+Context current_context();
+
+}  // namespace ebbtide

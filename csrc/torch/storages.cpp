@@ -1,0 +1,101 @@
+#include "storages.h"
+
+#include <unordered_map>
+
+#include "allocator.h"
+#include "compat.h"
+#include "engine.h"
+
+namespace ebbtide {
+namespace {
+
+// Keeps the StorageImpl object readable and its address unique, but not its bytes alive.
+using WeakStorage = c10::weak_intrusive_ptr<c10::StorageImpl>;
+
+WeakStorage weak(c10::StorageImpl* storage) {
+  return WeakStorage(c10::intrusive_ptr<c10::StorageImpl>::reclaim_copy(storage));
+}
+
+c10::DataPtr& pointer_of(c10::StorageImpl* storage) {
+  return storage->_mutable_data_ptr_no_checks();
+}
+
+void on_address_taken(c10::StorageImpl* storage) {
+  runtime().expose(static_cast<std::byte*>(pointer_of(storage).get()));
+}
+
+class TorchOwner final : public Owner {
+ public:
+  explicit TorchOwner(c10::StorageImpl* storage) : storage_(storage), weak_(weak(storage)) {}
+
+  const void* identity() const override { return storage_; }
+
+  void set_watched(bool watched) override {
+    // The storage may have been given other memory, or turned copy-on-write.
+    if (!is_managed(pointer_of(storage_))) return;
+    if (watched) {
+      watching_ = compat::try_set_materializer(*storage_, &on_address_taken) || watching_;
+    } else if (std::exchange(watching_, false)) {
+      compat::clear_materializer(*storage_);
+    }
+  }
+
+  bool lent() const override { return !storage_->resizable(); }  // the mark that numpy() leaves
+
+ private:
+  c10::StorageImpl* storage_;
+  WeakStorage weak_;
+  bool watching_ = false;
+};
+
+class TorchStorages final : public Framework {
+ public:
+  bool take_over(void* handle, bool capacity) override {
+    auto* storage = static_cast<c10::StorageImpl*>(handle);
+    if (capacity && try_manage(pointer_of(storage))) return true;
+    if (left_alone_.size() >= prune_at_) prune();
+    if (!left_alone_.contains(storage)) left_alone_.emplace(storage, weak(storage));
+    return false;
+  }
+
+  std::unique_ptr<Owner> own(void* handle) override {
+    auto* storage = static_cast<c10::StorageImpl*>(handle);
+    return is_managed(pointer_of(storage)) ? std::make_unique<TorchOwner>(storage) : nullptr;
+  }
+
+  bool can_watch() const override { return compat::kHasMaterializer<>; }
+
+  BytesByReason left_alone() override {
+    prune();
+    BytesByReason reasons;
+    for (const auto& [storage, reference] : left_alone_) {
+      reasons[why_left_alone(pointer_of(storage))] += static_cast<Bytes>(storage->nbytes());
+    }
+    return reasons;
+  }
+
+ private:
+  static const char* why_left_alone(const c10::DataPtr& pointer) {
+    if (could_manage(pointer)) return "too many storages";
+    return "shared, mapped or foreign memory";
+  }
+
+  void prune() {
+    std::erase_if(left_alone_, [](const auto& entry) {
+      return entry.second.expired() || is_managed(pointer_of(entry.first));
+    });
+    prune_at_ = 2 * left_alone_.size() + 64;
+  }
+
+  std::unordered_map<c10::StorageImpl*, WeakStorage> left_alone_;
+  std::size_t prune_at_ = 0;
+};
+
+}  // namespace
+
+Framework& torch_storages() {
+  static auto* const instance = new TorchStorages;
+  return *instance;
+}
+
+}  // namespace ebbtide

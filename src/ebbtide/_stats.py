@@ -1,0 +1,59 @@
+"""What a session did."""
+
+from dataclasses import dataclass, field
+
+from ebbtide._sizes import format_size
+
+
+@dataclass(frozen=True, kw_only=True)
+class Counters:
+    """What happened over a period. docs/reference.md defines each field."""
+
+    steps: int = 0
+    peak_bytes: int = 0
+    swapped_out_bytes: int = 0
+    swapped_in_bytes: int = 0
+    written_bytes: int = 0
+    recomputed_bytes: int = 0
+    stall_seconds: float = 0.0
+    demand_loads: int = 0
+    rescues: int = 0
+    plans_built: int = 0
+    over_budget_bytes: int = 0
+    unmanaged_bytes: dict[str, int] = field(default_factory=dict)
+
+    def _rows(self) -> dict[str, str]:
+        return {
+            "steps": str(self.steps),
+            "peak": format_size(self.peak_bytes),
+            "over budget": format_size(self.over_budget_bytes),
+            "swapped out": format_size(self.swapped_out_bytes),
+            "swapped in": format_size(self.swapped_in_bytes),
+            "written to disk": format_size(self.written_bytes),
+            "recomputed": format_size(self.recomputed_bytes),
+            "stalled": f"{self.stall_seconds:.2f} s",
+            "demand loads": str(self.demand_loads),
+            "rescues": str(self.rescues),
+            "plans built": str(self.plans_built),
+        }
+
+
+@dataclass(frozen=True, kw_only=True)
+class Stats(Counters):
+    """A session's totals, with the same fields under ``last_step``. Prints as a table."""
+
+    last_step: Counters
+    budget_bytes: int
+    resident_bytes: int
+    spilled_bytes: int
+
+    def __str__(self) -> str:
+        last = self.last_step._rows()
+        rows = [(f"budget {format_size(self.budget_bytes)}", "total", "last step")]
+        rows += [(name, total, last[name]) for name, total in self._rows().items()]
+        lines = [f"{name:<20}{total:>12}{step:>12}" for name, total, step in rows]
+        lines += [
+            f"unmanaged: {format_size(size)} ({reason})"
+            for reason, size in self.unmanaged_bytes.items()
+        ]
+        return "\n".join(lines)
