@@ -21,11 +21,22 @@ constexpr Seconds kLoadMargin = 0.01;
 
 // A hidden transfer still takes processor time and memory bandwidth, and wears the disk.
 constexpr double kCostOfHiddenTransfer = 0.05;
+// Each one, however small, also interrupts every core several times to change page tables. So
+// plans that spare the storages under each of these sizes, where they can, are tried too.
+constexpr Seconds kCostOfEachTransfer = 300e-6;
+constexpr std::array kSparedBelow = {Bytes{0}, 2 * kMiB};
 
 Machine cautious(Machine machine) {
   machine.write_speed *= kTrustedSpeed;
   machine.read_speed *= kTrustedSpeed;
   return machine;
+}
+
+Seconds expected_time(const Prediction& outcome, const Machine& machine) {
+  const Seconds on_link =
+      machine.write_time(outcome.swapped_out) + machine.read_time(outcome.swapped_in);
+  return outcome.seconds + kCostOfHiddenTransfer * on_link +
+         kCostOfEachTransfer * outcome.transfers;
 }
 
 OpIndex position_at(const TraceIndex& index, Seconds time) {
@@ -47,9 +58,12 @@ class Draft {
         resident_(index.demand),
         chosen_(gaps.size()) {}
 
-  Plan make() {
-    choose(target_, true);
-    choose(limit_, false);
+  Plan make(Bytes spared_below) {
+    if (spared_below > 0) {
+      choose(target_, [&](const Gap& gap) { return can_hide(gap) && size(gap) >= spared_below; });
+    }
+    choose(target_, [&](const Gap& gap) { return can_hide(gap); });
+    choose(limit_, [](const Gap&) { return true; });
     prune();
     return schedule();
   }
@@ -77,12 +91,13 @@ class Draft {
   }
 
   // Belady's rule: wherever too much is resident, swap the gap whose next use is farthest.
-  void choose(Bytes bound, bool hidden_only) {
+  template <typename Filter>
+  void choose(Bytes bound, Filter eligible) {
     std::priority_queue<std::pair<OpIndex, int>> open;  // of equals, the oldest
     int next = 0;
     for (OpIndex op = 0; op < trace_.size(); ++op) {
       for (; next < std::ssize(gaps_) && gaps_[next].from == op; ++next) {
-        if (!hidden_only || can_hide(gaps_[next])) open.emplace(gaps_[next].horizon, -next);
+        if (eligible(gaps_[next])) open.emplace(gaps_[next].horizon, -next);
       }
       Bytes excess = resident_.max(op, op + 1) - bound;
       for (; excess > 0 && !open.empty(); open.pop()) {
@@ -161,17 +176,16 @@ Plan plan_swaps(const Trace& trace, const TraceIndex& index, Bytes limit, const 
   const Machine assumed = cautious(machine);
   const std::vector<Gap> gaps = find_gaps(trace, index);
   std::pair<Bytes, Seconds> best_cost{std::numeric_limits<Bytes>::max(), 0};
-  for (const double share : kSlackShares) {
-    const auto slack = static_cast<Bytes>(share * static_cast<double>(limit));
-    Plan plan = Draft(trace, index, gaps, assumed, limit, limit - slack).make();
-    const Prediction outcome = simulate(trace, index, plan, assumed);
-    const Seconds on_link =
-        machine.write_time(outcome.swapped_out) + machine.read_time(outcome.swapped_in);
-    const std::pair cost(std::max(outcome.peak, limit),
-                         outcome.seconds + kCostOfHiddenTransfer * on_link);
-    if (cost >= best_cost) continue;
-    best_cost = cost;
-    best = std::move(plan);
+  for (const Bytes spared_below : kSparedBelow) {
+    for (const double share : kSlackShares) {
+      const auto slack = static_cast<Bytes>(share * static_cast<double>(limit));
+      Plan plan = Draft(trace, index, gaps, assumed, limit, limit - slack).make(spared_below);
+      const Prediction outcome = simulate(trace, index, plan, assumed);
+      const std::pair cost(std::max(outcome.peak, limit), expected_time(outcome, machine));
+      if (cost >= best_cost) continue;
+      best_cost = cost;
+      best = std::move(plan);
+    }
   }
   return best;
 }

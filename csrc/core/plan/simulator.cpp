@@ -65,6 +65,7 @@ class Simulation {
       state = {.place = Place::kLeaving, .clean = true, .ready = write_free_};
       leaving_.push_back(slot);
       result_.swapped_out += size(slot);
+      ++result_.transfers;
     }
   }
 
@@ -107,6 +108,7 @@ class Simulation {
     slots_[slot].ready = read_free_;
     out_ -= size(slot);
     result_.swapped_in += size(slot);
+    ++result_.transfers;
   }
 
   void make_room(OpIndex op, Bytes more) {

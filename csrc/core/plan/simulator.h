@@ -10,6 +10,7 @@ struct Prediction {
   Seconds stall = 0;
   Bytes swapped_out = 0;
   Bytes swapped_in = 0;
+  int transfers = 0;
 };
 
 // Plays a steady-state step as the runtime would: one queue a direction, bytes in flight counted

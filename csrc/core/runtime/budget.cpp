@@ -25,7 +25,7 @@ void Budget::measure(const PageArena& arena, bool settled) {
   measured_at_ = now();
   peak_ = std::max(peak_, use.resident);
   overhead_ = std::max<Bytes>(use.resident - held, 0);
-  limit_ = total_ - headroom() - overhead_;
+  limit_ = std::min(total_ - headroom() - overhead_, storage_cap_);
 
   bound_by_data_limit_ = false;
   if (const std::optional<Bytes> data_limit = os::data_limit()) {

@@ -12,7 +12,8 @@ namespace ebbtide {
 // RLIMIT_DATA, if set, is a second budget, on writable private mappings.
 class Budget {
  public:
-  Budget(Bytes total, int threads) : total_(total), threads_(threads) {}
+  Budget(Bytes total, Bytes storage_cap, int threads)
+      : total_(total), storage_cap_(storage_cap), threads_(threads) {}
 
   // `settled` says that no transfer is in flight.
   void measure(const PageArena& arena, bool settled);
@@ -33,6 +34,7 @@ class Budget {
 
  private:
   const Bytes total_;
+  const Bytes storage_cap_;
   const int threads_;
   ProcessMemory process_;
   Seconds measured_at_ = 0;

@@ -76,6 +76,14 @@ void Residency::set_anchor(Storage& storage, Anchor anchor) {
   tally(storage, 1);
 }
 
+void Residency::expose(Storage& storage) {
+  interrupt(storage);
+  storage.block->expose();
+  tally(storage, -1);
+  storage.address_taken = true;
+  tally(storage, 1);
+}
+
 void Residency::connect(Link* link, Counters* counters) {
   link_ = link;
   counters_ = counters;
@@ -164,6 +172,8 @@ void Residency::tally(const Storage& storage, Bytes sign) {
   const Bytes size = sign * storage.size();
   (storage.state == State::kSwapped ? swapped_ : resident_) += size;
   if (storage.state == State::kLeaving) leaving_bytes_ += size;
+  if (storage.state == State::kSwapped && storage.address_taken)
+    swapped_with_address_taken_ += size;
   if (storage.anchor != Anchor::kNone && storage.state != State::kSwapped) anchored_ += size;
 }
 

@@ -30,6 +30,8 @@ class Residency {
   std::int64_t clock() const { return clock_; }
 
   void set_anchor(Storage& storage, Anchor anchor);
+  // Settles its transfer first.
+  void expose(Storage& storage);
 
   // Moves go over `link` and are counted in `counters`. Nothing may be in flight.
   void connect(Link* link, Counters* counters);
@@ -56,6 +58,7 @@ class Residency {
   Bytes resident() const { return resident_; }  // with the bytes in flight
   Bytes leaving() const { return leaving_bytes_; }
   Bytes swapped() const { return swapped_; }
+  Bytes swapped_with_address_taken() const { return swapped_with_address_taken_; }
   Bytes anchored() const { return anchored_; }
   bool idle() const { return leaving_.empty() && arriving_.empty(); }
 
@@ -73,6 +76,7 @@ class Residency {
   Bytes resident_ = 0;
   Bytes leaving_bytes_ = 0;
   Bytes swapped_ = 0;
+  Bytes swapped_with_address_taken_ = 0;
   Bytes anchored_ = 0;
   Link* link_ = nullptr;
   Counters* counters_ = nullptr;

@@ -167,7 +167,7 @@ void Runtime::load_pinned(Lock& lock, Operation& operation) {
     if (failure) std::rethrow_exception(failure);
   } catch (const std::system_error&) {
     // The kernel has no memory to give, and the mapping needs none.
-    watchdog_->wake();
+    watchdog_->alert();
   }
 }
 
@@ -203,7 +203,7 @@ void Runtime::refuse(Operation& operation) {
   if (std::exchange(operation.refused, true)) return;
   session_->mover().evict_all();
   memory_.arena.release_idle();
-  watchdog_->wake();
+  watchdog_->alert();
 }
 
 BudgetError Runtime::refusal_of(const Operation& operation) {
@@ -269,9 +269,8 @@ void Runtime::expose(const std::byte* data) noexcept {
   const Lock lock(mutex_);
   Storage* storage = residency_.find(data);
   if (storage == nullptr) return;
-  residency_.interrupt(*storage);
-  storage->block->expose();
-  if (storage->state == State::kSwapped && watchdog_) watchdog_->wake();
+  residency_.expose(*storage);
+  if (storage->state == State::kSwapped && watchdog_) watchdog_->alert();
 }
 
 Storage* Runtime::resolve(const Operand& operand) {
@@ -282,10 +281,7 @@ Storage* Runtime::resolve(const Operand& operand) {
   }
   if (storage->anchor == Anchor::kUnclaimed) residency_.set_anchor(*storage, Anchor::kNone);
   std::unique_ptr<Owner> owner = framework_.own(operand.handle);
-  if ((!owner || !framework_.can_watch()) && !storage->block->exposed()) {
-    residency_.interrupt(*storage);
-    storage->block->expose();
-  }
+  if ((!owner || !framework_.can_watch()) && !storage->address_taken) residency_.expose(*storage);
   if (owner) {
     storage->owner = std::move(owner);
     storage->owner->set_watched(storage->pins == 0);

@@ -7,12 +7,14 @@
 namespace ebbtide {
 namespace {
 
-// The watchdog's pauses. Each wake-up takes a core from the computation for a moment.
-constexpr Seconds kPauseOutsideOperators = 0.0005;
-constexpr Seconds kPauseInOperators = 0.004;
-constexpr Seconds kPauseWithRoom = 0.02;
+// The watchdog's pauses. Each wake-up takes a core from the computation for a moment, and while
+// operators keep coming, they measure the process themselves.
+constexpr Seconds kShortPause = 0.0005;
+constexpr Seconds kMediumPause = 0.004;
+constexpr Seconds kLongPause = 0.025;
 constexpr Seconds kPauseUnbound = 0.2;
 constexpr Bytes kAmpleRoom = 512 * kMiB;
+constexpr Seconds kAsleepAfter = 10;
 
 // Outside the block, memory and disk space that stay unused this long go back to the system.
 constexpr Seconds kIdleAfter = 0.5;
@@ -83,6 +85,7 @@ Bytes Runtime::end_step(Session& session) {
   if (&session != session_.get()) return 0;
   stepped_in_block_ = true;
   session.train_on_this_thread();
+  if (residency_.swapped() > 0) watchdog_->wake();
   return session.end_step();
 }
 
@@ -115,7 +118,7 @@ bool Runtime::replaying(const Session& session) {
 
 Seconds Runtime::check() {
   const Lock lock(mutex_, std::try_to_lock);
-  if (!lock || !session_) return kPauseInOperators;
+  if (!lock || !session_) return kMediumPause;
   const Seconds idle = running_ > 0 ? 0 : now() - last_active_;
   if (!inside_ && idle > kIdleAfter) {
     session_->stop_watching();
@@ -127,12 +130,12 @@ Seconds Runtime::check() {
 
   session_->measure();
   if (inside_ || running_bound_ > 0) session_->mover().relieve();
-  if (residency_.swapped() == 0 &&
-      session_->budget().limit() - residency_.resident() > kAmpleRoom) {
-    return kPauseWithRoom;
-  }
-  if (idle < kPauseInOperators) return kPauseInOperators;
-  return idle < 10 ? kPauseOutsideOperators : kPauseInOperators;
+  const Bytes room = session_->budget().limit() - residency_.resident();
+  if (residency_.swapped() == 0 && room > kAmpleRoom) return kLongPause;
+  if (idle >= kMediumPause) return idle < kAsleepAfter ? kShortPause : kMediumPause;
+  // Code that already has an address gives no warning before it uses it.
+  return residency_.swapped_with_address_taken() > 0 || session_->between_steps() ? kMediumPause
+                                                                                  : kLongPause;
 }
 
 void Runtime::before_fork() noexcept {

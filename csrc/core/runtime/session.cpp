@@ -19,7 +19,7 @@ Session::Session(const SessionOptions& options, Residency& residency, Memory& me
       framework_(framework),
       file_(std::make_shared<SpillFile>(options.spill_folder)),
       link_(file_),
-      budget_(options.budget, options.threads),
+      budget_(options.budget, options.storage_cap, options.threads),
       mover_(residency, schedule_, budget_) {}
 
 void Session::connect() {

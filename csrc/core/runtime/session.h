@@ -11,7 +11,8 @@ namespace ebbtide {
 struct SessionOptions {
   Bytes budget = 0;
   std::string spill_folder;
-  int threads = 1;  // that compute
+  int threads = 1;                                        // that compute
+  Bytes storage_cap = std::numeric_limits<Bytes>::max();  // on resident storages alone
 };
 
 // One budget with all that is learnt under it: its spill file, steps, plans and statistics. The
@@ -44,6 +45,7 @@ class Session {
                    std::span<const Operand> operands);
   void trace_end(const Operation& operation, std::span<Storage* const> created);
   void trace_free(const Storage& storage);
+  bool between_steps() const { return !step_started_; }
   bool step_has_operators() { return !schedule_.recorder().trace().ops.empty(); }
   Bytes end_step();  // returns its peak
 

@@ -45,7 +45,8 @@ struct Storage {
   State state = State::kResident;
   EventPtr transfer;  // while leaving or arriving
   Anchor anchor = Anchor::kUnclaimed;
-  int pins = 0;  // operators that are using it
+  bool address_taken = false;  // by code outside an operator, as far as is known
+  int pins = 0;                // operators that are using it
   std::int64_t last_use = 0;
 
   StorageId id() const { return facts.id; }

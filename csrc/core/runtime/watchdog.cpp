@@ -38,11 +38,16 @@ void Watchdog::wake() {
   wake_.notify_one();
 }
 
+void Watchdog::alert() {
+  alert_until_ = now() + kAlertFor;
+  wake();
+}
+
 void Watchdog::run() {
   os::become_helper_thread("ebbtide-watch");
   std::unique_lock lock(mutex_);
   while (!stopping_) {
-    if (std::exchange(woken_, false)) alert_until_ = now() + kAlertFor;
+    woken_ = false;
     lock.unlock();
     Seconds pause = 0.1;
     try {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <condition_variable>
 #include <functional>
 #include <thread>
@@ -17,8 +18,10 @@ class Watchdog {
   Watchdog(SpillViews& views, std::function<Seconds()> check);
   ~Watchdog();
 
-  // Mapped pages are about to be touched, or the pace has changed.
+  // Cuts the pause short.
   void wake();
+  // Mapped pages are about to be touched: it checks very often until that has stopped.
+  void alert();
 
  private:
   void run();
@@ -29,7 +32,7 @@ class Watchdog {
   ProcessMemory process_;
   Bytes file_backed_ = 0;  // what is not the spill file
   Bytes left_in_cache_ = 0;
-  Seconds alert_until_ = 0;
+  std::atomic<Seconds> alert_until_ = 0;
   std::mutex mutex_;
   std::condition_variable wake_;
   bool woken_ = false;
