@@ -5,7 +5,6 @@
 #include "call.h"
 #include "engine.h"
 #include "python_errors.h"
-#include "regions.h"
 
 namespace ebbtide {
 namespace {
@@ -35,14 +34,22 @@ void free_adopted(void* data) {
 }
 
 std::byte* allocate_managed(Bytes size) {
-  Call* call = current_call;
+  if (Call* call = current_call) {
+    try {
+      return runtime().allocate(size, call->prepared());
+    } catch (...) {
+      call->remember_failure();
+      throw;
+    }
+  }
+  static const auto* const info = new OperatorInfo{.name = "An allocation"};
   try {
-    return call != nullptr ? runtime().allocate(size, &call->prepared(), {})
-                           : runtime().allocate(size, nullptr, current_context());
+    std::byte* data = nullptr;
+    run_as_operation(*info,
+                     [&](Operation& operation) { data = runtime().allocate(size, operation); });
+    return data;
   } catch (...) {
-    if (call == nullptr) rethrow_for_python();
-    call->remember_failure();
-    throw;
+    rethrow_for_python();
   }
 }
 

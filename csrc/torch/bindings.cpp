@@ -3,6 +3,7 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include "call.h"
 #include "engine.h"
 #include "python_errors.h"
 #include "regions.h"
@@ -37,19 +38,14 @@ std::vector<Operand> operands_at(const Addresses& addresses) {
 }
 
 void keep(const Addresses& storages) {
-  static const auto* const info = new OperatorInfo{.name = "ebbtide.keep"};
+  static const auto* const info = new OperatorInfo{.name = "ebbtide.keep", .advice = "keep less"};
   install();
   const std::vector<Operand> operands = operands_at(storages);
   without_gil([&] {
-    Operation operation(*info);
-    try {
+    run_as_operation(*info, [&](Operation& operation) {
       runtime().use(operation, operands);
       runtime().keep(operands);
-    } catch (...) {
-      if (operation.begun) runtime().end(operation, {});
-      throw;
-    }
-    runtime().end(operation, {});
+    });
   });
 }
 
@@ -72,7 +68,8 @@ void bind_session(py::module_& module) {
       }))
       .def("enter",
            [](const SessionPtr& session, const Addresses& existing) {
-             without_gil([&] { runtime().enter(session, operands_at(existing)); });
+             const std::vector<Operand> operands = operands_at(existing);
+             without_gil([&] { runtime().enter(session, operands); });
              enter_block();
            })
       .def("leave",

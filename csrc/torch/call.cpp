@@ -2,6 +2,7 @@
 
 #include <ATen/Context.h>
 
+#include "engine.h"
 #include "regions.h"
 
 namespace ebbtide {
@@ -9,6 +10,17 @@ namespace ebbtide {
 Operation& Call::prepared() {
   if (!operation.begun) operation.context = current_context();
   return operation;
+}
+
+void run_as_operation(const OperatorInfo& info, c10::function_ref<void(Operation&)> work) {
+  Call call(info);
+  try {
+    work(call.prepared());
+  } catch (...) {
+    call.remember_failure();
+  }
+  if (call.operation.begun) runtime().end(call.operation, {});
+  call.rethrow_failure();
 }
 
 void Call::remember_failure() noexcept {

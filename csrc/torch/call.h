@@ -1,5 +1,7 @@
 #pragma once
 
+#include <c10/util/FunctionRef.h>
+
 #include <exception>
 
 #include "runtime/operation.h"
@@ -21,6 +23,9 @@ struct Call {
   std::exception_ptr failure;
   bool onednn_was_enabled = false;
 };
+
+// For work that needs the runtime outside any operator.
+void run_as_operation(const OperatorInfo& info, c10::function_ref<void(Operation&)> work);
 
 inline thread_local constinit Call* current_call = nullptr;
 

@@ -60,7 +60,10 @@ class Hook final : public c10::OperatorKernel {
       : traits_(traits), displaced_(std::move(displaced)) {}
 
   // For an operator that was defined again, perhaps with another schema.
-  void redefine(const OperatorTraits* traits) { traits_ = traits; }
+  void redefine(const OperatorTraits* traits) {
+    traits_ = traits;
+    displaces_ = false;  // that kernel went with the old definition
+  }
 
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::Stack* stack) {
     if (!runtime().has_work()) return run(op, keys, stack);
@@ -79,7 +82,8 @@ class Hook final : public c10::OperatorKernel {
 
  private:
   void run(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::Stack* stack) const {
-    if (displaced_) return displaced_->callBoxed(op, keys, stack);
+    if (displaces_.load(std::memory_order_relaxed) && displaced_)
+      return displaced_->callBoxed(op, keys, stack);
     op.redispatchBoxed(keys & kKeysBelow, stack);
   }
 
@@ -130,6 +134,7 @@ class Hook final : public c10::OperatorKernel {
   std::atomic<const OperatorTraits*> traits_;
   // The factories and a few others have a kernel at this key, which picks their backend.
   std::optional<c10::SafeKernelFunction> displaced_;
+  std::atomic<bool> displaces_ = true;
 };
 
 // Displacing a kernel draws a warning.

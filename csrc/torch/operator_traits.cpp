@@ -21,6 +21,11 @@ bool is_written(const c10::AliasInfo* alias) {
 
 bool is_builtin(std::string_view name) { return name.starts_with("aten::"); }
 
+// The batch-norm family updates its statistics without saying so.
+bool is_written_secretly(std::string_view name, std::string_view argument) {
+  return argument.starts_with("running_") && !name.ends_with("_backward");
+}
+
 bool uses_only_shapes(std::string_view name) {
   return is_builtin(name) &&
          (name.ends_with("_like") || name.starts_with("aten::new_") || name == "aten::set_");
@@ -54,15 +59,25 @@ OperatorTraits::OperatorTraits(const c10::OperatorHandle& op)
   const std::string& name = schema.name();
   // Other libraries' schemas are not trusted: none of the collectives declares its writes.
   const bool trusted = is_builtin(name);
+  bool writes_any = schema.is_mutable();
   for (int i = 0; i < argument_count && !uses_only_shapes(name); ++i) {
     const c10::Argument& argument = schema.arguments()[i];
     if (!holds_tensors(*argument.type())) continue;
-    data_arguments.push_back({.index = i, .writes = !trusted || is_written(argument.alias_info())});
+    const bool writes =
+        !trusted || is_written(argument.alias_info()) || is_written_secretly(name, argument.name());
+    data_arguments.push_back({.index = i, .writes = writes});
+    writes_any = writes_any || writes;
   }
+  const auto is_new = [](const c10::Argument& result) { return result.alias_info() == nullptr; };
   info = {
       .name = name,
-      .kind = std::hash<c10::OperatorName>()(op.operator_name()),
-      .pure = trusted && !schema.is_mutable() && !op.hasTag(at::Tag::nondeterministic_seeded),
+      .kind = std::hash<c10::OperatorName>()(op.operator_name()) | 1U,
+      // A fused optimizer takes every parameter and all their state at once.
+      .advice =
+          name.starts_with("aten::_fused_") ? "an optimizer with fused=False" : "a smaller batch",
+      .builtin = trusted,
+      .allocates = std::ranges::any_of(schema.returns(), is_new),
+      .pure = trusted && !writes_any && !op.hasTag(at::Tag::nondeterministic_seeded),
       .collective = name.starts_with("c10d::") || name.starts_with("_c10d_functional"),
   };
 }

@@ -21,8 +21,9 @@ class NodeRanges {
 
   void close() {
     const NodeNumber end = at::sequence_number::peek();
-    if (start_ >= end) return;
-    ranges_.emplace_back(std::exchange(start_, end), end);
+    const NodeNumber start = std::exchange(start_, kClosed);
+    if (start >= end) return;
+    ranges_.emplace_back(start, end);
     if (ranges_.size() > kMost) ranges_.pop_front();
   }
 
@@ -34,9 +35,10 @@ class NodeRanges {
 
  private:
   using Range = std::pair<NodeNumber, NodeNumber>;
+  static constexpr NodeNumber kClosed = std::numeric_limits<NodeNumber>::max();
   static constexpr std::size_t kMost = 16384;
 
-  NodeNumber start_ = std::numeric_limits<NodeNumber>::max();
+  NodeNumber start_ = kClosed;
   std::deque<Range> ranges_;
 };
 

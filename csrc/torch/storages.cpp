@@ -50,8 +50,10 @@ class TorchOwner final : public Owner {
 
 class TorchStorages final : public Framework {
  public:
-  bool take_over(void* handle, bool capacity) override {
-    auto* storage = static_cast<c10::StorageImpl*>(handle);
+  bool take_over(const Operand& operand, bool capacity) override {
+    auto* storage = static_cast<c10::StorageImpl*>(operand.handle);
+    // Another thread may have resized it since the operand was made.
+    if (pointer_of(storage).get() != operand.bytes.data) return false;
     if (capacity && try_manage(pointer_of(storage))) return true;
     if (left_alone_.size() >= prune_at_) prune();
     if (!left_alone_.contains(storage)) left_alone_.emplace(storage, weak(storage));

@@ -30,7 +30,8 @@ class Session:
             or cache folder.
     """
 
-    _lock: ClassVar[threading.Lock] = threading.Lock()
+    # Re-entrant, because a signal handler may close the session.
+    _lock: ClassVar[threading.RLock] = threading.RLock()
     _active: ClassVar["Session | None"] = None
     _last_entered: ClassVar["weakref.ref[Session] | None"] = None
 
@@ -72,7 +73,7 @@ class Session:
                     "ebbtide: a session is already entered, and a process has one budget. Leave it "
                     "first. Under `ebbtide run`, use Session.get_active()."
                 )
-            if self._engine is None or self._process != os.getpid():
+            if (engine := self._engine) is None or self._process != os.getpid():
                 raise RuntimeError(
                     "ebbtide: this session is closed, or belongs to the parent process. "
                     "Make a new one."
@@ -81,9 +82,14 @@ class Session:
             again = Session._last_entered is not None and Session._last_entered() is self
             existing = [] if again else _storages.live_storages()
             Session._last_entered = weakref.ref(self)
-            self._engine.enter(_storages.addresses(existing))
-            self._step_hook = register_optimizer_step_post_hook(lambda *_: self.step())
-            Session._active = self
+            try:
+                engine.enter(_storages.addresses(existing))
+                self._step_hook = register_optimizer_step_post_hook(lambda *_: self.step())
+                Session._active = self
+            except BaseException:  # Ctrl-C too, after which no __exit__ follows.
+                self._deactivate()
+                engine.leave()
+                raise
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -150,7 +156,7 @@ class Session:
 
     @staticmethod
     def _after_fork_in_child() -> None:
-        Session._lock = threading.Lock()
+        Session._lock = threading.RLock()
         if Session._active is not None:
             Session._active._deactivate()
 

@@ -32,14 +32,15 @@ std::unique_ptr<Block> Block::adopt(Memory& memory, os::Span foreign) {
   std::unique_ptr<Block> block(new Block(memory, pages));
   block->adopted_ = true;
   block->exposed_ = true;  // an address taken earlier leaves no mark
-  memory.arena.account(pages.size, [] {});
+  block->untouched_ = pages.size - os::resident_bytes(pages);
+  memory.arena.account(block->accounted(), [] {});
   return block;
 }
 
 Block::~Block() {
   if (!resident_) memory_.views.remove(span_);
   if (adopted_) {
-    if (resident_) memory_.arena.account(-span_.size, [] {});
+    memory_.arena.account(-accounted(), [] {});
   } else if (!resident_) {
     os::unmap(span_);
   } else if (guard_.open()) {
@@ -54,7 +55,7 @@ bool Block::restore_foreign() noexcept {
   try {
     // Also for resident pages: the other allocator might keep them, and they would count.
     memory_.views.remove(span_);
-    memory_.arena.account(resident_ ? -span_.size : 0, [&] { os::map_anonymous(span_); });
+    memory_.arena.account(-accounted(), [&] { os::map_anonymous(span_); });
     resident_ = false;
   } catch (const std::system_error&) {
     return resident_;
@@ -97,7 +98,8 @@ void Block::replace_frames_with_view() {
     }
   }
   // One atomic step, which loses the pages to the kernel.
-  memory_.arena.account(-span_.size, map_view);
+  memory_.arena.account(-accounted(), map_view);
+  untouched_ = 0;
   frames_.release();
 }
 
@@ -155,6 +157,16 @@ void Block::replace_view_with(Frames frames) {
   throw std::system_error(ENOMEM, std::generic_category(), "mremap");
 }
 
+void Block::populate() noexcept {
+  if (untouched_ > 0)
+    memory_.arena.account(std::exchange(untouched_, 0), [&] { os::populate(span_); });
+}
+
+// The reader may write after all, and the program may have removed the handler since.
+void Block::prepare_read() const noexcept {
+  if (guard_.armed()) Guard::install_handler();
+}
+
 void Block::prepare_write() noexcept {
   if (guard_.open() && resident_) extent_.reset();
 }
@@ -162,10 +174,25 @@ void Block::prepare_write() noexcept {
 void Block::expose() noexcept {
   exposed_ = true;
   if (resident_) prepare_write();
-  if (guard_.armed()) Guard::install_handler();
+  if (!resident_ && guard_.armed() && !extent_->seen_by_child()) share_view_again();
+  prepare_read();
 }
 
-void Block::prepare_fork() noexcept {
+// For a private view that was never stored to, once the child is gone.
+void Block::share_view_again() noexcept {
+  try {
+    if (!guard_.hold()) return void(guard_.open());
+    memory_.views.remove(span_);
+    extent_->map(span_, Sharing::kShared, Access::kReadWrite);
+    sharing_ = Sharing::kShared;
+    guard_.mark_open();
+  } catch (const std::exception&) {
+    guard_.open();
+  }
+  memory_.views.add(span_, *extent_, sharing_);
+}
+
+void Block::prepare_fork(bool must_stay_writable) noexcept {
   if (resident_) {
     guard_.open();
     extent_.reset();
@@ -182,7 +209,7 @@ void Block::prepare_fork() noexcept {
     // Out of mappings. The view stays shared, which is wrong only if both processes store to it.
   }
   // RLIMIT_DATA counts a private view once it is writable, so under one that waits for a store.
-  if (sharing_ == Sharing::kShared || !os::data_limit()) guard_.open();
+  if (sharing_ == Sharing::kShared || must_stay_writable || !os::data_limit()) guard_.open();
 }
 
 }  // namespace ebbtide

@@ -35,19 +35,24 @@ class Block {
   Bytes swap_out(SpillFile& file);
   void swap_in();
 
+  // Makes the untouched pages of adopted memory resident, so that the accounts expect them.
+  void populate() noexcept;
+  void prepare_read() const noexcept;
   // Lifts the protection that watches a clean copy, which saves the writer a fault.
   void prepare_write() noexcept;
   // From now on a system call may be given the address at any time. So it is protected only while
   // it moves, and never left unreadable; the price is a write at every eviction.
   void expose() noexcept;
   // Makes later stores by either process invisible to the other.
-  void prepare_fork() noexcept;
+  void prepare_fork(bool must_stay_writable) noexcept;
   // Before the death of an adopted block: false if its memory cannot be given back.
   [[nodiscard]] bool restore_foreign() noexcept;
 
  private:
   Block(Memory& memory, os::Span span) : memory_(memory), span_(span), guard_(span) {}
+  Bytes accounted() const { return resident_ ? span_.size - untouched_ : 0; }
   void replace_frames_with_view();
+  void share_view_again() noexcept;
   void replace_view_with(Frames frames);
   void copy_view_to(os::Span target) const;
 
@@ -57,6 +62,7 @@ class Block {
   Frames frames_;  // empty while swapped out, and for adopted pages
   std::optional<Extent> extent_;
   os::Sharing sharing_ = os::Sharing::kShared;  // of the view
+  Bytes untouched_ = 0;                         // of adopted pages: not in the arena's accounts
   bool resident_ = true;
   bool exposed_ = false;
   bool adopted_ = false;

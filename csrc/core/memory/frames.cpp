@@ -54,6 +54,7 @@ void Frames::append_fresh(Bytes size) {
   if (size == 0) return;
   const os::Span piece = span_.part(filled_, size);
   os::map_anonymous(piece);
+  os::prefer_huge_pages(piece);
   os::populate(piece);
   add_piece(size);
 }

@@ -8,6 +8,7 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <atomic>
 #include <cerrno>
 #include <csignal>
@@ -16,6 +17,7 @@
 #include <string_view>
 #include <system_error>
 #include <tuple>
+#include <vector>
 
 namespace ebbtide::os {
 namespace {
@@ -130,14 +132,26 @@ void map_anonymous(Span span) {
   }
 }
 
-void populate(Span span) {
+void prefer_huge_pages(Span span) noexcept {
   if (features().huge_pages && span.size >= kHugePage) {
     madvise(span.data, length(span), MADV_HUGEPAGE);
   }
+}
+
+void populate(Span span) noexcept {
   if (features().populate && madvise(span.data, length(span), kAdvisePopulateWrite) == 0) return;
   for (Bytes offset = 0; offset < span.size; offset += page_size()) {
-    *static_cast<volatile std::byte*>(span.data + offset) = std::byte{0};
+    // Atomic, so that it cannot undo another thread's store.
+    auto* byte = reinterpret_cast<volatile unsigned char*>(span.data + offset);
+    unsigned char zero = 0;
+    __atomic_compare_exchange_n(byte, &zero, 0, false, __ATOMIC_RELAXED, __ATOMIC_RELAXED);
   }
+}
+
+Bytes resident_bytes(Span span) {
+  std::vector<unsigned char> pages(span.size / page_size());
+  if (mincore(span.data, length(span), pages.data()) != 0) return span.size;
+  return std::ranges::count_if(pages, [](auto page) { return (page & 1U) != 0; }) * page_size();
 }
 
 void unmap(Span span) noexcept {

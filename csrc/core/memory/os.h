@@ -46,8 +46,11 @@ enum class Access { kNone, kRead, kReadWrite };
 Span reserve(Bytes size);
 // Replaces the span with zeroed memory that is not resident yet.
 void map_anonymous(Span span);
-// Makes the span resident, in huge pages where it can.
-void populate(Span span);
+// Asks for huge pages, where they fit.
+void prefer_huge_pages(Span span) noexcept;
+// Makes the span resident. Its contents are kept.
+void populate(Span span) noexcept;
+Bytes resident_bytes(Span span);
 void unmap(Span span) noexcept;
 [[nodiscard]] bool try_protect(Span span, Access access) noexcept;  // async-signal-safe
 void protect(Span span, Access access);

@@ -30,6 +30,7 @@ class PageArena {
   template <typename Change>
   void account(Bytes difference, Change change) {
     const std::lock_guard lock(mutex_);
+    if (difference > 0) shrink_to(cap_ - difference);
     change();
     in_use_ += difference;
   }

@@ -75,6 +75,12 @@ void Extent::drop_cache() const noexcept {
   file_->file_.drop_cache(offset_, round_up(size_, kStride));
 }
 
+bool Extent::seen_by_child() const noexcept {
+  const std::lock_guard lock(file_->mutex_);
+  return file_->inherited_ || !file_->children_tracked_ ||
+         file_->file_.locked_by_another(offset_, size_);
+}
+
 SpillFile::SpillFile(std::string folder)
     : folder_(std::move(folder)), file_(create(folder_)), direct_(probe_direct()) {}
 

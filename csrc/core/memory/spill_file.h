@@ -28,6 +28,8 @@ class Extent {
   void read(os::Span to) const;
   void map(os::Span at, os::Sharing sharing, os::Access access) const;
   void drop_cache() const noexcept;
+  // Whether another process may be reading it, since a fork.
+  bool seen_by_child() const noexcept;
 
  private:
   friend class SpillFile;

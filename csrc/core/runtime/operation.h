@@ -8,10 +8,16 @@
 
 namespace ebbtide {
 
+// The kind of the stand-ins for work outside any operator, such as a bare allocation.
+inline constexpr Hash kUntraced = 0;
+
 // Lives as long as the process: traces point to its name.
 struct OperatorInfo {
   std::string name;
-  Hash kind = 0;
+  Hash kind = kUntraced;
+  const char* advice = "a smaller batch";  // what else helps when it is refused
+  bool builtin = true;                     // its kernels keep no address after they return
+  bool allocates = false;
   // It changes no argument and draws no random number, so it can be run just to be measured.
   bool pure = false;
   bool collective = false;
@@ -62,7 +68,7 @@ class Framework {
 
   // Arranges that freeing the storage calls Runtime::release. If it cannot, or there is no
   // `capacity` for another storage, it notes that the storage is left alone.
-  virtual bool take_over(void* handle, bool capacity) = 0;
+  virtual bool take_over(const Operand& operand, bool capacity) = 0;
   // Null if the storage only borrows the memory.
   virtual std::unique_ptr<Owner> own(void* handle) = 0;
   // Whether `Owner::set_watched` works. Otherwise every storage counts as exposed.

@@ -27,7 +27,7 @@ std::string list_holders(std::vector<Bytes> sizes, Bytes need) {
 
 }  // namespace
 
-BudgetError refusal(const Session& session, const std::string& what, Bytes need,
+BudgetError refusal(const Session& session, const OperatorInfo& what, Bytes need, Bytes allowance,
                     std::vector<Bytes> holders) {
   const Budget& budget = session.budget();
   BytesByReason stuck = session.unmanaged();
@@ -39,18 +39,19 @@ BudgetError refusal(const Session& session, const std::string& what, Bytes need,
     stuck_size += size;
   }
   // The rest of the process differs a little from run to run, and grows after the refusal.
-  const Bytes enough = std::max(need + stuck_size, budget.total());
+  const Bytes enough = std::max(need + allowance + stuck_size, budget.total());
   const Bytes needed = round_up(enough + 16 * kMiB + enough / 100, kMiB);
 
   std::string text = "ebbtide: a RAM budget of " + format_size(budget.total()) + " is too small";
   if (budget.bound_by_data_limit()) text += " under this process's `ulimit -d`";
-  text += need > 0 ? ". " + what + " needs " + format_size(need) + " at once" +
-                         list_holders(std::move(holders), need) + ", and "
-                   : " for " + what + ": ";
+  text += need > 0 ? ". " + what.name + (allowance > 0 ? " needs more than " : " needs ") +
+                         format_size(need) + " at once" + list_holders(std::move(holders), need) +
+                         ", and "
+                   : " for " + what.name + ": ";
   text += format_size(stuck_size) + " of the process cannot be moved (" + reasons + ").\n";
   text += budget.bound_by_data_limit() ? "Raise that limit and use" : "Use";
   text += " a budget of at least " + std::to_string(needed / kMiB) + " MiB";
-  return {text + (need > 0 ? ", or a smaller batch." : "."), needed};
+  return {text + (need > 0 ? std::string(", or ") + what.advice + "." : "."), needed};
 }
 
 }  // namespace ebbtide

@@ -3,53 +3,39 @@
 
 #include <algorithm>
 
-#include "runtime/refusal.h"
-
 namespace ebbtide {
 namespace {
 
-// How long to wait for another thread's operator to give up its storages. It may itself be
-// waiting for a lock that the caller holds, such as Python's.
-constexpr std::chrono::seconds kPatience{30};
-
-// An operator that needs more than this many budgets is refused without being measured.
-constexpr Bytes kMostMeasured = 4;
+// Outside the budget, larger requests are the framework's, which touches no page and refuses the
+// impossible ones. The arena would make them resident at once.
+constexpr Bytes kLargestUnbound = 256 * kMiB;
 
 }  // namespace
 
-std::byte* Runtime::allocate(Bytes size, Operation* operation, const Context& context) {
+std::byte* Runtime::allocate(Bytes size, Operation& operation) {
   Lock lock(mutex_);
   if (!session_ || !has_capacity()) return nullptr;
+  if (!operation.begun) begin(operation, {}, {});
+  if (!operation.bound && size > kLargestUnbound) return nullptr;
   const Bytes rounded = round_up(size, os::page_size());
-  if (operation != nullptr) {
-    if (!operation->begun) begin(*operation, {}, {});
-    operation->peak_allocated = std::max(operation->peak_allocated, operation->allocated + rounded);
-  }
-  const bool bound = operation != nullptr ? operation->bound : bind(context);
-  const bool refused = operation != nullptr && operation->refused;
-  if (bound && (refused || !make_room(lock, rounded, operation))) {
-    if (operation == nullptr) throw refusal(*session_, "An allocation", rounded, {});
-    refuse(*operation);
-  }
+  operation.peak_allocated = std::max(operation.peak_allocated, operation.allocated + rounded);
+  secure(lock, operation, rounded);
+  await_loads(operation);
   if (!session_) return nullptr;  // closed while this thread waited
 
-  const bool on_disk = operation != nullptr && operation->refused;
   std::unique_ptr<Block> block;
   try {
-    block = on_disk ? Block::allocate_swapped_out(memory_, rounded, *session_->file())
-                    : allocate_block(rounded);
+    block = operation.refused ? Block::allocate_swapped_out(memory_, rounded, *session_->file())
+                              : allocate_block(rounded);
   } catch (const SpillError&) {
-    throw refusal_of(*operation);
+    throw refusal_of(operation, false);
   }
   const os::Span bytes{block->span().data, size};
-  Storage& storage = add(std::move(block), bytes, on_disk ? State::kSwapped : State::kResident);
-  if (operation != nullptr) {
-    operation->allocated += rounded;
-    operation->pinned.push_back({.storage = storage.id(), .allocated = true});
-    storage.pins = 1;
-  } else {
-    finish_lent_transfers();
-  }
+  Storage& storage =
+      add(std::move(block), bytes, operation.refused ? State::kSwapped : State::kResident);
+  operation.allocated += rounded;
+  operation.pinned.push_back({.storage = storage.id(), .allocated = true});
+  storage.pin();
   return bytes.data;
 }
 
@@ -100,10 +86,14 @@ void Runtime::use(Operation& operation, std::span<const Operand> operands) {
     }
   }
   if (!operation.begun) begin(operation, arguments, operands);
-  load_pinned(lock, operation);
+  secure(lock, operation, 0);
+  if (session_ && operation.bound && !operation.refused) session_->mover().look_ahead();
+  await_loads(operation);
   for (const Operand& operand : operands) {
-    Storage* storage = operand.writes ? residency_.find(operand.bytes.data) : nullptr;
-    if (storage != nullptr) storage->block->prepare_write();
+    if (Storage* storage = residency_.find(operand.bytes.data)) {
+      operand.writes ? storage->block->prepare_write() : storage->block->prepare_read();
+      if (!operation.refused) storage->block->populate();
+    }
   }
 }
 
@@ -113,7 +103,8 @@ void Runtime::begin(Operation& operation, std::span<Storage* const> arguments,
   operation.bound = bind(operation.context);
   ++running_;
   if (operation.bound) ++running_bound_;
-  if (session_) session_->trace_begin(operation, arguments, operands);
+  if (session_ && operation.info.kind != kUntraced)
+    session_->trace_begin(operation, arguments, operands);
 }
 
 bool Runtime::bind(const Context& context) {
@@ -134,89 +125,7 @@ void Runtime::pin(Operation& operation, Storage& storage) {
   if (again) return;
   operation.pinned.push_back({.storage = storage.id()});
   if (storage.anchor == Anchor::kNone) operation.argument_bytes += storage.size();
-  if (storage.pins++ == 0 && storage.owner) storage.owner->set_watched(false);
-}
-
-void Runtime::load_pinned(Lock& lock, Operation& operation) {
-  const auto for_each_pinned = [&](auto function) {
-    for (const Pin& pin : operation.pinned) {
-      if (Storage* storage = residency_.find(pin.storage)) function(*storage);
-    }
-  };
-  Bytes missing = 0;
-  for_each_pinned([&](Storage& storage) {
-    if (storage.state == State::kLeaving) residency_.interrupt(storage);
-    if (storage.state == State::kSwapped) missing += storage.size();
-  });
-  if (operation.bound && !operation.refused && !make_room(lock, missing, &operation)) {
-    refuse(operation);
-  }
-  // With no session, as in a forked child, the spill file's mapping serves.
-  if (!session_) return;
-
-  for_each_pinned([&](Storage& storage) {
-    if (storage.state != State::kSwapped || operation.refused) return;
-    residency_.start_in(storage, Reason::kDemand);
-  });
-  if (operation.bound && !operation.refused) session_->mover().look_ahead();
-  std::exception_ptr failure;
-  for_each_pinned([&](Storage& storage) {
-    if (const std::exception_ptr error = residency_.finish(storage)) failure = error;
-  });
-  try {
-    if (failure) std::rethrow_exception(failure);
-  } catch (const std::system_error&) {
-    // The kernel has no memory to give, and the mapping needs none.
-    watchdog_->alert();
-  }
-}
-
-bool Runtime::make_room(Lock& lock, Bytes size, const Operation* operation) {
-  const auto deadline = std::chrono::steady_clock::now() + kPatience;
-  const int own = operation != nullptr ? 1 : 0;
-  for (bool tidied = false; session_;) {
-    session_->measure_if_stale();
-    if (session_->mover().make_room(size)) return true;
-    if (!std::exchange(tidied, true)) {
-      os::trim_heap();
-      memory_.views.drop_pages();
-      session_->measure();
-      continue;
-    }
-    // A worker thread's parent is waiting for it.
-    if (running_ == own || (operation != nullptr && operation->context.worker_thread)) return false;
-    running_ -= own;
-    const std::cv_status woke = operation_ended_.wait_until(lock, deadline);
-    running_ += own;
-    if (woke == std::cv_status::timeout) return false;
-  }
-  return true;
-}
-
-// An operator's scratch shows only as it runs. So that the error can name a budget that is
-// enough, a harmless operator runs to its end on mappings of the spill file, and fails there.
-void Runtime::refuse(Operation& operation) {
-  if (!operation.info.pure || operation.context.worker_thread ||
-      operation.need() / kMostMeasured > session_->budget().total()) {
-    throw refusal_of(operation);
-  }
-  if (std::exchange(operation.refused, true)) return;
-  session_->mover().evict_all();
-  memory_.arena.release_idle();
-  watchdog_->alert();
-}
-
-BudgetError Runtime::refusal_of(const Operation& operation) {
-  std::vector<Bytes> holders;
-  for (const Pin& pin : operation.pinned) {
-    const Storage* storage = residency_.find(pin.storage);
-    if (storage != nullptr && (pin.allocated || storage->anchor == Anchor::kNone)) {
-      holders.push_back(storage->size());
-    }
-  }
-  memory_.views.drop_pages();
-  session_->measure();
-  return refusal(*session_, operation.info.name, operation.need(), std::move(holders));
+  storage.pin();
 }
 
 void Runtime::end(Operation& operation, std::span<const Operand> results) {
@@ -226,7 +135,7 @@ void Runtime::end(Operation& operation, std::span<const Operand> results) {
   last_active_ = now();
   operation_ended_.notify_all();
   std::optional<BudgetError> refused;
-  if (operation.refused && session_) refused = refusal_of(operation);
+  if (operation.refused && session_) refused = refusal_of(operation, true);
 
   for (const Operand& result : results) resolve(result);
   residency_.tick();
@@ -234,7 +143,11 @@ void Runtime::end(Operation& operation, std::span<const Operand> results) {
   for (const Pin& pin : operation.pinned) {
     Storage* storage = residency_.find(pin.storage);
     if (storage == nullptr) continue;
-    if (--storage->pins == 0 && storage->owner) storage->owner->set_watched(true);
+    // Nobody watched its address meanwhile, and a kernel from outside the framework may keep it.
+    if (!storage->address_taken && (!operation.info.builtin || storage->lent())) {
+      residency_.expose(*storage);
+    }
+    storage->unpin();
     storage->last_use = residency_.clock();
     if (pin.allocated && storage->anchor == Anchor::kNone) created.push_back(storage);
   }
@@ -290,7 +203,7 @@ Storage* Runtime::resolve(const Operand& operand) {
 }
 
 Storage* Runtime::adopt(const Operand& operand) {
-  if (!framework_.take_over(operand.handle, has_capacity())) return nullptr;
+  if (!framework_.take_over(operand, has_capacity())) return nullptr;
   Storage& storage = add(Block::adopt(memory_, operand.bytes), operand.bytes, State::kResident);
   storage.facts.born = 0;
   return &storage;

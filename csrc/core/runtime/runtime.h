@@ -39,8 +39,8 @@ class Runtime {
 
   // Operators and storages (runtime.cpp).
   bool has_work() const { return has_work_.load(std::memory_order_relaxed); }
-  // Null if the framework should allocate. `operation` is the calling thread's, if it is in one.
-  std::byte* allocate(Bytes size, Operation* operation, const Context& context);
+  // Null if the framework should allocate.
+  std::byte* allocate(Bytes size, Operation& operation);
   enum class Released { kNotOurs, kDone, kNowFreeIt };
   Released release(const std::byte* data, Operation* operation) noexcept;
   // Makes the operands resident until `end`. Nested operators call it again.
@@ -64,12 +64,24 @@ class Runtime {
              std::span<const Operand> operands);
   bool bind(const Context& context);
   void pin(Operation& operation, Storage& storage);
-  void load_pinned(Lock& lock, Operation& operation);
-  bool make_room(Lock& lock, Bytes size, const Operation* operation);
-  void refuse(Operation& operation);
   std::unique_ptr<Block> allocate_block(Bytes size);
-  BudgetError refusal_of(const Operation& operation);
   void finish_lent_transfers();
+  template <typename Function>
+  void for_each_pinned(const Operation& operation, Function function) {
+    for (const Pin& pin : operation.pinned) {
+      if (Storage* storage = residency_.find(pin.storage)) function(*storage);
+    }
+  }
+
+  // runtime_room.cpp. Those that take the lock may release it for a while.
+  // Makes room for the pinned storages and `extra` bytes, or refuses; then starts their loads.
+  void secure(Lock& lock, Operation& operation, Bytes extra);
+  void await_loads(Operation& operation);
+  bool make_room(Lock& lock, Bytes extra, Operation& operation);
+  void wait_for_others(Lock& lock, Operation& operation,
+                       std::chrono::steady_clock::time_point deadline);
+  void refuse(Operation& operation);
+  BudgetError refusal_of(const Operation& operation, bool ran_to_its_end);
 
   void switch_to(std::shared_ptr<Session> session);
   Seconds check();
@@ -81,7 +93,8 @@ class Runtime {
   Residency residency_;
   std::shared_ptr<Session> session_;
   std::vector<std::shared_ptr<Session>> abandoned_;  // the parent's, in a forked child
-  std::vector<std::weak_ptr<SpillFile>> files_;
+  std::vector<std::weak_ptr<Session>> sessions_;
+  std::vector<std::weak_ptr<SpillFile>> files_;  // extents keep them beyond their sessions
   std::vector<std::shared_ptr<SpillFile>> files_in_fork_;
   std::atomic<bool> has_work_{false};
   bool inside_ = false;            // the session's block

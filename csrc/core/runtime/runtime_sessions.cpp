@@ -30,7 +30,9 @@ std::shared_ptr<Session> Runtime::open(const SessionOptions& options) {
   const Lock lock(mutex_);
   auto session = std::make_shared<Session>(options, residency_, memory_, framework_);
   std::erase_if(files_, [](const auto& file) { return file.expired(); });
+  std::erase_if(sessions_, [](const auto& other) { return other.expired(); });
   files_.push_back(session->file());
+  sessions_.push_back(session);
   return session;
 }
 
@@ -42,6 +44,7 @@ void Runtime::switch_to(std::shared_ptr<Session> session) {
   session_ = nullptr;
   inside_ = false;
   memory_.arena.set_cap(0);
+  operation_ended_.notify_all();
   if (session) {
     watchdog_ = std::make_unique<Watchdog>(memory_.views, [this] { return check(); });
     session_ = std::move(session);
@@ -52,14 +55,19 @@ void Runtime::switch_to(std::shared_ptr<Session> session) {
 
 void Runtime::enter(const std::shared_ptr<Session>& session, std::span<const Operand> existing) {
   Lock lock(mutex_);
-  if (session != session_) switch_to(session);
+  if (session != session_) {
+    switch_to(session);
+    os::trim_heap();
+  }
   for (const Operand& operand : existing) resolve(operand);
   session->stop_watching();
-  session->measure();
-  if (!make_room(lock, 0, nullptr)) throw refusal(*session, "this process", 0, {});
-  // What was evicted may not have been resident, so the limit may have moved.
-  session->measure();
-  if (!make_room(lock, 0, nullptr)) throw refusal(*session, "this process", 0, {});
+  static const OperatorInfo kEntering{.name = "this process"};
+  Operation nothing(kEntering);
+  // Twice, because the edges of adopted storages and the allocator's own pages stay behind.
+  for (int round = 0; round < 2; ++round) {
+    session->measure();
+    if (!make_room(lock, 0, nothing)) throw refusal(*session, kEntering, 0, 0, {});
+  }
   finish_lent_transfers();
   if (session != session_) return;
   inside_ = true;
@@ -71,7 +79,7 @@ void Runtime::enter(const std::shared_ptr<Session>& session, std::span<const Ope
 
 void Runtime::leave(Session& session) {
   const Lock lock(mutex_);
-  if (&session != session_.get()) return;
+  if (&session != session_.get() || !inside_) return;
   residency_.finish_if([](const Storage&) { return true; });
   // What follows an optimizer's step is no step of its own, unless it did real work.
   if (!stepped_in_block_ || session.step_has_operators()) session.end_step();
@@ -141,7 +149,7 @@ Seconds Runtime::check() {
 void Runtime::before_fork() noexcept {
   mutex_.lock();
   residency_.finish_if([](const Storage&) { return true; });
-  for (Storage& storage : residency_.all()) storage.block->prepare_fork();
+  for (Storage& storage : residency_.all()) storage.block->prepare_fork(storage.lent());
   // Recycling a page that the child shares would split and copy it.
   memory_.arena.release_idle();
   memory_.views.mutex_for_fork().lock();
@@ -157,7 +165,8 @@ void Runtime::after_fork(bool in_child) noexcept {
   if (in_child) {
     // The child has none of the threads that these would join, so they are left undestroyed.
     std::ignore = watchdog_.release();
-    abandoned_.push_back(std::exchange(session_, nullptr));
+    for (const auto& session : std::exchange(sessions_, {})) abandoned_.push_back(session.lock());
+    session_ = nullptr;
     new (&operation_ended_) std::condition_variable;
     residency_.connect(nullptr, nullptr);
     memory_.arena.set_cap(0);

@@ -8,7 +8,12 @@ namespace {
 // A loop that never ends a step has its trace cut here, so that it stays bounded.
 constexpr OpIndex kLongestTrace = 200'000;
 
+constexpr std::size_t kMostSlots = 400'000;
+
 constexpr Hash kOpaqueKind = 1;
+
+// An operator on another thread may end in a later step, or under another session.
+std::atomic<std::uint64_t> last_step_serial{0};
 
 }  // namespace
 
@@ -27,7 +32,7 @@ void Session::connect() {
   // Their stamps were made on another clock.
   for (Storage& storage : residency_.all()) storage.facts.born = 0;
   schedule_.recorder().finish();
-  ++step_serial_;
+  step_serial_ = ++last_step_serial;
   step_started_ = false;
 }
 
@@ -68,7 +73,9 @@ void Session::trace_begin(Operation& operation, std::span<Storage* const> argume
   Recorder& recorder = schedule_.recorder();
   const bool trainer =
       operation.bound && !operation.context.worker_thread && std::this_thread::get_id() == trainer_;
-  if (trainer && recorder.trace().size() >= kLongestTrace) finish_trace();
+  if (recorder.trace().size() >= kLongestTrace || recorder.trace().slots.size() >= kMostSlots) {
+    finish_trace();
+  }
   if (trainer && !step_started_) start_step();
 
   const Hash region = operation.context.opaque_region;
@@ -128,7 +135,7 @@ void Session::finish_trace() {
   measure();
   if (schedule_.end_step(budget_.take_lowest_limit(), machine())) ++step_.plans_built;
   mover_.end_step();
-  ++step_serial_;
+  step_serial_ = ++last_step_serial;
   step_started_ = false;
   opaque_region_ = 0;
 }

@@ -69,7 +69,7 @@ class Session {
 
   bool watching_ = false;
   std::thread::id trainer_;
-  std::uint64_t step_serial_ = 1;
+  std::uint64_t step_serial_ = 0;  // set by `connect`
   bool step_started_ = false;
   Hash opaque_region_ = 0;
   Seconds last_op_end_ = 0;  // on a clock that stops during stalls

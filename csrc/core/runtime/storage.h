@@ -52,6 +52,12 @@ struct Storage {
   StorageId id() const { return facts.id; }
   Bytes size() const { return facts.size; }
   bool movable() const { return anchor == Anchor::kNone && pins == 0; }
+  void pin() {
+    if (pins++ == 0 && owner) owner->set_watched(false);
+  }
+  void unpin() {
+    if (--pins == 0 && owner) owner->set_watched(true);
+  }
   bool lent() const { return owner && owner->lent(); }
 };
 
