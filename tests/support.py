@@ -1,0 +1,123 @@
+"""Tight budgets, the kernel's view of memory, and bit-for-bit comparison."""
+
+import contextlib
+import ctypes
+import gc
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import torch
+
+import ebbtide
+
+MiB = 1 << 20
+ROOM = 48 * MiB
+TESTS = Path(__file__).parent
+
+# From torch 2.13 the engine learns when an address is taken. Before, it assumes that it was.
+WATCHES_ADDRESSES = torch.__version__ >= "2.13"
+
+
+def status_bytes(field):
+    lines = Path("/proc/self/status").read_text().splitlines()
+    return next(int(line.split()[1]) << 10 for line in lines if line.startswith(f"{field}:"))
+
+
+def budget_with_room(room):
+    """A budget that leaves about `room` bytes for tensors in this process as it is now."""
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)
+    with contextlib.closing(ebbtide.Session("1024GiB")) as probe, probe:
+        fixed = sum(probe.stats().unmanaged_bytes.values())
+    headroom = (20 + 2 * torch.get_num_threads()) * MiB
+    return fixed + headroom + room
+
+
+def reset_kernel_peak():
+    Path("/proc/self/clear_refs").write_text("5")
+
+
+@contextlib.contextmanager
+def tight_session(room=ROOM, *, must_swap=True, **options):
+    """Also checks that the kernel saw the budget hold, and that memory was given up."""
+    budget = budget_with_room(room)
+    with contextlib.closing(ebbtide.Session(budget, **options)) as session:
+        with session:
+            reset_kernel_peak()
+            yield session
+            assert status_bytes("VmHWM") <= budget
+        assert session.stats().over_budget_bytes == 0
+        assert session.stats().swapped_out_bytes > 0 or not must_swap
+
+
+def squeeze(room=ROOM):
+    """Push every idle tensor out, by using newer ones that more than fill the room."""
+    newer = [torch.zeros(4 * MiB, dtype=torch.uint8) for _ in range(room // (2 * MiB))]
+    del newer
+
+
+def is_swapped(tensor):
+    """Whether the kernel maps a file at the middle of the tensor's storage."""
+    # data_ptr() would tell the engine that the address is known.
+    first = tensor.const_data_ptr() if hasattr(tensor, "const_data_ptr") else tensor.data_ptr()
+    start = first - tensor.storage_offset() * tensor.element_size()
+    address = start + tensor.untyped_storage().nbytes() // 2
+    for line in Path("/proc/self/maps").read_text().splitlines():
+        low, high = (int(end, 16) for end in line.split()[0].split("-"))
+        if low <= address < high:
+            return line.endswith("(deleted)")
+    raise AssertionError("the tensor's address is not mapped")
+
+
+def swapped_out(*tensors):
+    squeeze()
+    assert all(is_swapped(tensor) for tensor in tensors)
+
+
+def pattern(mebibytes=4, seed=0):
+    return torch.rand(mebibytes * MiB // 4, generator=torch.Generator().manual_seed(seed))
+
+
+def assert_bit_identical(actual, expected):
+    if isinstance(expected, torch.Tensor):
+        assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
+        assert torch.equal(_bits(actual), _bits(expected))
+    elif isinstance(expected, dict):
+        assert actual.keys() == expected.keys()
+        assert_bit_identical(list(actual.values()), list(expected.values()))
+    elif isinstance(expected, list | tuple):
+        for one, other in zip(actual, expected, strict=True):
+            assert_bit_identical(one, other)
+    else:
+        assert actual == expected
+
+
+def _bits(tensor):
+    return tensor.detach().resolve_conj().flatten().clone().view(torch.uint8)
+
+
+def check_against_stock(program, room=ROOM):
+    """Run `program` with no session and then in a tight one. Returns the statistics."""
+    torch.manual_seed(0)
+    expected = program(), torch.get_rng_state()
+    with tight_session(room) as session:
+        torch.manual_seed(0)
+        actual = program(), torch.get_rng_state()
+    assert_bit_identical(actual, expected)
+    return session.stats()
+
+
+def run_python(source, *, before=(), check=True, **variables):
+    """Run `source` in a fresh process, where it can import the tests' modules."""
+    result = subprocess.run(
+        [*before, sys.executable, "-c", textwrap.dedent(source)],
+        env={**os.environ, "PYTHONPATH": str(TESTS), **variables},
+        capture_output=True,
+        text=True,
+        timeout=300,
+    )
+    assert result.returncode == 0 or not check, result.stderr
+    return result

@@ -1,0 +1,119 @@
+"""Memory, spill space, descriptors, threads and mappings all come back."""
+
+import contextlib
+import gc
+import os
+import time
+from pathlib import Path
+
+import torch
+from models import mlp
+from support import (
+    ROOM,
+    MiB,
+    assert_bit_identical,
+    budget_with_room,
+    is_swapped,
+    pattern,
+    status_bytes,
+    tight_session,
+)
+
+import ebbtide
+
+
+def descriptors():
+    return len(os.listdir("/proc/self/fd"))
+
+
+def mappings():
+    return len(Path("/proc/self/maps").read_text().splitlines())
+
+
+def engine_threads():
+    names = [(task / "comm").read_text() for task in Path("/proc/self/task").iterdir()]
+    return [name for name in names if name.startswith("ebbtide")]
+
+
+def managed_bytes(session):
+    return session.stats().resident_bytes + session.stats().spilled_bytes
+
+
+def assert_levels_off(repeats, make_step):
+    make_step()()
+    with tight_session(24 * MiB) as session:
+        others = managed_bytes(session)
+        step, levels = make_step(), []
+        for _ in range(repeats):
+            step()
+            levels.append((descriptors(), mappings(), managed_bytes(session)))
+        del step
+        # Tensors of earlier tests may count twice: resident, and with a copy on disk.
+        assert managed_bytes(session) <= 2 * others
+    early, late = levels[: repeats // 2], levels[repeats // 2 :]
+    for kind, margin in enumerate([0, 40, 8 * MiB]):
+        assert max(level[kind] for level in late) <= max(level[kind] for level in early) + margin
+
+
+def test_fifty_steps_with_a_branch_that_never_reaches_the_loss():
+    def make_step():
+        trunk, branch = mlp(64, 512, 3), mlp(64, 512, 3)
+        optimizer = torch.optim.AdamW([*trunk.parameters(), *branch.parameters()])
+
+        def step():
+            hidden = trunk(torch.randn(1024, 64))
+            unused = branch(hidden)
+            hidden.sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            optimizer.state.clear()  # Optimizers lie in reference cycles.
+            return unused
+
+        return step
+
+    assert_levels_off(50, make_step)
+
+
+def test_a_hundred_forwards_with_no_backward_and_no_collector():
+    def make_step():
+        model = mlp(64, 512, 6)
+        return lambda: model(torch.randn(1024, 64))
+
+    gc.disable()
+    try:
+        assert_levels_off(100, make_step)
+    finally:
+        gc.enable()
+
+
+def test_closing_releases_everything_and_tensors_stay_valid():
+    gc.collect()
+    before = descriptors()
+    with tight_session():
+        tensors = [pattern(8, seed) for seed in range(12)]
+        assert engine_threads() and descriptors() > before
+    assert not any(map(is_swapped, tensors))
+    assert descriptors() <= before
+    assert not engine_threads()
+    assert_bit_identical(tensors, [pattern(8, seed) for seed in range(12)])
+
+
+def test_sessions_that_are_never_closed_do_not_pile_up():
+    budget, counts = budget_with_room(ROOM), []
+    for _ in range(6):
+        with ebbtide.Session(budget) as session:
+            assert len([pattern(8) for _ in range(10)]) == 10
+        counts.append((descriptors(), len(engine_threads())))
+    session.close()
+    assert counts[-1] == counts[1]
+
+
+def test_spare_memory_goes_back_to_the_system_after_the_block():
+    with contextlib.closing(ebbtide.Session(budget_with_room(512 * MiB))) as session:
+        with session:
+            torch.zeros(64 * MiB)
+            held = status_bytes("VmRSS")
+        deadline = time.monotonic() + 20
+        while status_bytes("VmRSS") > held - 200 * MiB:
+            assert time.monotonic() < deadline
+            time.sleep(0.05)
