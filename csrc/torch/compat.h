@@ -3,6 +3,10 @@
 
 #include <c10/core/StorageImpl.h>
 
+namespace c10 {
+class KernelFunction;
+}
+
 namespace ebbtide::compat {
 
 // From torch 2.13 a storage can call a function, once, before it gives out a mutable pointer.
@@ -25,6 +29,13 @@ bool try_set_materializer(Storage& storage, void (*function)(c10::StorageImpl*))
 template <typename Storage>
 void clear_materializer(Storage& storage) {
   if constexpr (kHasMaterializer<Storage>) storage.clear_materializer();
+}
+
+// Null on an older torch, where such a kernel can only be called with boxed arguments.
+template <typename SafeKernel>
+const c10::KernelFunction* kernel_of(const SafeKernel& kernel) {
+  if constexpr (requires { kernel.kernelFunction(); }) return &kernel.kernelFunction();
+  return nullptr;
 }
 
 }  // namespace ebbtide::compat

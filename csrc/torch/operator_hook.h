@@ -6,4 +6,8 @@ namespace ebbtide {
 // autograd, autocast and tensor subclasses, is on in every thread, and changes no choice of kernel.
 void install_operator_hook();
 
+// The dispatcher tells of new operators under its own lock, so they wait for the next hook to call
+// this. It costs one load if there are none.
+void hook_new_operators();
+
 }  // namespace ebbtide

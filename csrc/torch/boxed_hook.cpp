@@ -1,0 +1,52 @@
+#include "boxed_hook.h"
+
+#include "engine.h"
+#include "interception.h"
+#include "operator_hook.h"
+
+namespace ebbtide {
+namespace {
+
+void collect_within(const c10::IValue& value, bool writes, Operands& operands) {
+  if (value.isTensor()) {
+    collect(value.toTensor(), writes, operands);
+  } else if (value.isList()) {
+    for (const c10::IValue& item : value.toListRef()) collect_within(item, writes, operands);
+  }
+}
+
+}  // namespace
+
+void BoxedHook::operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
+                           c10::Stack* stack) {
+  if (!runtime().has_work()) return run(op, keys, stack);
+  hook_new_operators();
+  const OperatorTraits& traits = *traits_;
+  Interception interception(traits);
+  try {
+    Operands operands;
+    const auto first = stack->end() - traits.argument_count;
+    for (const auto& [index, writes] : traits.data_arguments) {
+      collect_within(first[index], writes, operands);
+    }
+    Interception::use(operands);
+    run(op, keys, stack);
+    operands.clear();
+    if (interception.wants_results()) {
+      for (auto value = stack->end() - traits.result_count; value != stack->end(); ++value) {
+        collect_within(*value, true, operands);
+      }
+    }
+    interception.finish(operands);
+  } catch (...) {
+    interception.fail();
+  }
+}
+
+void BoxedHook::run(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
+                    c10::Stack* stack) const {
+  if (displaced_ && !redefined_) return displaced_->callBoxed(op, keys, stack);
+  op.redispatchBoxed(keys & kKeysBelowHook, stack);
+}
+
+}  // namespace ebbtide

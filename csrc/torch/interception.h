@@ -1,0 +1,60 @@
+#pragma once
+
+#include <c10/core/TensorImpl.h>
+#include <c10/util/SmallVector.h>
+
+#include "call.h"
+#include "operator_traits.h"
+#include "storages.h"
+
+namespace ebbtide {
+
+inline constexpr c10::DispatchKey kHookKey = c10::DispatchKey::BackendSelect;
+inline constexpr c10::DispatchKeySet kKeysBelowHook(c10::DispatchKeySet::FULL_AFTER, kHookKey);
+
+using Operands = c10::SmallVector<Operand, 8>;
+
+inline void collect(const at::Tensor& tensor, bool writes, Operands& operands) {
+  c10::StorageImpl* storage = tensor.unsafeGetTensorImpl()->unsafe_storage().unsafeGetStorageImpl();
+  if (const auto operand = as_operand(storage, writes)) operands.push_back(*operand);
+}
+
+// What a hook does around its operator: `use`, run it, then `finish`; or `fail` if any of that
+// throws. An operator that another one called only adds to its caller's storages. With no large
+// storage in sight, none of this reaches the runtime.
+class Interception {
+ public:
+  explicit Interception(const OperatorTraits& traits)
+      : traits_(traits), own_(traits.info), outermost_(current_call == nullptr) {
+    if (outermost_) current_call = &own_;
+  }
+  Interception(const Interception&) = delete;
+  Interception& operator=(const Interception&) = delete;
+
+  static void use(const Operands& arguments) {
+    if (!arguments.empty()) use_large(arguments);
+  }
+
+  bool wants_results() const {
+    return outermost_ && (own_.operation.begun || traits_.attaches_storage);
+  }
+
+  void finish(const Operands& results) {
+    if (!outermost_) return;
+    current_call = nullptr;
+    if (wants_results()) finish_large(results);
+  }
+
+  // Call in a catch block.
+  [[noreturn]] void fail();
+
+ private:
+  static void use_large(const Operands& arguments);
+  void finish_large(const Operands& results);
+
+  const OperatorTraits& traits_;
+  Call own_;
+  const bool outermost_;
+};
+
+}  // namespace ebbtide
