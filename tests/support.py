@@ -9,6 +9,7 @@ import sys
 import textwrap
 from pathlib import Path
 
+import pytest
 import torch
 
 import ebbtide
@@ -18,7 +19,9 @@ ROOM = 48 * MiB
 TESTS = Path(__file__).parent
 
 # From torch 2.13 the engine learns when an address is taken. Before, it assumes that it was.
-WATCHES_ADDRESSES = torch.__version__ >= "2.13"
+needs_address_watching = pytest.mark.skipif(
+    torch.__version__ < "2.13", reason="this torch hides who has a storage's address"
+)
 
 
 def status_bytes(field):

@@ -147,6 +147,18 @@ def test_tensors_make_way_for_memory_that_torch_does_not_allocate():
         assert session.stats().resident_bytes < 64 * MiB
 
 
+def test_room_is_made_for_weights_that_are_mapped_from_a_file(tmp_path):
+    torch.save(pattern(96), tmp_path / "weights.pt")
+    with tight_session(128 * MiB):
+        tensors = [pattern(8, seed) for seed in range(15)]
+        weights = torch.load(tmp_path / "weights.pt", mmap=True)
+        weights[torch.arange(10)]
+        assert sum(map(is_swapped, tensors)) <= 1  # Picking a few elements needs no room.
+        total = weights.sum()
+        assert sum(map(is_swapped, tensors)) >= 10
+    assert total == pattern(96).sum()
+
+
 def test_an_overshoot_is_reported():
     budget = budget_with_room(ROOM)
     with contextlib.closing(ebbtide.Session(budget)) as session:
@@ -176,7 +188,7 @@ torch.manual_seed(0)
 data = TensorDataset(torch.randn(512, 1024))
 model = models.Scored(models.mlp(1024, 4096, 8))  # 1 GiB with its training state
 if "checkpoint" in sys.argv:
-    model.score = lambda body, x: checkpoint_sequential(body, 4, x, use_reentrant=False).square().mean()
+    model.score = lambda body, x: checkpoint_sequential(body, 4, x, use_reentrant=False).mean()
 optimizer = torch.optim.AdamW(model.parameters())
 for epoch in range(2):
     for batch, in DataLoader(data, 512, num_workers=1, multiprocessing_context="fork"):

@@ -6,11 +6,11 @@ import pytest
 import torch
 from models import Scored, tokens, train
 from support import (
-    WATCHES_ADDRESSES,
     MiB,
     assert_bit_identical,
     check_against_stock,
     is_swapped,
+    needs_address_watching,
     pattern,
     squeeze,
     swapped_out,
@@ -141,14 +141,15 @@ def test_a_change_between_two_evictions_is_not_lost(write):
         assert_bit_identical(actual, expected)
 
 
-@pytest.mark.skipif(not WATCHES_ADDRESSES, reason="this torch hides who has a storage's address")
+@needs_address_watching
 def test_an_unchanged_storage_is_written_once():
     with tight_session() as session:
+        others = session.stats().resident_bytes + session.stats().written_bytes
         frozen = [pattern(8, seed) for seed in range(12)]
         for _ in range(5):
             assert all(tensor.sum() > 0 for tensor in frozen)
     assert session.stats().swapped_out_bytes > 3 * 96 * MiB
-    assert session.stats().written_bytes <= 2 * 96 * MiB  # with the ones before `frozen` was filled
+    assert session.stats().written_bytes <= 96 * MiB + others
 
 
 @pytest.mark.parametrize("keep_product", [False, True])

@@ -33,8 +33,9 @@ def perceptron():
 def stock_digests():
     """From a process that never loads ebbtide, since its hook stays once it is installed."""
     script = """
-        import json, models
-        print(json.dumps({name: models.digest(models.train_family(name)) for name in models.FAMILIES}))
+        import json
+        from models import FAMILIES, digest, train_family
+        print(json.dumps({name: digest(train_family(name)) for name in FAMILIES}))
     """
     return json.loads(run_python(script).stdout)
 

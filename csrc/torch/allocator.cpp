@@ -21,7 +21,7 @@ Runtime::Released release(void* data) {
 
 // Also the raw deleter, which gets the earlier allocator's pointers too.
 void free_allocated(void* data) {
-  const bool aligned = reinterpret_cast<std::uintptr_t>(data) % os::page_size() == 0;
+  const bool aligned = os::address_of(data) % os::page_size() == 0;
   if (aligned && release(data) == Runtime::Released::kDone) {
     c10::profiledCPUMemoryReporter().Delete(data);
   } else {

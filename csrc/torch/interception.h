@@ -16,7 +16,10 @@ using Operands = c10::SmallVector<Operand, 8>;
 
 inline void collect(const at::Tensor& tensor, bool writes, Operands& operands) {
   c10::StorageImpl* storage = tensor.unsafeGetTensorImpl()->unsafe_storage().unsafeGetStorageImpl();
-  if (const auto operand = as_operand(storage, writes)) operands.push_back(*operand);
+  if (const auto operand = as_operand(storage, writes)) {
+    operands.emplace_back(*operand).touched =
+        dense_part(*tensor.unsafeGetTensorImpl(), operand->bytes);
+  }
 }
 
 // What a hook does around its operator: `use`, run it, then `finish`; or `fail` if any of that

@@ -26,6 +26,13 @@ bool is_written_secretly(std::string_view name, std::string_view argument) {
   return argument.starts_with("running_") && !name.ends_with("_backward");
 }
 
+bool picks_elements(std::string_view name) {
+  constexpr std::array kWords = {"index", "embedding", "gather",      "scatter",
+                                 "take",  "put",       "searchsorted"};
+  return std::ranges::any_of(
+      kWords, [&](const char* word) { return name.find(word) != std::string_view::npos; });
+}
+
 bool uses_only_shapes(std::string_view name) {
   return is_builtin(name) &&
          (name.ends_with("_like") || name.starts_with("aten::new_") || name == "aten::set_");
@@ -79,6 +86,7 @@ OperatorTraits::OperatorTraits(const c10::OperatorHandle& op)
       .allocates = std::ranges::any_of(schema.returns(), is_new),
       .pure = trusted && !writes_any && !op.hasTag(at::Tag::nondeterministic_seeded),
       .collective = name.starts_with("c10d::") || name.starts_with("_c10d_functional"),
+      .sparing = !trusted || picks_elements(name),
   };
 }
 

@@ -95,6 +95,16 @@ class TorchStorages final : public Framework {
 
 }  // namespace
 
+os::Span dense_part(const c10::TensorImpl& tensor, os::Span storage) {
+  const c10::DispatchKeySet keys = tensor.key_set();
+  const bool plain = keys.has(c10::DispatchKey::Dense) && !keys.has(c10::DispatchKey::Python);
+  if (!plain || tensor.has_symbolic_sizes_strides() || !tensor.is_non_overlapping_and_dense())
+    return {};
+  const auto item = static_cast<Bytes>(tensor.itemsize());
+  const os::Span part = storage.part(tensor.storage_offset() * item, tensor.numel() * item);
+  return part.end() <= storage.end() ? part : os::Span{};
+}
+
 Framework& torch_storages() {
   static auto* const instance = new TorchStorages;
   return *instance;

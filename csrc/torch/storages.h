@@ -2,6 +2,7 @@
 #pragma once
 
 #include <c10/core/StorageImpl.h>
+#include <c10/core/TensorImpl.h>
 
 #include <optional>
 
@@ -10,6 +11,9 @@
 namespace ebbtide {
 
 Framework& torch_storages();
+
+// The bytes of `storage` that the tensor covers, if it covers them without gaps.
+os::Span dense_part(const c10::TensorImpl& tensor, os::Span storage);
 
 // Empty for what the runtime ignores: small storages, other devices, and the placeholders of fake
 // and wrapper tensors. It runs for every argument of every operator.

@@ -151,7 +151,7 @@ class Session:
             f"{format_size(self._budget)}, through memory that torch does not allocate and that "
             "cannot be refused. See stats().unmanaged_bytes, and leave room for it.",
             RuntimeWarning,
-            stacklevel=3,
+            stacklevel=1,
         )
 
     @staticmethod

@@ -26,7 +26,7 @@ std::unique_ptr<Block> Block::allocate_swapped_out(Memory& memory, Bytes size, S
 }
 
 std::unique_ptr<Block> Block::adopt(Memory& memory, os::Span foreign) {
-  const auto address = static_cast<Bytes>(reinterpret_cast<std::uintptr_t>(foreign.data));
+  const Bytes address = os::address_of(foreign.data);
   const Bytes skipped = round_up(address, os::page_size()) - address;
   const os::Span pages = foreign.part(skipped, round_down(foreign.size - skipped, os::page_size()));
   std::unique_ptr<Block> block(new Block(memory, pages));
@@ -157,7 +157,7 @@ void Block::replace_view_with(Frames frames) {
   throw std::system_error(ENOMEM, std::generic_category(), "mremap");
 }
 
-void Block::populate() noexcept {
+void Block::populate() {
   if (untouched_ > 0)
     memory_.arena.account(std::exchange(untouched_, 0), [&] { os::populate(span_); });
 }

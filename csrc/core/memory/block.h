@@ -27,7 +27,7 @@ class Block {
   ~Block();
 
   os::Span span() const { return span_; }
-  const SpillFile* file() const { return extent_ ? extent_->file() : nullptr; }
+  const SpillFile* file() const { return extent_ ? extent_->file().get() : nullptr; }
   bool exposed() const { return exposed_; }
   bool adopted() const { return adopted_; }
 
@@ -36,7 +36,7 @@ class Block {
   void swap_in();
 
   // Makes the untouched pages of adopted memory resident, so that the accounts expect them.
-  void populate() noexcept;
+  void populate();
   void prepare_read() const noexcept;
   // Lifts the protection that watches a clean copy, which saves the writer a fault.
   void prepare_write() noexcept;

@@ -25,6 +25,7 @@ namespace {
 // Newer than some C libraries' headers.
 constexpr int kRemapDontUnmap = 4;
 constexpr int kAdvisePageOut = 21;
+constexpr int kAdvisePopulateRead = 22;
 constexpr int kAdvisePopulateWrite = 23;
 
 constexpr int kAnonymous = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
@@ -118,7 +119,7 @@ Span reserve(Bytes size) {
   void* mapped = mmap(nullptr, size + padding, PROT_NONE, kAnonymous, -1, 0);
   if (mapped == MAP_FAILED) fail("mmap");
   const Span padded{static_cast<std::byte*>(mapped), size + padding};
-  const auto address = static_cast<Bytes>(reinterpret_cast<std::uintptr_t>(mapped));
+  const Bytes address = address_of(mapped);
   const Bytes before = padding > 0 ? round_up(address, kHugePage) - address : 0;
   unmap(padded.part(0, before));
   unmap(padded.part(before + size, padding - before));
@@ -132,13 +133,13 @@ void map_anonymous(Span span) {
   }
 }
 
-void prefer_huge_pages(Span span) noexcept {
+void prefer_huge_pages(Span span) {
   if (features().huge_pages && span.size >= kHugePage) {
     madvise(span.data, length(span), MADV_HUGEPAGE);
   }
 }
 
-void populate(Span span) noexcept {
+void populate(Span span) {
   if (features().populate && madvise(span.data, length(span), kAdvisePopulateWrite) == 0) return;
   for (Bytes offset = 0; offset < span.size; offset += page_size()) {
     // Atomic, so that it cannot undo another thread's store.
@@ -152,6 +153,28 @@ Bytes resident_bytes(Span span) {
   std::vector<unsigned char> pages(span.size / page_size());
   if (mincore(span.data, length(span), pages.data()) != 0) return span.size;
   return std::ranges::count_if(pages, [](auto page) { return (page & 1U) != 0; }) * page_size();
+}
+
+void try_fault_in(Span span, Access access) noexcept {
+  madvise(span.data, length(span),
+          access == Access::kRead ? kAdvisePopulateRead : kAdvisePopulateWrite);
+}
+
+Bytes absent_bytes(Span span) try {
+  // mincore would also count a file's cached pages that are not mapped here.
+  const File pagemap = File::open_for_reading("/proc/self/pagemap");
+  constexpr Bytes kEntry = sizeof(std::uint64_t);
+  std::vector<std::uint64_t> pages(span.size / page_size());
+  pagemap.read({reinterpret_cast<std::byte*>(pages.data()), std::ssize(pages) * kEntry},
+               address_of(span.data) / page_size() * kEntry);
+  return std::ranges::count_if(pages, [](auto page) { return (page >> 63U) == 0; }) * page_size();
+} catch (const std::system_error&) {
+  return 0;
+}
+
+Span whole_pages(Span span) {
+  const Bytes before = address_of(span.data) % page_size();
+  return {span.data - before, round_up(span.size + before, page_size())};
 }
 
 void unmap(Span span) noexcept {

@@ -14,6 +14,8 @@ namespace ebbtide::os {
 inline constexpr Bytes kHugePage = 2 * kMiB;
 Bytes page_size();
 
+inline Bytes address_of(const void* pointer) { return reinterpret_cast<std::intptr_t>(pointer); }
+
 struct Span {
   std::byte* data = nullptr;
   Bytes size = 0;
@@ -47,10 +49,17 @@ Span reserve(Bytes size);
 // Replaces the span with zeroed memory that is not resident yet.
 void map_anonymous(Span span);
 // Asks for huge pages, where they fit.
-void prefer_huge_pages(Span span) noexcept;
+void prefer_huge_pages(Span span);
 // Makes the span resident. Its contents are kept.
-void populate(Span span) noexcept;
+void populate(Span span);
+// For memory of any kind, which is about to be read or written. Does nothing where it cannot.
+void try_fault_in(Span span, Access access) noexcept;
+// Of anonymous memory.
 Bytes resident_bytes(Span span);
+// Of any memory: the pages that this process has yet to fault in. 0 if the kernel will not say.
+Bytes absent_bytes(Span span);
+// The pages that hold the span.
+Span whole_pages(Span span);
 void unmap(Span span) noexcept;
 [[nodiscard]] bool try_protect(Span span, Access access) noexcept;  // async-signal-safe
 void protect(Span span, Access access);
@@ -85,7 +94,7 @@ class File {
   Bytes read_some(Span to) const;
   // Writes the range's dirty cached pages, and waits for them.
   void flush(Bytes offset, Bytes size) const;
-  void drop_cache(Bytes offset, Bytes size) const noexcept;
+  void drop_cache(Bytes offset, Bytes size) const noexcept;  // size 0: to the end
   void map(Span at, Bytes offset, Sharing sharing, Access access) const;
   void lock_shared(Bytes offset, Bytes size) const;
   bool locked_by_another(Bytes offset, Bytes size) const noexcept;

@@ -71,10 +71,6 @@ void Extent::map(os::Span at, os::Sharing sharing, os::Access access) const try 
   file_->fail("map", cause);
 }
 
-void Extent::drop_cache() const noexcept {
-  file_->file_.drop_cache(offset_, round_up(size_, kStride));
-}
-
 bool Extent::seen_by_child() const noexcept {
   const std::lock_guard lock(file_->mutex_);
   return file_->inherited_ || !file_->children_tracked_ ||

@@ -20,14 +20,13 @@ class Extent {
   Extent& operator=(Extent&&) = delete;
   ~Extent();
 
-  const SpillFile* file() const { return file_.get(); }
+  const std::shared_ptr<SpillFile>& file() const { return file_; }
 
   // The extent must not be mapped during a write.
   void write(os::Span from) const;
   // Includes what was written through a shared mapping.
   void read(os::Span to) const;
   void map(os::Span at, os::Sharing sharing, os::Access access) const;
-  void drop_cache() const noexcept;
   // Whether another process may be reading it, since a fork.
   bool seen_by_child() const noexcept;
 
@@ -56,6 +55,7 @@ class SpillFile : public std::enable_shared_from_this<SpillFile> {
   Bytes in_use() const;
   // Gives the disk space back if no extent needs it.
   void shrink();
+  void drop_cache() const noexcept { file_.drop_cache(0, 0); }
 
   // A forked child goes on reading the extents of the moment, so they are not reused while it
   // lives. It inherits a lock on them, which the kernel releases when it exits or execs.

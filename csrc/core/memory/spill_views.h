@@ -2,6 +2,7 @@
 
 #include <map>
 #include <mutex>
+#include <set>
 
 #include "memory/spill_file.h"
 
@@ -28,10 +29,15 @@ class SpillViews {
     for (const auto& [address, view] : views_) os::drop_pages(view.span, view.sharing);
   }
 
-  // Containers count the page cache too.
+  // Containers count the page cache too. This may wait for the disk, and so must not keep
+  // `drop_pages` waiting.
   void drop_cache() {
-    const std::lock_guard lock(mutex_);
-    for (const auto& [address, view] : views_) view.extent->drop_cache();
+    std::set<std::shared_ptr<SpillFile>> files;
+    {
+      const std::lock_guard lock(mutex_);
+      for (const auto& [address, view] : views_) files.insert(view.extent->file());
+    }
+    for (const auto& file : files) file->drop_cache();
   }
 
   std::mutex& mutex_for_fork() { return mutex_; }

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "runtime/log.h"
+
 namespace ebbtide {
 namespace {
 
@@ -34,17 +36,21 @@ bool Mover::make_room(Bytes size) {
   return true;
 }
 
-void Mover::evict_all() {
-  evict(victims(), std::max<Bytes>(budget_.limit(), 0), Reason::kRescue);
+void Mover::evict_all() noexcept {
+  try {
+    evict(victims(), std::max<Bytes>(budget_.limit(), 0), Reason::kRescue);
+  } catch (const std::exception& error) {
+    log_debug("could not evict: ", error.what());
+  }
   while (residency_.leaving() > 0) residency_.finish_oldest_write();
 }
 
-void Mover::relieve() {
-  if (residency_.reap() || excess(0) <= 0) return;
+void Mover::relieve(Bytes room) {
+  if (residency_.reap() || excess(room) <= 0) return;
   std::vector<Victim> candidates = victims();
   // The program is running its own code, which may be handing a lent buffer to the kernel.
   std::erase_if(candidates, [](const Victim& victim) { return victim.storage->lent(); });
-  evict(candidates, 0, Reason::kRescue);
+  evict(candidates, room, Reason::kRescue);
 }
 
 // Farthest next use first. With no trace to go by, a storage is taken to stay idle for as long as

@@ -19,9 +19,9 @@ class Mover {
   // if what cannot move leaves no room. Throws if a write fails.
   [[nodiscard]] bool make_room(Bytes size);
   // Evicts all that can move, and waits.
-  void evict_all();
-  // Starts evictions down to the limit, and does not wait.
-  void relieve();
+  void evict_all() noexcept;
+  // Starts evictions until `room` is left under the limit, and does not wait.
+  void relieve(Bytes room);
 
   // At the start of a step, and when storages have changed roles.
   void reconsider_loads();
@@ -38,7 +38,9 @@ class Mover {
     OpIndex start_at;
     bool planned;
 
-    auto operator<=>(const Load&) const = default;
+    bool operator<(const Load& other) const {
+      return std::pair(needed_at, storage) < std::pair(other.needed_at, other.storage);
+    }
   };
   struct Victim {
     Storage* storage;

@@ -21,6 +21,7 @@ struct OperatorInfo {
   // It changes no argument and draws no random number, so it can be run just to be measured.
   bool pure = false;
   bool collective = false;
+  bool sparing = false;  // it may touch only a little of an argument
 };
 
 // A large storage among an operator's arguments or results.
@@ -28,6 +29,7 @@ struct Operand {
   os::Span bytes;
   void* handle = nullptr;  // the framework's
   bool writes = false;
+  os::Span touched{};  // a part that the tensor covers without gaps, if it has one
 };
 
 // Where a call comes from.

@@ -40,7 +40,8 @@ const char* describe(Reason reason) {
 
 Storage& Residency::add(std::unique_ptr<Block> block, os::Span bytes, State state,
                         std::int64_t born) {
-  Storage& storage = by_address_[bytes.data];
+  Storage& storage = storages_.emplace_back();
+  by_address_[bytes.data] = std::prev(storages_.end());
   storage.facts = {.id = StorageId{++last_id_}, .size = block->span().size, .born = born};
   storage.bytes = bytes;
   storage.block = std::move(block);
@@ -55,7 +56,7 @@ void Residency::remove(Storage& storage) {
   interrupt(storage);
   tally(storage, -1);
   by_id_.erase(storage.id());
-  by_address_.erase(by_address_.find(storage.bytes.data));
+  storages_.erase(by_address_.extract(storage.bytes.data).mapped());
 }
 
 Storage* Residency::find(StorageId id) const {
@@ -66,7 +67,7 @@ Storage* Residency::find(StorageId id) const {
 Storage* Residency::find(const std::byte* address) {
   const auto after = by_address_.upper_bound(address);
   if (after == by_address_.begin()) return nullptr;
-  Storage& storage = std::prev(after)->second;
+  Storage& storage = *std::prev(after)->second;
   return address < storage.bytes.end() ? &storage : nullptr;
 }
 

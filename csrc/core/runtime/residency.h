@@ -2,8 +2,8 @@
 
 #include <deque>
 #include <exception>
+#include <list>
 #include <map>
-#include <ranges>
 #include <unordered_map>
 
 #include "runtime/stats.h"
@@ -22,7 +22,7 @@ class Residency {
   void remove(Storage& storage);
   Storage* find(StorageId id) const;
   Storage* find(const std::byte* address);  // anywhere inside it
-  auto all() { return std::views::values(by_address_); }
+  std::list<Storage>& all() { return storages_; }
   std::size_t count() const { return by_address_.size(); }
 
   // Counts operators, traced or not, to tell how long a storage has been idle.
@@ -67,7 +67,8 @@ class Residency {
   void tally(const Storage& storage, Bytes sign);
   std::exception_ptr settle(Storage& storage, bool withdrawn);
 
-  std::map<const std::byte*, Storage> by_address_;
+  std::list<Storage> storages_;
+  std::map<const std::byte*, std::list<Storage>::iterator> by_address_;
   std::unordered_map<StorageId, Storage*> by_id_;
   std::uint64_t last_id_ = 0;
   std::int64_t clock_ = 0;

@@ -86,6 +86,9 @@ void Runtime::use(Operation& operation, std::span<const Operand> operands) {
     }
   }
   if (!operation.begun) begin(operation, arguments, operands);
+  for (std::size_t i = 0; session_ && operation.bound && i < operands.size(); ++i) {
+    if (arguments[i] == nullptr && !operation.info.sparing) admit_foreign(operands[i]);
+  }
   secure(lock, operation, 0);
   if (session_ && operation.bound && !operation.refused) session_->mover().look_ahead();
   await_loads(operation);

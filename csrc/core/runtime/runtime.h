@@ -76,6 +76,7 @@ class Runtime {
   // runtime_room.cpp. Those that take the lock may release it for a while.
   // Makes room for the pinned storages and `extra` bytes, or refuses; then starts their loads.
   void secure(Lock& lock, Operation& operation, Bytes extra);
+  void admit_foreign(const Operand& operand);
   void await_loads(Operation& operation);
   bool make_room(Lock& lock, Bytes extra, Operation& operation);
   void wait_for_others(Lock& lock, Operation& operation,
@@ -84,7 +85,7 @@ class Runtime {
   BudgetError refusal_of(const Operation& operation, bool ran_to_its_end);
 
   void switch_to(std::shared_ptr<Session> session);
-  Seconds check();
+  Seconds check(bool pages_were_shed);
 
   Framework& framework_;
   Memory memory_;

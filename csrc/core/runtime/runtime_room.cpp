@@ -26,6 +26,18 @@ void Runtime::secure(Lock& lock, Operation& operation, Bytes extra) {
   });
 }
 
+// Memory that is left alone still counts once it is touched, and an operator would touch a weight
+// that is mapped from a file faster than the watchdog can evict. So it is faulted in beforehand.
+void Runtime::admit_foreign(const Operand& operand) {
+  if (operand.touched.size < kMiB || operand.touched.size > session_->budget().total()) return;
+  const os::Span pages = os::whole_pages(operand.touched);
+  const Bytes absent = os::absent_bytes(pages);
+  if (absent < kMiB || !session_->mover().make_room(absent)) return;
+  memory_.arena.set_cap(session_->budget().limit() - absent);
+  os::try_fault_in(pages, operand.writes ? os::Access::kReadWrite : os::Access::kRead);
+  session_->measure();
+}
+
 void Runtime::await_loads(Operation& operation) {
   std::exception_ptr failure;
   for_each_pinned(operation, [&](Storage& storage) {
@@ -83,7 +95,10 @@ void Runtime::refuse(Operation& operation) {
     throw refusal_of(operation, false);
   }
   if (std::exchange(operation.refused, true)) return;
+  // Its arguments go too, which leaves the most room for pages between two sheddings.
+  for_each_pinned(operation, [](Storage& storage) { storage.unpin(); });
   session_->mover().evict_all();
+  for_each_pinned(operation, [](Storage& storage) { storage.pin(); });
   memory_.arena.release_idle();
   watchdog_->alert();
 }

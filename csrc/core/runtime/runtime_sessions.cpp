@@ -16,6 +16,9 @@ constexpr Seconds kPauseUnbound = 0.2;
 constexpr Bytes kAmpleRoom = 512 * kMiB;
 constexpr Seconds kAsleepAfter = 10;
 
+// Cached pages of the spill file can be mapped faster than the watchdog wakes.
+constexpr Bytes kRoomForMappedPages = 64 * kMiB;
+
 // Outside the block, memory and disk space that stay unused this long go back to the system.
 constexpr Seconds kIdleAfter = 0.5;
 
@@ -46,7 +49,8 @@ void Runtime::switch_to(std::shared_ptr<Session> session) {
   memory_.arena.set_cap(0);
   operation_ended_.notify_all();
   if (session) {
-    watchdog_ = std::make_unique<Watchdog>(memory_.views, [this] { return check(); });
+    watchdog_ =
+        std::make_unique<Watchdog>(memory_.views, [this](bool shed) { return check(shed); });
     session_ = std::move(session);
     session_->connect();
   }
@@ -124,7 +128,7 @@ bool Runtime::replaying(const Session& session) {
   return session.schedule().replaying();
 }
 
-Seconds Runtime::check() {
+Seconds Runtime::check(bool pages_were_shed) {
   const Lock lock(mutex_, std::try_to_lock);
   if (!lock || !session_) return kMediumPause;
   const Seconds idle = running_ > 0 ? 0 : now() - last_active_;
@@ -137,7 +141,10 @@ Seconds Runtime::check() {
   if (!session_->watching()) return kPauseUnbound;
 
   session_->measure();
-  if (inside_ || running_bound_ > 0) session_->mover().relieve();
+  if (inside_ || running_bound_ > 0) {
+    session_->mover().relieve(pages_were_shed ? kRoomForMappedPages : 0);
+  }
+  if (pages_were_shed) memory_.arena.release_idle();
   const Bytes room = session_->budget().limit() - residency_.resident();
   if (residency_.swapped() == 0 && room > kAmpleRoom) return kLongPause;
   if (idle >= kMediumPause) return idle < kAsleepAfter ? kShortPause : kMediumPause;

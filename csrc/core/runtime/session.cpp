@@ -177,7 +177,7 @@ BytesByReason Session::unmanaged() const {
   BytesByReason reasons = framework_.left_alone();
   Bytes rest = budget_.overhead();
   for (const auto& [reason, size] : reasons) rest -= size;
-  reasons["code, libraries and small tensors"] = std::max<Bytes>(rest, 0);
+  reasons["code, other objects and small tensors"] = std::max<Bytes>(rest, 0);
   if (residency_.anchored() == 0) return reasons;
   for (const Storage& storage : residency_.all()) {
     if (storage.anchor == Anchor::kKept) reasons["kept"] += storage.size();

@@ -15,7 +15,7 @@ constexpr Seconds kAlertFor = 0.1;
 
 }  // namespace
 
-Watchdog::Watchdog(SpillViews& views, std::function<Seconds()> check)
+Watchdog::Watchdog(SpillViews& views, std::function<Seconds(bool)> check)
     : views_(views),
       check_(std::move(check)),
       file_backed_(process_.read().file_backed),
@@ -51,8 +51,7 @@ void Watchdog::run() {
     lock.unlock();
     Seconds pause = 0.1;
     try {
-      shed_mapped_pages();
-      pause = check_();
+      pause = check_(shed_mapped_pages());
     } catch (const std::exception& error) {
       log_debug("the watchdog could not act: ", error.what());
     }
@@ -63,21 +62,23 @@ void Watchdog::run() {
   }
 }
 
-void Watchdog::shed_mapped_pages() {
+bool Watchdog::shed_mapped_pages() {
   const Bytes before = process_.read().file_backed;
   file_backed_ = std::min(file_backed_, before);
-  if (before - file_backed_ < kMostMapped) return;
+  if (before - file_backed_ < kMostMapped) return false;
   views_.drop_pages();
   const Bytes after = process_.read().file_backed;
   // A fast reader has mapped more meanwhile, so only a shedding that finds nothing proves that the
   // growth was code or other files.
   if (after >= before && now() >= alert_until_) file_backed_ = after;
-  if (after >= before) return;
+  if (after >= before) return false;
   alert_until_ = now() + kAlertFor;
   left_in_cache_ += before - after;
-  if (left_in_cache_ < kMostCached) return;
-  views_.drop_cache();
-  left_in_cache_ = 0;
+  if (left_in_cache_ >= kMostCached && (!cache_dropped_ || cache_dropped_->done())) {
+    cache_dropped_ = cache_dropper_.submit([this] { views_.drop_cache(); });
+    left_in_cache_ = 0;
+  }
+  return true;
 }
 
 }  // namespace ebbtide

@@ -7,15 +7,17 @@
 
 #include "memory/process_memory.h"
 #include "memory/spill_views.h"
+#include "transfer/stream.h"
 
 namespace ebbtide {
 
 // A thread that holds the budget while no operator runs. It sheds the pages that code such as
 // torch.save touches through the spill file's mappings, and calls `check`, which sees to other
-// growth and returns how long to sleep. `check` must never wait for the runtime's lock.
+// growth and returns how long to sleep. It is told whether pages were just shed, and must never
+// wait for the runtime's lock.
 class Watchdog {
  public:
-  Watchdog(SpillViews& views, std::function<Seconds()> check);
+  Watchdog(SpillViews& views, std::function<Seconds(bool)> check);
   ~Watchdog();
 
   // Cuts the pause short.
@@ -25,10 +27,10 @@ class Watchdog {
 
  private:
   void run();
-  void shed_mapped_pages();
+  bool shed_mapped_pages();
 
   SpillViews& views_;
-  std::function<Seconds()> check_;
+  std::function<Seconds(bool)> check_;
   ProcessMemory process_;
   Bytes file_backed_ = 0;  // what is not the spill file
   Bytes left_in_cache_ = 0;
@@ -37,6 +39,8 @@ class Watchdog {
   std::condition_variable wake_;
   bool woken_ = false;
   bool stopping_ = false;
+  Stream cache_dropper_{"ebbtide-cache"};
+  EventPtr cache_dropped_;
   std::thread thread_;
 };
 
