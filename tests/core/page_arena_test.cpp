@@ -61,6 +61,12 @@ TEST(PageArena, StaysUnderItsCapAndKeepsFramesApart) {
     ASSERT_EQ(resident_bytes(span), size);
     fill(span, round);
     ASSERT_LE(held(arena), kCap);
+    // Three pieces a tail, however long pages have been recycled.
+    const auto with_tails = std::ssize(live) * 3 + arena.in_use() / os::kHugePage;
+    if (round % 100 == 99) {
+      arena.release_idle();
+      ASSERT_LE(Frames::total_pieces(), with_tails);
+    }
   }
   for (auto& [frames, seed] : live) arena.give(std::move(frames));
   arena.release_idle();

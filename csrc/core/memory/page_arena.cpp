@@ -5,10 +5,15 @@
 namespace ebbtide {
 namespace {
 
-// Below this, a piece costs more to move, and to keep as a mapping, than to fault in.
-constexpr Bytes kSmallestPiece = 32 * kKiB;
-
 Bytes huge_part(Bytes size) { return round_down(size, os::kHugePage); }
+
+// Fills `frames` up to `end`, with fresh pages where the pieces fall short.
+void fill(Frames& frames, std::vector<os::Span>& pieces, Bytes end) {
+  for (const os::Span piece : std::exchange(pieces, {})) {
+    if (!frames.try_append(piece)) os::unmap(piece);
+  }
+  frames.append_fresh(end - frames.filled());
+}
 
 }  // namespace
 
@@ -53,18 +58,22 @@ Bytes PageArena::in_use() const {
 
 Frames PageArena::assemble(Bytes size) {
   const Bytes huge = huge_part(size);
-  const Bytes small = size - huge;
-  const bool may_add_mappings = Frames::total_pieces() < os::max_mappings() / 4;
-  if (may_add_mappings) gather(huge, small);
-  const Bytes reused_huge = may_add_mappings ? std::min(huge, huge_.size) : 0;
-  const Bytes reused_small = may_add_mappings ? std::min(small, small_.size) : 0;
-  shrink_to(cap_ - (size - reused_huge - reused_small), reused_huge, reused_small);
-
   Frames frames(size);
-  fill(frames, huge_, reused_huge);
-  frames.append_fresh(huge - frames.filled());
-  fill(frames, small_, reused_small);
-  frames.append_fresh(size - frames.filled());
+  std::vector<os::Span> huge_pieces;
+  std::vector<os::Span> small_pieces;
+  if (Frames::total_pieces() < os::max_mappings() / 4) {
+    gather(huge, size - huge);
+    huge_pieces = huge_.take(huge);
+    small_pieces = small_.take(size - huge);
+  }
+  shrink_to(cap_ - size);
+  try {
+    fill(frames, huge_pieces, huge);
+  } catch (...) {
+    for (const os::Span piece : small_pieces) small_.add(piece);
+    throw;
+  }
+  fill(frames, small_pieces, size);
   return frames;
 }
 
@@ -73,12 +82,13 @@ Frames PageArena::assemble(Bytes size) {
 void PageArena::gather(Bytes huge, Bytes small) {
   const Bytes comfortable = std::min(cap_, most_in_use_ + most_in_use_ / 16);
   for (auto next = by_age_.begin(); next != by_age_.end();) {
-    const Bytes huge_short = std::max<Bytes>(huge - huge_.size, 0);
-    const Bytes small_short = std::max<Bytes>(small - small_.size, 0);
+    const Bytes huge_short = huge_.shortfall(huge);
+    const Bytes small_short = small_.shortfall(small);
     if (huge_short + small_short == 0 || held() + huge_short + small_short <= comfortable) return;
     const auto frames = next++;
-    const Bytes size = frames->size();
-    if ((huge_short > 0 && huge_part(size) > 0) || (small_short > 0 && huge_part(size) < size)) {
+    const Bytes its_huge = huge_part(frames->size());
+    const Bytes its_small = frames->size() - its_huge;
+    if ((huge_short > 0 && its_huge > 0) || (small_short > 0 && its_small >= small / 3)) {
       dismantle(remove(frames));
     }
   }
@@ -96,41 +106,13 @@ Frames PageArena::remove(std::list<Frames>::iterator frames) {
 
 void PageArena::dismantle(Frames frames) {
   const std::byte* tail = frames.span().data + huge_part(frames.size());
-  for (const os::Span piece : frames.release()) {
-    Loose& loose = piece.data < tail ? huge_ : small_;
-    loose.pieces.push_back(piece);
-    loose.size += piece.size;
-  }
+  for (const os::Span piece : frames.release()) (piece.data < tail ? huge_ : small_).add(piece);
 }
 
-void PageArena::fill(Frames& frames, Loose& from, Bytes size) {
-  while (size > 0 && !from.pieces.empty()) {
-    const os::Span piece = from.pieces.back();
-    const Bytes wanted = std::min(size, piece.size);
-    const bool moved = wanted >= kSmallestPiece && frames.try_append(piece.part(0, wanted));
-    if (!moved) os::unmap(piece.part(0, wanted));
-    from.pieces.pop_back();
-    if (wanted < piece.size) from.pieces.push_back(piece.part(wanted, piece.size - wanted));
-    from.size -= wanted;
-    size -= wanted;
-  }
-}
-
-void PageArena::shrink_to(Bytes target, Bytes keep_huge, Bytes keep_small) {
-  const auto shrink = [&](Loose& loose, Bytes keep, Bytes unit) {
-    while (held() > target && loose.size > keep) {
-      os::Span& piece = loose.pieces.back();
-      const Bytes size = std::min({piece.size, loose.size - keep, round_up(held() - target, unit)});
-      piece.size -= size;
-      loose.size -= size;
-      os::unmap(piece.part(piece.size, size));
-      if (piece.size == 0) loose.pieces.pop_back();
-    }
-  };
+void PageArena::shrink_to(Bytes target) {
   while (true) {
-    // Huge pages go first: they are far cheaper to fault in again.
-    shrink(huge_, keep_huge, os::kHugePage);
-    shrink(small_, keep_small, kSmallestPiece);
+    small_.release(held() - target, os::page_size());
+    huge_.release(held() - target, os::kHugePage);
     if (held() <= target || by_age_.empty()) return;
     dismantle(remove(by_age_.begin()));
   }

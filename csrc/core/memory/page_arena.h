@@ -1,11 +1,12 @@
 #pragma once
 
+#include <limits>
 #include <list>
 #include <map>
 #include <mutex>
-#include <vector>
 
 #include "memory/frames.h"
+#include "memory/loose_pages.h"
 
 namespace ebbtide {
 
@@ -45,19 +46,12 @@ class PageArena {
   Bytes in_use() const;
 
  private:
-  // Pieces of dismantled frames, of one page size.
-  struct Loose {
-    std::vector<os::Span> pieces;
-    Bytes size = 0;
-  };
-
-  Bytes held() const { return in_use_ + idle_ + huge_.size + small_.size; }
+  Bytes held() const { return in_use_ + idle_ + huge_.size() + small_.size(); }
   Frames assemble(Bytes size);
   void gather(Bytes huge, Bytes small);
   Frames remove(std::list<Frames>::iterator frames);
   void dismantle(Frames frames);
-  void fill(Frames& frames, Loose& from, Bytes size);
-  void shrink_to(Bytes target, Bytes keep_huge = 0, Bytes keep_small = 0);
+  void shrink_to(Bytes target);
 
   mutable std::mutex mutex_;
   Bytes cap_ = 0;
@@ -66,8 +60,8 @@ class PageArena {
   Bytes idle_ = 0;
   std::list<Frames> by_age_;  // oldest first
   std::multimap<Bytes, std::list<Frames>::iterator> by_size_;
-  Loose huge_;
-  Loose small_;
+  LoosePages huge_{std::numeric_limits<int>::max()};  // too costly to fault in to be choosy
+  LoosePages small_{2};
 };
 
 }  // namespace ebbtide
