@@ -24,7 +24,7 @@ help: ## List the targets
 demo: adapter ## Fine-tune a small model, stock and then in a fraction of the memory
 	$(BIN)/python examples/demo.py $(ARGS)
 
-bench: adapter ## Run the benchmarks; ARGS are passed on
+bench: $(VENV)/.installed-bench adapter ## Run the benchmarks; ARGS are passed on
 	$(BIN)/python -m benchmarks $(ARGS)
 
 test: lint test-core test-python ## Run every check, as CI does
@@ -84,4 +84,8 @@ $(BIN)/python:
 
 $(VENV)/.installed: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --editable '.[test,lint]' $(if $(PIN),'$(PIN)')
+	@touch $@
+
+$(VENV)/.installed-bench: $(VENV)/.installed
+	$(BIN)/python -m pip install --editable '.[bench]' $(if $(PIN),'$(PIN)')
 	@touch $@
