@@ -1,4 +1,4 @@
-"""The ways of training a workload that are compared, and their targets."""
+"""The ways of training a workload, and of comparing them with each other."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -11,8 +11,10 @@ from benchmarks.workloads import Workload
 class Case:
     name: str
 
-    # A case with a share trains inside an `ebbtide.Session`, which also gets `session_options`.
+    # A case with a share, or with a case whose peak under plain malloc is its budget, trains
+    # inside an `ebbtide.Session`, which also gets `session_options`.
     share: float | None = None
+    peak_of: "Case | None" = None
     session_options: Mapping[str, Any] = field(default_factory=dict)
 
     checkpointing: bool = False
@@ -26,7 +28,16 @@ class Case:
     max_ratio_if_steps_vary: float | None = None
     must_move_nothing: bool = False
 
+    # Only there to be beaten, so it need not finish a race in which it is far behind.
+    may_be_left_out: bool = False
+
+    @property
+    def has_session(self) -> bool:
+        return self.share is not None or self.peak_of is not None
+
     def applies_to(self, workload: Workload) -> bool:
+        if self.peak_of is not None:
+            return self.peak_of.applies_to(workload)
         return workload.has_checkpointing or not self.checkpointing
 
     def ratio_target(self, workload: Workload) -> float | None:
@@ -35,15 +46,38 @@ class Case:
         return self.max_ratio
 
 
-STOCK = Case(name="stock")
-QUARTER = Case(name="quarter", share=0.25, max_ratio=1.10, max_ratio_if_steps_vary=1.15)
+@dataclass(frozen=True, kw_only=True)
+class Race:
+    """`subject` takes turns with `rivals`, and has a target against the fastest of them."""
 
-_ALL = (
-    STOCK,
-    QUARTER,
-    Case(name="roomy", share=1.5, max_ratio=1.03, must_move_nothing=True),
-    Case(name="checkpoint", checkpointing=True, is_peer=True),
-    Case(name="compile", activation_memory_budget=0.25, is_peer=True),
-)
+    name: str
+    subject: Case
+    rivals: tuple[Case, ...]
+    max_ratio: float
 
-CASES = {case.name: case for case in _ALL}
+    @property
+    def cases(self) -> tuple[Case, ...]:
+        return (self.subject, *self.rivals)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Forecast:
+    """`subject` takes turns with `roomy`, and both are held against the simulator's prediction."""
+
+    name: str
+    subject: Case
+    roomy: Case
+    max_peak_error: float = 0.03
+    max_ratio_error: float = 0.10
+
+    @property
+    def cases(self) -> tuple[Case, ...]:
+        return (self.subject, self.roomy)
+
+
+Entry = Case | Race | Forecast
+
+
+def cases_of(entry: Entry) -> tuple[Case, ...]:
+    """Those that have to take turns in one run."""
+    return (entry,) if isinstance(entry, Case) else entry.cases

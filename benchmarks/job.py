@@ -92,6 +92,8 @@ class Job:
         return Turn(time.perf_counter() - start, report)
 
     def close(self) -> None:
+        if self._process.returncode is not None:  # Reaped, so its id may be another's by now.
+            return
         with contextlib.suppress(ProcessLookupError):
             os.killpg(self.pid, signal.SIGKILL)
         self._process.wait()

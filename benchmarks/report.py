@@ -4,9 +4,27 @@ import json
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 
-from benchmarks.results import WARMUP_STEPS, Failure, HookCost, Row, Spread
+from benchmarks.heat import LEAVE_OUT_RATIO
+from benchmarks.planner_report import (
+    describe_outliers,
+    describe_plan_qualities,
+    describe_planning_times,
+)
+from benchmarks.results import (
+    WARMUP_STEPS,
+    Failure,
+    ForecastResult,
+    HookCost,
+    PlanningTime,
+    PlanQuality,
+    RaceResult,
+    Result,
+    Row,
+    Spread,
+    only,
+)
 from benchmarks.targets import Verdict
-from benchmarks.text import counter, mebibytes, table
+from benchmarks.text import counter, mebibytes, section
 
 _CASE_COLUMNS = (
     "workload",
@@ -24,20 +42,26 @@ _CASE_COLUMNS = (
 _LAST_STEP_COLUMNS = {
     "swapped out": "swapped_out_bytes",
     "swapped in": "swapped_in_bytes",
+    "dropped": "dropped_bytes",
     "recomputed": "recomputed_bytes",
+    "replay": "replay_seconds",
     "stall": "stall_seconds",
     "demand loads": "demand_loads",
     "rescues": "rescues",
 }
 
-_APART_NOTE = "* Noisier: ran after tuned stock, because the two together exceed --memory-limit."
+_APART_NOTE = "* Noisier: ran one after the other, because together they exceed --memory-limit."
+_LEFT_OUT_NOTE = (
+    f"Left out: over {LEAVE_OUT_RATIO:g}x slower than the case that it raced. "
+    "Only its losses were compared."
+)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Summary:
     machine: Mapping[str, str]
     steps: int
-    results: Sequence[Row | HookCost | Failure]
+    results: Sequence[Result]
     verdicts: Sequence[Verdict]
 
     def to_json(self) -> str:
@@ -52,7 +76,13 @@ class Summary:
             self._stock(),
             self._cases(),
             "" if all(row.took_turns for row in self._rows) else _APART_NOTE,
+            _LEFT_OUT_NOTE if any(row.run.left_out for row in self._rows) else "",
+            self._races(),
+            self._forecasts(),
             self._last_steps(),
+            describe_planning_times(only(PlanningTime, self.results)),
+            describe_plan_qualities(only(PlanQuality, self.results)),
+            describe_outliers(only(PlanQuality, self.results)),
             *(_describe_hook(cost) for cost in self.results if isinstance(cost, HookCost)),
             *(
                 f"{failure.workload} {failure.case} failed in {failure.error}"
@@ -65,11 +95,11 @@ class Summary:
 
     @property
     def _rows(self) -> list[Row]:
-        return [row for row in self.results if isinstance(row, Row)]
+        return only(Row, self.results)
 
     def _stock(self) -> str:
         memories = {row.workload: row.stock for row in self._rows}
-        return _section(
+        return section(
             "Plain stock. A share is a fraction of its growth, above its memory after imports.",
             ["workload", "after imports", "growth"],
             [
@@ -79,15 +109,48 @@ class Summary:
         )
 
     def _cases(self) -> str:
-        return _section(
+        return section(
             f"Steps {WARMUP_STEPS + 1} to {self.steps}, taking turns with tuned stock.\n"
             "Peers get tuned malloc for their step time, and plain malloc for the rest.",
             _CASE_COLUMNS,
-            [_case_cells(row) for row in self.results if not isinstance(row, HookCost)],
+            [_case_cells(row) for row in self.results if isinstance(row, Row | Failure)],
+        )
+
+    def _races(self) -> str:
+        return section(
+            "ebbtide's step time over each rival's, taking turns with it.",
+            ["workload", "case", "rival", "ratio (range)"],
+            [
+                [
+                    race.workload,
+                    race.case,
+                    f"{rival} (left out)" if rival in race.left_out else rival,
+                    _ratio(ratio, race.took_turns),
+                ]
+                for race in only(RaceResult, self.results)
+                for rival, ratio in race.ratios.items()
+            ],
+        )
+
+    def _forecasts(self) -> str:
+        return section(
+            "The simulator's prediction. Ratios are to a roomy run that took turns with the case.",
+            ["workload", "case", "predicted peak", "peak", "predicted ratio", "ratio (range)"],
+            [
+                [
+                    forecast.workload,
+                    forecast.case,
+                    mebibytes(forecast.predicted_peak_bytes),
+                    mebibytes(forecast.peak_bytes),
+                    f"{forecast.predicted_ratio:.3f}x",
+                    _ratio(forecast.ratio, forecast.took_turns),
+                ]
+                for forecast in only(ForecastResult, self.results)
+            ],
         )
 
     def _last_steps(self) -> str:
-        return _section(
+        return section(
             "What ebbtide did in the last step.",
             ["workload", "case", *_LAST_STEP_COLUMNS],
             [
@@ -99,15 +162,17 @@ class Summary:
         )
 
     def _targets(self) -> str:
-        return _section(
+        return section(
             "Targets.",
             ["case", "target", "measured", "verdict"],
             [[v.subject, v.target, v.figure, "met" if v.met else "MISSED"] for v in self.verdicts],
         )
 
 
-def _section(caption: str, header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
-    return f"{caption}\n\n{table(header, rows)}" if rows else ""
+def _ratio(ratio: Spread, took_turns: bool) -> str:
+    return f"{ratio.median:.3f}x ({ratio.low:.2f} to {ratio.high:.2f})" + (
+        "" if took_turns else " *"
+    )
 
 
 def _case_cells(row: Row | Failure) -> list[str]:
@@ -116,23 +181,23 @@ def _case_cells(row: Row | Failure) -> list[str]:
     in_budget = "-"
     if row.budget_bytes is not None:
         in_budget = "yes" if row.peak_bytes <= row.budget_bytes else "no"
-    mark = "" if row.took_turns else " *"
+    mark = f" (left out after step {len(row.run.step_seconds)})" if row.run.left_out else ""
     return [
         row.workload,
-        row.case,
+        row.case + mark,
         mebibytes(row.peak_bytes),
         f"{row.share:.3f}",
         in_budget,
         f"{Spread.after_warmup(row.run.step_seconds).median:.2f} s",
         f"{Spread.after_warmup(row.baseline.step_seconds).median:.2f} s",
-        f"{row.ratio.median:.3f}x ({row.ratio.low:.2f} to {row.ratio.high:.2f}){mark}",
+        _ratio(row.ratio, row.took_turns),
         f"{row.first_step_seconds:.2f} s",
         "no" if row.differences else "yes",
     ]
 
 
 def _describe_hook(cost: HookCost) -> str:
-    return _section(
+    return section(
         "An operator on tiny tensors.",
         ["without ebbtide", "in a session", "added (range)"],
         [

@@ -2,7 +2,8 @@
 
 import statistics
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
 
 WARMUP_STEPS = 2
 
@@ -48,6 +49,8 @@ class Run:
     digests: dict[str, str]
     total_stats: dict[str, float] | None = None
     last_step_stats: dict[str, float] | None = None
+    prediction: dict[str, float] | None = None  # The simulator's, for the last step's plan.
+    left_out: bool = False  # Ended early for being far behind, and so without digests or totals.
 
     @property
     def memory(self) -> StockMemory:
@@ -57,10 +60,13 @@ class Run:
 
     def ratio_to(self, baseline: "Run") -> Spread:
         """Divide step by step: neighbours in time share their noise, and their batch."""
-        pairs = zip(self.step_seconds, baseline.step_seconds, strict=True)
+        is_whole = not (self.left_out or baseline.left_out)
+        pairs = zip(self.step_seconds, baseline.step_seconds, strict=is_whole)
         return Spread.after_warmup([own / other for own, other in pairs])
 
     def differences_from(self, baseline: "Run") -> list[str]:
+        if self.left_out:
+            return [] if self.losses == baseline.losses[: len(self.losses)] else ["losses"]
         parts = [part for part, digest in baseline.digests.items() if self.digests[part] != digest]
         return parts if self.losses == baseline.losses else ["losses", *parts]
 
@@ -81,6 +87,82 @@ class Row:
     differences: list[str]
     run: Run
     baseline: Run
+    session_options: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, kw_only=True)
+class RaceResult:
+    """A case's step time over each of its rivals'."""
+
+    workload: str
+    case: str  # The race's name.
+    ratios: dict[str, Spread]
+    left_out: list[str]
+    took_turns: bool
+
+    @property
+    def best_rival(self) -> str:
+        return max(self.ratios, key=lambda rival: self.ratios[rival].median)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ForecastResult:
+    """What the simulator predicted, and what happened. Ratios are to a roomy run."""
+
+    workload: str
+    case: str  # The forecast's name.
+    predicted_peak_bytes: int
+    peak_bytes: int
+    predicted_ratio: float
+    ratio: Spread
+    took_turns: bool
+
+    @property
+    def peak_error(self) -> float:
+        return self.predicted_peak_bytes / self.peak_bytes - 1
+
+    @property
+    def ratio_error(self) -> float:
+        return self.predicted_ratio / self.ratio.median - 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class PlanningTime:
+    """How long planning a synthetic trace took, and how its plan does in the simulator."""
+
+    disk: str
+    nominal_operators: int
+    operators: int
+    seconds: float
+    fits: bool
+    simulated_ratio: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class PlanQuality:
+    """A plan's simulated step beside a lower bound on any plan's."""
+
+    seed: int
+    operators: int
+    disk: str
+    memory_bytes: int
+    roomy_seconds: float
+    planned_seconds: float | None  # None if the plan does not fit.
+    bound_seconds: float | None  # None if no plan can.
+    is_proved: bool  # False if the solver ran out of time, so that the optimum may be higher.
+
+    @property
+    def beats_bound(self) -> bool:
+        """If so, the simulator or the bound is wrong."""
+        if self.planned_seconds is None:
+            return False
+        return self.bound_seconds is None or self.planned_seconds < self.bound_seconds * (1 - 1e-5)
+
+    @property
+    def gap(self) -> float | None:
+        if self.planned_seconds is None or self.bound_seconds is None:
+            return None
+        return self.planned_seconds / self.bound_seconds - 1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -97,3 +179,12 @@ class Failure:
     workload: str
     case: str
     error: str
+
+
+Result = Row | RaceResult | ForecastResult | PlanningTime | PlanQuality | HookCost | Failure
+
+_Kind = TypeVar("_Kind")
+
+
+def only(kind: type[_Kind], results: Sequence[Result]) -> list[_Kind]:
+    return [result for result in results if isinstance(result, kind)]

@@ -21,3 +21,8 @@ def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     cells.insert(1, ["-" * width for width in widths])
     return "\n".join(f"| {' | '.join(map(str.ljust, row, widths))} |" for row in cells)
+
+
+def section(caption: str, header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    """A table under its caption, or nothing if it has no rows."""
+    return f"{caption}\n\n{table(header, rows)}" if rows else ""

@@ -1,6 +1,7 @@
 """A seeded training loop for a workload."""
 
 import importlib
+import logging
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ _SEED = 0
 def import_model_class(workload: Workload) -> Any:
     """Import all that training needs, so that lazy imports do not count as its growth."""
     importlib.import_module("torch._dynamo")  # Optimizers import it when first constructed.
-    transformers.logging.set_verbosity_error()
+    transformers.logging.set_verbosity(logging.ERROR)
     return getattr(transformers, workload.model_class)
 
 

@@ -10,6 +10,7 @@ import contextlib
 import json
 import time
 from collections.abc import Iterator
+from dataclasses import asdict
 from typing import Any
 
 from benchmarks.digest import digest_state
@@ -21,7 +22,9 @@ from benchmarks.workloads import WORKLOADS
 _COUNTERS = (
     "swapped_out_bytes",
     "swapped_in_bytes",
+    "dropped_bytes",
     "recomputed_bytes",
+    "replay_seconds",
     "stall_seconds",
     "demand_loads",
     "rescues",
@@ -51,6 +54,7 @@ def train(arguments: argparse.Namespace) -> Iterator[Report]:
             yield {
                 "seconds": time.perf_counter() - start,
                 "loss": loss,
+                "base_bytes": base_bytes,
                 "peak_bytes": process_memory("VmHWM"),
                 "stats": None if session is None else _counters(session.stats().last_step),
             }
@@ -60,6 +64,7 @@ def train(arguments: argparse.Namespace) -> Iterator[Report]:
             "base_bytes": base_bytes,
             "peak_bytes": process_memory("VmHWM"),
             "stats": None if session is None else _counters(session.stats()),
+            "prediction": None if session is None else _prediction(session.stats()),
         }
     yield {**outcome, "digests": digest_state(training.model)}
 
@@ -75,6 +80,10 @@ def _session(arguments: argparse.Namespace) -> contextlib.AbstractContextManager
 
 def _counters(stats: object) -> dict[str, float]:
     return {name: getattr(stats, name) for name in _COUNTERS}
+
+
+def _prediction(stats: Any) -> dict[str, float] | None:
+    return None if stats.prediction is None else asdict(stats.prediction)
 
 
 def main() -> None:

@@ -63,7 +63,6 @@ _ALL = (
             "num_labels": 1000,
         },
         inputs=Images(batch=12, size=224),
-        by_default=False,
     ),
     Workload(
         name="bert",
@@ -77,7 +76,6 @@ _ALL = (
         },
         inputs=Tokens(batch=4, lengths=tuple(range(192, 449, 8))),
         steps_vary=True,
-        by_default=False,
     ),
     Workload(
         name="mixtral",
@@ -94,7 +92,6 @@ _ALL = (
         },
         inputs=Tokens(batch=4, lengths=(512,)),
         steps_vary=True,
-        by_default=False,
     ),
     # Checks the harness in seconds. Too small for a share of its memory to mean anything.
     Workload(
