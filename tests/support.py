@@ -44,7 +44,7 @@ def reset_kernel_peak():
 
 
 @contextlib.contextmanager
-def tight_session(room=ROOM, *, must_swap=True, **options):
+def tight_session(room=ROOM, *, must_evict=True, **options):
     """Also checks that the kernel saw the budget hold, and that memory was given up."""
     budget = budget_with_room(room)
     with contextlib.closing(ebbtide.Session(budget, **options)) as session:
@@ -53,7 +53,11 @@ def tight_session(room=ROOM, *, must_swap=True, **options):
             yield session
             assert status_bytes("VmHWM") <= budget
         assert session.stats().over_budget_bytes == 0
-        assert session.stats().swapped_out_bytes > 0 or not must_swap
+        assert evicted_bytes(session.stats()) > 0 or not must_evict
+
+
+def evicted_bytes(counters):
+    return counters.swapped_out_bytes + counters.dropped_bytes
 
 
 def squeeze(room=ROOM):
@@ -102,15 +106,23 @@ def _bits(tensor):
     return tensor.detach().resolve_conj().flatten().clone().view(torch.uint8)
 
 
-def check_against_stock(program, room=ROOM):
+def check_against_stock(program, room=ROOM, **options):
     """Run `program` with no session and then in a tight one. Returns the statistics."""
     torch.manual_seed(0)
     expected = program(), torch.get_rng_state()
-    with tight_session(room) as session:
+    with tight_session(room, **options) as session:
         torch.manual_seed(0)
         actual = program(), torch.get_rng_state()
     assert_bit_identical(actual, expected)
     return session.stats()
+
+
+def check_recomputed(program, room=ROOM):
+    """With no disk, so that only recomputing can make it fit."""
+    stats = check_against_stock(program, room, disk_budget=0)
+    assert stats.recomputed_bytes > 0
+    assert stats.swapped_out_bytes == 0
+    return stats
 
 
 def run_python(source, *, before=(), check=True, **variables):

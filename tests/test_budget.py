@@ -101,7 +101,7 @@ def test_storage_that_is_filled_after_it_is_adopted_is_made_room_for():
 
 
 def test_a_refusal_in_backward_keeps_its_class():
-    with tight_session(must_swap=False):
+    with tight_session(must_evict=False):
         loss = pattern(20).requires_grad_().sin().sin().sum()
         with pytest.raises(ebbtide.BudgetError):
             loss.backward()
@@ -111,7 +111,7 @@ def test_a_refusal_in_backward_keeps_its_class():
     "allocate", [torch.empty, lambda size: torch.empty(1).untyped_storage().resize_(size)]
 )
 def test_an_absurd_allocation_is_refused_without_evicting(allocate):
-    with tight_session(must_swap=False):
+    with tight_session(must_evict=False):
         tensor = pattern()
         with pytest.raises(ebbtide.BudgetError):
             allocate(1 << 42)

@@ -66,7 +66,7 @@ def test_a_steady_loop_needs_no_rescue_and_stops_planning():
 
 def test_a_roomy_budget_moves_nothing():
     expected = train(perceptron(), BATCH)
-    with tight_session(1024 * MiB, must_swap=False) as session:
+    with tight_session(1024 * MiB, must_evict=False) as session:
         actual = train(perceptron(), BATCH)
     assert_bit_identical(actual, expected)
     assert session.stats().swapped_out_bytes == session.stats().written_bytes == 0

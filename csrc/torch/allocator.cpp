@@ -86,6 +86,8 @@ bool could_manage(const c10::DataPtr& pointer) {
   return pointer.get() == pointer.get_context() && pointer.get_deleter() == earlier->raw_deleter();
 }
 
+void free_unmanaged(void* data) { earlier->raw_deallocate(data); }
+
 bool try_manage(c10::DataPtr& pointer) {
   return could_manage(pointer) &&
          pointer.compare_exchange_deleter(earlier->raw_deleter(), &free_adopted);

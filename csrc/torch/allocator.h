@@ -13,5 +13,7 @@ bool is_managed(const c10::DataPtr& pointer);
 // Makes that so, for memory from the allocator that was there before.
 bool try_manage(c10::DataPtr& pointer);
 bool could_manage(const c10::DataPtr& pointer);
+// Frees such memory, if the runtime kept it beyond its storage's death.
+void free_unmanaged(void* data);
 
 }  // namespace ebbtide

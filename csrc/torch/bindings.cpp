@@ -1,10 +1,14 @@
 // The module ebbtide._engine; _engine.pyi describes it. It takes storages by the address of their
 // StorageImpl, so that it needs nothing from libtorch_python.
+#include <c10/util/ScopeExit.h>
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
 #include "call.h"
+#include "compat.h"
 #include "engine.h"
+#include "operator_replay.h"
+#include "plan_bindings.h"
 #include "python_errors.h"
 #include "regions.h"
 #include "storages.h"
@@ -13,6 +17,7 @@ namespace ebbtide {
 namespace {
 
 namespace py = pybind11;
+using py::literals::operator""_a;
 
 using SessionPtr = std::shared_ptr<Session>;
 using Addresses = std::vector<std::uintptr_t>;
@@ -21,6 +26,7 @@ using Addresses = std::vector<std::uintptr_t>;
 template <typename Function>
 auto without_gil(Function function) {
   try {
+    const auto tidy = c10::make_scope_exit(&free_foreign_inputs);
     const py::gil_scoped_release release;
     return function();
   } catch (...) {
@@ -50,22 +56,50 @@ void keep(const Addresses& storages) {
 }
 
 py::dict as_dict(const Counters& counters) {
-  using py::literals::operator""_a;
   return py::dict(
       "steps"_a = counters.steps, "peak_bytes"_a = counters.peak_bytes,
       "swapped_out_bytes"_a = counters.swapped_out_bytes,
       "swapped_in_bytes"_a = counters.swapped_in_bytes, "written_bytes"_a = counters.written_bytes,
-      "stall_seconds"_a = counters.stall_seconds, "demand_loads"_a = counters.demand_loads,
-      "rescues"_a = counters.rescues, "plans_built"_a = counters.plans_built,
-      "unmanaged_bytes"_a = counters.unmanaged_bytes);
+      "dropped_bytes"_a = counters.dropped_bytes, "recomputed_bytes"_a = counters.recomputed_bytes,
+      "replay_seconds"_a = counters.replay_seconds, "stall_seconds"_a = counters.stall_seconds,
+      "demand_loads"_a = counters.demand_loads, "rescues"_a = counters.rescues,
+      "plans_built"_a = counters.plans_built, "unmanaged_bytes"_a = counters.unmanaged_bytes);
+}
+
+SessionPtr open_session(Bytes budget, const std::string& spill_folder,
+                        std::optional<Bytes> disk_cap, std::optional<Bytes> disk_room,
+                        std::optional<double> disk_bandwidth, int threads, bool busy_cores,
+                        bool recompute, bool plans_itself) {
+  const SessionOptions options{
+      .budget = budget,
+      .disk = {.folder = spill_folder,
+               .caps = {.space = disk_cap.value_or(kUnlimited),
+                        .bandwidth = disk_bandwidth.value_or(DiskCaps().bandwidth)},
+               .comfortable = disk_room.value_or(kUnlimited),
+               .busy_cores = busy_cores},
+      .threads = threads,
+      .recompute = recompute && compat::kHasMaterializer<>,
+      .plans_itself = plans_itself};
+  install();
+  return without_gil([&] { return runtime().open(options); });
+}
+
+py::object unplanned_step(Session& session) {
+  const auto step = without_gil([&] { return runtime().unplanned_step(session); });
+  if (!step) return py::none();
+  return py::make_tuple(step->first.structure(), as_fields(step->first), as_fields(step->second));
+}
+
+void set_plan(Session& session, Hash structure, py::handle source) {
+  Plan plan = plan_from(source);
+  without_gil([&] { runtime().set_plan(session, structure, std::move(plan)); });
 }
 
 void bind_session(py::module_& module) {
   py::class_<Session, SessionPtr>(module, "Session")
-      .def(py::init([](Bytes budget, const std::string& spill_folder, int threads) {
-        install();
-        return without_gil([&] { return runtime().open({budget, spill_folder, threads}); });
-      }))
+      .def(py::init(&open_session), py::kw_only(), "budget"_a, "spill_folder"_a, "disk_cap"_a,
+           "disk_room"_a, "disk_bandwidth"_a, "threads"_a, "busy_cores"_a, "recompute"_a,
+           "plans_itself"_a)
       .def("enter",
            [](const SessionPtr& session, const Addresses& existing) {
              const std::vector<Operand> operands = operands_at(existing);
@@ -82,14 +116,18 @@ void bind_session(py::module_& module) {
           [](Session& session) { return without_gil([&] { return runtime().end_step(session); }); })
       .def("close", [](Session& session,
                        Bytes room) { without_gil([&] { runtime().close(session, room); }); })
+      .def("unplanned_step", &unplanned_step)
+      .def("set_plan", &set_plan)
       .def("replaying",
            [](Session& session) {
              return without_gil([&] { return runtime().replaying(session); });
            })
       .def("stats", [](Session& session) {
         const Stats stats = without_gil([&] { return runtime().stats(session); });
-        return py::make_tuple(as_dict(stats.total), as_dict(stats.last_step), stats.resident_bytes,
-                              stats.spilled_bytes);
+        return py::make_tuple(
+            as_dict(stats.total), as_dict(stats.last_step), stats.resident_bytes,
+            stats.spilled_bytes,
+            stats.prediction ? py::object(as_fields(*stats.prediction)) : py::none());
       });
 }
 
@@ -106,6 +144,7 @@ std::map<std::string, bool> kernel_features() {
 PYBIND11_MODULE(_engine, module) {
   using namespace ebbtide;
   bind_session(module);
+  bind_planning(module);
   module.def("set_error_types", [](py::handle budget_error, py::handle spill_error) {
     set_error_types(budget_error.ptr(), spill_error.ptr());
   });

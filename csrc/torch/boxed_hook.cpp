@@ -1,6 +1,5 @@
 #include "boxed_hook.h"
 
-#include "engine.h"
 #include "interception.h"
 #include "operator_hook.h"
 
@@ -30,6 +29,11 @@ void BoxedHook::operator()(const c10::OperatorHandle& op, c10::DispatchKeySet ke
       collect_within(first[index], writes, operands);
     }
     Interception::use(operands);
+    const bool records = interception.may_record();
+    c10::Stack arguments = records ? c10::Stack(first, stack->end()) : c10::Stack();
+    std::optional<Draw> draw;
+    if (traits.draws && interception.outermost()) draw.emplace();
+    if (draw && records) draw->save_generator(traits, arguments);
     run(op, keys, stack);
     operands.clear();
     if (interception.wants_results()) {
@@ -37,7 +41,10 @@ void BoxedHook::operator()(const c10::OperatorHandle& op, c10::DispatchKeySet ke
         collect_within(*value, true, operands);
       }
     }
-    interception.finish(operands);
+    std::optional<Recording> recording;
+    if (records)
+      recording = capture(traits, std::move(arguments), operands, draw ? &*draw : nullptr);
+    interception.finish(operands, recording ? &*recording : nullptr);
   } catch (...) {
     interception.fail();
   }

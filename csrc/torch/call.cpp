@@ -13,7 +13,8 @@ Operation& Call::prepared() {
 }
 
 void run_as_operation(const OperatorInfo& info, c10::function_ref<void(Operation&)> work) {
-  Call call(info);
+  Operation operation(info);
+  Call call(operation);
   try {
     work(call.prepared());
   } catch (...) {

@@ -10,7 +10,7 @@ namespace ebbtide {
 
 // The outermost operator that a thread is in.
 struct Call {
-  explicit Call(const OperatorInfo& info) : operation(info) {}
+  explicit Call(Operation& running) : operation(running) {}
 
   // Ready to be passed to the runtime.
   Operation& prepared();
@@ -19,7 +19,7 @@ struct Call {
   void remember_failure() noexcept;
   void rethrow_failure() const;
 
-  Operation operation;
+  Operation& operation;
   std::exception_ptr failure;
   bool onednn_was_enabled = false;
 };

@@ -1,6 +1,6 @@
 #include "interception.h"
 
-#include "engine.h"
+#include "operator_replay.h"
 #include "python_errors.h"
 
 namespace ebbtide {
@@ -14,9 +14,10 @@ void Interception::use_large(const Operands& arguments) {
   }
 }
 
-void Interception::finish_large(const Operands& results) {
-  if (own_.operation.begun) {
-    runtime().end(own_.operation, results);
+void Interception::finish_large(const Operands& results, Recording* recording) {
+  if (operation_.begun) {
+    runtime().end(operation_, results, recording);
+    free_foreign_inputs();
   } else if (!results.empty()) {
     runtime().claim(results);
   }

@@ -4,6 +4,8 @@
 #include <c10/util/SmallVector.h>
 
 #include "call.h"
+#include "capture.h"
+#include "engine.h"
 #include "operator_traits.h"
 #include "storages.h"
 
@@ -28,7 +30,10 @@ inline void collect(const at::Tensor& tensor, bool writes, Operands& operands) {
 class Interception {
  public:
   explicit Interception(const OperatorTraits& traits)
-      : traits_(traits), own_(traits.info), outermost_(current_call == nullptr) {
+      : traits_(traits),
+        operation_(traits.info),
+        own_(operation_),
+        outermost_(current_call == nullptr) {
     if (outermost_) current_call = &own_;
   }
   Interception(const Interception&) = delete;
@@ -38,14 +43,18 @@ class Interception {
     if (!arguments.empty()) use_large(arguments);
   }
 
+  bool outermost() const { return outermost_; }
   bool wants_results() const {
-    return outermost_ && (own_.operation.begun || traits_.attaches_storage);
+    return outermost_ && (operation_.begun || traits_.attaches_storage);
+  }
+  bool may_record() const {
+    return outermost_ && traits_.repeatable && runtime().recomputes() && in_forward_pass();
   }
 
-  void finish(const Operands& results) {
+  void finish(const Operands& results, Recording* recording = nullptr) {
     if (!outermost_) return;
     current_call = nullptr;
-    if (wants_results()) finish_large(results);
+    if (wants_results()) finish_large(results, recording);
   }
 
   // Call in a catch block.
@@ -53,9 +62,10 @@ class Interception {
 
  private:
   static void use_large(const Operands& arguments);
-  void finish_large(const Operands& results);
+  void finish_large(const Operands& results, Recording* recording);
 
   const OperatorTraits& traits_;
+  Operation operation_;
   Call own_;
   const bool outermost_;
 };

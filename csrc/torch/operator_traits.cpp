@@ -21,9 +21,11 @@ bool is_written(const c10::AliasInfo* alias) {
 
 bool is_builtin(std::string_view name) { return name.starts_with("aten::"); }
 
-// The batch-norm family updates its statistics without saying so.
+// The batch-norm family updates its statistics without saying so, and a lazy clone's bytes can be
+// written from then on with no warning.
 bool is_written_secretly(std::string_view name, std::string_view argument) {
-  return argument.starts_with("running_") && !name.ends_with("_backward");
+  return (argument.starts_with("running_") && !name.ends_with("_backward")) ||
+         name == "aten::_lazy_clone";
 }
 
 bool picks_elements(std::string_view name) {
@@ -61,7 +63,9 @@ bool is_view(const c10::OperatorHandle& op) {
 OperatorTraits::OperatorTraits(const c10::OperatorHandle& op)
     : argument_count(static_cast<int>(op.schema().arguments().size())),
       result_count(static_cast<int>(op.schema().returns().size())),
-      attaches_storage(op.schema().name() == "aten::set_") {
+      attaches_storage(op.schema().name() == "aten::set_"),
+      draws(op.hasTag(at::Tag::nondeterministic_seeded)),
+      repeatable(as_repeatable(op)) {
   const c10::FunctionSchema& schema = op.schema();
   const std::string& name = schema.name();
   // Other libraries' schemas are not trusted: none of the collectives declares its writes.
@@ -84,7 +88,7 @@ OperatorTraits::OperatorTraits(const c10::OperatorHandle& op)
           name.starts_with("aten::_fused_") ? "an optimizer with fused=False" : "a smaller batch",
       .builtin = trusted,
       .allocates = std::ranges::any_of(schema.returns(), is_new),
-      .pure = trusted && !writes_any && !op.hasTag(at::Tag::nondeterministic_seeded),
+      .pure = trusted && !writes_any && !draws,
       .collective = name.starts_with("c10d::") || name.starts_with("_c10d_functional"),
       .sparing = !trusted || picks_elements(name),
   };

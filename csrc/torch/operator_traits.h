@@ -2,14 +2,15 @@
 
 #include <ATen/core/dispatch/Dispatcher.h>
 
-#include "runtime/operation.h"
+#include "repeatable.h"
 
 namespace ebbtide {
 
 // What an operator's schema and name say about its use of memory.
 //
-// A mistake here costs time, never correctness: a storage that was not loaded is read through the
-// spill file's mapping, and an undeclared write trips the guard on a clean copy.
+// A storage that was not loaded is read through the spill file's mapping, or rebuilt at the fault,
+// and an undeclared write trips the guard on a clean copy. But a recipe's input that changes unseen
+// spoils its replay, which then raises: so `writes` errs on the side of true.
 struct OperatorTraits {
   explicit OperatorTraits(const c10::OperatorHandle& op);
 
@@ -23,6 +24,8 @@ struct OperatorTraits {
   int result_count;
   std::vector<Argument> data_arguments;  // those that may hold tensors whose bytes it uses
   bool attaches_storage = false;         // turns a bare storage into a tensor
+  bool draws = false;                    // random numbers
+  std::optional<Repeatable> repeatable;
 };
 
 // False for operators that touch no bytes, or only through other operators.

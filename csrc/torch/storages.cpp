@@ -42,6 +42,10 @@ class TorchOwner final : public Owner {
 
   bool lent() const override { return !storage_->resizable(); }  // the mark that numpy() leaves
 
+  bool watchable() const override {
+    return compat::kHasMaterializer<> && is_managed(pointer_of(storage_));
+  }
+
  private:
   c10::StorageImpl* storage_;
   WeakStorage weak_;
@@ -65,7 +69,7 @@ class TorchStorages final : public Framework {
     return is_managed(pointer_of(storage)) ? std::make_unique<TorchOwner>(storage) : nullptr;
   }
 
-  bool can_watch() const override { return compat::kHasMaterializer<>; }
+  void give_back(std::byte* data) override { free_unmanaged(data); }
 
   BytesByReason left_alone() override {
     prune();
@@ -103,6 +107,13 @@ os::Span dense_part(const c10::TensorImpl& tensor, os::Span storage) {
   const auto item = static_cast<Bytes>(tensor.itemsize());
   const os::Span part = storage.part(tensor.storage_offset() * item, tensor.numel() * item);
   return part.end() <= storage.end() ? part : os::Span{};
+}
+
+void end_borrowing(void* /*data*/) {}
+
+c10::Storage borrow(os::Span bytes) {
+  return {c10::Storage::use_byte_size_t(), static_cast<std::size_t>(bytes.size),
+          c10::DataPtr(bytes.data, nullptr, &end_borrowing, c10::kCPU)};
 }
 
 Framework& torch_storages() {

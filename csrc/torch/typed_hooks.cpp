@@ -20,7 +20,6 @@
 
 #include <algorithm>
 
-#include "engine.h"
 #include "interception.h"
 #include "operator_hook.h"
 
@@ -30,6 +29,12 @@ namespace {
 template <typename Value>
 void collect_if_tensor(const Value& value, bool writes, Operands& operands) {
   if constexpr (std::is_same_v<Value, at::Tensor>) collect(value, writes, operands);
+}
+
+void finish_recorded(Interception& interception, const OperatorTraits& traits,
+                     const Operands& results, c10::Stack arguments) {
+  std::optional<Recording> recording = capture(traits, std::move(arguments), results);
+  interception.finish(results, recording ? &*recording : nullptr);
 }
 
 template <typename Signature>
@@ -55,10 +60,14 @@ class TypedHook<Result(Arguments...)> final : public c10::OperatorKernel {
         (collect_if_tensor(arguments, writes_[i++], operands), ...);
       }
       Interception::use(operands);
-      Result result = run(keys, std::forward<Arguments>(arguments)...);
+      Result result = run(keys, arguments...);
       operands.clear();
       if (interception.wants_results()) collect_if_tensor(result, true, operands);
-      interception.finish(operands);
+      if (!operands.empty() && interception.may_record()) {
+        finish_recorded(interception, traits_, operands, {c10::IValue(arguments)...});
+      } else {
+        interception.finish(operands);
+      }
       return result;
     } catch (...) {
       interception.fail();
@@ -119,7 +128,7 @@ std::optional<c10::KernelFunction> like_any(const c10::OperatorHandle& op,
 std::optional<c10::KernelFunction> make_typed_hook(const c10::OperatorHandle& op,
                                                    const OperatorTraits& traits,
                                                    const c10::KernelFunction* displaced) {
-  if (!traits.info.builtin) return std::nullopt;
+  if (!traits.info.builtin || traits.draws) return std::nullopt;
   // Each stands for all operators with its signature.
   using namespace at::_ops;
   return like_any<relu, relu_, mul_Tensor, mul__Tensor, mul_Scalar, mul__Scalar, add_Tensor,

@@ -7,17 +7,27 @@ __version__ = "0.1.0"
 
 if TYPE_CHECKING:
     from ebbtide._controls import keep, skip_offload
-    from ebbtide._errors import BudgetError, SpillError
+    from ebbtide._errors import BudgetError, PlanError, SpillError
     from ebbtide._session import Session
     from ebbtide._stats import Counters, Stats
 
-__all__ = ["BudgetError", "Counters", "Session", "SpillError", "Stats", "keep", "skip_offload"]
+__all__ = [
+    "BudgetError",
+    "Counters",
+    "PlanError",
+    "Session",
+    "SpillError",
+    "Stats",
+    "keep",
+    "skip_offload",
+]
 
 # Imported on first use, so that `ebbtide run` leaves importing torch to the script, which may
 # first set variables such as OMP_NUM_THREADS.
 _HOMES = {
     "BudgetError": "_errors",
     "Counters": "_stats",
+    "PlanError": "_errors",
     "Session": "_session",
     "SpillError": "_errors",
     "Stats": "_stats",
@@ -28,6 +38,8 @@ _HOMES = {
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
+        if name == "planning":
+            return importlib.import_module("ebbtide.planning")
         if name not in _HOMES:
             raise AttributeError(f"module 'ebbtide' has no attribute {name!r}")
         globals()[name] = getattr(importlib.import_module(f"ebbtide.{_HOMES[name]}"), name)

@@ -2,8 +2,27 @@
 
 from typing import Any
 
+from ebbtide.planning import Limits, Plan, Trace
+
+_Fields = dict[str, Any]
+
+class Invalid(Exception):
+    """The bare reason why a trace, limits or a plan cannot be used."""
+
 class Session:
-    def __init__(self, budget: int, spill_folder: bytes, threads: int, /) -> None: ...
+    def __init__(
+        self,
+        *,
+        budget: int,
+        spill_folder: bytes,
+        disk_cap: int | None,
+        disk_room: int | None,
+        disk_bandwidth: float | None,
+        threads: int,
+        busy_cores: bool,
+        recompute: bool,
+        plans_itself: bool,
+    ) -> None: ...
     def enter(self, existing_storages: list[int], /) -> None: ...
     def leave(self) -> None: ...
     def end_step(self) -> int:
@@ -11,9 +30,16 @@ class Session:
     def close(self, room: int, /) -> None:
         """Stop, and load up to ``room`` bytes of swapped storages."""
     def replaying(self) -> bool: ...
-    def stats(self) -> tuple[dict[str, Any], dict[str, Any], int, int]:
-        """Return the totals, the last step's counters, and the resident and spilled bytes."""
+    def unplanned_step(self) -> tuple[int, tuple[list[_Fields], list[_Fields]], _Fields] | None:
+        """Return the last step's structure, operators and storages, and limits, if it has no plan."""
+    def set_plan(self, structure: int, plan: Plan, /) -> None: ...
+    def stats(self) -> tuple[_Fields, _Fields, int, int, _Fields | None]:
+        """Return the totals, the last step, the resident and spilled bytes, and the prediction."""
 
+def make_plan(trace: Trace, limits: Limits, /) -> tuple[list[_Fields], list[_Fields]]:
+    """Return the swaps and the drops."""
+
+def simulate(trace: Trace, limits: Limits, plan: Plan, /) -> _Fields: ...
 def set_error_types(budget_error: type, spill_error: type, /) -> None: ...
 def keep(storages: list[int], /) -> None: ...
 def enter_opaque() -> None: ...

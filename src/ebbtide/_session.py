@@ -10,15 +10,15 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.hooks import RemovableHandle
 
-from ebbtide import _adapter, _storages
+from ebbtide import _adapter, _storages, planning
+from ebbtide._disk import resolve_disk
 from ebbtide._limits import available_bytes, resolve_budget
 from ebbtide._sizes import format_size
-from ebbtide._spill_dir import resolve_spill_dir
 from ebbtide._stats import Counters, Stats
 
 
 class Session:
-    """Keeps the process within ``budget`` while it is entered, by swapping tensors to disk.
+    """Keeps the process within ``budget`` while it is entered, by swapping and recomputing.
 
     It may wrap the whole program or be entered once a step.
 
@@ -28,6 +28,11 @@ class Session:
         device: The device whose memory is managed. Only the CPU is supported.
         spill_dir: A folder on a fast disk. The default is ``EBBTIDE_SPILL_DIR``, else a temporary
             or cache folder.
+        disk_budget: A cap on spill space. ``0`` means no disk, and ``"auto"`` what is free.
+        disk_bandwidth: A cap on reads and writes together, such as ``"200MB/s"``.
+        recompute: ``False`` means swap only.
+        planner: Replaces the built-in planner: see :mod:`ebbtide.planning`. It is called at the end
+            of a step that needs a new plan, and an invalid plan raises ``PlanError`` there.
     """
 
     # Re-entrant, because a signal handler may close the session.
@@ -41,16 +46,36 @@ class Session:
         *,
         device: torch.device | str | None = None,
         spill_dir: str | os.PathLike[str] | None = None,
+        disk_budget: int | str = "auto",
+        disk_bandwidth: float | str | None = None,
+        recompute: bool = True,
+        planner: planning.Planner | None = None,
     ) -> None:
         _check_device(device)
+        if not isinstance(recompute, bool):
+            raise TypeError(f"ebbtide: recompute is True or False, not {recompute!r}.")
+        if planner is not None and not callable(planner):
+            raise TypeError(
+                "ebbtide: a planner is a function from a trace and limits to a plan, "
+                f"not a {type(planner).__name__}."
+            )
         self._budget = resolve_budget(budget)
-        folder = resolve_spill_dir(spill_dir)
+        disk = resolve_disk(spill_dir, disk_budget, disk_bandwidth)
         _adapter.load()
         from ebbtide import _engine
 
         self._engine: _engine.Session | None = _engine.Session(
-            self._budget, os.fsencode(folder), torch.get_num_threads()
+            budget=self._budget,
+            spill_folder=os.fsencode(disk.folder or ""),
+            disk_cap=disk.cap,
+            disk_room=disk.room,
+            disk_bandwidth=disk.bandwidth,
+            threads=torch.get_num_threads(),
+            busy_cores=torch.get_num_threads() >= len(os.sched_getaffinity(0)),
+            recompute=recompute,
+            plans_itself=planner is None,
         )
+        self._planner = planner
         self._process = os.getpid()
         self._final_stats: Stats | None = None
         self._step_hook: RemovableHandle | None = None
@@ -93,46 +118,57 @@ class Session:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        with Session._lock:
-            if Session._active is not self or self._engine is None:
-                return
-            self._deactivate()
-            self._engine.leave()
-        self._warn_if_over(self.stats().peak_bytes)
+        if self._leave() and all(part is None for part in exception):
+            self._ask_planner()
 
     def step(self) -> None:
         """End a step. Only a loop that calls no optimizer's ``step()`` needs to."""
         if self._engine is not None:
             self._warn_if_over(self._engine.end_step())
+            self._ask_planner()
 
     def stats(self) -> Stats:
         """What the session has done so far."""
         if self._engine is None:
             assert self._final_stats is not None
             return self._final_stats
-        total, last_step, resident, spilled = self._engine.stats()
+        total, last_step, resident, spilled, prediction = self._engine.stats()
         return Stats(
             **self._with_overshoot(total),
             last_step=Counters(**self._with_overshoot(last_step)),
             budget_bytes=self._budget,
             resident_bytes=resident,
             spilled_bytes=spilled,
+            prediction=None if prediction is None else planning.Prediction(**prediction),
         )
 
     def close(self) -> None:
         """Release the session's threads, spare memory and spill file. Tensors stay valid.
 
-        Swapped tensors come back into memory, as far as the machine's limits allow.
+        Swapped and dropped tensors come back into memory, as far as the machine's limits allow.
         """
         self._close(room=available_bytes() * 3 // 4)
 
     def _close(self, room: int) -> None:
-        self.__exit__()
+        self._leave()
         if self._engine is None:
             return
         self._engine.close(room)
         self._final_stats = self.stats()
         self._engine = None
+
+    def _leave(self) -> bool:
+        with Session._lock:
+            if Session._active is not self or self._engine is None:
+                return False
+            self._deactivate()
+            self._engine.leave()
+        self._warn_if_over(self.stats().peak_bytes)
+        return True
+
+    def _ask_planner(self) -> None:
+        if self._planner is not None and self._engine is not None:
+            planning._consult(self._planner, self._engine)
 
     def _deactivate(self) -> None:
         Session._active = None

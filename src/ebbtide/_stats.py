@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from ebbtide._sizes import format_size
+from ebbtide.planning import Prediction
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -14,7 +15,9 @@ class Counters:
     swapped_out_bytes: int = 0
     swapped_in_bytes: int = 0
     written_bytes: int = 0
+    dropped_bytes: int = 0
     recomputed_bytes: int = 0
+    replay_seconds: float = 0.0
     stall_seconds: float = 0.0
     demand_loads: int = 0
     rescues: int = 0
@@ -30,7 +33,9 @@ class Counters:
             "swapped out": format_size(self.swapped_out_bytes),
             "swapped in": format_size(self.swapped_in_bytes),
             "written to disk": format_size(self.written_bytes),
+            "dropped": format_size(self.dropped_bytes),
             "recomputed": format_size(self.recomputed_bytes),
+            "replayed": f"{self.replay_seconds:.2f} s",
             "stalled": f"{self.stall_seconds:.2f} s",
             "demand loads": str(self.demand_loads),
             "rescues": str(self.rescues),
@@ -46,6 +51,7 @@ class Stats(Counters):
     budget_bytes: int
     resident_bytes: int
     spilled_bytes: int
+    prediction: Prediction | None = None
 
     def __str__(self) -> str:
         last = self.last_step._rows()

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <random>
 
+#include "base/errors.h"
+#include "plan/check.h"
 #include "plan/planner.h"
 #include "plan/profile.h"
 #include "plan/simulator.h"
@@ -11,9 +13,22 @@
 namespace ebbtide {
 namespace {
 
-Prediction planned(const Trace& trace, Bytes limit, const Machine& machine = {}) {
-  const TraceIndex index(trace);
-  return simulate(trace, index, plan_swaps(trace, index, limit, machine), machine);
+Prediction predict(const Trace& trace, const Plan& unchecked, const Limits& limits) {
+  const Plan plan = checked(unchecked, trace, limits);
+  return simulate(Replays(trace, limits.machine).fold(plan.drops), plan.swaps, limits);
+}
+
+Prediction planned(const Trace& trace, const Limits& limits) {
+  return predict(trace, make_plan(trace, limits), limits);
+}
+
+std::string why_refused(const Plan& plan, const Limits& limits = {}) {
+  try {
+    checked(plan, Chain{.layers = 3, .repeatable = true}.record(), limits);
+  } catch (const PlanError& error) {
+    return error.what();
+  }
+  return "accepted";
 }
 
 TEST(Profile, AgreesWithPlainLoops) {
@@ -36,9 +51,14 @@ TEST(Profile, AgreesWithPlainLoops) {
 TEST(Simulator, CountsBytesInFlightAndStalls) {
   const Trace trace = Chain{.layers = 3, .weight = 0, .activation = 100, .op_seconds = 1}.record();
   // The input is idle from operator 2 to 6. Its write takes 4 s, and operator 4 needs its room.
-  const Plan plan{.limit = 400, .swaps = {{.slot = 0, .out_at = 2, .in_at = 6, .needed_at = 6}}};
-  const Prediction outcome = simulate(trace, TraceIndex(trace), plan,
-                                      {.write_speed = 25, .read_speed = 100, .latency = 0});
+  const Plan plan{.swaps = {{.slot = 0, .out_at = 2, .in_at = 6, .needed_at = 6}}};
+  const Prediction outcome = predict(trace, plan,
+                                     {.memory = 400,
+                                      .machine = {.write_speed = 25,
+                                                  .read_speed = 100,
+                                                  .latency = 0,
+                                                  .cost_per_transfer = 0,
+                                                  .cost_per_byte = 0}});
   EXPECT_EQ(outcome.peak, 400);
   EXPECT_DOUBLE_EQ(outcome.stall, 2 + 1);
   EXPECT_DOUBLE_EQ(outcome.seconds, trace.size() + 3);
@@ -46,14 +66,13 @@ TEST(Simulator, CountsBytesInFlightAndStalls) {
 
 TEST(Planner, MovesNothingWhenTheStepFits) {
   const Trace trace = Chain{}.record();
-  const TraceIndex index(trace);
-  EXPECT_TRUE(plan_swaps(trace, index, std::ranges::max(index.demand), {}).swaps.empty());
+  EXPECT_TRUE(make_plan(trace, {.memory = TraceIndex(trace).peak()}).empty());
 }
 
 TEST(Planner, HidesTheSwapsWhenTheLinkKeepsUp) {
   const Trace trace = Chain{}.record();
   const Bytes peak = std::ranges::max(TraceIndex(trace).demand);
-  const Prediction outcome = planned(trace, peak / 4);
+  const Prediction outcome = planned(trace, {.memory = peak / 4});
   EXPECT_LE(outcome.peak, peak / 4);
   EXPECT_LT(outcome.stall, 0.005 * outcome.seconds);
   EXPECT_LT(outcome.swapped_out, peak);
@@ -61,7 +80,54 @@ TEST(Planner, HidesTheSwapsWhenTheLinkKeepsUp) {
 
 TEST(Planner, ComesAsCloseAsItCanToAnImpossibleLimit) {
   const Chain chain;
-  EXPECT_EQ(planned(chain.record(), 0).peak, 3 * chain.activation + chain.weight);
+  EXPECT_EQ(planned(chain.record(), {.memory = 0}).peak, 3 * chain.activation + chain.weight);
+}
+
+TEST(Simulator, ADropCostsItsReplayAndThoseOfItsDroppedInputs) {
+  const Trace trace =
+      Chain{.layers = 4, .weight = 0, .activation = 100, .op_seconds = 1, .repeatable = true}
+          .record();
+  const auto result_of = [&](OpIndex op) { return trace.ops[op].uses.back().slot; };
+  const Plan plan{.drops = {{result_of(1), 3}, {result_of(2), 4}}};
+  const Prediction outcome =
+      predict(trace, plan, {.memory = 1000, .machine = {.cost_per_drop = 0}});
+  EXPECT_EQ(outcome.recomputed, 200);
+  EXPECT_DOUBLE_EQ(outcome.replay, 2);
+  EXPECT_EQ(outcome.peak, TraceIndex(trace).peak() - 100);
+}
+
+TEST(Planner, LeavesCheckpointsWhenThereIsNoDisk) {
+  const Chain chain{.layers = 100, .weight = 0, .repeatable = true};
+  const Prediction outcome = planned(chain.record(), {.memory = 24 * chain.activation, .disk = 0});
+  EXPECT_LE(outcome.peak, 24 * chain.activation);
+  EXPECT_EQ(outcome.swapped_out, 0);
+  EXPECT_LT(outcome.replay, chain.layers * chain.op_seconds);
+}
+
+TEST(Planner, MixesSwapsAndDropsWhereNeitherAloneIsBest) {
+  const Trace trace = Chain{.repeatable = true}.record();
+  Limits limits{.memory = TraceIndex(trace).peak() / 2, .machine = {.bandwidth = 100e6}};
+  const Prediction joint = planned(trace, limits);
+  EXPECT_GT(joint.swapped_out, 0);
+  EXPECT_GT(joint.recomputed, 0);
+  limits.recompute = false;
+  EXPECT_LT(joint.seconds, planned(trace, limits).seconds);
+  EXPECT_LT(joint.seconds, planned(trace, {.memory = limits.memory, .disk = 0}).seconds);
+}
+
+TEST(Check, GivesTheReasonWhyAPlanIsInvalid) {
+  const auto says = [](const std::string& text, const char* part) {
+    return text.find(part) != std::string::npos;
+  };
+  // Slot 0 is the input, and slot 2 the first layer's result.
+  EXPECT_PRED2(says, why_refused({.drops = {{2, 3}}}), "accepted");
+  EXPECT_PRED2(says, why_refused({.drops = {{99, 3}}}), "has only");
+  EXPECT_PRED2(says, why_refused({.drops = {{2, 2}}}), "uses it");
+  EXPECT_PRED2(says, why_refused({.drops = {{0, 2}}}), "not droppable");
+  EXPECT_PRED2(says, why_refused({.drops = {{2, 3}}}, {.recompute = false}), "recompute is off");
+  EXPECT_PRED2(says, why_refused({.swaps = {{2, 3}}, .drops = {{2, 4}}}), "already");
+  EXPECT_PRED2(says, why_refused({.swaps = {{2, 3}}}, {.disk = 0}), "no disk");
+  EXPECT_PRED2(says, why_refused({.swaps = {{2, 4, 3}}}), "not between");
 }
 
 TEST(Planner, FitsRandomStepsWheneverEachOperatorFits) {
@@ -80,7 +146,9 @@ TEST(Planner, FitsRandomStepsWheneverEachOperatorFits) {
       recorder.add_use(live[random() % live.size()], false);
       recorder.add_use(live[random() % live.size()], random() % 2 == 0);
       recorder.add_use(make(), true);
-      recorder.end_op(1e-3 * static_cast<double>(random() % 20), (op % 3) * kMiB, 0);
+      recorder.note_droppable(live.back(), seed % 2 == 0);
+      recorder.end_op(1e-3 * static_cast<double>(random() % 20), (op % 3) * kMiB, 0,
+                      op % 5 > 0 ? std::optional(1e-3) : std::nullopt);
       if (random() % 2 == 0) continue;
       std::swap(live[random() % live.size()], live.back());
       recorder.note_free(live.back());
@@ -88,7 +156,7 @@ TEST(Planner, FitsRandomStepsWheneverEachOperatorFits) {
     }
     for (const StorageFacts& storage : live) recorder.note_survivor(storage);
     const Bytes limit = (26 + seed % 40) * kMiB;
-    EXPECT_LE(planned(recorder.finish(), limit).peak, limit) << "seed " << seed;
+    EXPECT_LE(planned(recorder.finish(), {.memory = limit}).peak, limit) << "seed " << seed;
   }
 }
 

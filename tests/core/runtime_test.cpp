@@ -1,89 +1,9 @@
-#include "runtime/runtime.h"
-
 #include <random>
 
-#include "support.h"
+#include "runtime_fixture.h"
 
 namespace ebbtide {
 namespace {
-
-class PlainOwner final : public Owner {
- public:
-  explicit PlainOwner(const void* identity) : identity_(identity) {}
-  const void* identity() const override { return identity_; }
-  void set_watched(bool /*watched*/) override {}
-  bool lent() const override { return false; }
-
- private:
-  const void* identity_;
-};
-
-class PlainFramework final : public Framework {
-  bool take_over(const Operand& /*operand*/, bool /*capacity*/) override { return false; }
-  std::unique_ptr<Owner> own(void* handle) override { return std::make_unique<PlainOwner>(handle); }
-  bool can_watch() const override { return true; }
-  BytesByReason left_alone() override { return {}; }
-};
-
-struct Tensor {
-  os::Span bytes;
-  std::uint64_t seed = 0;
-};
-
-// A sanitizer's own memory grows without bound, so these tests put the limit on storages directly.
-class RuntimeTest : public testing::Test {
- protected:
-  static constexpr Bytes kLimit = 12 * kMiB;
-
-  RuntimeTest() { runtime.enter(session, {}); }
-
-  // An operator that checks its inputs, and makes a tensor.
-  Tensor run(const std::vector<Tensor>& inputs, Bytes size, std::uint64_t seed) {
-    Operation operation(info);
-    std::vector<Operand> operands;
-    operands.reserve(inputs.size());
-    for (const Tensor& input : inputs) operands.push_back({input.bytes, input.bytes.data});
-    Tensor result{.bytes = {}, .seed = seed};
-    try {
-      runtime.use(operation, operands);
-      result.bytes = {runtime.allocate(size, operation), size};
-    } catch (...) {
-      runtime.end(operation, {});
-      throw;
-    }
-    for (const Tensor& input : inputs) EXPECT_TRUE(holds(input.bytes, input.seed));
-    fill(result.bytes, seed);
-    EXPECT_LE(runtime.stats(*session).resident_bytes, kLimit);
-    const Operand made{result.bytes, result.bytes.data};
-    runtime.end(operation, {&made, 1});
-    return result;
-  }
-
-  void free(const Tensor& tensor) {
-    EXPECT_EQ(runtime.release(tensor.bytes.data, nullptr), Runtime::Released::kDone);
-  }
-
-  void step(int layers) {
-    std::vector<Tensor> saved{run({}, kMiB, 0)};
-    for (int i = 1; i < layers; ++i) saved.push_back(run({saved.back()}, kMiB, i));
-    for (; !saved.empty(); saved.pop_back()) {
-      free(run({saved.back()}, kMiB, 0));
-      free(saved.back());
-    }
-    runtime.end_step(*session);
-  }
-
-  void expect_empty() {
-    EXPECT_EQ(runtime.stats(*session).resident_bytes, 0);
-    EXPECT_EQ(runtime.stats(*session).spilled_bytes, 0);
-  }
-
-  const OperatorInfo info{.name = "op", .kind = 7};
-  PlainFramework framework;
-  Runtime runtime{framework};
-  std::shared_ptr<Session> session =
-      runtime.open({.budget = 1024 * kGiB, .spill_folder = kFolder, .storage_cap = kLimit});
-};
 
 TEST_F(RuntimeTest, RescuesTheFirstStepAndPlansTheNext) {
   step(40);

@@ -12,6 +12,7 @@ struct Chain {
   Bytes activation = 16 * kMiB;
   Seconds op_seconds = 0.05;
   std::uint64_t first_activation = 1'000'000;
+  bool repeatable = false;  // the forward operators
 
   StorageFacts weight_of(int layer) const {
     return {.id = StorageId{layer + std::uint64_t{1}}, .size = weight};
@@ -25,7 +26,9 @@ struct Chain {
       for (const StorageFacts& argument : arguments) recorder.add_use(argument, creates == 0);
       const StorageFacts result{.id = StorageId{next++}, .size = creates, .born = recorder.clock()};
       if (creates > 0) recorder.add_use(result, true);
-      recorder.end_op(op_seconds, 0, 0);
+      const bool forward = repeatable && kind == 2;
+      if (forward) recorder.note_droppable(result, true);
+      recorder.end_op(op_seconds, 0, 0, forward ? std::optional(op_seconds) : std::nullopt);
       return result;
     };
     std::vector<StorageFacts> saved{run(1, {}, activation)};

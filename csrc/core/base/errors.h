@@ -1,4 +1,4 @@
-// The two failures that users handle. Both leave every storage valid.
+// The failures that users handle. Each leaves every storage valid.
 #pragma once
 
 #include <stdexcept>
@@ -28,6 +28,12 @@ class SpillError : public std::runtime_error {
 
  private:
   int code_;
+};
+
+// For a plan or a trace that comes from outside and cannot be used.
+class PlanError : public std::invalid_argument {
+ public:
+  using std::invalid_argument::invalid_argument;
 };
 
 }  // namespace ebbtide

@@ -3,17 +3,20 @@
 //   tier      where bytes live: RAM on top, the spill file below
 //   resident  in the top tier
 //   swap      copy to the tier below, free the top-tier bytes, copy back before the next use
+//   drop      free the bytes, and rebuild them before the next use
+//   recipe    the recorded operator that made some bytes; running it again is a replay
 //   exposed   code outside an operator may know the storage's address
 //   step      one period of the training loop
 //   trace     a step's operators, their times, and the storages that each uses
 //   slot      a storage's role in a trace
 //   gap       the operators between two uses of a slot
-//   plan      which gaps are spent swapped out, and when each load starts
+//   plan      which gaps are spent swapped out or dropped, and when each load starts
 //   rescue    an unplanned eviction, to make room now
 #pragma once
 
 #include <chrono>
 #include <cstdint>
+#include <limits>
 #include <string>
 
 namespace ebbtide {
@@ -25,6 +28,8 @@ using Seconds = double;
 inline constexpr Bytes kKiB = 1024;
 inline constexpr Bytes kMiB = 1024 * kKiB;
 inline constexpr Bytes kGiB = 1024 * kMiB;
+// Beyond any machine, and safe to add to.
+inline constexpr Bytes kUnlimited = std::numeric_limits<Bytes>::max() / 4;
 
 // Counts up and is never reused, unlike an address.
 enum class StorageId : std::uint64_t { kNone = 0 };

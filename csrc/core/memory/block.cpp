@@ -38,6 +38,7 @@ std::unique_ptr<Block> Block::adopt(Memory& memory, os::Span foreign) {
 }
 
 Block::~Block() {
+  if (donated_) return;
   if (!resident_) memory_.views.remove(span_);
   if (adopted_) {
     memory_.arena.account(-accounted(), [] {});
@@ -83,24 +84,51 @@ Bytes Block::swap_out(SpillFile& file) {
   return clean ? 0 : span_.size;
 }
 
-void Block::replace_frames_with_view() {
-  const auto map_view = [&] { extent_->map(span_, Sharing::kShared, Access::kReadWrite); };
-  if (!exposed_ && os::features().dontunmap) {
-    // Between the move and the mapping the span would read as zeros, so readers must wait too.
-    os::protect(span_, Access::kNone);
-    if (frames_.try_vacate(map_view)) {
-      if (os::try_protect(frames_.span(), Access::kReadWrite)) {
-        memory_.arena.give(std::move(frames_));
-      } else {
-        memory_.arena.account(-span_.size, [&] { frames_ = Frames(); });
-      }
-      return;
+template <typename Cover>
+void Block::give_up_frames(bool recycle, Cover cover) {
+  if (recycle && frames_.try_vacate(cover)) {
+    if (os::try_protect(frames_.span(), Access::kReadWrite)) {
+      memory_.arena.give(std::move(frames_));
+    } else {
+      memory_.arena.account(-span_.size, [&] { frames_ = Frames(); });
     }
+    return;
   }
   // One atomic step, which loses the pages to the kernel.
-  memory_.arena.account(-accounted(), map_view);
+  memory_.arena.account(-accounted(), cover);
   untouched_ = 0;
   frames_.release();
+}
+
+void Block::replace_frames_with_view() {
+  const bool recycle = !exposed_ && os::features().dontunmap;
+  // Between the move and the mapping the span would read as zeros, so readers must wait too.
+  if (recycle) os::protect(span_, Access::kNone);
+  give_up_frames(recycle, [&] { extent_->map(span_, Sharing::kShared, Access::kReadWrite); });
+}
+
+void Block::drop() {
+  extent_.reset();
+  guard_.hold(Access::kNone);
+  try {
+    give_up_frames(os::features().dontunmap, [&] { os::map_nothing(span_); });
+  } catch (...) {
+    guard_.open();
+    throw;
+  }
+  resident_ = false;
+  guard_.mark_absent();
+}
+
+void Block::refill(Block& donor) {
+  donor.prepare_write();
+  if (donor.guard_.armed() || !donor.frames_.try_move_over(span_)) {
+    throw std::system_error(ENOMEM, std::generic_category(), "mremap");
+  }
+  frames_ = std::move(donor.frames_);
+  donor.donated_ = true;
+  resident_ = true;
+  guard_.mark_open();
 }
 
 void Block::swap_in() {
@@ -168,6 +196,7 @@ void Block::prepare_read() const noexcept {
 }
 
 void Block::prepare_write() noexcept {
+  if (!resident_ && !extent_) return;  // dropped
   if (guard_.open() && resident_) extent_.reset();
 }
 
@@ -198,7 +227,7 @@ void Block::prepare_fork(bool must_stay_writable) noexcept {
     extent_.reset();
     return;
   }
-  if (sharing_ == Sharing::kPrivate) return;
+  if (sharing_ == Sharing::kPrivate || !extent_) return;
   try {
     guard_.hold();
     extent_->map(span_, Sharing::kPrivate, Access::kRead);

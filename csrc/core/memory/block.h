@@ -15,8 +15,9 @@ struct Memory {
   SpillViews views;
 };
 
-// One storage's bytes, at an address that never changes and is always valid: it is backed either
-// by resident frames or by a mapping of the spill file. One thread at a time may call the methods,
+// One storage's bytes, at an address that never changes and is always valid: it is backed by
+// resident frames or by a mapping of the spill file, or it is dropped, and whoever touches it waits
+// for a `refill`. One thread at a time may call the methods,
 // while any thread uses the bytes. A method that throws leaves the block as it was.
 class Block {
  public:
@@ -34,6 +35,15 @@ class Block {
   // Returns the bytes written.
   Bytes swap_out(SpillFile& file);
   void swap_in();
+  // Of a resident block that is not exposed: frees the bytes and keeps the address.
+  void drop();
+  // Of a dropped block: takes the pages of `donor`, a resident one of its size, which must then
+  // die.
+  void refill(Block& donor);
+  void demand() noexcept { guard_.demand(); }
+  bool demanded() const { return guard_.demanded(); }
+  // Whether it is resident, and an eviction would need no write.
+  bool has_clean_copy() const { return resident_ && extent_ && guard_.armed(); }
 
   // Makes the untouched pages of adopted memory resident, so that the accounts expect them.
   void populate();
@@ -52,6 +62,9 @@ class Block {
   Block(Memory& memory, os::Span span) : memory_(memory), span_(span), guard_(span) {}
   Bytes accounted() const { return resident_ ? span_.size - untouched_ : 0; }
   void replace_frames_with_view();
+  // `cover` maps something else over the span, which must be inaccessible if `recycle` is set.
+  template <typename Cover>
+  void give_up_frames(bool recycle, Cover cover);
   void share_view_again() noexcept;
   void replace_view_with(Frames frames);
   void copy_view_to(os::Span target) const;
@@ -66,6 +79,7 @@ class Block {
   bool resident_ = true;
   bool exposed_ = false;
   bool adopted_ = false;
+  bool donated_ = false;
 };
 
 }  // namespace ebbtide

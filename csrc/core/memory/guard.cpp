@@ -1,6 +1,7 @@
 #include "memory/guard.h"
 
-#include <array>
+#include <semaphore.h>
+
 #include <atomic>
 #include <cerrno>
 #include <csignal>
@@ -9,7 +10,7 @@
 
 namespace ebbtide {
 
-enum class GuardState { kOpen, kArmed, kHeld, kOpening };
+enum class GuardState { kOpen, kArmed, kHeld, kOpening, kAbsent, kDemanded };
 
 // The handler may read an entry at any time, so entries are recycled but never freed.
 struct Guard::Entry {
@@ -33,6 +34,15 @@ bool installed = false;
 struct sigaction first_displaced {};
 struct sigaction last_displaced {};
 
+// The one way to wake a thread from a signal handler.
+sem_t demands;
+[[maybe_unused]] const int demands_made = sem_init(&demands, 0, 0);
+
+void demand(Guard::Entry& entry) {
+  State absent = State::kAbsent;
+  if (entry.state.compare_exchange_strong(absent, State::kDemanded)) sem_post(&demands);
+}
+
 void pause_briefly() {
   const timespec delay{.tv_sec = 0, .tv_nsec = 20'000};
   nanosleep(&delay, nullptr);
@@ -46,6 +56,7 @@ bool resolve(const std::byte* address) {
     if (begin == nullptr || address < begin || address >= end || begin != entry->begin) continue;
     for (State state = entry->state; state != State::kOpen; state = entry->state) {
       if (state != State::kArmed) {
+        demand(*entry);
         pause_briefly();
       } else if (entry->state.compare_exchange_strong(state, State::kOpening)) {
         const bool opened = os::try_protect({begin, end - begin}, os::Access::kReadWrite);
@@ -127,17 +138,18 @@ Guard::~Guard() {
   entry_->next_unused = std::exchange(unused_entries, entry_);
 }
 
-bool Guard::hold() {
+bool Guard::hold(os::Access access) {
   install_handler();
   if (entry_ == nullptr) entry_ = claim_entry(span_);
-  if (seize(*entry_) == State::kArmed) return true;
+  const bool was_armed = seize(*entry_) == State::kArmed;
+  if (was_armed && access == os::Access::kRead) return true;
   try {
-    os::protect(span_, os::Access::kRead);
+    os::protect(span_, access);
   } catch (...) {
     open();  // mprotect may have changed a part of the span
     throw;
   }
-  return false;
+  return was_armed;
 }
 
 void Guard::arm() noexcept { entry_->state = State::kArmed; }
@@ -151,6 +163,18 @@ bool Guard::open() noexcept {
   entry_->state = opened ? State::kOpen : State::kArmed;
   return opened;
 }
+
+void Guard::mark_absent() noexcept { entry_->state = State::kAbsent; }
+
+void Guard::demand() noexcept { ebbtide::demand(*entry_); }
+
+bool Guard::demanded() const noexcept {
+  return entry_ != nullptr && entry_->state == State::kDemanded;
+}
+
+void Guard::await_demand() noexcept { sem_wait(&demands); }
+
+void Guard::wake() noexcept { sem_post(&demands); }
 
 bool Guard::armed() const noexcept { return entry_ != nullptr && entry_->state == State::kArmed; }
 

@@ -133,6 +133,13 @@ void map_anonymous(Span span) {
   }
 }
 
+void map_nothing(Span span) {
+  if (fails(Call::kMap) ||
+      mmap(span.data, length(span), PROT_NONE, kAnonymous | MAP_FIXED, -1, 0) == MAP_FAILED) {
+    fail("mmap");
+  }
+}
+
 void prefer_huge_pages(Span span) {
   if (features().huge_pages && span.size >= kHugePage) {
     madvise(span.data, length(span), MADV_HUGEPAGE);
@@ -241,6 +248,10 @@ bool File::allocate(Bytes offset, Bytes size) const {
 
 void File::clear() const noexcept { std::ignore = ftruncate(fd_, 0); }
 
+void File::punch(Bytes offset, Bytes size) const noexcept {
+  std::ignore = fallocate(fd_, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, offset, size);
+}
+
 void File::write(Span from, Bytes offset) const {
   transfer(Call::kWrite, "write", from, offset, [&](std::byte* data, std::size_t size, Bytes at) {
     return pwrite(fd_, data, size, at);
@@ -307,6 +318,12 @@ void trim_heap() noexcept {
 #ifdef __GLIBC__
   malloc_trim(0);
 #endif
+}
+
+Seconds thread_time() noexcept {
+  timespec time{};
+  clock_gettime(CLOCK_THREAD_CPUTIME_ID, &time);
+  return static_cast<Seconds>(time.tv_sec) + 1e-9 * static_cast<Seconds>(time.tv_nsec);
 }
 
 void become_helper_thread(const char* name) noexcept {

@@ -48,6 +48,8 @@ enum class Access { kNone, kRead, kReadWrite };
 Span reserve(Bytes size);
 // Replaces the span with zeroed memory that is not resident yet.
 void map_anonymous(Span span);
+// Replaces the span with addresses that have nothing behind them.
+void map_nothing(Span span);
 // Asks for huge pages, where they fit.
 void prefer_huge_pages(Span span);
 // Makes the span resident. Its contents are kept.
@@ -88,6 +90,8 @@ class File {
   // False if the file system cannot reserve space.
   bool allocate(Bytes offset, Bytes size) const;
   void clear() const noexcept;
+  // Gives the range's disk space back, where the file system can.
+  void punch(Bytes offset, Bytes size) const noexcept;
   void write(Span from, Bytes offset) const;
   void read(Span to, Bytes offset) const;
   // The file from its start, as far as it fits.
@@ -106,6 +110,8 @@ class File {
 
 std::optional<Bytes> data_limit();  // RLIMIT_DATA
 int max_mappings();
+// The processor time that the calling thread has used.
+Seconds thread_time() noexcept;
 // Returns the C allocator's free memory to the kernel.
 void trim_heap() noexcept;
 // Names the calling thread, leaves signals to the program's own threads, and asks for short time

@@ -42,10 +42,12 @@ Extent::~Extent() {
 }
 
 void Extent::write(os::Span from) const try {
-  if (file_->direct_) return file_->file_.write(from, offset_);
-  for (Bytes done = 0; done < from.size; done += kBufferedChunk) {
-    const Bytes size = std::min(kBufferedChunk, from.size - done);
+  const Bytes chunk = file_->chunk();
+  for (Bytes done = 0; done < from.size; done += chunk) {
+    const Bytes size = std::min(chunk, from.size - done);
+    file_->throttle_.admit(size);
     file_->file_.write(from.part(done, size), offset_ + done);
+    if (file_->direct_) continue;
     file_->file_.flush(offset_ + done, size);
     file_->file_.drop_cache(offset_ + done, size);
   }
@@ -55,9 +57,10 @@ void Extent::write(os::Span from) const try {
 
 void Extent::read(os::Span to) const try {
   file_->file_.flush(offset_, size_);
-  const Bytes chunk = file_->direct_ ? to.size : kBufferedChunk;
+  const Bytes chunk = file_->chunk();
   for (Bytes done = 0; done < to.size; done += chunk) {
     const Bytes size = std::min(chunk, to.size - done);
+    file_->throttle_.admit(size);
     file_->file_.read(to.part(done, size), offset_ + done);
     file_->file_.drop_cache(offset_ + done, size);
   }
@@ -77,8 +80,16 @@ bool Extent::seen_by_child() const noexcept {
          file_->file_.locked_by_another(offset_, size_);
 }
 
-SpillFile::SpillFile(std::string folder)
-    : folder_(std::move(folder)), file_(create(folder_)), direct_(probe_direct()) {}
+SpillFile::SpillFile(std::string folder, const DiskCaps& caps)
+    : folder_(std::move(folder)),
+      file_(create(folder_)),
+      direct_(probe_direct()),
+      space_(caps.space),
+      throttle_(caps.bandwidth) {}
+
+Bytes SpillFile::chunk() const {
+  return std::min(throttle_.chunk(), direct_ ? kUnlimited : kBufferedChunk);
+}
 
 // Some file systems accept the flag and then refuse the I/O.
 bool SpillFile::probe_direct() const {
@@ -105,6 +116,11 @@ void SpillFile::fail(const char* action, const std::system_error& cause) const {
 
 Extent SpillFile::reserve(Bytes size, Use use) {
   const std::lock_guard lock(mutex_);
+  if (in_use_ + left_in_use_ + size > space_) {
+    throw SpillError("ebbtide: the spill file in " + folder_ + " has reached its disk budget of " +
+                         format_size(space_) + ". Raise disk_budget or the budget.",
+                     EDQUOT);
+  }
   const Bytes offset = find_space(round_up(size, kStride));
   const auto backed = [&](Bytes done) -> Bytes& { return backed_[(offset + done) / kStride]; };
   const auto wanted = [&](Bytes done) { return std::min(kStride, size - done); };
@@ -112,8 +128,15 @@ Extent SpillFile::reserve(Bytes size, Use use) {
     // fallocate waits for direct I/O in flight, so it is called only for new ground.
     Bytes done = 0;
     while (done < size && backed(done) >= wanted(done)) done += kStride;
+    if (done < size && all_backed_ + size - done > space_) {
+      give_back_unused();
+      done = 0;
+    }
     if (done < size && file_.allocate(offset + done, size - done)) {
-      for (; done < size; done += kStride) backed(done) = std::max(backed(done), wanted(done));
+      for (; done < size; done += kStride) {
+        all_backed_ += std::max<Bytes>(wanted(done) - backed(done), 0);
+        backed(done) = std::max(backed(done), wanted(done));
+      }
     }
     if (done < size && use == Use::kMappedFirst) {
       throw std::system_error(EOPNOTSUPP, std::generic_category());
@@ -164,9 +187,27 @@ void SpillFile::reclaim_from_children() {
   if (!children_tracked_) return;
   std::erase_if(left_to_children_, [&](const auto& range) {
     if (file_.locked_by_another(range.first, range.second)) return false;
-    add_free(range.first, range.second);
+    add_free(range.first, round_up(range.second, kStride));
+    left_in_use_ -= range.second;
     return true;
   });
+}
+
+// Strides stay backed for their next extent, which may be smaller, so the file outgrows its use.
+void SpillFile::give_back_unused() {
+  std::vector<Bytes> needed(backed_.size());
+  const auto need = [&](Bytes offset, Bytes size) {
+    for (Bytes done = 0; done < size; done += kStride) {
+      needed[(offset + done) / kStride] = std::min(kStride, size - done);
+    }
+  };
+  for (const auto& [offset, range] : live_) need(offset, range.size);
+  for (const auto& [offset, size] : left_to_children_) need(offset, size);
+  for (Bytes i = 0; i < std::ssize(backed_); ++i) {
+    if (backed_[i] <= needed[i]) continue;
+    file_.punch(i * kStride + needed[i], kStride - needed[i]);
+    all_backed_ -= std::exchange(backed_[i], needed[i]) - needed[i];
+  }
 }
 
 void SpillFile::release(Bytes offset) noexcept {
@@ -174,7 +215,8 @@ void SpillFile::release(Bytes offset) noexcept {
   const Range range = live_.extract(offset).mapped();
   in_use_ -= range.size;
   if (range.seen_by_child) {
-    left_to_children_[offset] = round_up(range.size, kStride);
+    left_to_children_[offset] = range.size;
+    left_in_use_ += range.size;
   } else {
     add_free(offset, round_up(range.size, kStride));
   }
@@ -185,6 +227,12 @@ Bytes SpillFile::in_use() const {
   return in_use_;
 }
 
+Bytes SpillFile::taken() {
+  const std::lock_guard lock(mutex_);
+  if (in_use_ + left_in_use_ > space_ / 2) reclaim_from_children();
+  return in_use_ + left_in_use_;
+}
+
 void SpillFile::shrink() {
   const std::lock_guard lock(mutex_);
   if (inherited_ || backed_.empty()) return;
@@ -193,6 +241,7 @@ void SpillFile::shrink() {
   file_.clear();
   free_.clear();
   backed_.clear();
+  all_backed_ = 0;
 }
 
 void SpillFile::before_fork() noexcept {

@@ -8,10 +8,16 @@
 #include <vector>
 
 #include "memory/os.h"
+#include "memory/throttle.h"
 
 namespace ebbtide {
 
 class SpillFile;
+
+struct DiskCaps {
+  Bytes space = kUnlimited;
+  double bandwidth = std::numeric_limits<double>::infinity();  // bytes a second, both ways together
+};
 
 // Space in the spill file, returned when the extent dies. Failures are SpillErrors.
 class Extent {
@@ -44,7 +50,7 @@ class Extent {
 // Thread-safe.
 class SpillFile : public std::enable_shared_from_this<SpillFile> {
  public:
-  explicit SpillFile(std::string folder);
+  explicit SpillFile(std::string folder, const DiskCaps& caps = {});
 
   // kWrittenFirst promises a `write` before any `map`. Otherwise the space must be reserved here,
   // because a full disk answers a store to a mapped hole with SIGBUS.
@@ -53,6 +59,8 @@ class SpillFile : public std::enable_shared_from_this<SpillFile> {
 
   bool direct() const { return direct_; }
   Bytes in_use() const;
+  // What counts against the cap: also the extents that only a forked child still reads.
+  Bytes taken();
   // Gives the disk space back if no extent needs it.
   void shrink();
   void drop_cache() const noexcept { file_.drop_cache(0, 0); }
@@ -70,22 +78,28 @@ class SpillFile : public std::enable_shared_from_this<SpillFile> {
   };
 
   bool probe_direct() const;
+  Bytes chunk() const;  // of I/O
   Bytes find_space(Bytes size);
   void add_free(Bytes offset, Bytes size);
   void reclaim_from_children();
+  void give_back_unused();
   void release(Bytes offset) noexcept;
   [[noreturn]] void fail(const char* action, const std::system_error& cause) const;
 
   const std::string folder_;
   const os::File file_;
   const bool direct_;
+  const Bytes space_;
+  Throttle throttle_;
 
   mutable std::mutex mutex_;
   std::map<Bytes, Range> live_;
   std::map<Bytes, Bytes> free_;
   std::map<Bytes, Bytes> left_to_children_;
   std::vector<Bytes> backed_;  // for each stride of the file, the bytes reserved on disk
+  Bytes all_backed_ = 0;
   Bytes in_use_ = 0;
+  Bytes left_in_use_ = 0;         // by children
   os::Span child_lock_;           // between before_fork and after_fork
   bool children_tracked_ = true;  // false once a child could not be given its lock
   bool inherited_ = false;

@@ -4,13 +4,15 @@
 
 namespace ebbtide {
 
-std::vector<Gap> find_gaps(const Trace& trace, const TraceIndex& index) {
+std::vector<Gap> find_gaps(const Trace& trace, const TraceIndex& index,
+                           const std::vector<bool>& spared) {
   const OpIndex size = trace.size();
   std::vector<Gap> gaps;
   for (SlotIndex id = 0; id < std::ssize(trace.slots); ++id) {
     const Slot& slot = trace.slots[id];
     const std::vector<OpIndex>& uses = index.uses[id];
     if (!slot.plannable || (uses.empty() && !slot.carried())) continue;
+    if (!spared.empty() && spared[id]) continue;
     OpIndex from = slot.carried() ? 0 : uses.front();
     for (const OpIndex use : uses) {
       if (from < use) {
@@ -24,6 +26,15 @@ std::vector<Gap> find_gaps(const Trace& trace, const TraceIndex& index) {
     // A lasting slot's tail may be empty and still starts the write for the next step's head.
     if (from < to || lasting)
       gaps.push_back({.slot = id, .from = from, .to = to, .horizon = horizon});
+  }
+  if (!trace.holes.empty()) {
+    std::vector<std::pair<SlotIndex, OpIndex>> dropped;
+    dropped.reserve(trace.holes.size());
+    for (const Hole& hole : trace.holes) dropped.emplace_back(hole.slot, hole.to);
+    std::ranges::sort(dropped);
+    std::erase_if(gaps, [&](const Gap& gap) {
+      return std::ranges::binary_search(dropped, std::pair(gap.slot, gap.to));
+    });
   }
   std::ranges::stable_sort(gaps, {}, &Gap::from);
 

@@ -17,7 +17,9 @@ struct Gap {
   int twin = -1;
 };
 
-// The gaps of all plannable slots, ordered by their start.
-std::vector<Gap> find_gaps(const Trace& trace, const TraceIndex& index);
+// The gaps of all plannable slots that are not spent dropped, ordered by their start.
+// Slots that `spared` marks are left out.
+std::vector<Gap> find_gaps(const Trace& trace, const TraceIndex& index,
+                           const std::vector<bool>& spared = {});
 
 }  // namespace ebbtide

@@ -1,17 +1,40 @@
 #pragma once
 
+#include <algorithm>
+
 #include "trace/trace.h"
 
 namespace ebbtide {
 
-// What the planner knows of the machine.
+// What the planner knows of the machine. Speeds are in bytes a second.
 struct Machine {
-  double write_speed = 1e9;  // bytes a second
+  double write_speed = 1e9;
   double read_speed = 1e9;
-  Seconds latency = 100e-6;  // of each transfer
+  Seconds latency = 100e-6;                                    // of each transfer
+  double bandwidth = std::numeric_limits<double>::infinity();  // of both directions together
+  // Even a move that nothing waits for takes processor time and memory bandwidth, and interrupts
+  // every core to change page tables.
+  Seconds cost_per_transfer = 300e-6;
+  Seconds cost_per_byte = 50e-12;
+  Seconds cost_per_drop = 150e-6;
 
-  Seconds write_time(Bytes size) const { return latency + static_cast<double>(size) / write_speed; }
-  Seconds read_time(Bytes size) const { return latency + static_cast<double>(size) / read_speed; }
+  Seconds write_time(Bytes size) const { return time(size, write_speed); }
+  Seconds read_time(Bytes size) const { return time(size, read_speed); }
+  Seconds cost(Bytes size) const {
+    return cost_per_transfer + cost_per_byte * static_cast<double>(size);
+  }
+
+ private:
+  Seconds time(Bytes size, double speed) const {
+    return latency + static_cast<double>(size) / std::min(speed, bandwidth);
+  }
+};
+
+struct Limits {
+  Bytes memory = 0;  // on resident storages
+  Bytes disk = kUnlimited;
+  bool recompute = true;
+  Machine machine{};
 };
 
 // One gap that a slot spends swapped out. A position p is the moment before operator p.
@@ -19,13 +42,21 @@ struct Swap {
   SlotIndex slot = 0;
   OpIndex out_at = 0;              // the write starts
   OpIndex in_at = kAfterStep;      // the load may start, if there is room
-  OpIndex needed_at = kAfterStep;  // the next use; kAfterStep if the step has none
+  OpIndex needed_at = kAfterStep;  // the next use, by a replay too; kAfterStep if there is none
+};
+
+// The slot is freed at a position, and rebuilt when an operator or a replay next needs it.
+struct Drop {
+  SlotIndex slot = 0;
+  OpIndex at = 0;
 };
 
 // Gaps that it does not name are spent resident.
 struct Plan {
-  Bytes limit = 0;  // on resident storages, that it was made for
-  std::vector<Swap> swaps;
+  std::vector<Swap> swaps{};
+  std::vector<Drop> drops{};
+
+  bool empty() const { return swaps.empty() && drops.empty(); }
 };
 
 }  // namespace ebbtide

@@ -1,15 +1,14 @@
 #pragma once
 
+#include <stop_token>
+
 #include "plan/plan.h"
 
 namespace ebbtide {
 
-// Chooses the swaps that keep resident storages within `limit` in the least predicted time. If no
-// plan fits, it comes as close as it can. Pure, and O(n log n) in the trace's uses.
-Plan plan_swaps(const Trace& trace, const TraceIndex& index, Bytes limit, const Machine& machine);
-
-// When to start a load that is needed at `needed_at`, if nothing else were on the link.
-OpIndex load_position(const TraceIndex& index, OpIndex needed_at, Bytes size,
-                      const Machine& machine);
+// Chooses the swaps and drops that keep a step within the limits in the least predicted time. If no
+// plan fits, it comes as close as it can. Pure, and O(n log n) in the trace's uses. When asked to
+// stop, it returns the best plan so far.
+Plan make_plan(const Trace& trace, const Limits& limits, const std::stop_token& stop = {});
 
 }  // namespace ebbtide

@@ -44,4 +44,11 @@ OpIndex Profile::last_above(Node node, OpIndex from, OpIndex to, Bytes bound) co
   return found >= from ? found : last_above(node.left(), from, to, bound - added_[node.index]);
 }
 
+OpIndex Profile::first_above(Node node, OpIndex from, Bytes bound) const {
+  if (node.to <= from || max_[node.index] <= bound) return kAfterStep;
+  if (node.to - node.from == 1) return node.from;
+  const OpIndex found = first_above(node.left(), from, bound - added_[node.index]);
+  return found != kAfterStep ? found : first_above(node.right(), from, bound - added_[node.index]);
+}
+
 }  // namespace ebbtide

@@ -18,6 +18,8 @@ class Profile {
   OpIndex last_above(OpIndex from, OpIndex to, Bytes bound) const {
     return last_above(root(), from, to, bound);
   }
+  // The first operator from `from` on with more than `bound`, or kAfterStep.
+  OpIndex first_above(OpIndex from, Bytes bound) const { return first_above(root(), from, bound); }
 
  private:
   struct Node {
@@ -33,6 +35,7 @@ class Profile {
   void add(Node node, OpIndex from, OpIndex to, Bytes amount);
   Bytes max(Node node, OpIndex from, OpIndex to) const;
   OpIndex last_above(Node node, OpIndex from, OpIndex to, Bytes bound) const;
+  OpIndex first_above(Node node, OpIndex from, Bytes bound) const;
 
   int leaves_;
   std::vector<Bytes> max_;    // of the subtree, without what its ancestors add

@@ -8,15 +8,16 @@ namespace {
 
 class Simulation {
  public:
-  Simulation(const Trace& trace, const TraceIndex& index, const Plan& plan, const Machine& machine)
+  Simulation(const Trace& trace, const TraceIndex& index, std::span<const Swap> swaps,
+             const Limits& limits)
       : trace_(trace),
         index_(index),
-        limit_(plan.limit),
-        machine_(machine),
+        limit_(limits.memory),
+        machine_(limits.machine),
         slots_(trace.slots.size()),
         outs_(trace.size() + 1),
         deaths_(trace.size() + 1) {
-    for (const Swap& swap : plan.swaps) {
+    for (const Swap& swap : swaps) {
       outs_[swap.out_at].push_back(swap.slot);
       if (swap.needed_at != kAfterStep) loads_.push_back(swap);
       // The step before left it swapped out.
@@ -32,12 +33,9 @@ class Simulation {
   }
 
   Prediction run() {
-    for (OpIndex op = 0; op < trace_.size(); ++op) {
-      pass(op);
-      execute(op);
-    }
-    pass(trace_.size());
-    result_.seconds = time_;
+    play();
+    // Writes that outlast a step delay the next one.
+    if (!leaving_.empty()) play();
     return result_;
   }
 
@@ -49,23 +47,52 @@ class Simulation {
     Seconds ready = 0;  // when its last transfer ends
   };
 
+  void play() {
+    const Seconds start = time_;
+    result_ = {};
+    next_load_ = 0;
+    for (OpIndex op = 0; op < trace_.size(); ++op) {
+      pass(op);
+      execute(op);
+    }
+    pass(trace_.size());
+    result_.seconds = time_ - start;
+    for (SlotIndex slot = 0; slot < std::ssize(slots_); ++slot) {
+      if (!trace_.slots[slot].carried()) forget(slot);
+    }
+    reap();
+  }
+
+  void forget(SlotIndex slot) {
+    if (slots_[slot].place == Place::kOut) out_ -= size(slot);
+    slots_[slot] = {};
+  }
+
+  // When a transfer ends that waits for `queue`.
+  Seconds transfer(Seconds& queue, Bytes size, double speed) {
+    const Seconds start = std::max(queue, time_);
+    queue = start + machine_.latency + static_cast<double>(size) / speed;
+    if (size > 0) {
+      cap_free_ = std::max(cap_free_, start) + static_cast<double>(size) / machine_.bandwidth;
+      queue = std::max(queue, cap_free_ + machine_.latency);
+    }
+    time_ += machine_.cost(size);
+    result_.stolen += machine_.cost(size);
+    return queue;
+  }
+
   Bytes size(SlotIndex slot) const { return trace_.slots[slot].size(); }
   bool fits(OpIndex op, Bytes more) const { return index_.demand[op] - out_ + more <= limit_; }
 
   void pass(OpIndex position) {
-    for (const SlotIndex slot : deaths_[position]) {
-      if (slots_[slot].place == Place::kOut) out_ -= size(slot);
-      slots_[slot].place = Place::kResident;
-    }
+    for (const SlotIndex slot : deaths_[position]) forget(slot);
     for (const SlotIndex slot : outs_[position]) {
       State& state = slots_[slot];
       if (state.place != Place::kResident || trace_.slots[slot].end <= position) continue;
-      write_free_ =
-          std::max(write_free_, time_) + machine_.write_time(state.clean ? 0 : size(slot));
-      state = {.place = Place::kLeaving, .clean = true, .ready = write_free_};
+      const Seconds end = transfer(write_free_, state.clean ? 0 : size(slot), machine_.write_speed);
+      state = {.place = Place::kLeaving, .clean = true, .ready = end};
       leaving_.push_back(slot);
       result_.swapped_out += size(slot);
-      ++result_.transfers;
     }
   }
 
@@ -103,12 +130,10 @@ class Simulation {
   }
 
   void load(SlotIndex slot) {
-    read_free_ = std::max(read_free_, time_) + machine_.read_time(size(slot));
     slots_[slot].place = Place::kResident;
-    slots_[slot].ready = read_free_;
+    slots_[slot].ready = transfer(read_free_, size(slot), machine_.read_speed);
     out_ -= size(slot);
     result_.swapped_in += size(slot);
-    ++result_.transfers;
   }
 
   void make_room(OpIndex op, Bytes more) {
@@ -147,14 +172,17 @@ class Simulation {
   Seconds time_ = 0;
   Seconds write_free_ = 0;
   Seconds read_free_ = 0;
+  Seconds cap_free_ = 0;
   Prediction result_;
 };
 
 }  // namespace
 
-Prediction simulate(const Trace& trace, const TraceIndex& index, const Plan& plan,
-                    const Machine& machine) {
-  return Simulation(trace, index, plan, machine).run();
+Prediction simulate(const Folded& step, std::span<const Swap> swaps, const Limits& limits) {
+  Prediction outcome = Simulation(step.trace, step.index, swaps, limits).run();
+  outcome.replay = step.replay_seconds;
+  outcome.recomputed = step.recomputed;
+  return outcome;
 }
 
 }  // namespace ebbtide

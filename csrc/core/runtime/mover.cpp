@@ -1,6 +1,7 @@
 #include "runtime/mover.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "runtime/log.h"
 
@@ -9,6 +10,11 @@ namespace {
 
 // Evictions ahead of need spare what was used, or will be, within this many operators.
 constexpr std::int64_t kNearby = 16;
+// After such an eviction falls short, the next waits this many: ranking the victims is costly.
+constexpr std::int64_t kPause = 8;
+
+// A rescue usually costs more than waiting this long for the plan that is being made.
+constexpr Seconds kPatienceForPlan = 0.5;
 
 }  // namespace
 
@@ -19,21 +25,34 @@ Bytes Mover::excess(Bytes size) const {
 
 bool Mover::make_room(Bytes size) {
   residency_.reap();
+  if (excess(size) > 0 && schedule_.awaits_plan() && !std::exchange(waited_for_plan_, true)) {
+    const Seconds start = now();
+    const bool ready = schedule_.take_up_plan(kPatienceForPlan);
+    residency_.count_stall(now() - start);
+    if (ready) start_evictions(true);
+  }
   while (residency_.resident() + size > budget_.limit()) {
     if (excess(size) > 0) {
-      const std::vector<Victim> candidates = victims();
-      Bytes movable = 0;
-      for (const Victim& victim : candidates) movable += victim.storage->size();
-      if (movable < excess(size)) return false;
-      evict(candidates, size, Reason::kRescue);
+      Victims candidates = victims();
+      if (candidates.total() < excess(size) && residency_.leaving() == 0) return false;
+      evict(std::move(candidates), size, Reason::kRescue);
       rescued_ = true;
+      if (excess(size) > 0 && residency_.leaving() == 0) return false;
     }
-    if (residency_.leaving() == 0) continue;
+    if (residency_.resident() + size <= budget_.limit()) break;
     if (const std::exception_ptr error = residency_.finish_oldest_write()) {
       std::rethrow_exception(error);
     }
   }
   return true;
+}
+
+Bytes Mover::stranded() const {
+  Bytes idle = 0;
+  for (const Storage& storage : residency_.all()) {
+    if (storage.movable() && storage.takes_memory() && !storage.away()) idle += storage.size();
+  }
+  return idle - victims().total();
 }
 
 void Mover::evict_all() noexcept {
@@ -47,39 +66,41 @@ void Mover::evict_all() noexcept {
 
 void Mover::relieve(Bytes room) {
   if (residency_.reap() || excess(room) <= 0) return;
-  std::vector<Victim> candidates = victims();
   // The program is running its own code, which may be handing a lent buffer to the kernel.
-  std::erase_if(candidates, [](const Victim& victim) { return victim.storage->lent(); });
-  evict(candidates, room, Reason::kRescue);
+  evict(victims(), room, Reason::kRescue, /*spare_lent=*/true);
 }
 
-// Farthest next use first. With no trace to go by, a storage is taken to stay idle for as long as
-// it has been, which suits a backward pass: it returns to the oldest activations last.
-std::vector<Mover::Victim> Mover::victims() const {
-  std::vector<Victim> found;
-  for (Storage& storage : residency_.all()) {
-    if (!storage.movable() || storage.state == State::kSwapped ||
-        storage.state == State::kLeaving) {
-      continue;
+void Mover::evict(Victims victims, Bytes size, Reason reason, bool spare_lent) {
+  while (excess(size) > 0) {
+    const std::optional<Victims::Victim> victim = victims.next();
+    if (!victim) return;
+    Storage& storage = *victim->storage;
+    if (storage.state == State::kArriving && reason != Reason::kRescue) continue;
+    if (spare_lent && storage.lent()) continue;
+    residency_.interrupt(storage);
+    if (storage.state == State::kSwapped) {
+      expect_load(storage);
+    } else if (!try_evict(storage, victim->drop, reason)) {
+      try_evict(storage, !victim->drop, reason);
     }
-    const auto use = schedule_.next_use(storage.id(), storage.size());
-    found.push_back({&storage, use ? use->distance : residency_.clock() - storage.last_use});
   }
-  std::ranges::sort(found, [](const Victim& a, const Victim& b) {
-    return std::pair(b.distance, a.storage->id()) < std::pair(a.distance, b.storage->id());
-  });
-  return found;
 }
 
-void Mover::evict(const std::vector<Victim>& victims, Bytes size, Reason reason,
-                  std::int64_t nearest) {
-  for (const auto& [storage, distance] : victims) {
-    if (excess(size) <= 0 || distance <= nearest) return;
-    if (storage->state == State::kArriving && reason != Reason::kRescue) continue;
-    residency_.interrupt(*storage);
-    if (storage->state == State::kResident) residency_.start_out(*storage, reason);
-    expect_load(*storage);
+bool Mover::try_evict(Storage& storage, bool drop, Reason reason) {
+  if (!storage.movable() || storage.state != State::kResident) return false;
+  if (!drop) {
+    if (!disk_.make_room(storage, residency_)) return false;
+    residency_.start_out(storage, reason);
+    expect_load(storage);
+    return true;
   }
+  if (!can_drop(storage)) return false;
+  try {
+    residency_.drop(storage, reason);
+  } catch (const std::system_error& error) {
+    log_debug("could not drop: ", error.what());
+  }
+  return storage.state == State::kDropped;
 }
 
 void Mover::expect_load(const Storage& storage) {
@@ -92,16 +113,16 @@ void Mover::reconsider_loads() {
   loads_.clear();
   if (residency_.swapped() + residency_.leaving() == 0) return;
   for (const Storage& storage : residency_.all()) {
-    if (storage.state == State::kSwapped || storage.state == State::kLeaving) expect_load(storage);
+    if (storage.away()) expect_load(storage);
   }
 }
 
-void Mover::start_planned_evictions() {
-  for (const StorageId id : schedule_.due_out()) {
-    Storage* storage = residency_.find(id);
-    if (storage == nullptr || !storage->movable() || storage->state != State::kResident) continue;
-    residency_.start_out(*storage, Reason::kPlan);
-    expect_load(*storage);
+void Mover::follow_plan(Seconds patience) { start_evictions(schedule_.take_up_plan(patience)); }
+
+void Mover::start_evictions(bool overdue) {
+  if (overdue) reconsider_loads();
+  for (const auto& [id, drop] : schedule_.due_out(overdue)) {
+    if (Storage* storage = residency_.find(id)) try_evict(*storage, drop, Reason::kPlan);
   }
 }
 
@@ -111,15 +132,20 @@ void Mover::look_ahead() {
   for (; !loads_.empty(); loads_.erase(loads_.begin())) {
     const Load load = *loads_.begin();
     Storage* storage = residency_.find(load.storage);
-    const bool away = storage != nullptr &&
-                      (storage->state == State::kSwapped || storage->state == State::kLeaving);
-    if (!away || load.needed_at < here) continue;
+    if (storage == nullptr || !storage->away() || load.needed_at < here) continue;
     if (load.start_at > here || !try_load(load, *storage)) break;
   }
-  if (!rescued_ || schedule_.on_track()) return;
+  // A drop takes no time, so only writes need a head start.
+  if (!rescued_ || schedule_.on_track() || disk_.file() == nullptr) return;
   const Bytes slack = std::min(budget_.limit() / 8, 128 * kMiB);
   // Evicting in batches keeps the ranking of victims off most operators.
-  if (excess(slack / 2) > 0) evict(victims(), slack, Reason::kAhead, kNearby);
+  if (excess(slack / 2) > 0) evict_ahead(slack, kNearby);
+}
+
+void Mover::evict_ahead(Bytes size, std::int64_t nearest) {
+  if (residency_.clock() < quiet_until_) return;
+  evict(victims(nearest), size, Reason::kAhead);
+  if (excess(size) > 0) quiet_until_ = residency_.clock() + kPause;
 }
 
 bool Mover::try_load(const Load& load, Storage& storage) {
@@ -132,9 +158,7 @@ bool Mover::try_load(const Load& load, Storage& storage) {
     residency_.start_in(storage, load.planned ? Reason::kPlan : Reason::kAhead);
     return true;
   }
-  if (excess(needed) > 0) {
-    evict(victims(), needed, Reason::kAhead, load.needed_at - here + kNearby);
-  }
+  if (excess(needed) > 0) evict_ahead(needed, load.needed_at - here + kNearby);
   return false;
 }
 

@@ -3,8 +3,7 @@
 #include <set>
 
 #include "runtime/budget.h"
-#include "runtime/residency.h"
-#include "runtime/schedule.h"
+#include "runtime/victims.h"
 
 namespace ebbtide {
 
@@ -12,12 +11,14 @@ namespace ebbtide {
 // the schedule says. Not thread-safe: the runtime's lock covers it.
 class Mover {
  public:
-  Mover(Residency& residency, Schedule& schedule, const Budget& budget)
-      : residency_(residency), schedule_(schedule), budget_(budget) {}
+  Mover(Residency& residency, Schedule& schedule, const Budget& budget, const DiskTier& disk)
+      : residency_(residency), schedule_(schedule), budget_(budget), disk_(disk) {}
 
   // Evicts and waits until `size` more bytes fit. Returns false, having evicted nothing in vain,
   // if what cannot move leaves no room. Throws if a write fails.
   [[nodiscard]] bool make_room(Bytes size);
+  // Idle storages that can be neither dropped nor, for want of disk space, swapped.
+  Bytes stranded() const;
   // Evicts all that can move, and waits.
   void evict_all() noexcept;
   // Starts evictions until `room` is left under the limit, and does not wait.
@@ -25,11 +26,12 @@ class Mover {
 
   // At the start of a step, and when storages have changed roles.
   void reconsider_loads();
-  void start_planned_evictions();
+  // Takes up a new plan, if one is ready within `patience`, and starts the evictions that are due.
+  void follow_plan(Seconds patience = 0);
   // Starts the loads that are due and fit. Once a step has needed a rescue, the plan is no guide,
   // so it also keeps some room free ahead of need.
   void look_ahead();
-  void end_step() { rescued_ = false; }
+  void end_step() { rescued_ = waited_for_plan_ = false; }
 
  private:
   struct Load {
@@ -42,23 +44,26 @@ class Mover {
       return std::pair(needed_at, storage) < std::pair(other.needed_at, other.storage);
     }
   };
-  struct Victim {
-    Storage* storage;
-    std::int64_t distance;  // in operators, to its next use or a guess at it
-  };
 
   Bytes excess(Bytes size) const;
-  std::vector<Victim> victims() const;
-  void evict(const std::vector<Victim>& victims, Bytes size, Reason reason,
-             std::int64_t nearest = -1);
+  Victims victims(std::int64_t nearest = -1) const {
+    return {residency_, schedule_, disk_, nearest};
+  }
+  void evict(Victims victims, Bytes size, Reason reason, bool spare_lent = false);
+  void evict_ahead(Bytes size, std::int64_t nearest);
+  bool try_evict(Storage& storage, bool drop, Reason reason);
+  void start_evictions(bool overdue);
   void expect_load(const Storage& storage);
   bool try_load(const Load& load, Storage& storage);
 
   Residency& residency_;
   Schedule& schedule_;
   const Budget& budget_;
+  const DiskTier& disk_;
   std::set<Load> loads_;  // may hold storages that have come back or died since
   bool rescued_ = false;
+  bool waited_for_plan_ = false;  // in this step
+  std::int64_t quiet_until_ = 0;  // on the residency's clock
 };
 
 }  // namespace ebbtide

@@ -42,6 +42,7 @@ struct Context {
 struct Pin {
   StorageId storage = StorageId::kNone;
   bool allocated = false;  // by the operation
+  bool written = false;
 };
 
 // One call of an operator, with all that it calls on the same thread. It lives on that thread's
@@ -55,7 +56,12 @@ struct Operation {
   bool bound = false;           // by the budget
   std::uint64_t traced_in = 0;  // the step's serial number, if it is traced
   bool refused = false;         // it runs on from disk, to learn its need, and then fails
+  bool replay = false;
+  bool serves_demands = false;
+  Seconds started = 0;  // on the session's work clock
   std::vector<Pin> pinned;
+  // For each storage that it changes and did not allocate, the version before, or null.
+  std::vector<std::shared_ptr<Version>> overwritten;
   Bytes argument_bytes = 0;
   Bytes allocated = 0;
   Bytes peak_allocated = 0;
@@ -73,8 +79,8 @@ class Framework {
   virtual bool take_over(const Operand& operand, bool capacity) = 0;
   // Null if the storage only borrows the memory.
   virtual std::unique_ptr<Owner> own(void* handle) = 0;
-  // Whether `Owner::set_watched` works. Otherwise every storage counts as exposed.
-  virtual bool can_watch() const = 0;
+  // Frees memory that was taken over, and that the runtime kept beyond its storage's death.
+  virtual void give_back(std::byte* data) = 0;
   virtual BytesByReason left_alone() = 0;
 };
 

@@ -27,11 +27,12 @@ std::string list_holders(std::vector<Bytes> sizes, Bytes need) {
 
 }  // namespace
 
-BudgetError refusal(const Session& session, const OperatorInfo& what, Bytes need, Bytes allowance,
-                    std::vector<Bytes> holders) {
+BudgetError refusal(const Session& session, const Shortage& shortage) {
+  const auto& [what, replay, need, allowance, holders, stranded] = shortage;
   const Budget& budget = session.budget();
   BytesByReason stuck = session.unmanaged();
   stuck["headroom"] = budget.headroom();
+  if (stranded > 0) stuck["tensors that cannot be recomputed and have no disk space"] = stranded;
   std::string reasons;
   Bytes stuck_size = 0;
   for (const auto& [reason, size] : stuck) {
@@ -44,13 +45,14 @@ BudgetError refusal(const Session& session, const OperatorInfo& what, Bytes need
 
   std::string text = "ebbtide: a RAM budget of " + format_size(budget.total()) + " is too small";
   if (budget.bound_by_data_limit()) text += " under this process's `ulimit -d`";
-  text += need > 0 ? ". " + what.name + (allowance > 0 ? " needs more than " : " needs ") +
-                         format_size(need) + " at once" + list_holders(std::move(holders), need) +
-                         ", and "
+  text += need > 0 ? (replay ? ". Recomputing " : ". ") + what.name +
+                         (allowance > 0 ? " needs more than " : " needs ") + format_size(need) +
+                         " at once" + list_holders(holders, need) + ", and "
                    : " for " + what.name + ": ";
   text += format_size(stuck_size) + " of the process cannot be moved (" + reasons + ").\n";
   text += budget.bound_by_data_limit() ? "Raise that limit and use" : "Use";
   text += " a budget of at least " + std::to_string(needed / kMiB) + " MiB";
+  if (stranded > 0) text += ", or a larger disk budget";
   return {text + (need > 0 ? std::string(", or ") + what.advice + "." : "."), needed};
 }
 

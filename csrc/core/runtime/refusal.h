@@ -5,10 +5,15 @@
 
 namespace ebbtide {
 
-// The error for `what` needing `need` bytes at once, and maybe `allowance` more, where the budget
-// has no room for them. `holders` are the sizes that make up the need, as far as they are still
-// known.
-BudgetError refusal(const Session& session, const OperatorInfo& what, Bytes need, Bytes allowance,
-                    std::vector<Bytes> holders);
+struct Shortage {
+  const OperatorInfo& what;
+  bool replay = false;
+  Bytes need = 0;                // at once
+  Bytes allowance = 0;           // that it may need besides
+  std::vector<Bytes> holders{};  // the sizes that make up the need, as far as they are still known
+  Bytes stranded = 0;            // idle storages that have no recipe and no space on disk
+};
+
+BudgetError refusal(const Session& session, const Shortage& shortage);
 
 }  // namespace ebbtide

@@ -3,7 +3,9 @@
 #include <algorithm>
 #include <stdexcept>
 
+#include "memory/checksum.h"
 #include "runtime/log.h"
+#include "runtime/recipes.h"
 
 namespace ebbtide {
 namespace {
@@ -12,6 +14,9 @@ bool allowed(State from, State to) {
   const auto moving = [](State state) {
     return state == State::kLeaving || state == State::kArriving;
   };
+  if (from == State::kDropped || to == State::kDropped) {
+    return from == State::kResident || to == State::kResident;
+  }
   if (moving(from)) return !moving(to);
   return to == (from == State::kResident ? State::kLeaving : State::kArriving);
 }
@@ -108,6 +113,27 @@ void Residency::start_in(Storage& storage, Reason reason) {
   log_move("swap in", storage, describe(reason));
 }
 
+void Residency::drop(Storage& storage, Reason reason) {
+  const Seconds start = now();
+  storage.version->sample = sampled_checksum(storage.bytes);
+  storage.block->drop();
+  transition(storage, State::kDropped);
+  counters_->dropped_bytes += storage.size();
+  counters_->replay_seconds += now() - start;
+  if (reason == Reason::kRescue) ++counters_->rescues;
+  log_move("drop", storage, describe(reason));
+}
+
+void Residency::refill(Storage& dropped, Storage& donor) {
+  if (donor.state != State::kResident)
+    throw std::runtime_error("ebbtide: a replay's result is away");
+  dropped.block->refill(*donor.block);
+  transition(dropped, State::kResident);
+  dropped.last_use = clock_;
+  if (counters_ != nullptr) counters_->recomputed_bytes += dropped.size();
+  log_move("rebuild", dropped, "it is needed");
+}
+
 void Residency::load_now(Storage& storage) {
   transition(storage, State::kArriving);
   try {
@@ -171,11 +197,13 @@ void Residency::transition(Storage& storage, State next) {
 
 void Residency::tally(const Storage& storage, Bytes sign) {
   const Bytes size = sign * storage.size();
-  (storage.state == State::kSwapped ? swapped_ : resident_) += size;
+  if (storage.takes_memory()) resident_ += size;
+  if (storage.state == State::kSwapped) swapped_ += size;
+  if (storage.state == State::kDropped) dropped_ += size;
   if (storage.state == State::kLeaving) leaving_bytes_ += size;
   if (storage.state == State::kSwapped && storage.address_taken)
     swapped_with_address_taken_ += size;
-  if (storage.anchor != Anchor::kNone && storage.state != State::kSwapped) anchored_ += size;
+  if (storage.anchor != Anchor::kNone && storage.takes_memory()) anchored_ += size;
 }
 
 }  // namespace ebbtide

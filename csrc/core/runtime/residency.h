@@ -37,6 +37,10 @@ class Residency {
   void connect(Link* link, Counters* counters);
   void start_out(Storage& storage, Reason reason);
   void start_in(Storage& storage, Reason reason);
+  // At once. The storage must have a version.
+  void drop(Storage& storage, Reason reason);
+  // The donor is left without pages, to be removed.
+  void refill(Storage& dropped, Storage& donor);
   // On the calling thread, with no link. If that fails, the storage stays swapped.
   void load_now(Storage& storage);
   // Each of these leaves the storage resident or swapped, and returns its transfer's error.
@@ -55,9 +59,12 @@ class Residency {
     }
   }
 
+  void count_stall(Seconds seconds) { counters_->stall_seconds += seconds; }
+
   Bytes resident() const { return resident_; }  // with the bytes in flight
   Bytes leaving() const { return leaving_bytes_; }
   Bytes swapped() const { return swapped_; }
+  Bytes dropped() const { return dropped_; }
   Bytes swapped_with_address_taken() const { return swapped_with_address_taken_; }
   Bytes anchored() const { return anchored_; }
   bool idle() const { return leaving_.empty() && arriving_.empty(); }
@@ -77,6 +84,7 @@ class Residency {
   Bytes resident_ = 0;
   Bytes leaving_bytes_ = 0;
   Bytes swapped_ = 0;
+  Bytes dropped_ = 0;
   Bytes swapped_with_address_taken_ = 0;
   Bytes anchored_ = 0;
   Link* link_ = nullptr;

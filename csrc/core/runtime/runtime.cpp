@@ -14,19 +14,23 @@ constexpr Bytes kLargestUnbound = 256 * kMiB;
 
 std::byte* Runtime::allocate(Bytes size, Operation& operation) {
   Lock lock(mutex_);
-  if (!session_ || !has_capacity()) return nullptr;
-  if (!operation.begun) begin(operation, {}, {});
-  if (!operation.bound && size > kLargestUnbound) return nullptr;
+  // A replay's results must be blocks, whose pages can go to the dropped storage's address.
+  if (!operation.replay) {
+    if (!session_ || !has_capacity()) return nullptr;
+    if (!operation.begun) begin(operation, {}, {});
+    if (!operation.bound && size > kLargestUnbound) return nullptr;
+  }
   const Bytes rounded = round_up(size, os::page_size());
   operation.peak_allocated = std::max(operation.peak_allocated, operation.allocated + rounded);
   secure(lock, operation, rounded);
   await_loads(operation);
-  if (!session_) return nullptr;  // closed while this thread waited
+  if (!session_ && !operation.replay) return nullptr;  // closed while this thread waited
 
   std::unique_ptr<Block> block;
   try {
-    block = operation.refused ? Block::allocate_swapped_out(memory_, rounded, *session_->file())
-                              : allocate_block(rounded);
+    block = operation.refused
+                ? Block::allocate_swapped_out(memory_, rounded, *session_->disk().file())
+                : allocate_block(rounded);
   } catch (const SpillError&) {
     throw refusal_of(operation, false);
   }
@@ -49,7 +53,7 @@ std::unique_ptr<Block> Runtime::allocate_block(Bytes size) {
                               cause.what() +
                               "). Raise `ulimit -d`, `ulimit -v` or vm.max_map_count, or run this "
                               "code inside a session with a budget that fits them.",
-                          session_->budget().total() + size);
+                          (session_ ? session_->budget().total() : 0) + size);
       }
       memory_.arena.release_idle();
     }
@@ -60,23 +64,44 @@ Runtime::Released Runtime::release(const std::byte* data, Operation* operation) 
   const Lock lock(mutex_);
   Storage* storage = residency_.find(data);
   if (storage == nullptr) return Released::kNotOurs;
+  if (storage->retained) {
+    storage->owner.reset();
+    return Released::kDone;
+  }
   if (operation != nullptr && storage->pins > 0) {
     const auto pin = std::ranges::find(operation->pinned, storage->id(), &Pin::storage);
     if (pin != operation->pinned.end() && pin->allocated) operation->allocated -= storage->size();
-    if (pin != operation->pinned.end()) operation->pinned.erase(pin);
+    if (pin != operation->pinned.end()) {
+      operation->pinned.erase(pin);
+      --storage->pins;
+    }
   }
   if (session_) session_->trace_free(*storage);
-  residency_.interrupt(*storage);
-  const bool give_back = storage->block->adopted() && storage->block->restore_foreign();
-  residency_.remove(*storage);
-  has_work_ = session_ || residency_.count() > 0;
+  if (is_needed(*storage)) {
+    storage->owner.reset();
+    retain(*storage);
+    return Released::kDone;
+  }
+  const bool was_dropped = storage->state == State::kDropped;
+  const bool give_back = remove(*storage);
+  if (was_dropped) discard_unneeded();
   return give_back ? Released::kNowFreeIt : Released::kDone;
+}
+
+bool Runtime::remove(Storage& storage) {
+  if (storage.version) give_up(*storage.version);
+  residency_.interrupt(storage);
+  const bool give_back = storage.block->adopted() && storage.block->restore_foreign();
+  residency_.remove(storage);
+  has_work_ = session_ || residency_.count() > 0;
+  return give_back;
 }
 
 void Runtime::use(Operation& operation, std::span<const Operand> operands) {
   Lock lock(mutex_);
   std::vector<Storage*> arguments;
   arguments.reserve(operands.size());
+  std::vector<std::shared_ptr<Version>> dropped;
   for (const Operand& operand : operands) {
     Storage* storage = arguments.emplace_back(resolve(operand));
     if (storage == nullptr) continue;
@@ -84,13 +109,28 @@ void Runtime::use(Operation& operation, std::span<const Operand> operands) {
     if (operation.info.collective && storage->anchor == Anchor::kNone) {
       residency_.set_anchor(*storage, Anchor::kCollective);
     }
+    if (storage->state == State::kDropped) dropped.push_back(storage->version);
   }
-  if (!operation.begun) begin(operation, arguments, operands);
+  const bool outermost = !operation.begun;
+  if (outermost) begin(operation, arguments, operands);
+  if (lost_ && !operation.context.worker_thread) std::rethrow_exception(std::exchange(lost_, {}));
+  const auto look_ahead = [&] {
+    if (session_ && operation.bound && !operation.refused && !operation.replay) {
+      session_->mover().look_ahead();
+    }
+  };
+  if (!dropped.empty()) {
+    look_ahead();  // so that loads run during the replays
+    rebuild(lock, operation, dropped);
+  }
+  for (const Operand& operand : operands) {
+    if (operand.writes && !operation.replay) before_write(lock, operation, operand);
+  }
   for (std::size_t i = 0; session_ && operation.bound && i < operands.size(); ++i) {
     if (arguments[i] == nullptr && !operation.info.sparing) admit_foreign(operands[i]);
   }
   secure(lock, operation, 0);
-  if (session_ && operation.bound && !operation.refused) session_->mover().look_ahead();
+  if (dropped.empty()) look_ahead();
   await_loads(operation);
   for (const Operand& operand : operands) {
     if (Storage* storage = residency_.find(operand.bytes.data)) {
@@ -98,6 +138,7 @@ void Runtime::use(Operation& operation, std::span<const Operand> operands) {
       if (!operation.refused) storage->block->populate();
     }
   }
+  if (outermost && session_) operation.started = session_->work_clock();
 }
 
 void Runtime::begin(Operation& operation, std::span<Storage* const> arguments,
@@ -106,8 +147,9 @@ void Runtime::begin(Operation& operation, std::span<Storage* const> arguments,
   operation.bound = bind(operation.context);
   ++running_;
   if (operation.bound) ++running_bound_;
-  if (session_ && operation.info.kind != kUntraced)
-    session_->trace_begin(operation, arguments, operands);
+  if (!session_) return;
+  if (operation.info.kind != kUntraced) session_->trace_begin(operation, arguments, operands);
+  operation.started = session_->work_clock();
 }
 
 bool Runtime::bind(const Context& context) {
@@ -131,7 +173,7 @@ void Runtime::pin(Operation& operation, Storage& storage) {
   storage.pin();
 }
 
-void Runtime::end(Operation& operation, std::span<const Operand> results) {
+void Runtime::end(Operation& operation, std::span<const Operand> results, Recording* recording) {
   const Lock lock(mutex_);
   --running_;
   if (operation.bound) --running_bound_;
@@ -141,6 +183,12 @@ void Runtime::end(Operation& operation, std::span<const Operand> results) {
   if (operation.refused && session_) refused = refusal_of(operation, true);
 
   for (const Operand& result : results) resolve(result);
+  std::optional<Seconds> replay_seconds;
+  if (recording != nullptr && recomputes() && operation.bound && !operation.refused) {
+    const Seconds seconds = std::max(session_->work_clock() - operation.started, 0.0);
+    if (record(operation, *recording, seconds)) replay_seconds = seconds;
+  }
+  operation.overwritten.clear();
   residency_.tick();
   std::vector<Storage*> created;
   for (const Pin& pin : operation.pinned) {
@@ -154,7 +202,7 @@ void Runtime::end(Operation& operation, std::span<const Operand> results) {
     storage->last_use = residency_.clock();
     if (pin.allocated && storage->anchor == Anchor::kNone) created.push_back(storage);
   }
-  if (session_) session_->trace_end(operation, created);
+  if (session_) session_->trace_end(operation, created, replay_seconds);
   finish_lent_transfers();
   if (refused) throw BudgetError(*refused);
 }
@@ -182,9 +230,12 @@ void Runtime::keep(std::span<const Operand> operands) {
 }
 
 void Runtime::expose(const std::byte* data) noexcept {
-  const Lock lock(mutex_);
+  Lock lock(mutex_);
   Storage* storage = residency_.find(data);
   if (storage == nullptr) return;
+  storage->activation = false;
+  if (session_) session_->trace_droppable(*storage);
+  release_version(lock, *storage);
   residency_.expose(*storage);
   if (storage->state == State::kSwapped && watchdog_) watchdog_->alert();
 }
@@ -197,7 +248,7 @@ Storage* Runtime::resolve(const Operand& operand) {
   }
   if (storage->anchor == Anchor::kUnclaimed) residency_.set_anchor(*storage, Anchor::kNone);
   std::unique_ptr<Owner> owner = framework_.own(operand.handle);
-  if ((!owner || !framework_.can_watch()) && !storage->address_taken) residency_.expose(*storage);
+  if ((!owner || !owner->watchable()) && !storage->address_taken) residency_.expose(*storage);
   if (owner) {
     storage->owner = std::move(owner);
     storage->owner->set_watched(storage->pins == 0);

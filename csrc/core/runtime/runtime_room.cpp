@@ -8,6 +8,8 @@ namespace {
 // How long to wait for another thread's operator to give up its storages. It may itself be
 // waiting for a lock that the caller holds, such as Python's.
 constexpr std::chrono::seconds kPatience{30};
+// A thread that starts to wait tells nobody, so the others look again now and then.
+constexpr std::chrono::milliseconds kLongestSleep{50};
 
 // An operator that needs more than this many budgets is refused without being measured.
 constexpr Bytes kMostMeasured = 4;
@@ -70,35 +72,49 @@ bool Runtime::make_room(Lock& lock, Bytes extra, Operation& operation) {
     // A worker thread's parent is waiting for it.
     const bool alone = running_ == (operation.begun ? 1 : 0) || operation.context.worker_thread;
     if (alone || std::chrono::steady_clock::now() >= deadline) return false;
-    wait_for_others(lock, operation, deadline);
+    wait_for_others(lock, operation);
   }
   return true;
 }
 
 // It gives up its own storages meanwhile, or two operators that each fit could block each other.
-void Runtime::wait_for_others(Lock& lock, Operation& operation,
-                              std::chrono::steady_clock::time_point deadline) {
+void Runtime::wait_for_others(Lock& lock, Operation& operation) {
   const int own = operation.begun ? 1 : 0;
-  for_each_pinned(operation, [](Storage& storage) { storage.unpin(); });
+  const LiftedPins lifted(*this, operation);
   running_ -= own;
-  operation_ended_.wait_until(lock, deadline);
+  operation_ended_.wait_for(lock, kLongestSleep);
   running_ += own;
-  for_each_pinned(operation, [](Storage& storage) { storage.pin(); });
+}
+
+Runtime::LiftedPins::LiftedPins(Runtime& runtime, const Operation& operation)
+    : runtime_(runtime), operation_(operation) {
+  runtime_.for_each_pinned(operation_, [](Storage& storage) {
+    ++storage.awaited;
+    storage.unpin();
+  });
+}
+
+Runtime::LiftedPins::~LiftedPins() {
+  runtime_.for_each_pinned(operation_, [](Storage& storage) {
+    storage.pin();
+    --storage.awaited;
+  });
 }
 
 // An operator's scratch shows only as it runs. So that the error can name a budget that is
 // enough, a harmless operator runs to its end on mappings of the spill file, and fails there.
 void Runtime::refuse(Operation& operation) {
   if (!session_) return;
-  if (!operation.info.pure || operation.context.worker_thread ||
-      operation.need() / kMostMeasured > session_->budget().total()) {
+  if (!operation.info.pure || operation.replay || operation.context.worker_thread ||
+      operation.need() / kMostMeasured > session_->budget().total() ||
+      session_->disk().cap() - residency_.swapped() <
+          residency_.resident() + 2 * operation.need()) {
     throw refusal_of(operation, false);
   }
   if (std::exchange(operation.refused, true)) return;
   // Its arguments go too, which leaves the most room for pages between two sheddings.
-  for_each_pinned(operation, [](Storage& storage) { storage.unpin(); });
+  const LiftedPins lifted(*this, operation);
   session_->mover().evict_all();
-  for_each_pinned(operation, [](Storage& storage) { storage.pin(); });
   memory_.arena.release_idle();
   watchdog_->alert();
 }
@@ -115,8 +131,12 @@ BudgetError Runtime::refusal_of(const Operation& operation, bool ran_to_its_end)
   session_->measure();
   // What it has yet to allocate is unknown, and seldom more than its arguments.
   const bool unknown = !ran_to_its_end && operation.info.allocates;
-  return refusal(*session_, operation.info, operation.need(),
-                 unknown ? operation.argument_bytes : 0, std::move(holders));
+  return refusal(*session_, {.what = operation.info,
+                             .replay = operation.replay,
+                             .need = operation.need(),
+                             .allowance = unknown ? operation.argument_bytes : 0,
+                             .holders = std::move(holders),
+                             .stranded = session_->mover().stranded()});
 }
 
 }  // namespace ebbtide

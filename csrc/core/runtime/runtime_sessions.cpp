@@ -1,6 +1,7 @@
 // The runtime as a whole: which session is current, the watchdog's checks, and forks.
 #include <algorithm>
 
+#include "runtime/log.h"
 #include "runtime/refusal.h"
 #include "runtime/runtime.h"
 
@@ -25,8 +26,13 @@ constexpr Seconds kIdleAfter = 0.5;
 }  // namespace
 
 Runtime::~Runtime() {
-  const Lock lock(mutex_);
+  Lock lock(mutex_);
   switch_to(nullptr);
+  stopping_ = true;
+  lock.unlock();
+  if (!demand_thread_) return;
+  Guard::wake();
+  demand_thread_->join();
 }
 
 std::shared_ptr<Session> Runtime::open(const SessionOptions& options) {
@@ -34,7 +40,8 @@ std::shared_ptr<Session> Runtime::open(const SessionOptions& options) {
   auto session = std::make_shared<Session>(options, residency_, memory_, framework_);
   std::erase_if(files_, [](const auto& file) { return file.expired(); });
   std::erase_if(sessions_, [](const auto& other) { return other.expired(); });
-  files_.push_back(session->file());
+  if (options.recompute) start_serving_demands();
+  files_.push_back(session->disk().shared_file());
   sessions_.push_back(session);
   return session;
 }
@@ -45,6 +52,7 @@ void Runtime::switch_to(std::shared_ptr<Session> session) {
   if (session_) session_->stop_watching();
   residency_.connect(nullptr, nullptr);
   session_ = nullptr;
+  recomputes_ = false;
   inside_ = false;
   memory_.arena.set_cap(0);
   operation_ended_.notify_all();
@@ -53,6 +61,7 @@ void Runtime::switch_to(std::shared_ptr<Session> session) {
         std::make_unique<Watchdog>(memory_.views, [this](bool shed) { return check(shed); });
     session_ = std::move(session);
     session_->connect();
+    recomputes_ = session_->recomputes();
   }
   has_work_ = session_ || residency_.count() > 0;
 }
@@ -70,7 +79,9 @@ void Runtime::enter(const std::shared_ptr<Session>& session, std::span<const Ope
   // Twice, because the edges of adopted storages and the allocator's own pages stay behind.
   for (int round = 0; round < 2; ++round) {
     session->measure();
-    if (!make_room(lock, 0, nothing)) throw refusal(*session, kEntering, 0, 0, {});
+    if (!make_room(lock, 0, nothing)) {
+      throw refusal(*session, {.what = kEntering, .stranded = session->mover().stranded()});
+    }
   }
   finish_lent_transfers();
   if (session != session_) return;
@@ -102,18 +113,31 @@ Bytes Runtime::end_step(Session& session) {
 }
 
 void Runtime::close(Session& session, Bytes room) {
-  const Lock lock(mutex_);
+  Lock lock(mutex_);
   if (&session == session_.get()) switch_to(nullptr);
   // Under another session's budget they load on demand.
   if (inside_) return;
   for (Storage& storage : residency_.all()) {
     residency_.finish(storage);
-    if (storage.block->file() != session.file().get()) continue;
+    if (storage.block->file() != session.disk().file()) continue;
     if (storage.state == State::kSwapped && storage.size() <= room) {
       room -= storage.size();
       residency_.load_now(storage);
     }
     if (storage.state == State::kResident) storage.block->prepare_write();  // drops its copy
+  }
+  std::vector<std::shared_ptr<Version>> dropped;
+  for (const Storage& storage : residency_.all()) {
+    if (storage.state != State::kDropped || storage.size() > room) continue;
+    room -= storage.size();
+    dropped.push_back(storage.version);
+  }
+  static const OperatorInfo kClosing{.name = "Closing the session"};
+  Operation closing(kClosing);
+  try {
+    rebuild(lock, closing, dropped);
+  } catch (const std::exception& error) {
+    log_debug("left dropped until it is used: ", error.what());
   }
 }
 
@@ -123,9 +147,21 @@ Stats Runtime::stats(Session& session) {
   return session.stats();
 }
 
-bool Runtime::replaying(const Session& session) {
+bool Runtime::replaying(Session& session) {
   const Lock lock(mutex_);
   return session.schedule().replaying();
+}
+
+std::optional<std::pair<Trace, Limits>> Runtime::unplanned_step(Session& session) {
+  const Lock lock(mutex_);
+  const KnownStep* known = session.schedule().repertoire().unplanned();
+  if (known == nullptr) return std::nullopt;
+  return std::pair(known->trace, known->limits);
+}
+
+void Runtime::set_plan(Session& session, Hash structure, Plan plan) {
+  const Lock lock(mutex_);
+  session.schedule().repertoire().set_plan(structure, std::move(plan));
 }
 
 Seconds Runtime::check(bool pages_were_shed) {
@@ -136,7 +172,7 @@ Seconds Runtime::check(bool pages_were_shed) {
     session_->stop_watching();
     residency_.reap();
     memory_.arena.release_idle();
-    session_->file()->shrink();
+    if (SpillFile* file = session_->disk().file()) file->shrink();
   }
   if (!session_->watching()) return kPauseUnbound;
 
@@ -180,6 +216,17 @@ void Runtime::after_fork(bool in_child) noexcept {
     inside_ = false;
     running_ = 0;
     running_bound_ = 0;
+    recomputes_ = false;
+    rebuilding_ = false;
+    forked_ = true;
+    std::ignore = demand_thread_.release();
+    if (residency_.dropped() > 0) {
+      start_serving_demands();
+      Guard::wake();
+    }
+    for (const Storage& storage : residency_.all()) {
+      if (storage.version) storage.version->wanted = 0;
+    }
     has_work_ = residency_.count() > 0;
   }
   mutex_.unlock();

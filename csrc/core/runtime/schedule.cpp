@@ -1,97 +1,74 @@
 #include "runtime/schedule.h"
 
 #include <algorithm>
+#include <bit>
 
-#include "plan/planner.h"
-#include "plan/simulator.h"
-#include "runtime/log.h"
+#include "plan/swaps.h"
+#include "trace/timing.h"
 
 namespace ebbtide {
 namespace {
 
-constexpr std::size_t kMostKnownSteps = 8;
-
-// A plan aims this far under the limit, so that it survives the limit's small drifts.
-Bytes drift(Bytes limit) { return 2 * kMiB + std::max<Bytes>(limit, 0) / 128; }
+// Sizes that differ by less than this are taken to be the same.
+constexpr double kSameScale = 0.01;
+constexpr double kFarthestScale = 8;
 
 }  // namespace
 
 void Schedule::start_step(std::vector<StorageFacts> live) {
   carried_ = std::move(live);
-  Known* last = all_known_.empty() ? nullptr : &all_known_.front();
-  Known* successor = last != nullptr ? find(last->successor) : nullptr;
+  KnownStep* last = repertoire_.empty() ? nullptr : &repertoire_.steps().front();
+  KnownStep* successor = last != nullptr ? repertoire_.find(last->successor) : nullptr;
   follow(successor != nullptr ? successor : last);
 }
 
-bool Schedule::end_step(Bytes limit, const Machine& machine) {
-  follow(nullptr);
-  machine_ = machine;
+void Schedule::end_step(const Limits& limits, Seconds stolen) {
+  take_up_plan();
   Trace trace = recorder_.finish();
-  if (trace.ops.empty()) return false;
-  if (!all_known_.empty()) all_known_.front().successor = trace.structure();
-
-  const auto same = std::ranges::find(all_known_, trace.structure(),
-                                      [](const Known& known) { return known.trace.structure(); });
-  if (same != all_known_.end() && still_good(*same, trace, limit)) {
-    all_known_.splice(all_known_.begin(), all_known_, same);
-    return false;
-  }
-  Known& known = all_known_.emplace_front(std::move(trace));
-  if (same != all_known_.end()) {
-    known.sightings = same->sightings + 1;
-    known.successor = same->successor;
-    all_known_.erase(same);
-  }
-  if (all_known_.size() > kMostKnownSteps) all_known_.pop_back();
-  make_plan(known, limit);
-  return true;
+  const bool same = known_ != nullptr && known_->trace.structure() == trace.structure();
+  const std::shared_ptr<const Course> followed = same && !awaited_ ? course_ : nullptr;
+  follow(nullptr);
+  if (trace.ops.empty()) return;
+  settle_times(trace, stolen);
+  repertoire_.learn(std::move(trace), limits, followed.get());
 }
 
-bool Schedule::still_good(const Known& known, const Trace& trace, Bytes limit) const {
-  const Bytes peak = std::ranges::max(TraceIndex(trace).demand);
-  if (known.plan.swaps.empty()) return peak <= limit;
-  // The first sighting's times are those of cold code, and its storages may have been new.
-  return known.sightings > 1 && known.plan.limit <= limit &&
-         limit <= known.plan.limit + 8 * drift(limit) &&
-         std::abs(peak - std::ranges::max(known.index.demand)) <= drift(limit) / 2;
-}
-
-void Schedule::make_plan(Known& known, Bytes limit) {
-  // A step that fits moves nothing, however narrowly it fits.
-  const bool fits = std::ranges::max(known.index.demand) <= limit;
-  known.plan = plan_swaps(known.trace, known.index, fits ? limit : limit - drift(limit), machine_);
-  known.by_slot.resize(known.trace.slots.size());
-  known.out_at.resize(known.trace.size() + 1);
-  for (const Swap& swap : known.plan.swaps) {
-    known.by_slot[swap.slot].push_back(&swap);
-    known.out_at[swap.out_at].push_back(swap.slot);
-  }
-  if (debug_logging()) {
-    const Prediction outcome = simulate(known.trace, known.index, known.plan, machine_);
-    log_debug("plan for ", known.trace.size(), " operators that need ",
-              format_size(std::ranges::max(known.index.demand)), " in ",
-              format_size(known.plan.limit), ": swap out ", format_size(outcome.swapped_out),
-              " at ", format_size(static_cast<Bytes>(machine_.write_speed)), "/s, read at ",
-              format_size(static_cast<Bytes>(machine_.read_speed)), "/s; predicted peak ",
-              format_size(outcome.peak), ", step ", outcome.seconds, " s, stalls ", outcome.stall,
-              " s");
-  }
-}
-
-Schedule::Known* Schedule::find(Hash structure) {
-  for (Known& known : all_known_) {
-    if (known.trace.structure() == structure) return &known;
-  }
-  return nullptr;
-}
-
-void Schedule::follow(Known* known) {
+void Schedule::follow(KnownStep* known) {
   known_ = known;
   matcher_.reset();
-  if (known != nullptr) matcher_.emplace(known->trace, known->index, carried_);
+  course_.reset();
+  awaited_.reset();
+  if (known != nullptr) {
+    matcher_.emplace(known->trace, known->index, carried_);
+    awaited_ = repertoire_.course(*known, 0);
+  }
+  estimate_ = {};
+  sizes_seen_ = 0;
+  notch_ = 0;
   running_.reset();
   matched_ = true;
   on_track_ = true;
+}
+
+bool Schedule::take_up_plan(Seconds patience) {
+  if (!awaited_) return false;
+  std::shared_ptr<const Course> course = awaited_->get(patience);
+  if (!course) return false;
+  course_ = std::move(course);
+  awaited_.reset();
+  return true;
+}
+
+// The scale is judged at the 2nd, 8th, 32nd... new storage, so a step changes its plan few times.
+void Schedule::note_size(SlotIndex slot, Bytes size) {
+  if (!estimate_.add(known_->scaling, known_->trace, slot, size)) return;
+  const auto seen = static_cast<unsigned>(++sizes_seen_);
+  if (!std::has_single_bit(seen) || std::countr_zero(seen) % 2 == 0) return;
+  const double scale = std::clamp(estimate_.scale(), -kFarthestScale, kFarthestScale);
+  const double planned = notch_ * Repertoire::kNotch;
+  if (scale <= planned + kSameScale && scale >= planned - Repertoire::kNotch) return;
+  notch_ = static_cast<int>(std::ceil((scale - kSameScale / 2) / Repertoire::kNotch));
+  awaited_ = repertoire_.course(*known_, notch_);
 }
 
 bool Schedule::begin_op(std::string_view name, Hash kind, std::span<const StorageId> arguments) {
@@ -109,19 +86,33 @@ bool Schedule::begin_op(std::string_view name, Hash kind, std::span<const Storag
 bool Schedule::switch_to_better_match() {
   const Trace& live = recorder_.trace();
   const OpIndex last = live.size() - 1;
-  const auto same_so_far = [&](const Known& known) {
+  const auto same_so_far = [&](const KnownStep& known) {
     return last < known.trace.size() && known.trace.ops[last].prefix == live.structure();
   };
   if (same_so_far(*known_)) return false;
-  const auto better = std::ranges::find_if(all_known_, same_so_far);
-  if (better == all_known_.end()) return false;
+  const auto better = std::ranges::find_if(repertoire_.steps(), same_so_far);
+  if (better == repertoire_.steps().end()) return false;
   follow(&*better);
   if (matcher_) matcher_->catch_up(live, last);
+  for (OpIndex op = 0; op < last; ++op) {
+    const std::vector<Use>& ours = known_->trace.ops[op].uses;
+    const std::vector<Use>& theirs = live.ops[op].uses;
+    for (std::size_t i = live.ops[op].arguments; i < std::min(ours.size(), theirs.size()); ++i) {
+      note_size(ours[i].slot, live.slots[theirs[i].slot].size());
+    }
+  }
   return true;
 }
 
-void Schedule::end_op(std::span<const StorageId> results) {
-  if (matcher_ && running_) matcher_->bind_results(*running_, results);
+void Schedule::end_op(std::span<const StorageFacts> results) {
+  if (matcher_ && running_) {
+    std::vector<StorageId> ids;
+    for (const StorageFacts& result : results) ids.push_back(result.id);
+    matcher_->bind_results(*running_, ids);
+    for (const StorageFacts& result : results) {
+      if (const auto slot = matcher_->slot_of(result.id)) note_size(*slot, result.size);
+    }
+  }
   running_.reset();
 }
 
@@ -131,10 +122,12 @@ void Schedule::forget(StorageId storage) {
 
 OpIndex Schedule::position() const { return running_.value_or(matcher_ ? matcher_->cursor() : 0); }
 
-std::vector<StorageId> Schedule::due_out() const {
-  std::vector<StorageId> due;
-  if (!matcher_ || !matched_) return due;
-  for (const SlotIndex slot : known_->out_at[position()]) due.push_back(matcher_->storage_of(slot));
+std::vector<Schedule::Eviction> Schedule::due_out(bool overdue) const {
+  std::vector<Eviction> due;
+  if (!matcher_ || !course_ || !matched_) return due;
+  for (const Course::Eviction& eviction : course_->due(position(), overdue)) {
+    due.push_back({matcher_->storage_of(eviction.slot), eviction.drop});
+  }
   return due;
 }
 
@@ -144,29 +137,31 @@ std::optional<Schedule::NextUse> Schedule::next_use(StorageId storage, Bytes siz
   const Slot& role = known_->trace.slots[*slot];
   if (!role.plannable) return std::nullopt;
   const OpIndex here = position();
-  const OpIndex next = known_->index.next_use(*slot, here);
+  const OpIndex next = index().next_use(*slot, here);
   if (next == kAfterStep) {
     const OpIndex steps_end = known_->trace.size();
     if (!role.carried() || !role.survives()) {
       return NextUse{.distance = std::max(std::min(role.end, steps_end) - here, 0)};
     }
-    return NextUse{.distance =
-                       steps_end - here + std::min(known_->index.next_use(*slot, 0), steps_end)};
+    return NextUse{.distance = steps_end - here + std::min(index().next_use(*slot, 0), steps_end)};
   }
   NextUse use{.distance = next - here, .in_this_step = true, .position = next};
-  const std::vector<const Swap*>& swaps = known_->by_slot[*slot];
-  const auto swap = std::ranges::lower_bound(swaps, next, {}, &Swap::needed_at);
-  use.planned = swap != swaps.end() && (*swap)->needed_at == next;
-  use.load_at = use.planned ? (*swap)->in_at : load_position(known_->index, next, size, machine_);
+  if (course_) {
+    const std::vector<const Swap*>& swaps = course_->by_slot[*slot];
+    const auto swap = std::ranges::lower_bound(swaps, next, {}, &Swap::needed_at);
+    use.planned = swap != swaps.end() && (*swap)->needed_at == next;
+    if (use.planned) use.load_at = (*swap)->in_at;
+  }
+  if (!use.planned) use.load_at = load_position(index(), next, size, known_->limits.machine);
   return use;
 }
 
 Bytes Schedule::growth_until(OpIndex position) const {
   const OpIndex here = this->position();
   if (known_ == nullptr || here >= std::min(position, known_->trace.size())) return 0;
-  const auto demand = known_->index.demand.begin();
+  const auto demand = index().demand.begin();
   return *std::max_element(demand + here, demand + position) -
-         (demand[here] - known_->index.growth[here]);
+         (demand[here] - index().growth[here]);
 }
 
 }  // namespace ebbtide

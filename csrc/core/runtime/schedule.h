@@ -1,16 +1,15 @@
 #pragma once
 
-#include <list>
 #include <optional>
 
-#include "plan/plan.h"
+#include "runtime/repertoire.h"
 #include "trace/matcher.h"
 #include "trace/recorder.h"
 
 namespace ebbtide {
 
-// Records each step, keeps a plan for the last few kinds of step, and says what the plan wants at
-// this point of the live one. All of it is advice: it moves nothing and knows no storage's state.
+// Records each step, finds the known step and the plan that fit it, and says what the plan wants at
+// this point. All of it is advice: it moves nothing and knows no storage's state.
 class Schedule {
  public:
   struct NextUse {
@@ -20,56 +19,58 @@ class Schedule {
     OpIndex load_at = 0;
     bool planned = false;  // whether the plan swaps the gap that leads to it
   };
+  struct Eviction {
+    StorageId storage;
+    bool drop;
+  };
+
+  explicit Schedule(bool plans_itself) : repertoire_(plans_itself) {}
 
   Recorder& recorder() { return recorder_; }
+  Repertoire& repertoire() { return repertoire_; }
 
   // `live` holds the storages that the step starts with.
   void start_step(std::vector<StorageFacts> live);
-  // Returns whether it built a plan. `limit` is on resident storages.
-  bool end_step(Bytes limit, const Machine& machine);
+  // `stolen` is the time that transfers took from its operators.
+  void end_step(const Limits& limits, Seconds stolen);
 
   // Returns whether storages may have changed roles, beyond this operator's own.
   bool begin_op(std::string_view name, Hash kind, std::span<const StorageId> arguments);
-  void end_op(std::span<const StorageId> results);
+  void end_op(std::span<const StorageFacts> results);
   void forget(StorageId storage);
+  // Takes up a plan that is ready within `patience`. Returns whether there was a new one.
+  bool take_up_plan(Seconds patience = 0);
 
   // Whether the step in progress, or else the next, has a known one to follow.
-  bool replaying() const { return !all_known_.empty() && on_track_; }
+  bool replaying() const { return !repertoire_.empty() && on_track_; }
   // Whether every operator so far was the one expected.
   bool on_track() const { return known_ != nullptr && on_track_; }
+  const Course* course() const { return course_.get(); }
+  bool awaits_plan() const { return awaited_ != nullptr; }
   // The next operator to run, or the running one.
   OpIndex position() const;
-  // What the plan swaps out now.
-  std::vector<StorageId> due_out() const;
+  // What the plan evicts now, or with `overdue`, all that it wants away at this point.
+  std::vector<Eviction> due_out(bool overdue) const;
   std::optional<NextUse> next_use(StorageId storage, Bytes size) const;
   // How much more than now the operators before `position` need at their peak.
   Bytes growth_until(OpIndex position) const;
 
  private:
-  struct Known {
-    explicit Known(Trace recorded) : trace(std::move(recorded)), index(trace) {}
-
-    Trace trace;
-    TraceIndex index;
-    Plan plan;
-    std::vector<std::vector<const Swap*>> by_slot;
-    std::vector<std::vector<SlotIndex>> out_at;
-    int sightings = 1;
-    Hash successor = 0;
-  };
-
-  Known* find(Hash structure);
-  bool still_good(const Known& known, const Trace& trace, Bytes limit) const;
-  void make_plan(Known& known, Bytes limit);
-  void follow(Known* known);
+  const TraceIndex& index() const { return course_ ? course_->step.index : known_->index; }
+  void follow(KnownStep* known);
   bool switch_to_better_match();
+  void note_size(SlotIndex slot, Bytes size);
 
   Recorder recorder_;
-  std::list<Known> all_known_;  // most recently seen first
-  Machine machine_;
+  Repertoire repertoire_;
   std::vector<StorageFacts> carried_;
-  Known* known_ = nullptr;
+  KnownStep* known_ = nullptr;
   std::optional<Matcher> matcher_;
+  std::shared_ptr<const Course> course_;
+  std::shared_ptr<FutureCourse> awaited_;
+  Scaling::Estimate estimate_;
+  int sizes_seen_ = 0;
+  int notch_ = 0;
   std::optional<OpIndex> running_;
   bool matched_ = true;  // the last operator, or the start of the step
   bool on_track_ = true;

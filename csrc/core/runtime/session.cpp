@@ -12,6 +12,9 @@ constexpr std::size_t kMostSlots = 400'000;
 
 constexpr Hash kOpaqueKind = 1;
 
+// Most plans are made in less, and a step that starts with its plan need not catch up.
+constexpr Seconds kPatienceAtStart = 0.002;
+
 // An operator on another thread may end in a later step, or under another session.
 std::atomic<std::uint64_t> last_step_serial{0};
 
@@ -22,13 +25,14 @@ Session::Session(const SessionOptions& options, Residency& residency, Memory& me
     : residency_(residency),
       memory_(memory),
       framework_(framework),
-      file_(std::make_shared<SpillFile>(options.spill_folder)),
-      link_(file_),
+      recompute_(options.recompute),
+      disk_(options.disk),
       budget_(options.budget, options.storage_cap, options.threads),
-      mover_(residency, schedule_, budget_) {}
+      schedule_(options.plans_itself),
+      mover_(residency, schedule_, budget_, disk_) {}
 
 void Session::connect() {
-  residency_.connect(&link_, &step_);
+  residency_.connect(&disk_.link(), &step_);
   // Their stamps were made on another clock.
   for (Storage& storage : residency_.all()) storage.facts.born = 0;
   schedule_.recorder().finish();
@@ -60,12 +64,12 @@ void Session::start_step() {
   step_started_ = true;
   std::vector<StorageFacts> live;
   for (const Storage& storage : residency_.all()) {
-    if (storage.anchor == Anchor::kNone) live.push_back(storage.facts);
+    if (storage.traced()) live.push_back(storage.facts);
   }
   schedule_.start_step(std::move(live));
   mover_.reconsider_loads();
-  mover_.start_planned_evictions();
-  last_op_end_ = now() - step_.stall_seconds;
+  mover_.follow_plan(kPatienceAtStart);
+  last_op_end_ = work_clock();
 }
 
 void Session::trace_begin(Operation& operation, std::span<Storage* const> arguments,
@@ -85,7 +89,7 @@ void Session::trace_begin(Operation& operation, std::span<Storage* const> argume
   }
   if (!trainer || region != 0) {
     for (const Storage* storage : arguments) {
-      if (operation.bound && storage != nullptr && storage->anchor == Anchor::kNone) {
+      if (operation.bound && storage != nullptr && storage->traced()) {
         recorder.note_hidden_use(storage->facts);
       }
     }
@@ -105,35 +109,52 @@ void Session::trace_begin(Operation& operation, std::span<Storage* const> argume
   operation.traced_in = step_serial_;
 }
 
-void Session::trace_end(const Operation& operation, std::span<Storage* const> created) {
+void Session::trace_end(const Operation& operation, std::span<Storage* const> created,
+                        std::optional<Seconds> replay_seconds) {
   if (operation.traced_in != step_serial_) return;
   Recorder& recorder = schedule_.recorder();
-  std::vector<StorageId> ids;
+  std::vector<StorageFacts> results;
   Bytes scratch = operation.peak_allocated;
   for (const Storage* storage : created) {
     recorder.add_use(storage->facts, true);
-    ids.push_back(storage->id());
+    trace_droppable(*storage);
+    results.push_back(storage->facts);
     scratch -= storage->size();
   }
-  const Seconds time = now() - step_.stall_seconds;
-  recorder.end_op(std::max(time - last_op_end_, 0.0), scratch, residency_.anchored());
+  const Seconds time = work_clock();
+  recorder.end_op(std::max(time - last_op_end_, 0.0), scratch, residency_.anchored(),
+                  replay_seconds);
   last_op_end_ = time;
-  schedule_.end_op(ids);
-  mover_.start_planned_evictions();
+  schedule_.end_op(results);
+  mover_.follow_plan();
+}
+
+void Session::trace_droppable(const Storage& storage) {
+  schedule_.recorder().note_droppable(storage.facts, storage.activation && storage.watched());
 }
 
 void Session::trace_free(const Storage& storage) {
-  if (storage.anchor == Anchor::kNone) schedule_.recorder().note_free(storage.facts);
+  if (storage.traced()) schedule_.recorder().note_free(storage.facts);
   schedule_.forget(storage.id());
 }
 
 void Session::finish_trace() {
   for (Storage& storage : residency_.all()) {
-    if (storage.anchor != Anchor::kNone) continue;
+    if (!storage.traced()) continue;
     storage.facts.lineage = schedule_.recorder().note_survivor(storage.facts);
   }
   measure();
-  if (schedule_.end_step(budget_.take_lowest_limit(), machine())) ++step_.plans_built;
+  prediction_.reset();
+  if (const Course* course = schedule_.course()) {
+    prediction_ = course->prediction;
+    prediction_->peak += budget_.overhead();
+  }
+  const Limits limits{.memory = budget_.take_lowest_limit(),
+                      .disk = disk_.space(),
+                      .recompute = recompute_,
+                      .machine = disk_.machine()};
+  const Seconds stolen = disk_.stolen();
+  schedule_.end_step(limits, stolen - std::exchange(stolen_before_, stolen));
   mover_.end_step();
   step_serial_ = ++last_step_serial;
   step_started_ = false;
@@ -146,6 +167,8 @@ Bytes Session::end_step() {
   step_.steps = 1;
   collect();
   finish_trace();
+  count_plans();
+  paused_ += step_.stall_seconds + step_.replay_seconds;
   earlier_.append(step_);
   last_step_ = std::exchange(step_, {});
   return last_step_.peak_bytes;
@@ -160,7 +183,12 @@ void Session::collect() {
   } else if (step_.unmanaged_bytes.empty()) {
     step_.unmanaged_bytes = earlier_.unmanaged_bytes;
   }
-  step_.written_bytes = link_.outbound().bytes - earlier_.written_bytes;
+  step_.written_bytes = disk_.link().outbound().bytes - earlier_.written_bytes;
+  count_plans();
+}
+
+void Session::count_plans() {
+  step_.plans_built = schedule_.repertoire().plans_built() - earlier_.plans_built;
 }
 
 Stats Session::stats() {
@@ -168,7 +196,8 @@ Stats Session::stats() {
   Stats stats{.total = earlier_,
               .last_step = last_step_,
               .resident_bytes = residency_.resident(),
-              .spilled_bytes = file_->in_use()};
+              .spilled_bytes = disk_.file() != nullptr ? disk_.file()->in_use() : 0,
+              .prediction = prediction_};
   stats.total.append(step_);
   return stats;
 }
@@ -189,15 +218,10 @@ BytesByReason Session::unmanaged() const {
   return reasons;
 }
 
-Machine Session::machine() const {
-  Machine machine;
-  const auto update = [](double& speed, Traffic sum) {
-    if (sum.bytes >= 16 * kMiB) speed = static_cast<double>(sum.bytes) / sum.seconds;
-  };
-  update(machine.write_speed, link_.outbound());
-  machine.read_speed = machine.write_speed;
-  update(machine.read_speed, link_.inbound());
-  return machine;
+bool Session::may_drop() const {
+  const Course* course = schedule_.course();
+  return course == nullptr || !course->plan.drops.empty() || !schedule_.on_track() ||
+         schedule_.awaits_plan() || disk_.space() < 4 * course->roomy_peak;
 }
 
 }  // namespace ebbtide

@@ -4,15 +4,16 @@
 
 #include "runtime/mover.h"
 #include "runtime/operation.h"
-#include "transfer/disk_link.h"
 
 namespace ebbtide {
 
 struct SessionOptions {
   Bytes budget = 0;
-  std::string spill_folder;
-  int threads = 1;                                        // that compute
-  Bytes storage_cap = std::numeric_limits<Bytes>::max();  // on resident storages alone
+  DiskOptions disk;
+  int threads = 1;                 // that compute
+  Bytes storage_cap = kUnlimited;  // on resident storages alone
+  bool recompute = true;
+  bool plans_itself = true;
 };
 
 // One budget with all that is learnt under it: its spill file, steps, plans and statistics. The
@@ -23,10 +24,18 @@ class Session {
           Framework& framework);
 
   const Budget& budget() const { return budget_; }
-  const Schedule& schedule() const { return schedule_; }
-  const std::shared_ptr<SpillFile>& file() const { return file_; }
+  Schedule& schedule() { return schedule_; }
+  const DiskTier& disk() const { return disk_; }
+  bool recomputes() const { return recompute_; }
+  // False while the step follows a plan that only swaps, and the disk would take any surprise.
+  bool may_drop() const;
   Mover& mover() { return mover_; }
   std::int64_t clock() { return schedule_.recorder().clock(); }
+  // Stops during stalls and replays.
+  Seconds work_clock() const {
+    return now() - paused_ - step_.stall_seconds - step_.replay_seconds;
+  }
+  void count_replay(Seconds seconds) { step_.replay_seconds += seconds; }
 
   // Takes over the storages from another session, or from none.
   void connect();
@@ -43,7 +52,9 @@ class Session {
   void train_on_this_thread() { trainer_ = std::this_thread::get_id(); }
   void trace_begin(Operation& operation, std::span<Storage* const> arguments,
                    std::span<const Operand> operands);
-  void trace_end(const Operation& operation, std::span<Storage* const> created);
+  void trace_end(const Operation& operation, std::span<Storage* const> created,
+                 std::optional<Seconds> replay_seconds);
+  void trace_droppable(const Storage& storage);
   void trace_free(const Storage& storage);
   bool between_steps() const { return !step_started_; }
   bool step_has_operators() { return !schedule_.recorder().trace().ops.empty(); }
@@ -56,13 +67,13 @@ class Session {
   void start_step();
   void finish_trace();
   void collect();
-  Machine machine() const;
+  void count_plans();
 
   Residency& residency_;
   Memory& memory_;
   Framework& framework_;
-  std::shared_ptr<SpillFile> file_;
-  DiskLink link_;
+  const bool recompute_;
+  DiskTier disk_;
   Budget budget_;
   Schedule schedule_;
   Mover mover_;
@@ -72,7 +83,10 @@ class Session {
   std::uint64_t step_serial_ = 0;  // set by `connect`
   bool step_started_ = false;
   Hash opaque_region_ = 0;
-  Seconds last_op_end_ = 0;  // on a clock that stops during stalls
+  Seconds paused_ = 0;       // the work clock, in all ended steps
+  Seconds last_op_end_ = 0;  // on the work clock
+  Seconds stolen_before_ = 0;
+  std::optional<Prediction> prediction_;
   Counters step_;
   Counters last_step_;
   Counters earlier_;  // all ended steps

@@ -1,9 +1,10 @@
 #pragma once
 
 #include <map>
+#include <optional>
 #include <string>
 
-#include "base/units.h"
+#include "plan/simulator.h"
 
 namespace ebbtide {
 
@@ -15,6 +16,9 @@ struct Counters {
   Bytes swapped_out_bytes = 0;
   Bytes swapped_in_bytes = 0;
   Bytes written_bytes = 0;  // less than swapped out, where a clean copy was on disk already
+  Bytes dropped_bytes = 0;
+  Bytes recomputed_bytes = 0;
+  Seconds replay_seconds = 0;  // dropping and rebuilding
   Seconds stall_seconds = 0;
   std::int64_t demand_loads = 0;
   std::int64_t rescues = 0;
@@ -28,6 +32,9 @@ struct Counters {
     swapped_out_bytes += later.swapped_out_bytes;
     swapped_in_bytes += later.swapped_in_bytes;
     written_bytes += later.written_bytes;
+    dropped_bytes += later.dropped_bytes;
+    recomputed_bytes += later.recomputed_bytes;
+    replay_seconds += later.replay_seconds;
     stall_seconds += later.stall_seconds;
     demand_loads += later.demand_loads;
     rescues += later.rescues;
@@ -39,8 +46,9 @@ struct Counters {
 struct Stats {
   Counters total;
   Counters last_step;
-  Bytes resident_bytes = 0;  // of managed storages, now
-  Bytes spilled_bytes = 0;   // spill space in use, now
+  Bytes resident_bytes = 0;                // of managed storages, now
+  Bytes spilled_bytes = 0;                 // spill space in use, now
+  std::optional<Prediction> prediction{};  // for the last step; its peak is the whole process's
 };
 
 }  // namespace ebbtide

@@ -17,17 +17,21 @@ class Owner {
   virtual void set_watched(bool watched) = 0;
   // Whether it was lent as a buffer, which any system call might fill.
   virtual bool lent() const = 0;
+  // Whether `set_watched` works on it.
+  virtual bool watchable() const = 0;
 };
 
-//              start_out            done
-//   kResident ----------> kLeaving ------> kSwapped
-//       ^                                     |
-//       +---------------- kArriving <---------+
-//              done                  start_in
+struct Version;
+
+//             drop               start_out            done
+//   kDropped <------> kResident ----------> kLeaving ------> kSwapped
+//            refill       ^                                     |
+//                         +---------------- kArriving <---------+
+//                                done                  start_in
 //
 // A transfer that is withdrawn or fails leads back to where it started. In every state but
-// kSwapped the bytes count against the budget.
-enum class State { kResident, kLeaving, kSwapped, kArriving };
+// kSwapped and kDropped the bytes count against the budget.
+enum class State { kResident, kLeaving, kSwapped, kArriving, kDropped };
 
 // Why a storage must stay where it is.
 enum class Anchor {
@@ -47,7 +51,11 @@ struct Storage {
   Anchor anchor = Anchor::kUnclaimed;
   bool address_taken = false;  // by code outside an operator, as far as is known
   int pins = 0;                // operators that are using it
+  int awaited = 0;             // operators that will, but have unpinned it while they wait
   std::int64_t last_use = 0;
+  std::shared_ptr<Version> version;  // if a recipe made or read these bytes
+  bool activation = false;           // part of an autograd graph
+  bool retained = false;             // it belongs to no tensor: only replays need it
 
   StorageId id() const { return facts.id; }
   Bytes size() const { return facts.size; }
@@ -59,6 +67,13 @@ struct Storage {
     if (--pins == 0 && owner) owner->set_watched(true);
   }
   bool lent() const { return owner && owner->lent(); }
+  // Whether every change to it is seen beforehand.
+  bool watched() const {
+    return !address_taken && !block->adopted() && owner && owner->watchable();
+  }
+  bool traced() const { return anchor == Anchor::kNone && !retained; }
+  bool away() const { return state == State::kSwapped || state == State::kLeaving; }
+  bool takes_memory() const { return state != State::kSwapped && state != State::kDropped; }
 };
 
 }  // namespace ebbtide

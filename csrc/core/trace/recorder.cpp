@@ -16,11 +16,18 @@ void Recorder::add_use(const StorageFacts& storage, bool writes) {
   trace_.ops.back().uses.push_back({.slot = slot_of(storage), .writes = writes});
 }
 
-void Recorder::end_op(Seconds seconds, Bytes scratch, Bytes fixed) {
+void Recorder::end_op(Seconds seconds, Bytes scratch, Bytes fixed,
+                      std::optional<Seconds> replay_seconds) {
   Op& op = trace_.ops.back();
   op.seconds = seconds;
   op.scratch = scratch;
   op.fixed = fixed;
+  op.replay_seconds = replay_seconds;
+}
+
+void Recorder::note_droppable(const StorageFacts& storage, bool droppable) {
+  const auto entry = slots_.find(storage.id);
+  if (entry != slots_.end()) trace_.slots[entry->second].droppable = droppable;
 }
 
 void Recorder::note_hidden_use(const StorageFacts& storage) {

@@ -16,8 +16,10 @@ class Recorder {
   void begin_op(std::string_view name, Hash kind, int arguments);
   // The arguments first, in order.
   void add_use(const StorageFacts& storage, bool writes);
-  void end_op(Seconds seconds, Bytes scratch, Bytes fixed);
+  void end_op(Seconds seconds, Bytes scratch, Bytes fixed,
+              std::optional<Seconds> replay_seconds = {});
 
+  void note_droppable(const StorageFacts& storage, bool droppable);
   void note_hidden_use(const StorageFacts& storage);
   void note_free(const StorageFacts& storage);
   // Call for every live storage before `finish`. Returns its lineage.

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <limits>
+#include <optional>
 #include <string_view>
 #include <vector>
 
@@ -34,7 +35,8 @@ struct Slot {
   StorageFacts storage;  // the one that had the role when the step was recorded
   OpIndex born = kBeforeStep;
   OpIndex end = kAfterStep;
-  bool plannable = true;  // false if it is also used where the trace cannot see
+  bool plannable = true;   // false if it is also used where the trace cannot see
+  bool droppable = false;  // an activation whose address nobody has
 
   Bytes size() const { return storage.size; }
   bool carried() const { return born == kBeforeStep; }
@@ -56,11 +58,22 @@ struct Op {
   Seconds seconds = 0;  // from the end of the operator before, without stalls
   Bytes scratch = 0;    // allocated inside it at its peak, beyond the storages that it creates
   Bytes fixed = 0;      // resident storages that have no slot, because they cannot be moved
+  std::optional<Seconds> replay_seconds{};  // empty if it cannot be run again
+
+  Bytes replay_scratch = 0;  // like `scratch`, for the replays that were folded into it
+};
+
+// Operators [from, to) that a slot spends dropped.
+struct Hole {
+  SlotIndex slot = 0;
+  OpIndex from = 0;
+  OpIndex to = 0;
 };
 
 struct Trace {
   std::vector<Op> ops;
   std::vector<Slot> slots;
+  std::vector<Hole> holes{};  // only where replays were folded in
 
   OpIndex size() const { return static_cast<OpIndex>(ops.size()); }
   // Equal for steps that run the same operators, whatever their sizes.
@@ -73,6 +86,7 @@ struct TraceIndex {
 
   // The first use of the slot at or after `op`, or kAfterStep.
   OpIndex next_use(SlotIndex slot, OpIndex op) const;
+  Bytes peak() const;
 
   std::vector<std::vector<OpIndex>> uses;  // for each slot, ascending
   std::vector<Seconds> start;              // for each operator, and the end of the step

@@ -5,30 +5,33 @@
 
 namespace ebbtide {
 
-EventPtr DiskLink::swap_out(Block& block) {
-  return out_.submit([this, &block] {
-    const Seconds start = now();
-    if (const Bytes written = block.swap_out(*file_); written > 0) count(outbound_, written, start);
-  });
-}
-
-EventPtr DiskLink::swap_in(Block& block, Stream::Urgency urgency) {
-  return in_.submit(
-      [this, &block] {
-        const Seconds start = now();
-        block.swap_in();
-        count(inbound_, block.span().size, start);
-      },
-      urgency);
-}
-
-void DiskLink::count(Traffic& traffic, Bytes bytes, Seconds start) {
+template <typename Move>
+void DiskLink::measure(Traffic& traffic, Move move) {
+  const auto unthrottled = [] { return now() - Throttle::waited_on_this_thread(); };
+  const Seconds start = unthrottled();
+  const Seconds processor_start = os::thread_time();
+  const Bytes bytes = move();
   // A process that was stopped in mid-transfer says nothing about the disk.
   constexpr double kSlowest = 10.0 * kMiB;
   const Seconds longest = 0.01 + static_cast<double>(bytes) / kSlowest;
   const std::lock_guard lock(mutex_);
   traffic.bytes += bytes;
-  traffic.seconds += std::min(now() - start, longest);
+  if (bytes > 0) traffic.seconds += std::min(unthrottled() - start, longest);
+  ++traffic.transfers;
+  traffic.processor_seconds += os::thread_time() - processor_start;
+}
+
+EventPtr DiskLink::swap_out(Block& block) {
+  return out_.submit(
+      [this, &block] { measure(outbound_, [&] { return block.swap_out(*file_); }); });
+}
+
+EventPtr DiskLink::swap_in(Block& block, Stream::Urgency urgency) {
+  const auto load = [&block] {
+    block.swap_in();
+    return block.span().size;
+  };
+  return in_.submit([this, load] { measure(inbound_, load); }, urgency);
 }
 
 Traffic DiskLink::outbound() const {

@@ -15,7 +15,9 @@ class DiskLink final : public Link {
   Traffic inbound() const override;
 
  private:
-  void count(Traffic& traffic, Bytes bytes, Seconds start);
+  // `move` returns the bytes that it carried.
+  template <typename Move>
+  void measure(Traffic& traffic, Move move);
 
   std::shared_ptr<SpillFile> file_;
   mutable std::mutex mutex_;

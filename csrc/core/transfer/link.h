@@ -8,7 +8,9 @@ namespace ebbtide {
 // What one direction of a link has carried, and how long that kept it busy.
 struct Traffic {
   Bytes bytes = 0;
-  Seconds seconds = 0;
+  Seconds seconds = 0;  // without the waits that a cap on bandwidth imposes
+  std::int64_t transfers = 0;
+  Seconds processor_seconds = 0;
 };
 
 // Moves blocks between the top tier and the one below, with one stream a direction. A block

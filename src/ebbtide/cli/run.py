@@ -2,10 +2,11 @@
 
 import argparse
 import os
+from collections.abc import Callable
 
 from ebbtide import _adapter
+from ebbtide._disk import parse_bandwidth, parse_disk_budget, resolve_disk
 from ebbtide._limits import resolve_budget
-from ebbtide._spill_dir import resolve_spill_dir
 from ebbtide.cli._messages import unprefixed
 from ebbtide.cli._program import Program, run_as_main
 from ebbtide.cli._program_session import ProgramSession
@@ -15,10 +16,10 @@ def main(arguments: list[str]) -> int:
     options, program = _parse(arguments)
     # Fail before the program starts, and compile before it takes its memory.
     target = _adapter.find_target()
-    spill_dir = resolve_spill_dir(options.spill_dir)
+    options.spill_dir = resolve_disk(options.spill_dir, options.disk_budget, None).folder
     _adapter.ensure_built(target)
 
-    with ProgramSession(budget=options.budget, device=options.device, spill_dir=spill_dir).armed():
+    with ProgramSession(**vars(options)).armed():
         run_as_main(program)
     return 0
 
@@ -34,7 +35,7 @@ def _parse(arguments: list[str]) -> tuple[argparse.Namespace, Program]:
     actions = [
         parser.add_argument(
             "--budget",
-            type=_checked_budget,
+            type=_checked(resolve_budget),
             default="auto",
             metavar="SIZE",
             help="the whole process's peak resident memory, such as 6GiB, 500MB or 80%% "
@@ -45,6 +46,25 @@ def _parse(arguments: list[str]) -> tuple[argparse.Namespace, Program]:
             "--spill-dir",
             metavar="DIR",
             help="a folder on a fast disk (default: EBBTIDE_SPILL_DIR, else a temporary folder)",
+        ),
+        parser.add_argument(
+            "--disk-budget",
+            type=_checked(lambda text: parse_disk_budget(text, free=1 << 40)),
+            default="auto",
+            metavar="SIZE",
+            help="a cap on spill space; 0 means no disk (default: auto, which is what is free)",
+        ),
+        parser.add_argument(
+            "--disk-bandwidth",
+            type=_checked(parse_bandwidth),
+            metavar="RATE",
+            help="a cap on reads and writes together, such as 200MB/s (default: none)",
+        ),
+        parser.add_argument(
+            "--recompute",
+            action=argparse.BooleanOptionalAction,
+            default=True,
+            help="recompute tensors where that is cheaper than swapping them (default: yes)",
         ),
     ]
     valued = {flag for action in actions if action.nargs != 0 for flag in action.option_strings}
@@ -78,10 +98,14 @@ def _program_start(arguments: list[str], valued: set[str]) -> int:
     return index
 
 
-def _checked_budget(text: str) -> str:
+def _checked(parse: Callable[[str], object]) -> Callable[[str], str]:
     """Keep the text: what "auto" comes to is only known once the program has imported torch."""
-    try:
-        resolve_budget(text)
-    except ValueError as error:
-        raise argparse.ArgumentTypeError(unprefixed(error)) from None
-    return text
+
+    def check(text: str) -> str:
+        try:
+            parse(text)
+        except ValueError as error:
+            raise argparse.ArgumentTypeError(unprefixed(error)) from None
+        return text
+
+    return check

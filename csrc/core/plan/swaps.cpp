@@ -1,0 +1,192 @@
+#include "plan/swaps.h"
+
+#include <algorithm>
+#include <numeric>
+#include <queue>
+
+#include "plan/profile.h"
+
+namespace ebbtide {
+namespace {
+
+// Disks and operators vary from step to step, so loads start as if the link were slower.
+constexpr double kTrustedSpeed = 0.6;
+constexpr double kTrustedBandwidth = 0.85;
+constexpr Seconds kLoadMargin = 0.01;
+
+Machine cautious(Machine machine) {
+  machine.write_speed *= kTrustedSpeed;
+  machine.read_speed *= kTrustedSpeed;
+  machine.bandwidth *= kTrustedBandwidth;
+  return machine;
+}
+
+OpIndex position_at(const TraceIndex& index, Seconds time) {
+  const auto after = std::ranges::upper_bound(index.start, time) - index.start.begin();
+  return static_cast<OpIndex>(std::max<std::ptrdiff_t>(after - 1, 0));
+}
+
+// Aims at the limit less the slack, and leaves the rest for early loads.
+class Draft {
+ public:
+  Draft(const Trace& trace, const TraceIndex& index, const std::vector<Gap>& gaps,
+        const Limits& limits, Bytes slack)
+      : trace_(trace),
+        index_(index),
+        gaps_(gaps),
+        limits_(limits),
+        target_(limits.memory - slack),
+        resident_(index.demand),
+        chosen_(gaps.size()) {
+    Bytes all = 0;
+    for (const Slot& slot : trace.slots) all += slot.size();
+    if (limits.disk < all) on_disk_.emplace(std::vector<Bytes>(trace.size() + 1));
+  }
+
+  std::vector<Gap> make(Bytes spared_below) {
+    if (spared_below > 0) {
+      choose(target_, [&](const Gap& gap) { return can_hide(gap) && size(gap) >= spared_below; });
+    }
+    choose(target_, [&](const Gap& gap) { return can_hide(gap); });
+    choose(limits_.memory, [](const Gap&) { return true; });
+    prune();
+    std::vector<Gap> chosen;
+    for (std::size_t id = 0; id < gaps_.size(); ++id) {
+      if (chosen_[id]) chosen.push_back(gaps_[id]);
+    }
+    return chosen;
+  }
+
+ private:
+  Bytes size(const Gap& gap) const { return trace_.slots[gap.slot].size(); }
+
+  Seconds length(const Gap& gap) const {
+    const auto own = [&](const Gap& part) {
+      return index_.start[part.to] - index_.start[part.from];
+    };
+    return own(gap) + (gap.twin >= 0 ? own(gaps_[gap.twin]) : 0);
+  }
+
+  bool can_hide(const Gap& gap) const {
+    const Machine& machine = limits_.machine;
+    return kTrustedSpeed * length(gap) >
+           machine.write_time(size(gap)) + machine.read_time(size(gap));
+  }
+
+  // Whether the gap, and its twin, can be added to `profile` within `bound`.
+  bool fits(const Gap& gap, const Profile& profile, Bytes bound) const {
+    const auto part_fits = [&](const Gap& part) {
+      return profile.max(part.from, part.to) + size(gap) <= bound;
+    };
+    return part_fits(gap) && (gap.twin < 0 || part_fits(gaps_[gap.twin]));
+  }
+
+  void set_chosen(int first, bool chosen) {
+    for (const int id : {first, gaps_[first].twin}) {
+      if (id < 0) continue;
+      chosen_[id] = chosen;
+      const Bytes away = chosen ? size(gaps_[id]) : -size(gaps_[id]);
+      resident_.add(gaps_[id].from, gaps_[id].to, -away);
+      if (on_disk_) on_disk_->add(gaps_[id].from, gaps_[id].to, away);
+    }
+  }
+
+  // Belady's rule: wherever too much is resident, swap the gap whose next use is farthest.
+  template <typename Filter>
+  void choose(Bytes bound, Filter eligible) {
+    std::priority_queue<std::pair<OpIndex, int>> open;  // of equals, the oldest
+    int next = 0;
+    for (OpIndex op = resident_.first_above(0, bound); op < trace_.size();
+         op = resident_.first_above(op + 1, bound)) {
+      for (; next < std::ssize(gaps_) && gaps_[next].from <= op; ++next) {
+        if (gaps_[next].to > op && eligible(gaps_[next])) open.emplace(gaps_[next].horizon, -next);
+      }
+      Bytes excess = resident_.max(op, op + 1) - bound;
+      for (; excess > 0 && !open.empty(); open.pop()) {
+        const int id = -open.top().second;
+        if (chosen_[id] || gaps_[id].to <= op) continue;
+        if (on_disk_ && !fits(gaps_[id], *on_disk_, limits_.disk)) continue;
+        set_chosen(id, true);
+        order_.push_back(id);
+        excess -= size(gaps_[id]);
+      }
+    }
+  }
+
+  // Later choices make some earlier ones needless. Short gaps are the hardest to hide.
+  void prune() {
+    std::ranges::stable_sort(order_, {}, [&](int id) { return length(gaps_[id]); });
+    for (const int id : order_) {
+      const Gap& gap = gaps_[id];
+      if (fits(gap, resident_, can_hide(gap) ? target_ : limits_.memory)) set_chosen(id, false);
+    }
+  }
+
+  const Trace& trace_;
+  const TraceIndex& index_;
+  const std::vector<Gap>& gaps_;
+  const Limits& limits_;
+  const Bytes target_;
+  Profile resident_;
+  std::optional<Profile> on_disk_;  // only if the disk could fill
+  std::vector<bool> chosen_;
+  std::vector<int> order_;
+};
+
+// Swaps all of `gaps`, and finds the time to load each.
+std::vector<Swap> schedule_swaps(const Trace& trace, const TraceIndex& index,
+                                 const std::vector<Gap>& gaps, const Limits& limits) {
+  const auto size = [&](SlotIndex slot) { return trace.slots[slot].size(); };
+  std::vector<Swap> swaps;
+  std::vector<Bytes> left(trace.size() + 1);
+  for (const Gap& gap : gaps) {
+    swaps.push_back(
+        {.slot = gap.slot, .out_at = gap.from, .needed_at = gap.ends_in_use ? gap.to : kAfterStep});
+    left[gap.from] -= size(gap.slot);
+    left[gap.to] += size(gap.slot);
+  }
+  std::partial_sum(left.begin(), left.end(), left.begin());
+  for (OpIndex op = 0; op < trace.size(); ++op) left[op] += index.demand[op];
+  Profile resident(left);
+  std::ranges::stable_sort(swaps, {}, &Swap::needed_at);
+  const auto no_load = std::ranges::find(swaps, kAfterStep, &Swap::needed_at);
+
+  // Backwards: the latest start at which the link delivers this load and all that follow it.
+  const Machine machine = cautious(limits.machine);
+  Seconds deadline = index.start.back();
+  for (auto swap = std::make_reverse_iterator(no_load); swap != swaps.rend(); ++swap) {
+    deadline = std::min(deadline, index.start[swap->needed_at] - kLoadMargin) -
+               machine.read_time(size(swap->slot));
+    swap->in_at = position_at(index, deadline);
+  }
+  // Forwards: no sooner than there is room, and in order.
+  OpIndex earliest = 0;
+  for (auto swap = swaps.begin(); swap != no_load; ++swap) {
+    const OpIndex from = std::max({swap->in_at, swap->out_at, earliest});
+    swap->in_at = resident.last_above(from, swap->needed_at, limits.memory - size(swap->slot)) + 1;
+    resident.add(swap->in_at, swap->needed_at, size(swap->slot));
+    earliest = swap->in_at;
+  }
+  std::erase_if(swaps,
+                [](const Swap& swap) { return swap.in_at == swap.out_at && swap.out_at > 0; });
+  return swaps;
+}
+
+}  // namespace
+
+std::vector<Swap> choose_swaps(const Trace& trace, const TraceIndex& index,
+                               const std::vector<Gap>& gaps, const Limits& limits,
+                               const SwapStyle& style) {
+  return schedule_swaps(trace, index,
+                        Draft(trace, index, gaps, limits, style.slack).make(style.spared_below),
+                        limits);
+}
+
+OpIndex load_position(const TraceIndex& index, OpIndex needed_at, Bytes size,
+                      const Machine& machine) {
+  // Twice the margin, since other loads may be in the way.
+  return position_at(index,
+                     index.start[needed_at] - 2 * kLoadMargin - cautious(machine).read_time(size));
+}
+
+}  // namespace ebbtide

@@ -1,0 +1,54 @@
+#include "runtime/disk_tier.h"
+
+namespace ebbtide {
+namespace {
+
+constexpr Bytes kLeastMeasured = 16 * kMiB;
+// With a core to spare, a transfer still interrupts the others, and shares their memory.
+constexpr double kStolenFromIdleCores = 0.25;
+
+}  // namespace
+
+DiskTier::DiskTier(const DiskOptions& options)
+    : options_(options),
+      file_(options.caps.space > 0 ? std::make_shared<SpillFile>(options.folder, options.caps)
+                                   : nullptr),
+      link_(file_) {}
+
+bool DiskTier::make_room(const Storage& storage, Residency& residency) const {
+  if (!file_) return false;
+  if (cap() == kUnlimited || storage.block->has_clean_copy()) return true;
+  // A write that is queued has no extent yet.
+  const auto fits = [&] { return file_->taken() + residency.leaving() + storage.size() <= cap(); };
+  if (residency.swapped() + residency.leaving() + storage.size() > cap()) return false;
+  for (auto other = residency.all().begin(); other != residency.all().end() && !fits(); ++other) {
+    if (other->state == State::kResident) other->block->prepare_write();
+  }
+  return fits();
+}
+
+Machine DiskTier::machine() const {
+  Machine machine{.bandwidth = Throttle::sustained(options_.caps.bandwidth)};
+  const Traffic out = link_.outbound();
+  const Traffic in = link_.inbound();
+  const auto update = [](double& speed, const Traffic& sum) {
+    if (sum.bytes >= kLeastMeasured) speed = static_cast<double>(sum.bytes) / sum.seconds;
+  };
+  update(machine.write_speed, out);
+  machine.read_speed = machine.write_speed;
+  update(machine.read_speed, in);
+  if (out.bytes + in.bytes >= kLeastMeasured) {
+    const auto transfers = static_cast<double>(out.transfers + in.transfers);
+    machine.cost_per_transfer = std::min(machine.cost_per_transfer, stolen() / transfers / 2);
+    machine.cost_per_byte = (stolen() - machine.cost_per_transfer * transfers) /
+                            static_cast<double>(out.bytes + in.bytes);
+  }
+  return machine;
+}
+
+Seconds DiskTier::stolen() const {
+  const Seconds used = link_.outbound().processor_seconds + link_.inbound().processor_seconds;
+  return options_.busy_cores ? used : kStolenFromIdleCores * used;
+}
+
+}  // namespace ebbtide

@@ -1,0 +1,49 @@
+// What the framework hands over so that an operator's results can be dropped.
+#pragma once
+
+#include <functional>
+#include <span>
+
+#include "runtime/operation.h"
+
+namespace ebbtide {
+
+// Kernels pick their code by an address modulo this, so a copy of an input keeps the original's.
+inline constexpr Bytes kKernelAlignment = 64;
+
+// One call of an operator, with a copy of every argument but the large storages.
+class Replay {
+ public:
+  using Results = std::function<void(std::span<const os::Span>)>;
+
+  // Called under the runtime's lock.
+  virtual ~Replay() = default;
+
+  virtual const OperatorInfo& info() const = 0;
+  virtual Bytes footprint() const = 0;
+  // Where a foreign input's bytes are now. Its storage may have been given other memory.
+  virtual os::Span foreign_input(std::size_t input) const = 0;
+  // Called without the lock. Runs the operator on `inputs`, allocating for `operation`, and shows
+  // its large results to `results` before it frees them.
+  virtual void run(std::span<const os::Span> inputs, Operation& operation,
+                   const Results& results) const = 0;
+};
+
+struct Recording {
+  struct Input {
+    os::Span bytes;
+    bool foreign = false;     // the runtime does not manage it, and the replay keeps it alive
+    bool activation = false;  // this call makes it part of an autograd graph
+    bool overwritten = false;
+  };
+  // How much of its result the operator defines.
+  enum class Defines { kNothing, kWhatWasDefined, kAll };
+
+  std::unique_ptr<Replay> replay;
+  std::vector<Input> inputs{};
+  std::vector<os::Span> results{};  // the overwritten input, or else new storages
+  Defines defines = Defines::kAll;
+  bool in_graph = false;  // whether the results are activations
+};
+
+}  // namespace ebbtide

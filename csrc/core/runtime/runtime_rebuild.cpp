@@ -1,0 +1,224 @@
+// Rebuilding dropped storages: for an operator on its own thread, and for any other access on a
+// thread that does nothing else.
+#include <cstring>
+
+#include "memory/checksum.h"
+#include "runtime/log.h"
+#include "runtime/runtime.h"
+
+namespace ebbtide {
+namespace {
+
+std::runtime_error cannot_rebuild(const std::string& cause) {
+  return std::runtime_error("ebbtide: a tensor that was dropped cannot be recomputed: " + cause +
+                            ". Discard this step's graph, and use recompute=False or "
+                            "--no-recompute if it happens again.");
+}
+
+// Keeps versions from being dropped, changed or discarded.
+class Wanted {
+ public:
+  Wanted() = default;
+  Wanted(const Wanted&) = delete;
+  Wanted& operator=(const Wanted&) = delete;
+  ~Wanted() { clear(); }
+
+  void add(const std::shared_ptr<Version>& version) { ++versions_.emplace_back(version)->wanted; }
+  void clear() {
+    for (const auto& version : std::exchange(versions_, {})) --version->wanted;
+  }
+
+ private:
+  std::vector<std::shared_ptr<Version>> versions_;
+};
+
+}  // namespace
+
+void Runtime::rebuild(Lock& lock, Operation& asker,
+                      std::span<const std::shared_ptr<Version>> targets) {
+  const auto any_dropped = [&] { return std::ranges::any_of(targets, &Version::dropped); };
+  // Inside a parallel loop, or after a fork, a kernel would not get the threads that it first had.
+  const bool elsewhere = !asker.serves_demands && (asker.context.worker_thread || forked_);
+  while (any_dropped() && (elsewhere || rebuilding_)) {
+    for (const auto& target : targets) {
+      if (elsewhere && target->dropped()) demand(*target->holder);
+    }
+    wait_for_others(lock, asker);
+  }
+  if (!any_dropped()) return;
+
+  // The asker's storages make way meanwhile, so a replay fits wherever the first run did.
+  const LiftedPins lifted(*this, asker);
+  rebuilding_ = true;
+  const Seconds start = session_ ? session_->work_clock() : 0;
+  const std::shared_ptr<Session> session = session_;
+  std::exception_ptr failure;
+  try {
+    while (any_dropped()) replay_all(lock, asker, targets);
+  } catch (...) {
+    failure = std::current_exception();
+  }
+  if (session) session->count_replay(session->work_clock() - start);
+  rebuilding_ = false;
+  discard_unneeded();
+  operation_ended_.notify_all();
+  if (failure) std::rethrow_exception(failure);
+}
+
+void Runtime::replay_all(Lock& lock, const Operation& asker,
+                         std::span<const std::shared_ptr<Version>> targets) {
+  const RecipeBook::Recipes order = RecipeBook::replays_for(targets);
+  if (order.empty()) throw cannot_rebuild("there was no memory left to preserve its inputs");
+  Wanted until_the_end;
+  for (const auto& target : targets) until_the_end.add(target);
+  std::vector<Wanted> inputs(order.size());
+  for (std::size_t i = 0; i < order.size(); ++i) {
+    for (const Recipe::Input& input : order[i]->inputs) inputs[i].add(input.version);
+  }
+  for (std::size_t i = 0; i < order.size(); ++i) {
+    // Another thread may have freed a target, and with it the need for an input.
+    const auto present = [](const Recipe::Input& input) { return input.version->present(); };
+    if (!std::ranges::all_of(order[i]->inputs, present)) return;
+    Operation operation(order[i]->replay->info());
+    operation.context = asker.context;
+    operation.bound = asker.bound;
+    operation.begun = operation.replay = true;
+    std::exception_ptr failure;
+    try {
+      replay(lock, operation, *order[i]);
+    } catch (...) {
+      failure = std::current_exception();
+    }
+    if (!lock) lock.lock();
+    for_each_pinned(operation, [&](Storage& storage) {
+      storage.unpin();
+      storage.last_use = residency_.clock();
+    });
+    if (failure) std::rethrow_exception(failure);
+    inputs[i].clear();
+    discard_unneeded();
+  }
+}
+
+void Runtime::replay(Lock& lock, Operation& operation, const Recipe& recipe) {
+  const std::string& name = operation.info.name;
+  for (const Recipe::Input& input : recipe.inputs) {
+    if (input.version->holder != nullptr) pin(operation, *input.version->holder);
+  }
+  secure(lock, operation, 0);
+  await_loads(operation);
+  std::vector<os::Span> inputs;
+  for (const auto& [version, sum, overwritten] : recipe.inputs) {
+    const bool moved = version->holder == nullptr &&
+                       recipe.replay->foreign_input(inputs.size()).data != version->foreign.data;
+    inputs.push_back(version->bytes());
+    if (moved || (sum && checksum(version->bytes()) != *sum)) {
+      throw cannot_rebuild("an input of " + name +
+                           " was changed through its address after the forward pass used it");
+    }
+  }
+  for (const Recipe::Input& input : recipe.inputs) {
+    if (!input.overwritten) continue;
+    input.version->holder->block->prepare_write();
+    recipes_.detach(*input.version);
+  }
+
+  std::vector<Storage*> results;
+  lock.unlock();
+  recipe.replay->run(inputs, operation, [&](std::span<const os::Span> made) {
+    const Lock again(mutex_);
+    for (const os::Span bytes : made) {
+      Storage* storage = residency_.find(bytes.data);
+      if (storage == nullptr || storage->bytes.size != bytes.size || storage->version) break;
+      if (!storage->retained) retain(*storage);
+      results.push_back(storage);
+    }
+  });
+  lock.lock();
+  for (std::size_t i = 0; i < recipe.results.size(); ++i) {
+    const std::shared_ptr<Version> version = recipe.results[i].lock();
+    if (!version || version->present()) continue;
+    const bool same =
+        results.size() == recipe.results.size() && results[i]->bytes.size == version->size &&
+        (!version->dropped() || sampled_checksum(results[i]->bytes) == version->sample);
+    if (!same) throw cannot_rebuild(name + " gave another result than in the forward pass");
+    if (version->dropped()) {
+      refill(*version->holder, *results[i]);
+    } else {
+      RecipeBook::attach(*results[i], version);
+    }
+  }
+}
+
+void Runtime::refill(Storage& dropped, Storage& donor) {
+  if (const std::exception_ptr error = residency_.finish(donor)) std::rethrow_exception(error);
+  if (donor.state == State::kSwapped) residency_.load_now(donor);
+  residency_.refill(dropped, donor);
+  std::erase(retained_, &donor);
+  residency_.remove(donor);
+  operation_ended_.notify_all();
+}
+
+void Runtime::demand(Storage& storage) {
+  storage.activation = false;  // whoever wants it this way may want it again
+  storage.block->demand();
+}
+
+void Runtime::await_rebuild(Lock& lock, Storage& storage) {
+  while (storage.state == State::kDropped) {
+    demand(storage);
+    operation_ended_.wait(lock);
+  }
+}
+
+void Runtime::start_serving_demands() {
+  if (!demand_thread_) demand_thread_ = std::make_unique<std::thread>([this] { serve_demands(); });
+}
+
+void Runtime::serve_demands() {
+  os::become_helper_thread("ebbtide-rebuild");
+  while (true) {
+    Guard::await_demand();
+    Lock lock(mutex_);
+    if (stopping_) return;
+    std::vector<std::shared_ptr<Version>> demanded;
+    for (Storage& storage : residency_.all()) {
+      if (storage.state != State::kDropped || !storage.block->demanded()) continue;
+      storage.activation = false;
+      demanded.push_back(storage.version);
+    }
+    for (const auto& version : demanded) serve(lock, version);
+  }
+}
+
+// The waiting thread cannot be refused, so its bytes come before the budget.
+void Runtime::serve(Lock& lock, const std::shared_ptr<Version>& version) noexcept {
+  static const OperatorInfo kServing{.name = "Reading a dropped tensor"};
+  Operation asker(kServing);
+  asker.serves_demands = true;
+  asker.context.worker_thread = true;
+  asker.bound = session_ && session_->watching();
+  for (bool hopeless = false; version->dropped(); asker.bound = false) {
+    try {
+      if (hopeless) {
+        // Bytes of all ones are NaN in every float format, and the next operator reports it.
+        std::unique_ptr<Block> block = allocate_block(version->holder->size());
+        const os::Span bytes = block->span();
+        std::memset(bytes.data, 0xff, bytes.size);
+        Storage& poison = add(std::move(block), bytes, State::kResident);
+        retain(poison);
+        refill(*version->holder, poison);
+      } else {
+        rebuild(lock, asker, {&version, 1});
+      }
+    } catch (const std::exception& error) {
+      log_debug("could not rebuild: ", error.what());
+      if (hopeless) operation_ended_.wait_for(lock, std::chrono::milliseconds(10));
+      if (asker.bound || std::exchange(hopeless, true)) continue;
+      lost_ = std::make_exception_ptr(std::runtime_error(
+          error.what() + std::string(" It was read outside an operator, and got NaN.")));
+    }
+  }
+}
+
+}  // namespace ebbtide

@@ -1,0 +1,190 @@
+// Recording recipes, and keeping what they read for as long as a dropped storage needs it.
+#include <cstring>
+
+#include "memory/checksum.h"
+#include "runtime/log.h"
+#include "runtime/runtime.h"
+
+namespace ebbtide {
+namespace {
+
+constexpr Bytes kLeastForRecipes = 4 * kMiB;
+constexpr Bytes kMostForRecipes = 64 * kMiB;
+
+}  // namespace
+
+bool Runtime::record(Operation& operation, Recording& recording, Seconds seconds) {
+  const auto whole = [&](os::Span bytes) {
+    Storage* storage = residency_.find(bytes.data);
+    const bool same = storage != nullptr && storage->bytes.data == bytes.data &&
+                      storage->bytes.size == bytes.size;
+    return same && !storage->lent() ? storage : nullptr;
+  };
+  const auto is_new = [&](const Storage* storage) {
+    const auto pin = std::ranges::find(operation.pinned, storage->id(), &Pin::storage);
+    return pin != operation.pinned.end() && pin->allocated;
+  };
+  // The one write that it declared must be the only one seen, and to bytes that can be made again.
+  const bool in_place = std::ranges::any_of(recording.inputs, &Recording::Input::overwritten);
+  if (operation.overwritten.size() != (in_place ? 1U : 0U)) return false;
+  const std::shared_ptr<Version> before = in_place ? operation.overwritten.front() : nullptr;
+  if (in_place && !(before && before->recipe)) return false;
+
+  std::vector<Storage*> results;
+  for (const os::Span bytes : recording.results) {
+    Storage* storage = results.emplace_back(whole(bytes));
+    if (storage == nullptr || storage->version || !storage->watched()) return false;
+    if (in_place ? before->size != bytes.size : !is_new(storage)) return false;
+  }
+  bool unwatched = false;
+  for (const Recording::Input& input : recording.inputs) {
+    Storage* storage = whole(input.bytes);
+    if (input.foreign ? residency_.find(input.bytes.data) != nullptr : storage == nullptr) {
+      return false;
+    }
+    if (storage != nullptr && storage->anchor == Anchor::kCollective) return false;
+    if (storage != nullptr && input.activation) mark_activation(*storage);
+    unwatched = unwatched || storage == nullptr || !storage->watched();
+  }
+  for (Storage* storage : results) {
+    if (recording.in_graph) mark_activation(*storage);
+  }
+  // Checksums take time, which a step that drops nothing need not spend.
+  if (unwatched && !session_->may_drop()) return true;
+  const Bytes space =
+      std::clamp(session_->budget().total() / 64, kLeastForRecipes, kMostForRecipes);
+  if (!recipes_.make_space(space) || (in_place && !before->recipe)) return false;
+
+  std::vector<Recipe::Input> inputs;
+  for (const Recording::Input& input : recording.inputs) {
+    if (input.overwritten) {
+      inputs.push_back({.version = before, .overwritten = true});
+      continue;
+    }
+    Storage* storage = whole(input.bytes);
+    inputs.push_back({.version = storage != nullptr ? RecipeBook::version_of(*storage)
+                                                    : recipes_.version_of(input.bytes)});
+    Version* version = inputs.back().version.get();
+    if (version == nullptr) return false;
+    // The operator may have read uninitialised bytes, which no replay would give again.
+    if (!version->defined) version->recipe.reset();
+    if (storage == nullptr || !storage->watched()) inputs.back().checksum = checksum(input.bytes);
+  }
+  const auto recipe =
+      std::make_shared<Recipe>(recipes_, std::move(recording.replay), std::move(inputs), seconds);
+  for (Storage* storage : results) {
+    const std::shared_ptr<Version>& version = RecipeBook::version_of(*storage);
+    version->recipe = recipe;
+    version->defined = recording.defines == Recording::Defines::kWhatWasDefined
+                           ? before->defined
+                           : recording.defines == Recording::Defines::kAll;
+    recipe->results.push_back(version);
+  }
+  return true;
+}
+
+void Runtime::mark_activation(Storage& storage) {
+  if (!std::exchange(storage.activation, true)) session_->trace_droppable(storage);
+}
+
+void Runtime::before_write(Lock& lock, Operation& operation, const Operand& operand) {
+  if (const auto version = recipes_.find_foreign(operand.bytes.data)) {
+    release_version(lock, operation, version);
+    operation.overwritten.emplace_back();
+  }
+  Storage* storage = residency_.find(operand.bytes.data);
+  if (storage == nullptr) return;
+  const auto pin = std::ranges::find(operation.pinned, storage->id(), &Pin::storage);
+  if (pin == operation.pinned.end() || pin->allocated || std::exchange(pin->written, true)) return;
+  const std::shared_ptr<Version> version = operation.overwritten.emplace_back(storage->version);
+  if (version) release_version(lock, operation, version);
+}
+
+// A copy is quick, but copies of every weight would outweigh the one forgotten tensor that they
+// serve. So it rebuilds instead once the copies would be the larger.
+void Runtime::release_version(Lock& lock, Operation& operation,
+                              const std::shared_ptr<Version>& version) {
+  while (version->holder == nullptr || !version->holder->retained) {
+    if (version->wanted > 0) {
+      wait_for_others(lock, operation);
+      continue;
+    }
+    std::vector<std::shared_ptr<Version>> dependents;
+    Bytes balance = version->size;
+    if (!version->recipe) {
+      for (const Storage* storage : RecipeBook::dependents(*version)) {
+        dependents.push_back(storage->version);
+        balance -= storage->size();
+      }
+    }
+    if (dependents.empty()) return give_up(*version);
+    for (const Storage* storage : retained_) balance += storage->size();
+    if (balance >= 0) {
+      rebuild(lock, operation, dependents);
+      continue;
+    }
+    secure(lock, operation, round_up(version->size + kKernelAlignment, os::page_size()));
+    await_loads(operation);
+    if (version->wanted == 0 && version->present()) preserve(version);
+  }
+}
+
+// For an address that is about to be given out, where nothing may be thrown or replayed.
+void Runtime::release_version(Lock& lock, Storage& storage) noexcept {
+  await_rebuild(lock, storage);
+  while (storage.version && storage.version->wanted > 0) operation_ended_.wait(lock);
+  const std::shared_ptr<Version> version = storage.version;
+  if (!version) return;
+  try {
+    if (!version->recipe && !RecipeBook::dependents(*version).empty()) {
+      if (session_ && session_->watching())
+        std::ignore = session_->mover().make_room(storage.size());
+      return preserve(version);
+    }
+  } catch (const std::exception& error) {
+    log_debug("could not preserve a recipe's input: ", error.what());
+  }
+  give_up(*version);
+}
+
+void Runtime::give_up(Version& version) {
+  const std::shared_ptr<Version> alive =
+      version.holder != nullptr ? version.holder->version : nullptr;
+  recipes_.detach(version);
+  if (!version.recipe) RecipeBook::abandon(version);
+}
+
+void Runtime::preserve(const std::shared_ptr<Version>& version) {
+  const os::Span from = version->bytes();
+  const Bytes offset = os::address_of(from.data) % kKernelAlignment;
+  std::unique_ptr<Block> block = allocate_block(round_up(offset + from.size, os::page_size()));
+  const os::Span to = block->span().part(offset, from.size);
+  std::memcpy(to.data, from.data, from.size);
+  Storage& copy = add(std::move(block), to, State::kResident);
+  retain(copy);
+  recipes_.detach(*version);
+  RecipeBook::attach(copy, version);
+}
+
+void Runtime::retain(Storage& storage) {
+  storage.retained = true;
+  residency_.set_anchor(storage, Anchor::kNone);
+  retained_.push_back(&storage);
+}
+
+bool Runtime::is_needed(const Storage& storage) {
+  const Version* version = storage.version.get();
+  if (version == nullptr || version->dropped()) return false;
+  return version->wanted > 0 || (!version->recipe && !RecipeBook::dependents(*version).empty());
+}
+
+void Runtime::discard_unneeded() {
+  std::erase_if(retained_, [&](Storage* storage) {
+    if (storage->pins > 0 || storage->awaited > 0 || is_needed(*storage)) return false;
+    std::byte* data = storage->bytes.data;
+    if (remove(*storage)) framework_.give_back(data);
+    return true;
+  });
+}
+
+}  // namespace ebbtide

@@ -1,0 +1,79 @@
+#include "runtime/victims.h"
+
+#include "runtime/recipes.h"
+
+namespace ebbtide {
+namespace {
+
+// Some of a transfer's time is hidden behind computing, even with no plan.
+constexpr double kExposedShare = 0.5;
+constexpr double kPriceOfFullDisk = 1e6;
+
+bool dearer(const Victims::Victim& a, const Victims::Victim& b) {
+  return std::pair(a.price, a.storage->id()) > std::pair(b.price, b.storage->id());
+}
+
+}  // namespace
+
+bool can_drop(const Storage& storage) {
+  const Version* version = storage.version.get();
+  return storage.activation && version != nullptr && version->recipe && version->defined &&
+         version->wanted == 0 && storage.movable() && storage.awaited == 0 && !storage.retained &&
+         storage.state == State::kResident && storage.watched() && !storage.lent();
+}
+
+Victims::Victims(Residency& residency, const Schedule& schedule, const DiskTier& disk,
+                 std::int64_t nearest)
+    : residency_(residency), disk_(disk), machine_(disk.machine()) {
+  Bytes swappable = 0;
+  for (Storage& storage : residency.all()) {
+    if (!storage.movable() || !storage.takes_memory() || storage.away()) continue;
+    const auto use = schedule.next_use(storage.id(), storage.size());
+    const std::int64_t distance = use ? use->distance : residency.clock() - storage.last_use;
+    if (distance <= nearest) continue;
+    if (const std::optional<Victim> victim = priced(storage, distance)) {
+      heap_.push_back(*victim);
+      (can_drop(storage) ? total_ : swappable) += storage.size();
+    }
+  }
+  total_ += std::clamp<Bytes>(disk.cap() - residency.swapped() - residency.leaving(), 0, swappable);
+  std::ranges::make_heap(heap_, dearer);
+}
+
+std::optional<Victims::Victim> Victims::priced(Storage& storage, std::int64_t distance) const {
+  const Bytes size = storage.size();
+  const Bytes on_disk = residency_.swapped() + residency_.leaving() + size;
+  std::optional<Seconds> swap;
+  if (on_disk <= disk_.cap()) {
+    const bool clean = storage.state == State::kArriving || storage.block->has_clean_copy();
+    const Seconds on_link = machine_.write_time(clean ? 0 : size) + machine_.read_time(size);
+    swap = (2 * machine_.cost(size) + kExposedShare * on_link) *
+           (on_disk > disk_.space() ? kPriceOfFullDisk : 1);
+  }
+  std::optional<Seconds> drop;
+  // The search is not worth its time where the operator alone costs more.
+  if (can_drop(storage) && (!swap || storage.version->recipe->seconds < *swap)) {
+    drop = machine_.cost_per_drop + RecipeBook::drop_cost(*storage.version);
+  }
+  if (!swap && !drop) return std::nullopt;
+  const bool dropping = !swap || (drop && *drop < *swap);
+  const double freed = static_cast<double>(size) * static_cast<double>(distance + 1);
+  return Victim{&storage, distance, dropping, (dropping ? *drop : *swap) / freed};
+}
+
+// Each eviction makes its neighbours and the disk dearer, so a price is checked before it is paid.
+std::optional<Victims::Victim> Victims::next() {
+  while (!heap_.empty()) {
+    std::ranges::pop_heap(heap_, dearer);
+    const Victim stale = heap_.back();
+    heap_.pop_back();
+    const std::optional<Victim> fresh = priced(*stale.storage, stale.distance);
+    if (!fresh) continue;
+    if (fresh->price <= stale.price) return fresh;
+    heap_.push_back(*fresh);
+    std::ranges::push_heap(heap_, dearer);
+  }
+  return std::nullopt;
+}
+
+}  // namespace ebbtide

@@ -1,0 +1,170 @@
+#include "capture.h"
+
+#include <ATen/CPUGeneratorImpl.h>
+#include <ATen/SavedTensorHooks.h>
+#include <c10/core/AutogradState.h>
+
+#include <algorithm>
+
+#include "allocator.h"
+#include "operator_replay.h"
+#include "storages.h"
+
+namespace ebbtide {
+namespace {
+
+std::atomic<std::uint64_t> draws_started{0};
+std::atomic<std::uint64_t> draws_finished{0};
+
+// torch.autograd.Function runs `forward` with both kinds of gradient off; no_grad only one.
+bool in_custom_forward() {
+  const c10::AutogradState& state = c10::AutogradState::get_tls_state();
+  return !state.get_grad_mode() && !state.get_fw_grad_mode() && !state.get_inference_mode();
+}
+
+// torch.func.grad and vjp build their graph on wrappers that no hook sees. Their only mark down
+// here is that they forbid saved-tensor hooks.
+bool in_functional_grad() { return !at::SavedTensorDefaultHooks::is_enabled(); }
+
+// False for memory that `from_blob` only points to, as it does for NumPy and DLPack: its real
+// owner may free it while the storage lives.
+bool owns_its_memory(const c10::DataPtr& pointer) {
+  static const c10::DeleterFnPtr callback = c10::InefficientStdFunctionContext::makeDataPtr(
+                                                nullptr, [](void*) {}, c10::kCPU)
+                                                .get_deleter();
+  return pointer.get_context() != nullptr && pointer.get_deleter() != callback &&
+         pointer.get_deleter() != &c10::detail::deleteNothing;
+}
+
+bool fills_every_row(const c10::Stack& arguments) {
+  if (!arguments[2].isTensor()) return true;
+  const at::Tensor& rows = arguments[0].toTensor();
+  const at::Tensor& ends = arguments[2].toTensor();
+  return rows.dim() == 2 && arguments[1].toTensor().dim() == 3 && ends.dim() == 1 &&
+         ends.numel() > 0 && ends.is_cpu() && ends.scalar_type() == at::kInt &&
+         ends.const_data_ptr<int>()[(ends.numel() - 1) * ends.stride(0)] == rows.size(0);
+}
+
+// Takes the tensors out of a call's arguments.
+class Dismantler {
+ public:
+  Dismantler(const OperatorTraits& traits, const Repeatable& how, Recording& recording)
+      : traits_(traits), how_(how), recording_(recording) {}
+
+  std::optional<OperatorReplay::Arguments> dismantle(c10::Stack stack) && {
+    for (int argument = 0; argument < std::ssize(stack); ++argument) {
+      c10::IValue& value = stack[argument];
+      if (value.isList() && !value.isIntList()) {
+        c10::impl::GenericList list = value.toList().copy();
+        for (int item = 0; item < static_cast<int>(list.size()); ++item) {
+          if (!take(list.get(item), argument, item)) return std::nullopt;
+          if (is_tensor(list.get(item))) list.set(item, c10::IValue());
+        }
+        value = std::move(list);
+      } else if (!take(value, argument, -1)) {
+        return std::nullopt;
+      } else if (is_tensor(value) || value.isGenerator()) {
+        value = c10::IValue();
+      }
+    }
+    arguments_.others = std::move(stack);
+    return std::move(arguments_);
+  }
+
+ private:
+  static bool is_tensor(const c10::IValue& value) {
+    return value.isTensor() && value.toTensor().defined();
+  }
+
+  bool take(const c10::IValue& value, int argument, int item) {
+    if (!is_tensor(value)) return true;
+    const at::Tensor& tensor = value.toTensor();
+    if (!TensorLayout::describes(tensor)) return false;
+    auto& taken = arguments_.tensors.emplace_back(
+        OperatorReplay::TensorArgument{argument, item, TensorLayout(tensor), {}});
+    if (traits_.data_arguments.empty()) return true;
+    recording_.in_graph = recording_.in_graph || tensor.requires_grad();
+
+    c10::StorageImpl& storage = *tensor.storage().unsafeGetStorageImpl();
+    const os::Span bytes = bytes_of(storage);
+    if (bytes.data == nullptr && bytes.size > 0) return false;
+    if (bytes.size < Runtime::kSmallest) {
+      taken.source = Snapshot(bytes);
+      return true;
+    }
+    const c10::DataPtr& pointer = storage._mutable_data_ptr_no_checks();
+    const bool foreign = !is_managed(pointer);
+    if (foreign && !owns_its_memory(pointer)) return false;
+    std::vector<Recording::Input>& inputs = recording_.inputs;
+    auto input = std::ranges::find(inputs, bytes.data,
+                                   [](const Recording::Input& known) { return known.bytes.data; });
+    if (input == inputs.end()) {
+      input = inputs.insert(input, {.bytes = bytes, .foreign = foreign});
+      arguments_.foreign.push_back(foreign ? tensor.storage() : c10::Storage());
+    }
+    input->activation = !(tensor.requires_grad() && tensor.is_leaf());
+    input->overwritten = input->overwritten || (how_.in_place && argument == 0);
+    taken.source = static_cast<std::size_t>(input - inputs.begin());
+    return input->bytes.size == bytes.size;
+  }
+
+  const OperatorTraits& traits_;
+  const Repeatable& how_;
+  Recording& recording_;
+  OperatorReplay::Arguments arguments_;
+};
+
+}  // namespace
+
+bool in_forward_pass() { return c10::GradMode::is_enabled() || in_custom_forward(); }
+
+Draw::Draw() : number_(++draws_started), alone_(draws_finished + 1 == number_) {}
+
+Draw::~Draw() { ++draws_finished; }
+
+void Draw::save_generator(const OperatorTraits& traits, c10::ArrayRef<c10::IValue> arguments) {
+  if (!traits.repeatable || traits.repeatable->generator < 0) return;
+  const Repeatable& how = *traits.repeatable;
+  const bool given = !how.inserts_generator && arguments[how.generator].isGenerator();
+  at::Generator generator =
+      given ? arguments[how.generator].toGenerator() : at::detail::getDefaultCPUGenerator();
+  if (!alone_ || !generator.defined() || !generator.device().is_cpu()) return;
+  const std::lock_guard lock(generator.mutex());
+  saved_ = generator.clone();
+}
+
+std::optional<at::Generator> Draw::generator() const {
+  return draws_started == number_ ? saved_ : std::nullopt;
+}
+
+std::optional<Recording> capture(const OperatorTraits& traits, c10::Stack arguments,
+                                 std::span<const Operand> results, const Draw* draw) {
+  if (!traits.repeatable || results.empty()) return std::nullopt;
+  const Repeatable& how = *traits.repeatable;
+  const bool autocast = !c10::impl::tls_is_dispatch_key_excluded(c10::DispatchKey::AutocastCPU);
+  if ((how.obeys_autocast && autocast) || (how.grouped && !fills_every_row(arguments))) {
+    return std::nullopt;
+  }
+  Recording recording{.replay = nullptr,
+                      .defines = how.defines,
+                      .in_graph = in_custom_forward() || in_functional_grad()};
+  for (const Operand& result : results) {
+    recording.results.push_back(result.bytes);
+    if (result.touched.size == result.bytes.size) continue;
+    if (!how.in_place) return std::nullopt;
+    recording.defines = Recording::Defines::kWhatWasDefined;
+  }
+  auto parts = Dismantler(traits, how, recording).dismantle(std::move(arguments));
+  if (!parts) return std::nullopt;
+  if (how.generator >= 0) {
+    if (draw != nullptr) parts->generator = draw->generator();
+    if (!parts->generator) return std::nullopt;
+  }
+  for (Recording::Input& input : recording.inputs) {
+    input.activation = input.activation && recording.in_graph;
+  }
+  recording.replay = std::make_unique<OperatorReplay>(traits, how, std::move(*parts));
+  return recording;
+}
+
+}  // namespace ebbtide

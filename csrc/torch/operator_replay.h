@@ -1,0 +1,53 @@
+#pragma once
+
+#include <ATen/core/Generator.h>
+
+#include <variant>
+
+#include "kernel_settings.h"
+#include "operator_traits.h"
+#include "tensor_copy.h"
+
+namespace ebbtide {
+
+// One call of a repeatable operator. It holds no managed storage, so it keeps no tensor alive.
+class OperatorReplay final : public Replay {
+ public:
+  struct ShapeOnly {};
+  struct TensorArgument {
+    int argument;
+    int item;  // in a list, or else -1
+    TensorLayout layout;
+    std::variant<ShapeOnly, std::size_t, Snapshot> source;  // the number is an input's
+  };
+  struct Arguments {
+    c10::Stack others;  // with None in place of each tensor
+    std::vector<TensorArgument> tensors;
+    std::vector<c10::Storage> foreign;  // by input; null for a managed one
+    std::optional<at::Generator> generator;
+  };
+
+  OperatorReplay(const OperatorTraits& traits, const Repeatable& how, Arguments arguments);
+  ~OperatorReplay() override;
+
+  const OperatorInfo& info() const override { return traits_.info; }
+  Bytes footprint() const override { return footprint_; }
+  os::Span foreign_input(std::size_t input) const override;
+  void run(std::span<const os::Span> inputs, Operation& operation,
+           const Results& results) const override;
+
+ private:
+  c10::Stack make_stack(std::span<const os::Span> inputs, std::vector<Snapshot>& copies) const;
+
+  const OperatorTraits& traits_;
+  const Repeatable& how_;
+  Arguments arguments_;
+  const KernelSettings settings_;
+  Bytes footprint_;
+};
+
+// Replays die under the runtime's lock, and freeing a foreign storage may need the GIL. So theirs
+// wait for this, which must be called without that lock.
+void free_foreign_inputs();
+
+}  // namespace ebbtide
