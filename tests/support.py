@@ -67,7 +67,15 @@ def squeeze(room=ROOM):
 
 
 def is_swapped(tensor):
-    """Whether the kernel maps a file at the middle of the tensor's storage."""
+    return _mapping_of(tensor).endswith("(deleted)")
+
+
+def is_dropped(tensor):
+    return _mapping_of(tensor).split()[1].startswith("---")
+
+
+def _mapping_of(tensor):
+    """What the kernel maps at the middle of the tensor's storage."""
     # data_ptr() would tell the engine that the address is known.
     first = tensor.const_data_ptr() if hasattr(tensor, "const_data_ptr") else tensor.data_ptr()
     start = first - tensor.storage_offset() * tensor.element_size()
@@ -75,7 +83,7 @@ def is_swapped(tensor):
     for line in Path("/proc/self/maps").read_text().splitlines():
         low, high = (int(end, 16) for end in line.split()[0].split("-"))
         if low <= address < high:
-            return line.endswith("(deleted)")
+            return line
     raise AssertionError("the tensor's address is not mapped")
 
 

@@ -284,3 +284,26 @@ def test_doctor_shows_every_problem_at_once(tmp_path):
     assert_fails_clearly(result, 1)
     for phrase in ("apt install g++", "automatic budget", "absent does not exist"):
         assert phrase in result.stdout
+
+
+def test_run_passes_on_the_disk_and_recompute_flags():
+    write("""
+        import torch, ebbtide
+        leaf = x = torch.ones(1 << 20, requires_grad=True)
+        for _ in range((ebbtide.Session.get_active().stats().budget_bytes >> 22) + 1):
+            x = x.sin()
+        x.sum().backward()
+        stats = ebbtide.Session.get_active().stats()
+        print(stats.swapped_out_bytes > 0, stats.dropped_bytes > 0)
+    """)
+    run = [*EBBTIDE, "run", "--budget", "1GiB"]
+    swapping = call(*run, "--no-recompute", "--disk-bandwidth", "4GB/s", "train.py")
+    assert swapping.stdout == "True False\n"
+    neither = call(*run, "--disk-budget", "0", "--no-recompute", "train.py")
+    assert "larger disk budget" in neither.stderr
+
+
+@pytest.mark.parametrize("flag", ["--disk-budget", "--disk-bandwidth"])
+def test_run_refuses_a_cap_that_has_no_unit(flag):
+    write("")
+    assert_fails_clearly(call(*EBBTIDE, "run", flag, "50", "train.py"), 2, flag, "has no unit")

@@ -172,7 +172,7 @@ def test_in_place_residual_add_and_relu_after_a_matmul(keep_product, evict_after
 
 
 def test_autograd_still_notices_a_saved_tensor_changed_while_swapped():
-    with tight_session():
+    with tight_session(recompute=False):
         saved = pattern().requires_grad_() * 2
         loss = saved.sin().sum()
         swapped_out(saved)

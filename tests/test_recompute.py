@@ -1,5 +1,6 @@
 """A replay gives the first forward's bits, and nothing of the program runs twice."""
 
+import contextlib
 import os
 import random
 
@@ -10,6 +11,7 @@ from models import FAMILIES, Scored, language_model, mlp, tokens, train, train_f
 from support import (
     MiB,
     assert_bit_identical,
+    check_against_stock,
     check_recomputed,
     needs_address_watching,
     run_python,
@@ -17,6 +19,8 @@ from support import (
 )
 from torch import nn
 from torch.nn import functional
+
+import ebbtide
 
 pytestmark = needs_address_watching
 
@@ -239,6 +243,61 @@ def test_an_input_that_changes_after_the_forward_pass(change):
         return x.grad
 
     check_recomputed(program)
+
+
+def test_writing_a_large_input_of_more_dropped_tensors_than_fit_ends():
+    def program():
+        x, table = leaf(), torch.randn(16, 512, 1024, out=torch.empty(16, 512, 1024))
+        loss = deep(x, lambda x: (x + table[0]).sin(), 20).sum()
+        table.add_(1)
+        loss.backward()
+        return x.grad
+
+    with contextlib.suppress(ebbtide.BudgetError):
+        check_recomputed(program, 64 * MiB)
+    check_against_stock(program, 72 * MiB)
+
+
+def test_an_input_whose_address_a_custom_operator_keeps():
+    box = {}
+
+    @torch.library.custom_op("ebbtide_test::peek", mutates_args=())
+    def peek(x: torch.Tensor) -> torch.Tensor:
+        result = x + box["shift"].sum()
+        box["array"] = box["shift"].numpy()
+        return result
+
+    def program():
+        x, box["shift"] = leaf(), torch.randn(512, 1024)
+        loss = deep(x, lambda x: (x + box["shift"]).sin()).sum()
+        peek(torch.ones(3))
+        box["array"][0, 20] += 1
+        loss.backward()
+        return x.grad
+
+    check_recomputed(program)
+
+
+def test_an_input_in_shared_memory_may_change_at_any_time():
+    def program():
+        x, shared = leaf(), torch.randn(512, 1024).share_memory_()
+        loss = deep(x, lambda x: deep(x + shared, depth=10), 4).sum()
+        shared.numpy().fill(1)
+        loss.backward()
+        return x.grad
+
+    check_recomputed(program)
+
+
+def test_recipes_neither_read_all_of_a_mapped_file_nor_keep_mappings_alive(tmp_path):
+    with open(path := tmp_path / "values", "wb") as file:
+        file.truncate(400 * MiB)
+    with tight_session(must_evict=False):
+        table = torch.from_file(os.fspath(path), size=100 * MiB).view(-1, 1024)
+        total = functional.embedding(torch.arange(64), table).flatten()
+        for _ in range(100):
+            total += torch.from_file(os.fspath(path), size=MiB // 2).view(8, -1).sum(0)
+    assert not total.any()
 
 
 def test_autograd_still_refuses_a_saved_tensor_that_was_changed():

@@ -13,6 +13,7 @@ from support import (
     assert_bit_identical,
     budget_with_room,
     check_against_stock,
+    evicted_bytes,
     reset_kernel_peak,
     run_python,
     status_bytes,
@@ -46,7 +47,7 @@ def test_a_model_trains_identically_in_a_fraction_of_its_memory(family, stock_di
     with tight_session(64 * MiB) as session:
         result = train_family(family)
     assert digest(result) == stock_digests[family]
-    assert session.stats().last_step.swapped_out_bytes > 30 * MiB
+    assert evicted_bytes(session.stats().last_step) > 30 * MiB
 
 
 def test_a_steady_loop_needs_no_rescue_and_stops_planning():
@@ -59,7 +60,7 @@ def test_a_steady_loop_needs_no_rescue_and_stops_planning():
     total, last = session.stats(), session.stats().last_step
     assert total.steps == 8
     assert total.rescues > 0 and total.demand_loads > 0
-    assert last.swapped_in_bytes > ROOM
+    assert evicted_bytes(last) > ROOM
     assert total.plans_built < 8
     assert last.rescues + last.demand_loads < (total.rescues + total.demand_loads) / 16
 
@@ -69,7 +70,7 @@ def test_a_roomy_budget_moves_nothing():
     with tight_session(1024 * MiB, must_evict=False) as session:
         actual = train(perceptron(), BATCH)
     assert_bit_identical(actual, expected)
-    assert session.stats().swapped_out_bytes == session.stats().written_bytes == 0
+    assert session.stats().written_bytes == evicted_bytes(session.stats()) == 0
 
 
 def test_weights_gradients_and_optimizer_state_made_before_the_session_are_swapped():
@@ -100,7 +101,7 @@ def test_a_session_entered_once_a_step_learns_the_step():
     assert_bit_identical(actual, expected)
     assert session.stats().steps == 5
     assert session.stats().over_budget_bytes == 0
-    assert session.stats().last_step.swapped_out_bytes > ROOM
+    assert evicted_bytes(session.stats().last_step) > ROOM
 
 
 def test_the_budget_binds_in_a_backward_pass_after_the_block():
@@ -119,7 +120,7 @@ def test_the_budget_binds_in_a_backward_pass_after_the_block():
         assert status_bytes("VmHWM") <= budget
         del retained
     assert digest(parameter.grad for parameter in model.parameters()) == expected
-    assert session.stats().swapped_in_bytes > ROOM
+    assert session.stats().swapped_in_bytes + session.stats().recomputed_bytes > ROOM
 
 
 def test_steps_that_differ_stay_within_the_budget():

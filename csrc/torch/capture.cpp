@@ -1,6 +1,7 @@
 #include "capture.h"
 
 #include <ATen/CPUGeneratorImpl.h>
+#include <ATen/MapAllocator.h>
 #include <ATen/SavedTensorHooks.h>
 #include <c10/core/AutogradState.h>
 
@@ -34,6 +35,13 @@ bool owns_its_memory(const c10::DataPtr& pointer) {
                                                 .get_deleter();
   return pointer.get_context() != nullptr && pointer.get_deleter() != callback &&
          pointer.get_deleter() != &c10::detail::deleteNothing;
+}
+
+// Another process may write it at any time.
+bool is_shared(const c10::DataPtr& pointer) {
+  const at::MapAllocator* mapping = at::MapAllocator::fromDataPtr(pointer);
+  return mapping != nullptr &&
+         (mapping->flags() & (at::ALLOCATOR_MAPPED_SHARED | at::ALLOCATOR_MAPPED_SHAREDMEM)) != 0;
 }
 
 bool fills_every_row(const c10::Stack& arguments) {
@@ -94,7 +102,7 @@ class Dismantler {
     }
     const c10::DataPtr& pointer = storage._mutable_data_ptr_no_checks();
     const bool foreign = !is_managed(pointer);
-    if (foreign && !owns_its_memory(pointer)) return false;
+    if (foreign && (!owns_its_memory(pointer) || is_shared(pointer))) return false;
     std::vector<Recording::Input>& inputs = recording_.inputs;
     auto input = std::ranges::find(inputs, bytes.data,
                                    [](const Recording::Input& known) { return known.bytes.data; });
@@ -102,6 +110,7 @@ class Dismantler {
       input = inputs.insert(input, {.bytes = bytes, .foreign = foreign});
       arguments_.foreign.push_back(foreign ? tensor.storage() : c10::Storage());
     }
+    input->viewed += static_cast<Bytes>(tensor.nbytes());
     input->activation = !(tensor.requires_grad() && tensor.is_leaf());
     input->overwritten = input->overwritten || (how_.in_place && argument == 0);
     taken.source = static_cast<std::size_t>(input - inputs.begin());

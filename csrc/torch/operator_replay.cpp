@@ -50,8 +50,9 @@ OperatorReplay::~OperatorReplay() {
   }
 }
 
-os::Span OperatorReplay::foreign_input(std::size_t input) const {
-  return bytes_of(*arguments_.foreign[input].unsafeGetStorageImpl());
+Replay::Foreign OperatorReplay::foreign_input(std::size_t input) const {
+  const c10::Storage& storage = arguments_.foreign[input];
+  return {bytes_of(*storage.unsafeGetStorageImpl()), storage.use_count()};
 }
 
 c10::Stack OperatorReplay::make_stack(std::span<const os::Span> inputs,

@@ -32,7 +32,7 @@ class OperatorReplay final : public Replay {
 
   const OperatorInfo& info() const override { return traits_.info; }
   Bytes footprint() const override { return footprint_; }
-  os::Span foreign_input(std::size_t input) const override;
+  Foreign foreign_input(std::size_t input) const override;
   void run(std::span<const os::Span> inputs, Operation& operation,
            const Results& results) const override;
 

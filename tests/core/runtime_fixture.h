@@ -37,7 +37,7 @@ class PlainReplay final : public Replay {
 
   const OperatorInfo& info() const override { return info_; }
   Bytes footprint() const override { return 0; }
-  os::Span foreign_input(std::size_t /*input*/) const override { return {}; }
+  Foreign foreign_input(std::size_t /*input*/) const override { return {}; }
   void run(std::span<const os::Span> inputs, Operation& operation,
            const Results& results) const override {
     const os::Span bytes{runtime_.allocate(result_.bytes.size, operation), result_.bytes.size};

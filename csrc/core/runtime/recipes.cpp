@@ -48,6 +48,14 @@ void for_each_descendant(const Version& version, std::size_t most, Visit visit) 
 
 }  // namespace
 
+Replay::Foreign Version::whereabouts() const {
+  if (readers.empty()) return {.bytes = foreign};
+  const Recipe& reader = **readers.begin();
+  const auto input = std::ranges::find(
+      reader.inputs, this, [](const Recipe::Input& read) { return read.version.get(); });
+  return reader.replay->foreign_input(input - reader.inputs.begin());
+}
+
 Recipe::Recipe(RecipeBook& owner, std::unique_ptr<Replay> call, std::vector<Input> reads,
                Seconds took)
     : book(owner),
@@ -96,6 +104,29 @@ std::shared_ptr<Version> RecipeBook::version_of(os::Span foreign) {
 std::shared_ptr<Version> RecipeBook::find_foreign(const std::byte* data) const {
   const auto entry = foreign_.find(data);
   return entry == foreign_.end() ? nullptr : entry->second.lock();
+}
+
+void RecipeBook::let_go_of_foreign() {
+  std::vector<std::shared_ptr<Version>> unused;
+  for (const auto& [data, weak] : foreign_) {
+    const std::shared_ptr<Version> version = weak.lock();
+    if (!version || version->readers.empty() || version->wanted > 0) continue;
+    if (version->whereabouts().references > version->readers.size()) continue;
+    if (dependents(*version).empty()) unused.push_back(version);
+  }
+  for (const auto& version : unused) {
+    detach(*version);
+    abandon(*version);
+  }
+}
+
+void RecipeBook::clear_wanted() {
+  for (const auto& [serial, recipe] : all_) {
+    for (const Recipe::Input& input : recipe->inputs) input.version->wanted = 0;
+    for (const auto& weak : recipe->results) {
+      if (const auto result = weak.lock()) result->wanted = 0;
+    }
+  }
 }
 
 bool RecipeBook::make_space(Bytes most) {

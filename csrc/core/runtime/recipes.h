@@ -23,6 +23,9 @@ struct Version {
   Hash sample = 0;      // taken when it was dropped
 
   os::Span bytes() const { return holder != nullptr ? holder->bytes : foreign; }
+  // What its readers know of a foreign one.
+  Replay::Foreign whereabouts() const;
+  bool moved() const { return foreign.data != nullptr && whereabouts().bytes.data != foreign.data; }
   bool dropped() const { return holder != nullptr && holder->state == State::kDropped; }
   bool present() const { return bytes().data != nullptr && !dropped(); }
   // Present, and not just as a replay's temporary.
@@ -56,6 +59,10 @@ class RecipeBook {
   static const std::shared_ptr<Version>& version_of(Storage& storage);
   std::shared_ptr<Version> version_of(os::Span foreign);
   std::shared_ptr<Version> find_foreign(const std::byte* data) const;
+  // Forgets the recipes that alone keep a foreign storage alive, unless a dropped one needs them.
+  void let_go_of_foreign();
+  // In a forked child, which has none of the parent's rebuilds.
+  void clear_wanted();
 
   // Whether a recipe may be added. Recipes take memory too, so it first forgets old ones that no
   // dropped storage needs.

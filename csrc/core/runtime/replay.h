@@ -21,8 +21,11 @@ class Replay {
 
   virtual const OperatorInfo& info() const = 0;
   virtual Bytes footprint() const = 0;
-  // Where a foreign input's bytes are now. Its storage may have been given other memory.
-  virtual os::Span foreign_input(std::size_t input) const = 0;
+  struct Foreign {
+    os::Span bytes;              // now: its storage may have been given other memory
+    std::size_t references = 0;  // one for each replay, and the program's
+  };
+  virtual Foreign foreign_input(std::size_t input) const = 0;
   // Called without the lock. Runs the operator on `inputs`, allocating for `operation`, and shows
   // its large results to `results` before it frees them.
   virtual void run(std::span<const os::Span> inputs, Operation& operation,
@@ -32,6 +35,7 @@ class Replay {
 struct Recording {
   struct Input {
     os::Span bytes;
+    Bytes viewed = 0;         // by the tensors that were passed
     bool foreign = false;     // the runtime does not manage it, and the replay keeps it alive
     bool activation = false;  // this call makes it part of an autograd graph
     bool overwritten = false;

@@ -124,7 +124,9 @@ void Runtime::use(Operation& operation, std::span<const Operand> operands) {
     rebuild(lock, operation, dropped);
   }
   for (const Operand& operand : operands) {
-    if (operand.writes && !operation.replay) before_write(lock, operation, operand);
+    // A kernel from outside the framework may write whatever its own operators have pinned.
+    const bool writes = operand.writes || !operation.info.builtin;
+    if (writes && !operation.replay) before_write(lock, operation, operand);
   }
   for (std::size_t i = 0; session_ && operation.bound && i < operands.size(); ++i) {
     if (arguments[i] == nullptr && !operation.info.sparing) admit_foreign(operands[i]);
@@ -174,7 +176,7 @@ void Runtime::pin(Operation& operation, Storage& storage) {
 }
 
 void Runtime::end(Operation& operation, std::span<const Operand> results, Recording* recording) {
-  const Lock lock(mutex_);
+  Lock lock(mutex_);
   --running_;
   if (operation.bound) --running_bound_;
   last_active_ = now();
@@ -195,7 +197,9 @@ void Runtime::end(Operation& operation, std::span<const Operand> results, Record
     Storage* storage = residency_.find(pin.storage);
     if (storage == nullptr) continue;
     // Nobody watched its address meanwhile, and a kernel from outside the framework may keep it.
-    if (!storage->address_taken && (!operation.info.builtin || storage->lent())) {
+    const bool was_used = storage->state != State::kDropped;
+    if (was_used && !storage->address_taken && (!operation.info.builtin || storage->lent())) {
+      release_version(lock, *storage);
       residency_.expose(*storage);
     }
     storage->unpin();

@@ -127,6 +127,7 @@ class Runtime {
   static void demand(Storage& storage);
   void await_rebuild(Lock& lock, Storage& storage);
   void start_serving_demands();
+  void stop_serving_demands(Lock& lock);
   void serve_demands();
   void serve(Lock& lock, const std::shared_ptr<Version>& version) noexcept;
 
@@ -149,7 +150,7 @@ class Runtime {
   std::atomic<bool> recomputes_{false};
   bool rebuilding_ = false;
   bool forked_ = false;
-  bool stopping_ = false;
+  bool stopping_ = false;    // the thread that serves demands
   std::exception_ptr lost_;  // why a tensor that was read outside any operator got wrong bytes
   std::unique_ptr<std::thread> demand_thread_;
   bool inside_ = false;            // the session's block

@@ -109,10 +109,8 @@ void Runtime::replay(Lock& lock, Operation& operation, const Recipe& recipe) {
   await_loads(operation);
   std::vector<os::Span> inputs;
   for (const auto& [version, sum, overwritten] : recipe.inputs) {
-    const bool moved = version->holder == nullptr &&
-                       recipe.replay->foreign_input(inputs.size()).data != version->foreign.data;
     inputs.push_back(version->bytes());
-    if (moved || (sum && checksum(version->bytes()) != *sum)) {
+    if (version->moved() || (sum && checksum(version->bytes()) != *sum)) {
       throw cannot_rebuild("an input of " + name +
                            " was changed through its address after the forward pass used it");
     }
@@ -173,6 +171,17 @@ void Runtime::await_rebuild(Lock& lock, Storage& storage) {
 
 void Runtime::start_serving_demands() {
   if (!demand_thread_) demand_thread_ = std::make_unique<std::thread>([this] { serve_demands(); });
+}
+
+void Runtime::stop_serving_demands(Lock& lock) {
+  if (!demand_thread_ || std::exchange(stopping_, true)) return;
+  lock.unlock();
+  Guard::wake();
+  demand_thread_->join();
+  lock.lock();
+  demand_thread_.reset();
+  stopping_ = false;
+  operation_ended_.notify_all();
 }
 
 void Runtime::serve_demands() {

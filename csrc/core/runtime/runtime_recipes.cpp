@@ -11,6 +11,17 @@ namespace {
 constexpr Bytes kLeastForRecipes = 4 * kMiB;
 constexpr Bytes kMostForRecipes = 64 * kMiB;
 
+// A checksum reads all of an input. That must not cost much more time than the operator took, nor
+// bring in pages of a mapped file that it left alone.
+bool is_worth_a_checksum(const Recording::Input& input, const Recording& recording,
+                         const OperatorInfo& info) {
+  Bytes used = input.viewed;
+  if (info.sparing) used = std::min(used, recording.results.front().size);
+  if (input.bytes.size > 8 * used + kMiB) return false;
+  return !input.foreign || input.bytes.size <= kMiB ||
+         os::absent_bytes(os::whole_pages(input.bytes)) < kMiB;
+}
+
 }  // namespace
 
 bool Runtime::record(Operation& operation, Recording& recording, Seconds seconds) {
@@ -44,13 +55,19 @@ bool Runtime::record(Operation& operation, Recording& recording, Seconds seconds
     }
     if (storage != nullptr && storage->anchor == Anchor::kCollective) return false;
     if (storage != nullptr && input.activation) mark_activation(*storage);
-    unwatched = unwatched || storage == nullptr || !storage->watched();
+    if (storage != nullptr && storage->watched()) continue;
+    if (!is_worth_a_checksum(input, recording, operation.info)) return false;
+    unwatched = true;
   }
   for (Storage* storage : results) {
     if (recording.in_graph) mark_activation(*storage);
   }
   // Checksums take time, which a step that drops nothing need not spend.
   if (unwatched && !session_->may_drop()) return true;
+  const auto is_new_foreign = [&](const Recording::Input& input) {
+    return input.foreign && !recipes_.find_foreign(input.bytes.data);
+  };
+  if (std::ranges::any_of(recording.inputs, is_new_foreign)) recipes_.let_go_of_foreign();
   const Bytes space =
       std::clamp(session_->budget().total() / 64, kLeastForRecipes, kMostForRecipes);
   if (!recipes_.make_space(space) || (in_place && !before->recipe)) return false;
@@ -65,7 +82,7 @@ bool Runtime::record(Operation& operation, Recording& recording, Seconds seconds
     inputs.push_back({.version = storage != nullptr ? RecipeBook::version_of(*storage)
                                                     : recipes_.version_of(input.bytes)});
     Version* version = inputs.back().version.get();
-    if (version == nullptr) return false;
+    if (version == nullptr || version->moved()) return false;
     // The operator may have read uninitialised bytes, which no replay would give again.
     if (!version->defined) version->recipe.reset();
     if (storage == nullptr || !storage->watched()) inputs.back().checksum = checksum(input.bytes);
@@ -101,25 +118,29 @@ void Runtime::before_write(Lock& lock, Operation& operation, const Operand& oper
 }
 
 // A copy is quick, but copies of every weight would outweigh the one forgotten tensor that they
-// serve. So it rebuilds instead once the copies would be the larger.
+// serve. So it rebuilds instead once the copies would be the larger, for as long as that gets
+// anywhere: room for one dependent may be made by dropping another.
 void Runtime::release_version(Lock& lock, Operation& operation,
                               const std::shared_ptr<Version>& version) {
+  Bytes fewest = kUnlimited;
   while (version->holder == nullptr || !version->holder->retained) {
     if (version->wanted > 0) {
       wait_for_others(lock, operation);
       continue;
     }
     std::vector<std::shared_ptr<Version>> dependents;
-    Bytes balance = version->size;
-    if (!version->recipe) {
+    Bytes dropped = 0;
+    if (!version->recipe && !version->moved()) {
       for (const Storage* storage : RecipeBook::dependents(*version)) {
         dependents.push_back(storage->version);
-        balance -= storage->size();
+        dropped += storage->size();
       }
     }
     if (dependents.empty()) return give_up(*version);
-    for (const Storage* storage : retained_) balance += storage->size();
-    if (balance >= 0) {
+    Bytes copies = version->size;
+    for (const Storage* storage : retained_) copies += storage->size();
+    if (copies >= dropped && dropped < fewest) {
+      fewest = dropped;
       rebuild(lock, operation, dependents);
       continue;
     }

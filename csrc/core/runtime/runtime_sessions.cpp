@@ -28,11 +28,7 @@ constexpr Seconds kIdleAfter = 0.5;
 Runtime::~Runtime() {
   Lock lock(mutex_);
   switch_to(nullptr);
-  stopping_ = true;
-  lock.unlock();
-  if (!demand_thread_) return;
-  Guard::wake();
-  demand_thread_->join();
+  stop_serving_demands(lock);
 }
 
 std::shared_ptr<Session> Runtime::open(const SessionOptions& options) {
@@ -40,7 +36,6 @@ std::shared_ptr<Session> Runtime::open(const SessionOptions& options) {
   auto session = std::make_shared<Session>(options, residency_, memory_, framework_);
   std::erase_if(files_, [](const auto& file) { return file.expired(); });
   std::erase_if(sessions_, [](const auto& other) { return other.expired(); });
-  if (options.recompute) start_serving_demands();
   files_.push_back(session->disk().shared_file());
   sessions_.push_back(session);
   return session;
@@ -68,6 +63,8 @@ void Runtime::switch_to(std::shared_ptr<Session> session) {
 
 void Runtime::enter(const std::shared_ptr<Session>& session, std::span<const Operand> existing) {
   Lock lock(mutex_);
+  operation_ended_.wait(lock, [&] { return !stopping_; });
+  if (session->recomputes()) start_serving_demands();
   if (session != session_) {
     switch_to(session);
     os::trim_heap();
@@ -107,6 +104,7 @@ Bytes Runtime::end_step(Session& session) {
   const Lock lock(mutex_);
   if (&session != session_.get()) return 0;
   stepped_in_block_ = true;
+  recipes_.let_go_of_foreign();
   session.train_on_this_thread();
   if (residency_.swapped() > 0) watchdog_->wake();
   return session.end_step();
@@ -139,6 +137,7 @@ void Runtime::close(Session& session, Bytes room) {
   } catch (const std::exception& error) {
     log_debug("left dropped until it is used: ", error.what());
   }
+  if (!session_ && residency_.dropped() == 0) stop_serving_demands(lock);
 }
 
 Stats Runtime::stats(Session& session) {
@@ -167,6 +166,8 @@ void Runtime::set_plan(Session& session, Hash structure, Plan plan) {
 Seconds Runtime::check(bool pages_were_shed) {
   const Lock lock(mutex_, std::try_to_lock);
   if (!lock || !session_) return kMediumPause;
+  // A library that installs its own handler would take the fault on a dropped storage for a crash.
+  if (residency_.dropped() > 0) Guard::install_handler();
   const Seconds idle = running_ > 0 ? 0 : now() - last_active_;
   if (!inside_ && idle > kIdleAfter) {
     session_->stop_watching();
@@ -218,15 +219,14 @@ void Runtime::after_fork(bool in_child) noexcept {
     running_bound_ = 0;
     recomputes_ = false;
     rebuilding_ = false;
+    stopping_ = false;
     forked_ = true;
     std::ignore = demand_thread_.release();
     if (residency_.dropped() > 0) {
       start_serving_demands();
       Guard::wake();
     }
-    for (const Storage& storage : residency_.all()) {
-      if (storage.version) storage.version->wanted = 0;
-    }
+    recipes_.clear_wanted();
     has_work_ = residency_.count() > 0;
   }
   mutex_.unlock();

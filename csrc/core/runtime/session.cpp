@@ -5,10 +5,11 @@
 namespace ebbtide {
 namespace {
 
-// A loop that never ends a step has its trace cut here, so that it stays bounded.
-constexpr OpIndex kLongestTrace = 200'000;
-
-constexpr std::size_t kMostSlots = 400'000;
+// A loop that never ends a step has its trace cut here, so that it stays bounded. With its plan
+// and the planner's drafts, a trace takes about 1 KiB an operator.
+Bytes longest_trace(Bytes budget) {
+  return std::clamp<Bytes>(budget / (32 * kKiB), 25'000, 200'000);
+}
 
 constexpr Hash kOpaqueKind = 1;
 
@@ -77,7 +78,8 @@ void Session::trace_begin(Operation& operation, std::span<Storage* const> argume
   Recorder& recorder = schedule_.recorder();
   const bool trainer =
       operation.bound && !operation.context.worker_thread && std::this_thread::get_id() == trainer_;
-  if (recorder.trace().size() >= kLongestTrace || recorder.trace().slots.size() >= kMostSlots) {
+  const Bytes longest = longest_trace(budget_.total());
+  if (recorder.trace().size() >= longest || std::ssize(recorder.trace().slots) >= 2 * longest) {
     finish_trace();
   }
   if (trainer && !step_started_) start_step();
