@@ -1,6 +1,9 @@
 #include <gtest/gtest.h>
 
+#include <random>
+
 #include "trace/matcher.h"
+#include "trace/timing.h"
 #include "traces.h"
 
 namespace ebbtide {
@@ -33,6 +36,22 @@ std::vector<OpIndex> follow(const Trace& known, const Trace& live,
 TEST(Trace, DemandCountsLiveSlots) {
   const Trace trace = Chain{.layers = 2, .weight = 1, .activation = 10}.record();
   EXPECT_EQ(TraceIndex(trace).demand, (std::vector<Bytes>{12, 22, 32, 42, 32, 2, 2}));
+}
+
+TEST(Interference, FindsWhatIoTakesFromNoisyOperators) {
+  for (const double share : {0.0, 0.4}) {
+    std::mt19937 random(1);
+    std::uniform_real_distribution<double> unit;
+    Trace trace = Chain{.layers = 2000}.record();
+    for (Op& op : trace.ops) {
+      const double io = unit(random) < 0.5 ? 0 : unit(random);
+      op.io = io;
+      op.seconds *= (0.7 + 0.6 * unit(random)) / (1 - share * io);
+    }
+    Interference interference;
+    interference.learn(trace);
+    EXPECT_NEAR(interference.share(), share, 0.03);
+  }
 }
 
 TEST(Recorder, DoesNotGrowForStoragesThatComeAndGoUnseen) {

@@ -46,6 +46,7 @@ void Extent::write(os::Span from) const try {
   for (Bytes done = 0; done < from.size; done += chunk) {
     const Bytes size = std::min(chunk, from.size - done);
     file_->throttle_.admit(size);
+    const BusyClock::Running busy(file_->io_clock_);
     file_->file_.write(from.part(done, size), offset_ + done);
     if (file_->direct_) continue;
     file_->file_.flush(offset_ + done, size);
@@ -61,6 +62,7 @@ void Extent::read(os::Span to) const try {
   for (Bytes done = 0; done < to.size; done += chunk) {
     const Bytes size = std::min(chunk, to.size - done);
     file_->throttle_.admit(size);
+    const BusyClock::Running busy(file_->io_clock_);
     file_->file_.read(to.part(done, size), offset_ + done);
     file_->file_.drop_cache(offset_ + done, size);
   }

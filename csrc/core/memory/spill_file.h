@@ -7,6 +7,7 @@
 #include <system_error>
 #include <vector>
 
+#include "memory/busy_clock.h"
 #include "memory/os.h"
 #include "memory/throttle.h"
 
@@ -58,6 +59,7 @@ class SpillFile : public std::enable_shared_from_this<SpillFile> {
   Extent reserve(Bytes size, Use use = Use::kWrittenFirst);
 
   bool direct() const { return direct_; }
+  Seconds io_seconds() { return io_clock_.read(); }  // without waits for the bandwidth cap
   Bytes in_use() const;
   // What counts against the cap: also the extents that only a forked child still reads.
   Bytes taken();
@@ -91,6 +93,7 @@ class SpillFile : public std::enable_shared_from_this<SpillFile> {
   const bool direct_;
   const Bytes space_;
   Throttle throttle_;
+  BusyClock io_clock_;
 
   mutable std::mutex mutex_;
   std::map<Bytes, Range> live_;

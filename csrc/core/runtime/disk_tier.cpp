@@ -39,16 +39,18 @@ Machine DiskTier::machine() const {
   update(machine.read_speed, in);
   if (out.bytes + in.bytes >= kLeastMeasured) {
     const auto transfers = static_cast<double>(out.transfers + in.transfers);
-    machine.cost_per_transfer = std::min(machine.cost_per_transfer, stolen() / transfers / 2);
-    machine.cost_per_byte = (stolen() - machine.cost_per_transfer * transfers) /
-                            static_cast<double>(out.bytes + in.bytes);
+    const Seconds all = stolen();
+    machine.cost_per_transfer = std::min(machine.cost_per_transfer, all / transfers / 2);
+    machine.cost_per_byte =
+        (all - machine.cost_per_transfer * transfers) / static_cast<double>(out.bytes + in.bytes);
   }
   return machine;
 }
 
 Seconds DiskTier::stolen() const {
   const Seconds used = link_.outbound().processor_seconds + link_.inbound().processor_seconds;
-  return options_.busy_cores ? used : kStolenFromIdleCores * used;
+  return (options_.busy_cores ? 1 : kStolenFromIdleCores) * used +
+         interference_.share() * io_seconds();
 }
 
 }  // namespace ebbtide

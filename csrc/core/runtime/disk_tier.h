@@ -2,6 +2,7 @@
 
 #include "plan/plan.h"
 #include "runtime/residency.h"
+#include "trace/timing.h"
 #include "transfer/disk_link.h"
 
 namespace ebbtide {
@@ -32,11 +33,14 @@ class DiskTier {
   Machine machine() const;
   // The time that all transfers so far have taken from computing.
   Seconds stolen() const;
+  Seconds io_seconds() const { return file_ ? file_->io_seconds() : 0; }
+  Interference& interference() { return interference_; }
 
  private:
   const DiskOptions options_;
   std::shared_ptr<SpillFile> file_;
   DiskLink link_;
+  Interference interference_;
 };
 
 }  // namespace ebbtide

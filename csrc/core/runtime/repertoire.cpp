@@ -12,6 +12,8 @@ constexpr OpIndex kMostKnownOps = 100'000;
 constexpr OpIndex kMostPlannedOps = 24'000;  // for each step
 constexpr OpIndex kMostCourses = 16;
 
+constexpr Bytes kTypicalSize = 8 * kMiB;
+
 // A plan aims this far under the limit, so that it survives the limit's small drifts.
 Bytes drift(Bytes limit) { return 2 * kMiB + std::max<Bytes>(limit, 0) / 128; }
 
@@ -27,7 +29,8 @@ bool still_good(const KnownStep& known, const Course& course, Bytes peak, const 
          peak <= course.roomy_peak + drift(limit) / 2 + peak / 100 &&
          peak >= course.roomy_peak / 10 * 9 &&
          similar(then.write_speed, limits.machine.write_speed) &&
-         similar(then.read_speed, limits.machine.read_speed);
+         similar(then.read_speed, limits.machine.read_speed) &&
+         similar(then.cost(kTypicalSize), limits.machine.cost(kTypicalSize));
 }
 
 }  // namespace

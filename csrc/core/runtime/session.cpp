@@ -19,6 +19,8 @@ constexpr Seconds kPatienceAtStart = 0.002;
 // An operator on another thread may end in a later step, or under another session.
 std::atomic<std::uint64_t> last_step_serial{0};
 
+Seconds advance(Seconds& mark, Seconds to) { return to - std::exchange(mark, to); }
+
 }  // namespace
 
 Session::Session(const SessionOptions& options, Residency& residency, Memory& memory,
@@ -126,6 +128,10 @@ void Session::trace_end(const Operation& operation, std::span<Storage* const> cr
   const Seconds time = work_clock();
   recorder.end_op(std::max(time - last_op_end_, 0.0), scratch, residency_.anchored(),
                   replay_seconds);
+  const Seconds wall = advance(last_op_wall_, now());
+  const Seconds io = advance(last_op_io_, disk_.io_seconds());
+  // After a stall or a replay, there is no telling which part the I/O ran beside.
+  if (wall > 0 && time - last_op_end_ > 0.9 * wall) recorder.note_io(io / wall);
   last_op_end_ = time;
   schedule_.end_op(results);
   mover_.follow_plan();
@@ -151,12 +157,15 @@ void Session::finish_trace() {
     prediction_ = course->prediction;
     prediction_->peak += budget_.overhead();
   }
+  const Seconds stolen = disk_.stolen() - stolen_before_;
+  // The first step's times are those of cold code.
+  if (!schedule_.repertoire().empty()) disk_.interference().learn(schedule_.recorder().trace());
+  stolen_before_ = disk_.stolen();
   const Limits limits{.memory = budget_.take_lowest_limit(),
                       .disk = disk_.space(),
                       .recompute = recompute_,
                       .machine = disk_.machine()};
-  const Seconds stolen = disk_.stolen();
-  schedule_.end_step(limits, stolen - std::exchange(stolen_before_, stolen));
+  schedule_.end_step(limits, stolen);
   mover_.end_step();
   step_serial_ = ++last_step_serial;
   step_started_ = false;

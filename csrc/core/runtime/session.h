@@ -85,6 +85,8 @@ class Session {
   Hash opaque_region_ = 0;
   Seconds paused_ = 0;       // the work clock, in all ended steps
   Seconds last_op_end_ = 0;  // on the work clock
+  Seconds last_op_wall_ = 0;
+  Seconds last_op_io_ = 0;
   Seconds stolen_before_ = 0;
   std::optional<Prediction> prediction_;
   Counters step_;

@@ -8,4 +8,17 @@ namespace ebbtide {
 // times. `stolen` is what transfers took from the step's operators, and is taken back out.
 void settle_times(Trace& trace, Seconds stolen);
 
+// The seconds that computing loses for each second of I/O. No thread's processor time shows them:
+// they go to memory bandwidth and interrupts, and in a virtual machine to the host's own copying.
+// So it compares operators of one kind and size that ran with and without I/O beside them.
+class Interference {
+ public:
+  void learn(const Trace& trace);
+  double share() const;
+
+ private:
+  Seconds lost_ = 0;
+  Seconds evidence_ = 0;
+};
+
 }  // namespace ebbtide

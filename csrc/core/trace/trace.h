@@ -59,6 +59,7 @@ struct Op {
   Bytes scratch = 0;    // allocated inside it at its peak, beyond the storages that it creates
   Bytes fixed = 0;      // resident storages that have no slot, because they cannot be moved
   std::optional<Seconds> replay_seconds{};  // empty if it cannot be run again
+  std::optional<double> io{};  // the mean number of reads and writes under way beside it, if known
 
   Bytes replay_scratch = 0;  // like `scratch`, for the replays that were folded into it
 };
