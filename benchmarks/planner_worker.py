@@ -13,7 +13,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import asdict
 from typing import Any
 
-from benchmarks.planner import OPERATOR_COUNTS, PLAN_QUALITY, PLANNING_TIME
+from benchmarks.planner import MAX_GAP, OPERATOR_COUNTS, PLAN_QUALITY, PLANNING_TIME
 from benchmarks.protocol import Report, add_protocol_argument, serve
 from benchmarks.results import PlanningTime, PlanQuality
 from benchmarks.traces import largest_need, roomy_peak, small_trace, transformer_trace
@@ -43,7 +43,8 @@ _NO_COSTS: Mapping[str, Any] = dict.fromkeys(
 _SEEDS = range(12)
 # Of the way from the largest operator's need to the peak with everything kept.
 _SOLVED_SHARES = (0.35, 0.65)
-_SOLVER_SECONDS = 3.0
+# A bound that is too weak to judge the plan gets the longer search.
+_SOLVER_SECONDS = (3.0, 60.0)
 
 
 def planning_times() -> Iterator[PlanningTime]:
@@ -78,7 +79,12 @@ def plan_qualities() -> Iterator[PlanQuality]:
         memory_bytes = least + int(share * (most - least))
         limits = Limits(memory_bytes=memory_bytes, **_SOLVED_DISKS[disk], **_NO_COSTS)
         prediction = simulate(trace, limits, make_plan(trace, limits))
-        minimum = fastest_step(trace, limits, seconds=_SOLVER_SECONDS)
+        for seconds in _SOLVER_SECONDS:
+            minimum = fastest_step(trace, limits, seconds=seconds)
+            if minimum is None or minimum.is_proved:
+                break
+            if prediction.seconds <= (1 + MAX_GAP) * minimum.bound:
+                break
         yield PlanQuality(
             seed=seed,
             operators=len(trace.operators),

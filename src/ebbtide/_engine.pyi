@@ -31,7 +31,7 @@ class Session:
         """Stop, and load up to ``room`` bytes of swapped storages."""
     def replaying(self) -> bool: ...
     def unplanned_step(self) -> tuple[int, tuple[list[_Fields], list[_Fields]], _Fields] | None:
-        """Return the last step's structure, operators and storages, and limits, if it has no plan."""
+        """Return the last step's structure, trace and limits, if it has no plan."""
     def set_plan(self, structure: int, plan: Plan, /) -> None: ...
     def stats(self) -> tuple[_Fields, _Fields, int, int, _Fields | None]:
         """Return the totals, the last step, the resident and spilled bytes, and the prediction."""

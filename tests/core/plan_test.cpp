@@ -131,7 +131,7 @@ TEST(Check, GivesTheReasonWhyAPlanIsInvalid) {
 }
 
 TEST(Planner, FitsRandomStepsWheneverEachOperatorFits) {
-  for (unsigned seed = 0; seed < 200; ++seed) {
+  for (unsigned seed = 0; seed < 100; ++seed) {
     std::mt19937 random(seed);
     Recorder recorder;
     std::vector<StorageFacts> live;
@@ -141,7 +141,7 @@ TEST(Planner, FitsRandomStepsWheneverEachOperatorFits) {
       return live.emplace_back(StorageFacts{StorageId{++id}, size, recorder.clock()});
     };
     for (int i = 0; i < 10; ++i) make();
-    for (int op = 0; op < 60; ++op) {
+    for (int op = 0; op < 150; ++op) {
       recorder.begin_op("op", 1, 2);
       recorder.add_use(live[random() % live.size()], false);
       recorder.add_use(live[random() % live.size()], random() % 2 == 0);

@@ -17,7 +17,7 @@ class NoDiskTest : public RuntimeTest {
 TEST_F(NoDiskTest, DropsInTheFirstStepAndPlansTheNext) {
   step(30, true);
   EXPECT_GT(runtime.stats(*session).last_step.rescues, 0);
-  for (int i = 0; i < 3; ++i) step(30, true);
+  repeat_until_planned([&] { step(30, true); });
   const Counters last = runtime.stats(*session).last_step;
   EXPECT_EQ(last.rescues, 0);
   EXPECT_GE(last.recomputed_bytes, 30 * kMiB - kLimit);

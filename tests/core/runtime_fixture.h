@@ -118,6 +118,19 @@ class RuntimeTest : public testing::Test {
     runtime.end_step(*session);
   }
 
+  // Plans are made on another thread, which a sanitizer slows far more than it does a step.
+  template <typename Steps>
+  void repeat_until_planned(Steps steps) {
+    for (int round = 0, calm = 0; calm < 2; ++round) {
+      ASSERT_LT(round, 150);
+      const Counters before = runtime.stats(*session).total;
+      steps();
+      const Counters after = runtime.stats(*session).total;
+      calm =
+          after.rescues == before.rescues && after.plans_built == before.plans_built ? calm + 1 : 0;
+    }
+  }
+
   void expect_empty() {
     EXPECT_EQ(runtime.stats(*session).resident_bytes, 0);
     EXPECT_EQ(runtime.stats(*session).spilled_bytes, 0);

@@ -16,7 +16,7 @@ class Improver {
            const SwapStyle& style, const Limits& limits)
       : best_(best), replays_(replays), options_(options), style_(style), limits_(limits) {}
 
-  void run() {
+  void run(const std::stop_token& stop) {
     const Folded plain = replays_.fold({});
     const int rounds = kWork / plain.trace.size();
     std::vector<SlotIndex> slots;
@@ -32,7 +32,7 @@ class Improver {
       }));
     }
     double cost = evaluate(current);
-    for (int round = 0; round < rounds; ++round) {
+    for (int round = 0; round < rounds && !stop.stop_requested(); ++round) {
       Choice next = current;
       for (int change = pick(3); change >= 0; --change) {
         const std::size_t i = pick(options_.size() + slots.size() + 1);
@@ -92,8 +92,8 @@ class Improver {
 }  // namespace
 
 void improve(BestPlan& best, const Replays& replays, const std::vector<Drop>& options,
-             const SwapStyle& style, const Limits& limits) {
-  if (options.size() <= kMostOptions) Improver(best, replays, options, style, limits).run();
+             const SwapStyle& style, const Limits& limits, const std::stop_token& stop) {
+  if (options.size() <= kMostOptions) Improver(best, replays, options, style, limits).run(stop);
 }
 
 }  // namespace ebbtide

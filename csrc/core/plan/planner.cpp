@@ -47,7 +47,7 @@ class Search {
       if (limits_.disk > 0 && settings_.dropped_share > 0) vary_swaps();
     }
     const std::vector<Drop> options = drops_ ? drops_->options() : std::vector<Drop>();
-    improve(best_, replays_, options, settings_.swaps, limits_);
+    improve(best_, replays_, options, settings_.swaps, limits_, stop_);
     return best_.plan();
   }
 

@@ -28,7 +28,7 @@ Course::Course(const Trace& trace, Plan chosen, const Limits& made_for)
             format_size(static_cast<Bytes>(machine.read_speed)), "/s; predicted peak ",
             format_size(prediction.peak), ", step ", prediction.seconds, " s, of which replays ",
             prediction.replay, " s, stalls ", prediction.stall, " s, transfers' cost ",
-            prediction.stolen, " s");
+            prediction.stolen, " s, at ", machine.cost_per_byte * kGiB, " s a GiB");
 }
 
 std::vector<Course::Eviction> Course::due(OpIndex position, bool overdue) const {

@@ -49,8 +49,9 @@ Machine DiskTier::machine() const {
 
 Seconds DiskTier::stolen() const {
   const Seconds used = link_.outbound().processor_seconds + link_.inbound().processor_seconds;
-  return (options_.busy_cores ? 1 : kStolenFromIdleCores) * used +
-         interference_.share() * io_seconds();
+  // Unlike the file's clock, these leave out most of the time that the process was stopped.
+  const Seconds io = link_.outbound().seconds + link_.inbound().seconds;
+  return (options_.busy_cores ? 1 : kStolenFromIdleCores) * used + interference_.share() * io;
 }
 
 }  // namespace ebbtide

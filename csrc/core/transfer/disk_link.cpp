@@ -13,8 +13,10 @@ void DiskLink::measure(Traffic& traffic, Move move) {
   const Bytes bytes = move();
   // A process that was stopped in mid-transfer says nothing about the disk.
   constexpr double kSlowest = 10.0 * kMiB;
-  const Seconds longest = 0.01 + static_cast<double>(bytes) / kSlowest;
   const std::lock_guard lock(mutex_);
+  const double usual =
+      traffic.seconds > 0 ? static_cast<double>(traffic.bytes) / traffic.seconds : 0;
+  const Seconds longest = 0.01 + static_cast<double>(bytes) / std::max(kSlowest, usual / 10);
   traffic.bytes += bytes;
   if (bytes > 0) traffic.seconds += std::min(unthrottled() - start, longest);
   ++traffic.transfers;
