@@ -1,16 +1,18 @@
 #include "trace/timing.h"
 
 #include <algorithm>
+#include <cmath>
 #include <unordered_map>
+#include <utility>
 
 namespace ebbtide {
 namespace {
 
-// What it believes at first, as measured on virtual machines, and how much I/O outweighs that.
-constexpr double kFirstShare = 0.25;
-constexpr Seconds kFirstEvidence = 0.1;
+// What it believes at first, as measured on a virtual machine.
+constexpr double kFirstShare = 0.3;
+constexpr double kFirstVariance = 0.1 * 0.1;
 
-// An operator that took this many times its kind's median was held up by something else.
+// An operator that took this many times as long as its like was held up by something else.
 constexpr double kOutlier = 3;
 
 Hash shape_of(const Op& op, const Trace& trace) {
@@ -38,31 +40,32 @@ void settle_times(Trace& trace, Seconds stolen) {
   }
 }
 
-// Fits seconds = base + share * (io * seconds) within each kind. The noise in `seconds` is on both
-// sides, which would inflate a plain regression, so `io` serves as an instrumental variable.
+// Fits seconds = base + share * (io * seconds) to each operator and the last one of its kind, since
+// a machine's speed drifts. The noise in `seconds` is on both sides, which would inflate a plain
+// regression, so `io` serves as an instrumental variable.
 void Interference::learn(const Trace& trace) {
-  std::unordered_map<Hash, std::vector<const Op*>> alike;
+  std::unordered_map<Hash, const Op*> last;
   for (const Op& op : trace.ops) {
-    if (op.io) alike[shape_of(op, trace)].push_back(&op);
-  }
-  for (auto& [shape, ops] : alike) {
-    std::ranges::sort(ops, {}, &Op::seconds);
-    const Seconds longest = kOutlier * ops[(ops.size() - 1) / 2]->seconds;
-    std::erase_if(ops, [&](const Op* op) { return op->seconds > longest; });
-    double mean = 0;
-    for (const Op* op : ops) mean += op->io.value_or(0) / static_cast<double>(ops.size());
-    for (const Op* op : ops) {
-      const double io = op->io.value_or(0);
-      lost_ += (io - mean) * op->seconds;
-      evidence_ += (io - mean) * io * op->seconds;
-    }
+    if (!op.io) continue;
+    const Op* before = std::exchange(last[shape_of(op, trace)], &op);
+    if (before == nullptr || !before->io) continue;
+    if (op.seconds > kOutlier * before->seconds || before->seconds > kOutlier * op.seconds)
+      continue;
+    const double more_io = *op.io - *before->io;
+    const Seconds lost = more_io * (op.seconds - before->seconds);
+    lost_ += lost;
+    variance_ += lost * lost;
+    evidence_ += more_io * (*op.io * op.seconds - *before->io * before->seconds);
   }
 }
 
+// The fit and the first belief, each weighted by its precision.
 double Interference::share() const {
-  const double fit =
-      (lost_ + kFirstShare * kFirstEvidence) / (std::max(evidence_, 0.0) + kFirstEvidence);
-  return std::clamp(fit, 0.0, 1.0);
+  if (evidence_ <= 0) return kFirstShare;
+  // Each operator is in two pairs, which are therefore not independent.
+  const double doubt = 2 * variance_ / (evidence_ * evidence_);
+  const double trust = kFirstVariance / (kFirstVariance + doubt);
+  return std::clamp(std::lerp(kFirstShare, lost_ / evidence_, trust), 0.0, 1.0);
 }
 
 }  // namespace ebbtide

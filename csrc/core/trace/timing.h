@@ -19,6 +19,7 @@ class Interference {
  private:
   Seconds lost_ = 0;
   Seconds evidence_ = 0;
+  double variance_ = 0;  // of `lost_`
 };
 
 }  // namespace ebbtide
