@@ -245,7 +245,7 @@ def test_an_input_that_changes_after_the_forward_pass(change):
     check_recomputed(program)
 
 
-def test_writing_a_large_input_of_more_dropped_tensors_than_fit_ends():
+def test_writing_an_input_does_not_rebuild_its_dependents_for_ever():
     def program():
         x, table = leaf(), torch.randn(16, 512, 1024, out=torch.empty(16, 512, 1024))
         loss = deep(x, lambda x: (x + table[0]).sin(), 20).sum()
@@ -253,7 +253,7 @@ def test_writing_a_large_input_of_more_dropped_tensors_than_fit_ends():
         loss.backward()
         return x.grad
 
-    with contextlib.suppress(ebbtide.BudgetError):
+    with contextlib.suppress(ebbtide.BudgetError):  # The copy of the table may not fit.
         check_recomputed(program, 64 * MiB)
     check_against_stock(program, 72 * MiB)
 
@@ -298,6 +298,23 @@ def test_recipes_neither_read_all_of_a_mapped_file_nor_keep_mappings_alive(tmp_p
         for _ in range(100):
             total += torch.from_file(os.fspath(path), size=MiB // 2).view(8, -1).sum(0)
     assert not total.any()
+
+
+def test_a_replay_that_does_not_fit_is_refused_and_can_be_tried_again():
+    def program():
+        x = leaf()
+        loss = deep(x).sum()
+        if ebbtide.Session.get_active() is not None:
+            filling = []
+            with contextlib.suppress(ebbtide.BudgetError):
+                filling.extend(torch.ones(MiB // 4) for _ in range(1000))
+            with pytest.raises(ebbtide.BudgetError, match="Recomputing aten::"):
+                loss.backward(retain_graph=True)
+            del filling
+        loss.backward()
+        return x.grad
+
+    check_recomputed(program, 64 * MiB)
 
 
 def test_autograd_still_refuses_a_saved_tensor_that_was_changed():
