@@ -15,7 +15,7 @@ set(EBBTIDE_TORCH_DIR "" CACHE PATH "The torch package's folder. Without it, onl
 
 add_compile_options(-Wall -Wextra)
 if(EBBTIDE_SANITIZE)
-  add_compile_options(-fsanitize=${EBBTIDE_SANITIZE} -fno-sanitize-recover=all -g1 -O1)
+  add_compile_options(-fsanitize=${EBBTIDE_SANITIZE} -fno-sanitize-recover=all -g1)
   add_link_options(-fsanitize=${EBBTIDE_SANITIZE})
 endif()
 

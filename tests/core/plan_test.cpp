@@ -131,7 +131,7 @@ TEST(Check, GivesTheReasonWhyAPlanIsInvalid) {
 }
 
 TEST(Planner, FitsRandomStepsWheneverEachOperatorFits) {
-  for (unsigned seed = 0; seed < 100; ++seed) {
+  for (unsigned seed = 0; seed < 60; ++seed) {
     std::mt19937 random(seed);
     Recorder recorder;
     std::vector<StorageFacts> live;

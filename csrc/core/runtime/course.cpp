@@ -32,7 +32,8 @@ Course::Course(const Trace& trace, Plan chosen, const Limits& made_for)
 }
 
 std::vector<Course::Eviction> Course::due(OpIndex position, bool overdue) const {
-  const auto [first, last] = std::ranges::equal_range(evictions, position, {}, &Eviction::from);
+  const auto first = std::ranges::lower_bound(evictions, position, {}, &Eviction::from);
+  const auto last = std::ranges::upper_bound(evictions, position, {}, &Eviction::from);
   std::vector<Eviction> found;
   if (overdue) {
     std::copy_if(evictions.begin(), first, std::back_inserter(found),
