@@ -17,7 +17,7 @@ namespace ebbtide {
 namespace {
 
 namespace py = pybind11;
-using py::literals::operator""_a;
+using namespace py::literals;
 
 using SessionPtr = std::shared_ptr<Session>;
 using Addresses = std::vector<std::uintptr_t>;

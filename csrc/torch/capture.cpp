@@ -68,7 +68,7 @@ class Dismantler {
           if (!take(list.get(item), argument, item)) return std::nullopt;
           if (is_tensor(list.get(item))) list.set(item, c10::IValue());
         }
-        value = std::move(list);
+        value = list;
       } else if (!take(value, argument, -1)) {
         return std::nullopt;
       } else if (is_tensor(value) || value.isGenerator()) {

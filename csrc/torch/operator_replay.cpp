@@ -44,7 +44,8 @@ OperatorReplay::OperatorReplay(const OperatorTraits& traits, const Repeatable& h
 OperatorReplay::~OperatorReplay() {
   for (c10::Storage& storage : arguments_.foreign) {
     if (!storage) continue;
-    auto* leftover = new Leftover{std::move(storage), leftovers.load()};
+    auto* leftover = new (std::nothrow) Leftover{std::move(storage), leftovers.load()};
+    if (leftover == nullptr) return;
     while (!leftovers.compare_exchange_weak(leftover->next, leftover)) {
     }
   }

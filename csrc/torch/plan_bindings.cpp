@@ -12,7 +12,7 @@ namespace ebbtide {
 namespace {
 
 namespace py = pybind11;
-using py::literals::operator""_a;
+using namespace py::literals;
 
 template <typename Value>
 Value field(py::handle object, const char* name) {
