@@ -169,25 +169,29 @@ def test_autocast_with_backward_outside_the_block(dtype):
 
 
 def test_settings_that_change_between_forward_and_backward():
-    def program():
-        threads, conv = torch.get_num_threads(), nn.Conv2d(16, 16, 3, padding=1)
-        steps = torch.arange(64)
+    """In a process of its own, because setting the thread count changes MKL's results for good."""
+    script = """
+        import torch, support
 
-        def layer(x):
-            return (conv(x) * (steps.expand_as(x).clone() / 7) - x.mean()).sin()
+        threads = torch.get_num_threads()
 
-        loss = deep(torch.randn(8, 16, 64, 64), layer, 12).sum()
-        try:
+        def program():
+            torch.set_num_threads(threads)
+            torch.set_default_dtype(torch.float32)
+            conv, steps = torch.nn.Conv2d(16, 16, 3, padding=1), torch.arange(64)
+            x = torch.randn(8, 16, 64, 64)
+            for _ in range(12):
+                x = (conv(x) * (steps.expand_as(x).clone() / 7) - x.mean()).sin()
+            loss = x.sum()
             torch.set_num_threads(1)
             torch.set_default_dtype(torch.float64)
             with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None, fp32_precision=None):
                 loss.backward()
-            return gradients(conv), torch.get_num_threads(), torch.get_default_dtype()
-        finally:
-            torch.set_num_threads(threads)
-            torch.set_default_dtype(torch.float32)
+            return conv.weight.grad, torch.get_num_threads(), torch.get_default_dtype()
 
-    check_recomputed(program)
+        support.check_recomputed(program)
+    """
+    run_python(script)
 
 
 def test_in_place_chains_and_operators_with_several_results():

@@ -13,7 +13,7 @@ pybind11::dict as_fields(const Limits& limits);
 pybind11::dict as_fields(const Prediction& prediction);
 
 // Throws PlanError for a field of the wrong type.
-Plan plan_from(pybind11::handle plan);
+Plan plan_from(pybind11::handle source);
 
 void bind_planning(pybind11::module_& module);
 
