@@ -1,85 +1,32 @@
 #pragma once
 
-#include <memory>
-#include <optional>
-
-#include "memory/guard.h"
-#include "memory/page_arena.h"
-#include "memory/spill_views.h"
+#include "memory/os.h"
 
 namespace ebbtide {
 
-// What all blocks of a process share. It must outlive them.
-struct Memory {
-  PageArena arena;
-  SpillViews views;
-};
-
-// One storage's bytes, at an address that never changes and is always valid: it is backed by
-// resident frames or by a mapping of the spill file, or it is dropped, and whoever touches it waits
-// for a `refill`. One thread at a time may call the methods,
-// while any thread uses the bytes. A method that throws leaves the block as it was.
+// One storage's bytes, wherever they are. A link moves it. One thread at a time may call the
+// methods, and one that throws leaves the block as it was.
 class Block {
  public:
-  static std::unique_ptr<Block> allocate(Memory& memory, Bytes size);
-  static std::unique_ptr<Block> allocate_swapped_out(Memory& memory, Bytes size, SpillFile& file);
-  // Takes over the whole pages of another allocator's memory in place, until the block dies.
-  static std::unique_ptr<Block> adopt(Memory& memory, os::Span foreign);
-  ~Block();
+  virtual ~Block() = default;
 
-  os::Span span() const { return span_; }
-  const SpillFile* file() const { return extent_ ? extent_->file().get() : nullptr; }
-  bool exposed() const { return exposed_; }
-  bool adopted() const { return adopted_; }
-
-  // Returns the bytes written.
-  Bytes swap_out(SpillFile& file);
-  void swap_in();
-  // Of a resident block that is not exposed: frees the bytes and keeps the address.
-  void drop();
-  // Of a dropped block: takes the pages of `donor`, a resident one of its size, which must then
-  // die.
-  void refill(Block& donor);
-  void demand() noexcept { guard_.demand(); }
-  bool demanded() const { return guard_.demanded(); }
+  // What it takes of the top tier while it is resident.
+  virtual Bytes size() const = 0;
   // Whether it is resident, and an eviction would need no write.
-  bool has_clean_copy() const { return resident_ && extent_ && guard_.armed(); }
+  virtual bool has_clean_copy() const = 0;
 
-  // Makes the untouched pages of adopted memory resident, so that the accounts expect them.
-  void populate();
-  void prepare_read() const noexcept;
-  // Lifts the protection that watches a clean copy, which saves the writer a fault.
-  void prepare_write() noexcept;
-  // From now on a system call may be given the address at any time. So it is protected only while
-  // it moves, and never left unreadable; the price is a write at every eviction.
-  void expose() noexcept;
-  // Makes later stores by either process invisible to the other.
-  void prepare_fork(bool must_stay_writable) noexcept;
-  // Before the death of an adopted block: false if its memory cannot be given back.
-  [[nodiscard]] bool restore_foreign() noexcept;
+  // Of a resident block: frees the bytes.
+  virtual void drop() = 0;
+  // Of a dropped block: takes the bytes of `donor`, a resident one of its kind and size, which must
+  // then die.
+  virtual void refill(Block& donor) = 0;
 
- private:
-  Block(Memory& memory, os::Span span) : memory_(memory), span_(span), guard_(span) {}
-  Bytes accounted() const { return resident_ ? span_.size - untouched_ : 0; }
-  void replace_frames_with_view();
-  // `cover` maps something else over the span, which must be inaccessible if `recycle` is set.
-  template <typename Cover>
-  void give_up_frames(bool recycle, Cover cover);
-  void share_view_again() noexcept;
-  void replace_view_with(Frames frames);
-  void copy_view_to(os::Span target) const;
-
-  Memory& memory_;
-  const os::Span span_;
-  Guard guard_;
-  Frames frames_;  // empty while swapped out, and for adopted pages
-  std::optional<Extent> extent_;
-  os::Sharing sharing_ = os::Sharing::kShared;  // of the view
-  Bytes untouched_ = 0;                         // of adopted pages: not in the arena's accounts
-  bool resident_ = true;
-  bool exposed_ = false;
-  bool adopted_ = false;
-  bool donated_ = false;
+  // One of these comes before each operator's use.
+  virtual void prepare_read() = 0;
+  virtual void prepare_write() = 0;
+  // From now on it may change unseen at any time, so it is written at every eviction.
+  virtual void expose() noexcept = 0;
+  virtual bool exposed() const = 0;
 };
 
 }  // namespace ebbtide

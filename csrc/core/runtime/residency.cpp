@@ -43,7 +43,7 @@ const char* describe(Reason reason) {
 
 }  // namespace
 
-Storage& Residency::add(std::unique_ptr<Block> block, os::Span bytes, State state,
+Storage& Residency::add(std::unique_ptr<PageBlock> block, os::Span bytes, State state,
                         std::int64_t born) {
   Storage& storage = storages_.emplace_back();
   by_address_[bytes.data] = std::prev(storages_.end());

@@ -18,7 +18,7 @@ enum class Reason { kPlan, kAhead, kRescue, kDemand };
 // checked against. It has no policy. Not thread-safe: the runtime's lock covers it.
 class Residency {
  public:
-  Storage& add(std::unique_ptr<Block> block, os::Span bytes, State state, std::int64_t born);
+  Storage& add(std::unique_ptr<PageBlock> block, os::Span bytes, State state, std::int64_t born);
   void remove(Storage& storage);
   Storage* find(StorageId id) const;
   Storage* find(const std::byte* address);  // anywhere inside it

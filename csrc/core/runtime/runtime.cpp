@@ -26,10 +26,10 @@ std::byte* Runtime::allocate(Bytes size, Operation& operation) {
   await_loads(operation);
   if (!session_ && !operation.replay) return nullptr;  // closed while this thread waited
 
-  std::unique_ptr<Block> block;
+  std::unique_ptr<PageBlock> block;
   try {
     block = operation.refused
-                ? Block::allocate_swapped_out(memory_, rounded, *session_->disk().file())
+                ? PageBlock::allocate_swapped_out(memory_, rounded, *session_->disk().file())
                 : allocate_block(rounded);
   } catch (const SpillError&) {
     throw refusal_of(operation, false);
@@ -43,10 +43,10 @@ std::byte* Runtime::allocate(Bytes size, Operation& operation) {
   return bytes.data;
 }
 
-std::unique_ptr<Block> Runtime::allocate_block(Bytes size) {
+std::unique_ptr<PageBlock> Runtime::allocate_block(Bytes size) {
   for (bool retry = true;; retry = false) {
     try {
-      return Block::allocate(memory_, size);
+      return PageBlock::allocate(memory_, size);
     } catch (const std::system_error& cause) {
       if (!retry) {
         throw BudgetError("ebbtide: the system refused " + format_size(size) + " of RAM (" +
@@ -262,12 +262,12 @@ Storage* Runtime::resolve(const Operand& operand) {
 
 Storage* Runtime::adopt(const Operand& operand) {
   if (!framework_.take_over(operand, has_capacity())) return nullptr;
-  Storage& storage = add(Block::adopt(memory_, operand.bytes), operand.bytes, State::kResident);
+  Storage& storage = add(PageBlock::adopt(memory_, operand.bytes), operand.bytes, State::kResident);
   storage.facts.born = 0;
   return &storage;
 }
 
-Storage& Runtime::add(std::unique_ptr<Block> block, os::Span bytes, State state) {
+Storage& Runtime::add(std::unique_ptr<PageBlock> block, os::Span bytes, State state) {
   has_work_ = true;
   return residency_.add(std::move(block), bytes, state, session_ ? session_->clock() : 0);
 }

@@ -78,7 +78,7 @@ class Runtime {
 
   Storage* resolve(const Operand& operand);
   Storage* adopt(const Operand& operand);
-  Storage& add(std::unique_ptr<Block> block, os::Span bytes, State state);
+  Storage& add(std::unique_ptr<PageBlock> block, os::Span bytes, State state);
   // Returns whether the framework must now free its memory.
   bool remove(Storage& storage);
   bool has_capacity() const;
@@ -86,7 +86,7 @@ class Runtime {
              std::span<const Operand> operands);
   bool bind(const Context& context);
   void pin(Operation& operation, Storage& storage);
-  std::unique_ptr<Block> allocate_block(Bytes size);
+  std::unique_ptr<PageBlock> allocate_block(Bytes size);
   void finish_lent_transfers();
   template <typename Function>
   void for_each_pinned(const Operation& operation, Function function) {

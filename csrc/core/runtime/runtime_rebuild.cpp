@@ -211,7 +211,7 @@ void Runtime::serve(Lock& lock, const std::shared_ptr<Version>& version) noexcep
     try {
       if (hopeless) {
         // Bytes of all ones are NaN in every float format, and the next operator reports it.
-        std::unique_ptr<Block> block = allocate_block(version->holder->size());
+        std::unique_ptr<PageBlock> block = allocate_block(version->holder->size());
         const os::Span bytes = block->span();
         std::memset(bytes.data, 0xff, bytes.size);
         Storage& poison = add(std::move(block), bytes, State::kResident);

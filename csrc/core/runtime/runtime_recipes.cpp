@@ -178,7 +178,7 @@ void Runtime::give_up(Version& version) {
 void Runtime::preserve(const std::shared_ptr<Version>& version) {
   const os::Span from = version->bytes();
   const Bytes offset = os::address_of(from.data) % kKernelAlignment;
-  std::unique_ptr<Block> block = allocate_block(round_up(offset + from.size, os::page_size()));
+  std::unique_ptr<PageBlock> block = allocate_block(round_up(offset + from.size, os::page_size()));
   const os::Span to = block->span().part(offset, from.size);
   std::memcpy(to.data, from.data, from.size);
   Storage& copy = add(std::move(block), to, State::kResident);

@@ -2,6 +2,7 @@
 
 #include <memory>
 
+#include "memory/page_block.h"
 #include "trace/trace.h"
 #include "transfer/link.h"
 
@@ -44,7 +45,7 @@ enum class Anchor {
 struct Storage {
   StorageFacts facts;
   os::Span bytes;  // as the framework sees them; the block may differ at the edges
-  std::unique_ptr<Block> block;
+  std::unique_ptr<PageBlock> block;
   std::unique_ptr<Owner> owner;
   State state = State::kResident;
   EventPtr transfer;  // while leaving or arriving

@@ -23,12 +23,14 @@ void DiskLink::measure(Traffic& traffic, Move move) {
   traffic.processor_seconds += os::thread_time() - processor_start;
 }
 
-EventPtr DiskLink::swap_out(Block& block) {
+EventPtr DiskLink::swap_out(Block& pages) {
+  auto& block = dynamic_cast<PageBlock&>(pages);
   return out_.submit(
       [this, &block] { measure(outbound_, [&] { return block.swap_out(*file_); }); });
 }
 
-EventPtr DiskLink::swap_in(Block& block, Stream::Urgency urgency) {
+EventPtr DiskLink::swap_in(Block& pages, Stream::Urgency urgency) {
+  auto& block = dynamic_cast<PageBlock&>(pages);
   const auto load = [&block] {
     block.swap_in();
     return block.span().size;
@@ -52,9 +54,9 @@ DiskSpeed probe_disk(const std::string& folder, Bytes size) {
   memory.arena.set_cap(kBlock);
   const auto file = std::make_shared<SpillFile>(folder);
   DiskLink link(file);
-  std::vector<std::unique_ptr<Block>> blocks(std::max<Bytes>(size / kBlock, 1));
+  std::vector<std::unique_ptr<PageBlock>> blocks(std::max<Bytes>(size / kBlock, 1));
   for (auto& block : blocks) {
-    block = Block::allocate(memory, kBlock);
+    block = PageBlock::allocate(memory, kBlock);
     std::memset(block->span().data, 1, kBlock);
     link.swap_out(*block)->wait();
   }

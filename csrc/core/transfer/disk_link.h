@@ -1,5 +1,6 @@
 #pragma once
 
+#include "memory/page_block.h"
 #include "transfer/link.h"
 
 namespace ebbtide {

@@ -1,4 +1,4 @@
-#include "memory/block.h"
+#include "memory/page_block.h"
 
 #include <sys/wait.h>
 
@@ -22,8 +22,8 @@ class BlockTest : public testing::TestWithParam<bool os::Features::*> {
   }
   ~BlockTest() override { os::features() = features_; }
 
-  std::unique_ptr<Block> filled(std::uint64_t seed) {
-    auto block = Block::allocate(memory, kSize);
+  std::unique_ptr<PageBlock> filled(std::uint64_t seed) {
+    auto block = PageBlock::allocate(memory, kSize);
     fill(block->span(), seed);
     return block;
   }
@@ -104,7 +104,7 @@ TEST_P(BlockTest, AdoptsForeignMemoryInPlace) {
   const os::Span inside = foreign.span().part(512, kSize - 1024);
   fill(foreign.span(), 1);
   {
-    const auto block = Block::adopt(memory, inside);
+    const auto block = PageBlock::adopt(memory, inside);
     block->swap_out(*file);
     EXPECT_EQ(resident_bytes(foreign.span()), 2 * os::page_size());
     block->swap_in();

@@ -1,4 +1,4 @@
-#include "memory/block.h"
+#include "memory/page_block.h"
 
 #include <algorithm>
 #include <cerrno>
@@ -9,27 +9,28 @@ namespace ebbtide {
 using os::Access;
 using os::Sharing;
 
-std::unique_ptr<Block> Block::allocate(Memory& memory, Bytes size) {
+std::unique_ptr<PageBlock> PageBlock::allocate(Memory& memory, Bytes size) {
   Frames frames = memory.arena.take(size);
-  std::unique_ptr<Block> block(new Block(memory, frames.span()));
+  std::unique_ptr<PageBlock> block(new PageBlock(memory, frames.span()));
   block->frames_ = std::move(frames);
   return block;
 }
 
-std::unique_ptr<Block> Block::allocate_swapped_out(Memory& memory, Bytes size, SpillFile& file) {
+std::unique_ptr<PageBlock> PageBlock::allocate_swapped_out(Memory& memory, Bytes size,
+                                                           SpillFile& file) {
   Extent extent = file.reserve(size, SpillFile::Use::kMappedFirst);
-  std::unique_ptr<Block> block(new Block(memory, os::reserve(size)));
+  std::unique_ptr<PageBlock> block(new PageBlock(memory, os::reserve(size)));
   block->resident_ = false;
   block->extent_.emplace(std::move(extent)).map(block->span_, Sharing::kShared, Access::kReadWrite);
   memory.views.add(block->span_, *block->extent_, Sharing::kShared);
   return block;
 }
 
-std::unique_ptr<Block> Block::adopt(Memory& memory, os::Span foreign) {
+std::unique_ptr<PageBlock> PageBlock::adopt(Memory& memory, os::Span foreign) {
   const Bytes address = os::address_of(foreign.data);
   const Bytes skipped = round_up(address, os::page_size()) - address;
   const os::Span pages = foreign.part(skipped, round_down(foreign.size - skipped, os::page_size()));
-  std::unique_ptr<Block> block(new Block(memory, pages));
+  std::unique_ptr<PageBlock> block(new PageBlock(memory, pages));
   block->adopted_ = true;
   block->exposed_ = true;  // an address taken earlier leaves no mark
   block->untouched_ = pages.size - os::resident_bytes(pages);
@@ -37,7 +38,7 @@ std::unique_ptr<Block> Block::adopt(Memory& memory, os::Span foreign) {
   return block;
 }
 
-Block::~Block() {
+PageBlock::~PageBlock() {
   if (donated_) return;
   if (!resident_) memory_.views.remove(span_);
   if (adopted_) {
@@ -51,7 +52,7 @@ Block::~Block() {
   }
 }
 
-bool Block::restore_foreign() noexcept {
+bool PageBlock::restore_foreign() noexcept {
   if (resident_ && !guard_.open()) return false;
   try {
     // Also for resident pages: the other allocator might keep them, and they would count.
@@ -64,7 +65,7 @@ bool Block::restore_foreign() noexcept {
   return true;
 }
 
-Bytes Block::swap_out(SpillFile& file) {
+Bytes PageBlock::swap_out(SpillFile& file) {
   const bool clean = guard_.hold() && extent_.has_value();
   try {
     if (!clean) {
@@ -85,7 +86,7 @@ Bytes Block::swap_out(SpillFile& file) {
 }
 
 template <typename Cover>
-void Block::give_up_frames(bool recycle, Cover cover) {
+void PageBlock::give_up_frames(bool recycle, Cover cover) {
   if (recycle && frames_.try_vacate(cover)) {
     if (os::try_protect(frames_.span(), Access::kReadWrite)) {
       memory_.arena.give(std::move(frames_));
@@ -100,14 +101,14 @@ void Block::give_up_frames(bool recycle, Cover cover) {
   frames_.release();
 }
 
-void Block::replace_frames_with_view() {
+void PageBlock::replace_frames_with_view() {
   const bool recycle = !exposed_ && os::features().dontunmap;
   // Between the move and the mapping the span would read as zeros, so readers must wait too.
   if (recycle) os::protect(span_, Access::kNone);
   give_up_frames(recycle, [&] { extent_->map(span_, Sharing::kShared, Access::kReadWrite); });
 }
 
-void Block::drop() {
+void PageBlock::drop() {
   extent_.reset();
   guard_.hold(Access::kNone);
   try {
@@ -120,7 +121,8 @@ void Block::drop() {
   guard_.mark_absent();
 }
 
-void Block::refill(Block& donor) {
+void PageBlock::refill(Block& from) {
+  auto& donor = dynamic_cast<PageBlock&>(from);
   donor.prepare_write();
   if (donor.guard_.armed() || !donor.frames_.try_move_over(span_)) {
     throw std::system_error(ENOMEM, std::generic_category(), "mremap");
@@ -131,7 +133,7 @@ void Block::refill(Block& donor) {
   guard_.mark_open();
 }
 
-void Block::swap_in() {
+void PageBlock::swap_in() {
   Frames frames = memory_.arena.take(span_.size);
   bool was_armed = false;
   try {
@@ -163,7 +165,7 @@ void Block::swap_in() {
 }
 
 // A private view may hold stores that the file lacks.
-void Block::copy_view_to(os::Span target) const {
+void PageBlock::copy_view_to(os::Span target) const {
   for (Bytes done = 0; done < span_.size; done += os::kHugePage) {
     const os::Span chunk = span_.part(done, std::min(os::kHugePage, span_.size - done));
     std::memcpy(target.data + done, chunk.data, chunk.size);
@@ -171,7 +173,7 @@ void Block::copy_view_to(os::Span target) const {
   }
 }
 
-void Block::replace_view_with(Frames frames) {
+void PageBlock::replace_view_with(Frames frames) {
   memory_.views.remove(span_);
   // The pages arrive read-only, or a store could land before the guard is armed.
   if (os::try_protect(frames.span(), Access::kRead) && frames.try_move_over(span_)) {
@@ -185,22 +187,22 @@ void Block::replace_view_with(Frames frames) {
   throw std::system_error(ENOMEM, std::generic_category(), "mremap");
 }
 
-void Block::populate() {
+void PageBlock::populate() {
   if (untouched_ > 0)
     memory_.arena.account(std::exchange(untouched_, 0), [&] { os::populate(span_); });
 }
 
 // The reader may write after all, and the program may have removed the handler since.
-void Block::prepare_read() const noexcept {
+void PageBlock::prepare_read() noexcept {
   if (guard_.armed()) Guard::install_handler();
 }
 
-void Block::prepare_write() noexcept {
+void PageBlock::prepare_write() noexcept {
   if (!resident_ && !extent_) return;  // dropped
   if (guard_.open() && resident_) extent_.reset();
 }
 
-void Block::expose() noexcept {
+void PageBlock::expose() noexcept {
   exposed_ = true;
   if (resident_) prepare_write();
   if (!resident_ && guard_.armed() && !extent_->seen_by_child()) share_view_again();
@@ -208,7 +210,7 @@ void Block::expose() noexcept {
 }
 
 // For a private view that was never stored to, once the child is gone.
-void Block::share_view_again() noexcept {
+void PageBlock::share_view_again() noexcept {
   try {
     if (!guard_.hold()) return void(guard_.open());
     memory_.views.remove(span_);
@@ -221,7 +223,7 @@ void Block::share_view_again() noexcept {
   memory_.views.add(span_, *extent_, sharing_);
 }
 
-void Block::prepare_fork(bool must_stay_writable) noexcept {
+void PageBlock::prepare_fork(bool must_stay_writable) noexcept {
   if (resident_) {
     guard_.open();
     extent_.reset();

@@ -1,0 +1,84 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+
+#include "memory/block.h"
+#include "memory/guard.h"
+#include "memory/page_arena.h"
+#include "memory/spill_views.h"
+
+namespace ebbtide {
+
+// What all blocks of a process share. It must outlive them.
+struct Memory {
+  PageArena arena;
+  SpillViews views;
+};
+
+// One storage's bytes, at an address that never changes and is always valid: it is backed by
+// resident frames or by a mapping of the spill file, or it is dropped, and whoever touches it waits
+// for a `refill`. Any thread may use the bytes at any time.
+class PageBlock final : public Block {
+ public:
+  static std::unique_ptr<PageBlock> allocate(Memory& memory, Bytes size);
+  static std::unique_ptr<PageBlock> allocate_swapped_out(Memory& memory, Bytes size,
+                                                         SpillFile& file);
+  // Takes over the whole pages of another allocator's memory in place, until the block dies.
+  static std::unique_ptr<PageBlock> adopt(Memory& memory, os::Span foreign);
+  ~PageBlock() override;
+
+  os::Span span() const { return span_; }
+  Bytes size() const override { return span_.size; }
+  const SpillFile* file() const { return extent_ ? extent_->file().get() : nullptr; }
+  bool exposed() const override { return exposed_; }
+  bool adopted() const { return adopted_; }
+
+  // Returns the bytes written.
+  Bytes swap_out(SpillFile& file);
+  void swap_in();
+  // Of a resident block that is not exposed: frees the bytes and keeps the address.
+  void drop() override;
+  void refill(Block& donor) override;
+  void demand() noexcept { guard_.demand(); }
+  bool demanded() const { return guard_.demanded(); }
+  bool has_clean_copy() const override { return resident_ && extent_ && guard_.armed(); }
+
+  // Makes the untouched pages of adopted memory resident, so that the accounts expect them.
+  void populate();
+  void prepare_read() noexcept override;
+  // Lifts the protection that watches a clean copy, which saves the writer a fault.
+  void prepare_write() noexcept override;
+  // From now on a system call may be given the address at any time. So it is protected only while
+  // it moves, and never left unreadable; the price is a write at every eviction.
+  void expose() noexcept override;
+  // Makes later stores by either process invisible to the other.
+  void prepare_fork(bool must_stay_writable) noexcept;
+  // Before the death of an adopted block: false if its memory cannot be given back.
+  [[nodiscard]] bool restore_foreign() noexcept;
+
+ private:
+  PageBlock(Memory& memory, os::Span span) : memory_(memory), span_(span), guard_(span) {}
+  Bytes accounted() const { return resident_ ? span_.size - untouched_ : 0; }
+  void replace_frames_with_view();
+  // `cover` maps something else over the span, which must be inaccessible if `recycle` is set.
+  template <typename Cover>
+  void give_up_frames(bool recycle, Cover cover);
+  void share_view_again() noexcept;
+  void replace_view_with(Frames frames);
+  void copy_view_to(os::Span target) const;
+
+  Memory& memory_;
+  const os::Span span_;
+  Guard guard_;
+  Frames frames_;  // empty while swapped out, and for adopted pages
+  std::optional<Extent> extent_;
+  os::Sharing sharing_ = os::Sharing::kShared;  // of the view
+  Bytes untouched_ = 0;                         // of adopted pages: not in the arena's accounts
+  bool resident_ = true;
+  bool exposed_ = false;
+  bool adopted_ = false;
+  bool donated_ = false;
+};
+
+}  // namespace ebbtide
