@@ -8,6 +8,7 @@ namespace ebbtide {
 
 // What the planner knows of the machine. Speeds are in bytes a second.
 struct Machine {
+  // The top link: from RAM to the disk, or from a device to the host.
   double write_speed = 1e9;
   double read_speed = 1e9;
   Seconds latency = 100e-6;                                    // of each transfer
@@ -17,6 +18,14 @@ struct Machine {
   Seconds cost_per_transfer = 300e-6;
   Seconds cost_per_byte = 50e-12;
   Seconds cost_per_drop = 150e-6;
+  // The far link, from the host to the disk, where there are three tiers.
+  double far_write_speed = 1e9;
+  double far_read_speed = 1e9;
+  double far_bandwidth = std::numeric_limits<double>::infinity();
+  // Links and operators vary from step to step. So a load is timed to arrive `margin` early, over a
+  // top link with only the share `trust` of its speed.
+  Seconds margin = 0.01;
+  double trust = 0.6;
 
   Seconds write_time(Bytes size) const { return time(size, write_speed); }
   Seconds read_time(Bytes size) const { return time(size, read_speed); }
@@ -31,10 +40,15 @@ struct Machine {
 };
 
 struct Limits {
-  Bytes memory = 0;  // on resident storages
-  Bytes disk = kUnlimited;
+  Bytes memory = 0;         // on resident storages
+  Bytes disk = kUnlimited;  // all the space below the top tier, the host's included
+  Bytes host = kUnlimited;  // the middle tier; kUnlimited if there is only one lower tier
   bool recompute = true;
   Machine machine{};
+
+  bool has_far_tier() const { return host < disk; }
+  // The part of the host that far swaps pass through, in a plan that has any.
+  Bytes staging() const { return host / 4; }
 };
 
 // One gap that a slot spends swapped out. A position p is the moment before operator p.
@@ -43,6 +57,7 @@ struct Swap {
   OpIndex out_at = 0;              // the write starts
   OpIndex in_at = kAfterStep;      // the load may start, if there is room
   OpIndex needed_at = kAfterStep;  // the next use, by a replay too; kAfterStep if there is none
+  bool far = false;                // the gap is spent on disk, and not on the host
 };
 
 // The slot is freed at a position, and rebuilt when an operator or a replay next needs it.
