@@ -126,6 +126,7 @@ std::optional<os::Span> PinnedPool::take_or_grow(Bytes size) {
   if (!slab.memory) return std::nullopt;
   lock.lock();
   slab.serial = ++system_allocations_;
+  slab.largest_so_far = largest_so_far_ = std::max(largest_so_far_, size);
   held_ += slab.size;
   if (slab.fallback) pageable_ += slab.size;
   attach(std::make_shared<const Slab>(std::move(slab)));
@@ -259,17 +260,28 @@ std::optional<std::vector<PinnedPool::SlabPtr>> PinnedPool::make_room(Bytes size
   const Bytes room = options_.cap - held_;
   if (size > room + idle_bytes_) return std::nullopt;
   if (pinned_size(size, room) > 0) return std::vector<SlabPtr>();
-  return detach_idle(std::max(size, pinned_size(size, room + idle_bytes_)) - room);
+  std::vector<SlabPtr> slabs =
+      detach_idle(std::max(size, pinned_size(size, room + idle_bytes_)) - room);
+  // A pageable slab fits one size, so each longest step so far would add a whole set of them. A
+  // request of a new size replaces one instead. Known sizes do not, so that repeated steps settle.
+  if (!source_ && !idle_.empty() && size > idle_.rbegin()->second->largest_so_far) {
+    slabs.push_back(detach(idle_.rbegin()->second));
+  }
+  return slabs;
 }
 
 // The smallest ones, until they come to `size`. They count as held until they are given back.
 std::vector<PinnedPool::SlabPtr> PinnedPool::detach_idle(Bytes size) {
   std::vector<SlabPtr> slabs;
   for (Bytes found = 0; found < size; found += slabs.back()->size) {
-    slabs.push_back(idle_.begin()->second);
-    unlist(blocks_.extract(slabs.back()->usable.data).mapped());
+    slabs.push_back(detach(idle_.begin()->second));
   }
   return slabs;
+}
+
+PinnedPool::SlabPtr PinnedPool::detach(SlabPtr idle) {
+  unlist(blocks_.extract(idle->usable.data).mapped());
+  return idle;
 }
 
 void PinnedPool::attach(const SlabPtr& slab) {

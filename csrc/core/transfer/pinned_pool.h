@@ -55,7 +55,8 @@ class PinnedPool {
     Bytes size = 0;  // what counts against the cap
     os::Span usable{};
     bool fallback = false;
-    std::int64_t serial = 0;  // breaks ties, so that placement does not depend on addresses
+    Bytes largest_so_far = 0;  // of the requests that had needed a slab, when this was made
+    std::int64_t serial = 0;   // breaks ties, so that placement does not depend on addresses
   };
   using SlabPtr = std::shared_ptr<const Slab>;
 
@@ -90,6 +91,7 @@ class PinnedPool {
   std::optional<os::Span> take(Bytes size);
   std::optional<std::vector<SlabPtr>> make_room(Bytes size);
   std::vector<SlabPtr> detach_idle(Bytes size);
+  SlabPtr detach(SlabPtr idle);
   void attach(const SlabPtr& slab);
   Blocks::iterator block_in_use(const std::byte* data);
   void merge_and_list(Blocks::iterator block);
@@ -112,6 +114,7 @@ class PinnedPool {
   std::map<Ticket, Batch> pending_;
   std::unordered_map<const Event*, Ticket> tickets_;
   Ticket next_ticket_ = 0;
+  Bytes largest_so_far_ = 0;
   Bytes held_ = 0;
   Bytes idle_bytes_ = 0;
   Bytes in_use_ = 0;
