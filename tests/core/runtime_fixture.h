@@ -1,6 +1,6 @@
 #pragma once
 
-#include "runtime/runtime.h"
+#include "cpu/cpu_runtime.h"
 #include "support.h"
 
 namespace ebbtide {
@@ -18,9 +18,7 @@ class PlainOwner final : public Owner {
 };
 
 class PlainFramework final : public Framework {
-  bool take_over(const Operand& /*operand*/, bool /*capacity*/) override { return false; }
   std::unique_ptr<Owner> own(void* handle) override { return std::make_unique<PlainOwner>(handle); }
-  void give_back(std::byte* /*data*/) override {}
   BytesByReason left_alone() override { return {}; }
 };
 
@@ -32,7 +30,8 @@ struct Tensor {
 // Checks that its inputs are what they first were, and fills its result again.
 class PlainReplay final : public Replay {
  public:
-  PlainReplay(Runtime& runtime, const OperatorInfo& info, std::vector<Tensor> inputs, Tensor result)
+  PlainReplay(CpuRuntime& runtime, const OperatorInfo& info, std::vector<Tensor> inputs,
+              Tensor result)
       : runtime_(runtime), info_(info), inputs_(std::move(inputs)), result_(result) {}
 
   const OperatorInfo& info() const override { return info_; }
@@ -49,7 +48,7 @@ class PlainReplay final : public Replay {
   }
 
  private:
-  Runtime& runtime_;
+  CpuRuntime& runtime_;
   const OperatorInfo& info_;
   std::vector<Tensor> inputs_;
   Tensor result_;
@@ -138,7 +137,7 @@ class RuntimeTest : public testing::Test {
 
   const OperatorInfo info{.name = "op", .kind = 7};
   PlainFramework framework;
-  Runtime runtime{framework};
+  CpuRuntime runtime{framework};
   std::shared_ptr<Session> session;
 };
 

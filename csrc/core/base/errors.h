@@ -30,6 +30,18 @@ class SpillError : public std::runtime_error {
   int code_;
 };
 
+// A tier could not give memory. The engine makes room and tries again, or reports a BudgetError.
+class NoRoom : public std::runtime_error {
+ public:
+  NoRoom(const std::string& message, Bytes requested)
+      : std::runtime_error(message), requested_(requested) {}
+
+  Bytes requested() const { return requested_; }  // 0 if it is not known
+
+ private:
+  Bytes requested_;
+};
+
 // For a plan or a trace that comes from outside and cannot be used.
 class PlanError : public std::invalid_argument {
  public:

@@ -29,6 +29,12 @@ class SpillViews {
     for (const auto& [address, view] : views_) os::drop_pages(view.span, view.sharing);
   }
 
+  void drop_pages(os::Span span) {
+    const std::lock_guard lock(mutex_);
+    const auto entry = views_.find(span.data);
+    if (entry != views_.end()) os::drop_pages(span, entry->second.sharing);
+  }
+
   // Containers count the page cache too. This may wait for the disk, and so must not keep
   // `drop_pages` waiting.
   void drop_cache() {

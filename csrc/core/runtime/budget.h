@@ -1,51 +1,64 @@
 #pragma once
 
-#include "memory/page_arena.h"
-#include "memory/process_memory.h"
+#include "runtime/residency.h"
 
 namespace ebbtide {
 
-// Turns a budget for the whole process into a limit on resident storages, by measuring the rest:
+// Turns a budget for the whole top tier into a limit on resident storages, by measuring the rest:
 //
-//   limit = budget - headroom - (resident set - the arena's pages)
-//
-// RLIMIT_DATA, if set, is a second budget, on writable private mappings.
+//   limit = budget - headroom - overhead
 class Budget {
  public:
-  Budget(Bytes total, Bytes storage_cap, int threads)
-      : total_(total), storage_cap_(storage_cap), threads_(threads) {}
+  // `storage_cap` is a second limit, on the storages that the session counts.
+  Budget(Bytes total, Bytes storage_cap, const Residency& residency)
+      : residency_(residency), total_(total), storage_cap_(storage_cap) {}
+  virtual ~Budget() = default;
 
-  // `settled` says that no transfer is in flight.
-  void measure(const PageArena& arena, bool settled);
-  // Whether `measure` is due. It is due sooner when `resident` is near the limit.
-  bool stale(Bytes resident) const;
+  virtual void measure() = 0;
+  virtual void measure_if_stale() = 0;
+  // Measures, and learns from the step. `planned` says that it followed a plan throughout.
+  virtual void end_step(bool planned) = 0;
   // Forgets the peaks so far.
-  void restart();
+  virtual void restart() = 0;
+  // The tier's highest use since the last call.
+  virtual Bytes take_peak() = 0;
+  virtual Bytes headroom() const = 0;
+  // The budget to suggest where `enough` would just have done, in whole MiB.
+  virtual Bytes with_margin(Bytes enough) const = 0;
+
+  struct Words {
+    const char* tier;
+    const char* below;
+    const char* whole;     // what it is a budget for
+    const char* overhead;  // what that holds besides large storages
+    // What binds before the budget does, if anything, and what to do about it.
+    const char* obstacle = nullptr;
+    const char* remedy = nullptr;
+  };
+  virtual Words words() const = 0;
 
   Bytes total() const { return total_; }
-  Bytes limit() const { return limit_; }
+  Bytes storage_cap() const { return storage_cap_; }
+  Bytes limit() const { return std::min(room_, storage_cap_ + residency_.outside()); }
   Bytes overhead() const { return overhead_; }
-  Bytes headroom() const;
-  bool bound_by_data_limit() const { return bound_by_data_limit_; }
+  // The lowest limit since the last call.
+  Bytes take_lowest_limit() { return std::exchange(lowest_limit_, limit()); }
 
-  // The lowest limit and the highest resident set since the last call of each.
-  Bytes take_lowest_limit();
-  Bytes take_peak();
+ protected:
+  const Residency& residency() const { return residency_; }
+  void update(Bytes overhead, Bytes room) {
+    overhead_ = overhead;
+    room_ = room;
+    lowest_limit_ = std::min(lowest_limit_, limit());
+  }
 
  private:
+  const Residency& residency_;
   const Bytes total_;
   const Bytes storage_cap_;
-  const int threads_;
-  ProcessMemory process_;
-  Seconds measured_at_ = 0;
   Bytes overhead_ = 0;
-  Bytes data_overhead_ = 0;
-  Bytes limit_ = 0;
-  bool bound_by_data_limit_ = false;
+  Bytes room_ = 0;
   Bytes lowest_limit_ = 0;
-  Bytes peak_ = 0;
-  Bytes high_water_mark_ = 0;
-  Bytes surprise_ = 0;
 };
 
 }  // namespace ebbtide

@@ -16,7 +16,7 @@ Course::Course(const Trace& trace, Plan chosen, const Limits& made_for)
   }
   for (const Swap& swap : plan.swaps) {
     by_slot[swap.slot].push_back(&swap);
-    evictions.push_back({swap.slot, false, swap.out_at, swap.in_at});
+    evictions.push_back({swap.slot, false, swap.out_at, swap.in_at, swap.far});
   }
   std::ranges::stable_sort(evictions, {}, &Eviction::from);
   if (!debug_logging()) return;

@@ -11,6 +11,7 @@ struct Course {
     bool drop = false;
     OpIndex from = 0;
     OpIndex until = 0;
+    bool far = false;
   };
 
   // The plan must be valid.

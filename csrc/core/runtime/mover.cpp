@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "base/errors.h"
 #include "runtime/log.h"
 
 namespace ebbtide {
@@ -55,13 +56,16 @@ Bytes Mover::stranded() const {
   return idle - victims().total();
 }
 
-void Mover::evict_all() noexcept {
+std::exception_ptr Mover::shed(Bytes size) noexcept {
+  std::exception_ptr failure;
   try {
-    evict(victims(), std::max<Bytes>(budget_.limit(), 0), Reason::kRescue);
+    evict(victims(), size - excess(0), Reason::kRescue);
   } catch (const std::exception& error) {
     log_debug("could not evict: ", error.what());
+    failure = std::current_exception();
   }
   while (residency_.leaving() > 0) residency_.finish_oldest_write();
+  return failure;
 }
 
 void Mover::relieve(Bytes room) {
@@ -86,14 +90,9 @@ void Mover::evict(Victims victims, Bytes size, Reason reason, bool spare_lent) {
   }
 }
 
-bool Mover::try_evict(Storage& storage, bool drop, Reason reason) {
+bool Mover::try_evict(Storage& storage, bool drop, Reason reason, bool far) {
   if (!storage.movable() || storage.state != State::kResident) return false;
-  if (!drop) {
-    if (!disk_.make_room(storage, residency_)) return false;
-    residency_.start_out(storage, reason);
-    expect_load(storage);
-    return true;
-  }
+  if (!drop) return try_swap_out(storage, reason, far);
   if (!can_drop(storage)) return false;
   try {
     residency_.drop(storage, reason);
@@ -101,6 +100,20 @@ bool Mover::try_evict(Storage& storage, bool drop, Reason reason) {
     log_debug("could not drop: ", error.what());
   }
   return storage.state == State::kDropped;
+}
+
+bool Mover::try_swap_out(Storage& storage, Reason reason, bool far) {
+  if (!tier_.make_room(storage, residency_)) return false;
+  try {
+    residency_.start_out(storage, reason, far);
+  } catch (const NoRoom&) {
+    return false;
+  } catch (const SpillError&) {
+    if (reason == Reason::kRescue) throw;
+    return false;
+  }
+  expect_load(storage);
+  return true;
 }
 
 void Mover::expect_load(const Storage& storage) {
@@ -121,8 +134,8 @@ void Mover::follow_plan(Seconds patience) { start_evictions(schedule_.take_up_pl
 
 void Mover::start_evictions(bool overdue) {
   if (overdue) reconsider_loads();
-  for (const auto& [id, drop] : schedule_.due_out(overdue)) {
-    if (Storage* storage = residency_.find(id)) try_evict(*storage, drop, Reason::kPlan);
+  for (const auto& [id, drop, far] : schedule_.due_out(overdue)) {
+    if (Storage* storage = residency_.find(id)) try_evict(*storage, drop, Reason::kPlan, far);
   }
 }
 
@@ -136,7 +149,7 @@ void Mover::look_ahead() {
     if (load.start_at > here || !try_load(load, *storage)) break;
   }
   // A drop takes no time, so only writes need a head start.
-  if (!rescued_ || schedule_.on_track() || disk_.file() == nullptr) return;
+  if (!rescued_ || schedule_.on_track() || tier_.cap() == 0) return;
   const Bytes slack = std::min(budget_.limit() / 8, 128 * kMiB);
   // Evicting in batches keeps the ranking of victims off most operators.
   if (excess(slack / 2) > 0) evict_ahead(slack, kNearby);
@@ -155,7 +168,11 @@ bool Mover::try_load(const Load& load, Storage& storage) {
   const Bytes needed =
       storage.size() + schedule_.growth_until(load.planned ? here + 1 : load.needed_at);
   if (residency_.resident() + needed <= budget_.limit()) {
-    residency_.start_in(storage, load.planned ? Reason::kPlan : Reason::kAhead);
+    try {
+      residency_.start_in(storage, load.planned ? Reason::kPlan : Reason::kAhead);
+    } catch (const NoRoom& error) {
+      log_debug("left to be loaded on demand: ", error.what());
+    }
     return true;
   }
   if (excess(needed) > 0) evict_ahead(needed, load.needed_at - here + kNearby);

@@ -11,16 +11,18 @@ namespace ebbtide {
 // the schedule says. Not thread-safe: the runtime's lock covers it.
 class Mover {
  public:
-  Mover(Residency& residency, Schedule& schedule, const Budget& budget, const DiskTier& disk)
-      : residency_(residency), schedule_(schedule), budget_(budget), disk_(disk) {}
+  Mover(Residency& residency, Schedule& schedule, const Budget& budget, const Tier& tier)
+      : residency_(residency), schedule_(schedule), budget_(budget), tier_(tier) {}
 
   // Evicts and waits until `size` more bytes fit. Returns false, having evicted nothing in vain,
   // if what cannot move leaves no room. Throws if a write fails.
   [[nodiscard]] bool make_room(Bytes size);
   // Idle storages that can be neither dropped nor, for want of disk space, swapped.
   Bytes stranded() const;
-  // Evicts all that can move, and waits.
-  void evict_all() noexcept;
+  // Evicts `size` bytes, or all that can move, whatever the limit. It waits for them, and returns
+  // what went wrong, if anything.
+  std::exception_ptr shed(Bytes size) noexcept;
+  void evict_all() noexcept { shed(residency_.resident()); }
   // Starts evictions until `room` is left under the limit, and does not wait.
   void relieve(Bytes room);
 
@@ -47,11 +49,12 @@ class Mover {
 
   Bytes excess(Bytes size) const;
   Victims victims(std::int64_t nearest = -1) const {
-    return {residency_, schedule_, disk_, nearest};
+    return {residency_, schedule_, tier_, nearest};
   }
   void evict(Victims victims, Bytes size, Reason reason, bool spare_lent = false);
   void evict_ahead(Bytes size, std::int64_t nearest);
-  bool try_evict(Storage& storage, bool drop, Reason reason);
+  bool try_evict(Storage& storage, bool drop, Reason reason, bool far = false);
+  bool try_swap_out(Storage& storage, Reason reason, bool far);
   void start_evictions(bool overdue);
   void expect_load(const Storage& storage);
   bool try_load(const Load& load, Storage& storage);
@@ -59,7 +62,7 @@ class Mover {
   Residency& residency_;
   Schedule& schedule_;
   const Budget& budget_;
-  const DiskTier& disk_;
+  const Tier& tier_;
   std::set<Load> loads_;  // may hold storages that have come back or died since
   bool rescued_ = false;
   bool waited_for_plan_ = false;  // in this step

@@ -3,6 +3,7 @@
 #include <string>
 #include <vector>
 
+#include "base/timing.h"
 #include "runtime/stats.h"
 #include "runtime/storage.h"
 
@@ -36,6 +37,7 @@ struct Operand {
 struct Context {
   bool worker_thread = false;      // inside another operator's parallel loop
   bool backward_of_block = false;  // in the backward pass of a graph made under the budget
+  bool for_trainer = false;        // on a thread that runs the training thread's backward pass
   Hash opaque_region = 0;          // inside a function that is not planned, or its backward
 };
 
@@ -58,7 +60,10 @@ struct Operation {
   bool refused = false;         // it runs on from disk, to learn its need, and then fails
   bool replay = false;
   bool serves_demands = false;
-  Seconds started = 0;  // on the session's work clock
+  // Its kernel holds addresses that a move would spoil.
+  bool in_kernel = false;
+  std::shared_ptr<Timing> timing;  // if the work clock does not tell how long it runs
+  Seconds started = 0;             // on the session's work clock
   std::vector<Pin> pinned;
   // For each storage that it changes and did not allocate, the version before, or null.
   std::vector<std::shared_ptr<Version>> overwritten;
@@ -76,11 +81,11 @@ class Framework {
 
   // Arranges that freeing the storage calls Runtime::release. If it cannot, or there is no
   // `capacity` for another storage, it notes that the storage is left alone.
-  virtual bool take_over(const Operand& operand, bool capacity) = 0;
+  virtual bool take_over(const Operand& /*operand*/, bool /*capacity*/) { return false; }
   // Null if the storage only borrows the memory.
   virtual std::unique_ptr<Owner> own(void* handle) = 0;
   // Frees memory that was taken over, and that the runtime kept beyond its storage's death.
-  virtual void give_back(std::byte* data) = 0;
+  virtual void give_back(std::byte* /*data*/) {}
   virtual BytesByReason left_alone() = 0;
 };
 

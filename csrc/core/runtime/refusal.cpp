@@ -27,11 +27,20 @@ std::string list_holders(std::vector<Bytes> sizes, Bytes need) {
 
 }  // namespace
 
+const OperatorInfo& entering() {
+  static const OperatorInfo kEntering{.name = "this process"};
+  return kEntering;
+}
+
 BudgetError refusal(const Session& session, const Shortage& shortage) {
   const auto& [what, replay, need, allowance, holders, stranded] = shortage;
   const Budget& budget = session.budget();
+  const Budget::Words words = budget.words();
+  const bool own = session.counts_only_its_own();
+  const Bytes total = own ? budget.storage_cap() : budget.total();
   BytesByReason stuck = session.unmanaged();
   stuck["headroom"] = budget.headroom();
+  if (own) std::erase_if(stuck, [](const auto& entry) { return entry.first != "kept"; });
   if (stranded > 0) stuck["tensors that cannot be recomputed and have no disk space"] = stranded;
   std::string reasons;
   Bytes stuck_size = 0;
@@ -39,20 +48,22 @@ BudgetError refusal(const Session& session, const Shortage& shortage) {
     reasons += (reasons.empty() ? "" : "; ") + reason + ": " + format_size(size);
     stuck_size += size;
   }
-  // The rest of the process differs a little from run to run, and grows after the refusal.
-  const Bytes enough = std::max(need + allowance + stuck_size, budget.total());
-  const Bytes needed = round_up(enough + 16 * kMiB + enough / 100, kMiB);
+  const Bytes needed = budget.with_margin(std::max(need + allowance + stuck_size, total));
 
-  std::string text = "ebbtide: a RAM budget of " + format_size(budget.total()) + " is too small";
-  if (budget.bound_by_data_limit()) text += " under this process's `ulimit -d`";
+  std::string text = std::string("ebbtide: a ") + words.tier + " budget of " + format_size(total) +
+                     (own ? " for the session's own tensors" : "") + " is too small";
+  if (words.obstacle != nullptr) text += words.obstacle;
   text += need > 0 ? (replay ? ". Recomputing " : ". ") + what.name +
                          (allowance > 0 ? " needs more than " : " needs ") + format_size(need) +
-                         " at once" + list_holders(holders, need) + ", and "
-                   : " for " + what.name + ": ";
-  text += format_size(stuck_size) + " of the process cannot be moved (" + reasons + ").\n";
-  text += budget.bound_by_data_limit() ? "Raise that limit and use" : "Use";
+                         " at once" + list_holders(holders, need)
+                   : " for " + what.name;
+  if (!stuck.empty()) {
+    text += (need > 0 ? ", and " : ": ") + format_size(stuck_size) + " of " + words.whole +
+            " cannot be moved (" + reasons + ")";
+  }
+  text += ".\n" + (words.remedy != nullptr ? words.remedy + std::string(" and use") : "Use");
   text += " a budget of at least " + std::to_string(needed / kMiB) + " MiB";
-  if (stranded > 0) text += ", or a larger disk budget";
+  if (stranded > 0) text += std::string(", or a larger ") + words.below + " budget";
   return {text + (need > 0 ? std::string(", or ") + what.advice + "." : "."), needed};
 }
 

@@ -14,6 +14,9 @@ struct Shortage {
   Bytes stranded = 0;            // idle storages that have no recipe and no space on disk
 };
 
+// Stands for the operator where a session cannot even be entered.
+const OperatorInfo& entering();
+
 BudgetError refusal(const Session& session, const Shortage& shortage);
 
 }  // namespace ebbtide

@@ -114,10 +114,6 @@ std::shared_ptr<FutureCourse> Repertoire::course(KnownStep& known, int notch) {
   return courses.front().second;
 }
 
-const KnownStep* Repertoire::unplanned() const {
-  return !steps_.empty() && steps_.front().courses.empty() ? &steps_.front() : nullptr;
-}
-
 void Repertoire::set_plan(Hash structure, Plan plan) {
   KnownStep* known = find(structure);
   if (known == nullptr) return;

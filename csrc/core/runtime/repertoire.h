@@ -57,8 +57,6 @@ class Repertoire {
   // Null if there is none, and it may not make one.
   std::shared_ptr<FutureCourse> course(KnownStep& known, int notch);
 
-  // The last step, if it has no plan.
-  const KnownStep* unplanned() const;
   // Ignores a plan for a step that it has forgotten since. Throws PlanError.
   void set_plan(Hash structure, Plan plan);
 

@@ -21,6 +21,10 @@ class Replay {
 
   virtual const OperatorInfo& info() const = 0;
   virtual Bytes footprint() const = 0;
+  // Copies of small arguments on a device are made only for a recipe that is kept, before the
+  // operator's hook returns. False if there is no room for them.
+  virtual bool owes_copies() const { return false; }
+  virtual bool make_copies() { return true; }
   struct Foreign {
     os::Span bytes;              // now: its storage may have been given other memory
     std::size_t references = 0;  // one for each replay, and the program's

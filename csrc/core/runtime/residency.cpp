@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <stdexcept>
 
-#include "memory/checksum.h"
 #include "runtime/log.h"
 #include "runtime/recipes.h"
 
@@ -43,11 +42,11 @@ const char* describe(Reason reason) {
 
 }  // namespace
 
-Storage& Residency::add(std::unique_ptr<PageBlock> block, os::Span bytes, State state,
+Storage& Residency::add(std::unique_ptr<Block> block, os::Span bytes, State state,
                         std::int64_t born) {
   Storage& storage = storages_.emplace_back();
   by_address_[bytes.data] = std::prev(storages_.end());
-  storage.facts = {.id = StorageId{++last_id_}, .size = block->span().size, .born = born};
+  storage.facts = {.id = StorageId{++last_id_}, .size = block->size(), .born = born};
   storage.bytes = bytes;
   storage.block = std::move(block);
   storage.state = state;
@@ -73,7 +72,9 @@ Storage* Residency::find(const std::byte* address) {
   const auto after = by_address_.upper_bound(address);
   if (after == by_address_.begin()) return nullptr;
   Storage& storage = *std::prev(after)->second;
-  return address < storage.bytes.end() ? &storage : nullptr;
+  return address == storage.bytes.data || (storage.addressable && address < storage.bytes.end())
+             ? &storage
+             : nullptr;
 }
 
 void Residency::set_anchor(Storage& storage, Anchor anchor) {
@@ -95,8 +96,8 @@ void Residency::connect(Link* link, Counters* counters) {
   counters_ = counters;
 }
 
-void Residency::start_out(Storage& storage, Reason reason) {
-  storage.transfer = link_->swap_out(*storage.block);
+void Residency::start_out(Storage& storage, Reason reason, bool far) {
+  storage.transfer = far ? link_->swap_far(*storage.block) : link_->swap_out(*storage.block);
   transition(storage, State::kLeaving);
   leaving_.push_back(&storage);
   if (reason == Reason::kRescue) ++counters_->rescues;
@@ -115,7 +116,7 @@ void Residency::start_in(Storage& storage, Reason reason) {
 
 void Residency::drop(Storage& storage, Reason reason) {
   const Seconds start = now();
-  storage.version->sample = sampled_checksum(storage.bytes);
+  storage.version->sample = storage.sample();
   storage.block->drop();
   transition(storage, State::kDropped);
   counters_->dropped_bytes += storage.size();
@@ -134,10 +135,10 @@ void Residency::refill(Storage& dropped, Storage& donor) {
   log_move("rebuild", dropped, "it is needed");
 }
 
-void Residency::load_now(Storage& storage) {
+void Residency::load_with(Storage& storage, const std::function<void()>& load) {
   transition(storage, State::kArriving);
   try {
-    storage.block->swap_in();
+    load();
     transition(storage, State::kResident);
   } catch (const std::runtime_error& cause) {
     log_move("could not move", storage, cause.what());
@@ -176,7 +177,7 @@ std::exception_ptr Residency::settle(Storage& storage, bool withdrawn) {
     log_move("could not move", storage, cause.what());
     error = std::current_exception();
   }
-  if (start > 0) counters_->stall_seconds += now() - start;
+  if (start > 0) counters_->stall_seconds += now() - start + link_->take_stall();
   if (withdrawn) log_move("leave", storage, "its transfer was withdrawn");
 
   const bool moved = !withdrawn && !error;
@@ -193,17 +194,19 @@ void Residency::transition(Storage& storage, State next) {
   tally(storage, -1);
   storage.state = next;
   tally(storage, 1);
+  if (storage.owner) storage.owner->set_resident(next == State::kResident);
 }
 
 void Residency::tally(const Storage& storage, Bytes sign) {
   const Bytes size = sign * storage.size();
   if (storage.takes_memory()) resident_ += size;
-  if (storage.state == State::kSwapped) swapped_ += size;
+  if (storage.state == State::kSwapped && storage.anchor != Anchor::kMapped) swapped_ += size;
   if (storage.state == State::kDropped) dropped_ += size;
   if (storage.state == State::kLeaving) leaving_bytes_ += size;
   if (storage.state == State::kSwapped && storage.address_taken)
     swapped_with_address_taken_ += size;
   if (storage.anchor != Anchor::kNone && storage.takes_memory()) anchored_ += size;
+  if (storage.anchor == Anchor::kOutside && storage.takes_memory()) outside_ += size;
 }
 
 }  // namespace ebbtide

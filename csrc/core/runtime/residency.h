@@ -2,6 +2,7 @@
 
 #include <deque>
 #include <exception>
+#include <functional>
 #include <list>
 #include <map>
 #include <unordered_map>
@@ -18,7 +19,7 @@ enum class Reason { kPlan, kAhead, kRescue, kDemand };
 // checked against. It has no policy. Not thread-safe: the runtime's lock covers it.
 class Residency {
  public:
-  Storage& add(std::unique_ptr<PageBlock> block, os::Span bytes, State state, std::int64_t born);
+  Storage& add(std::unique_ptr<Block> block, os::Span bytes, State state, std::int64_t born);
   void remove(Storage& storage);
   Storage* find(StorageId id) const;
   Storage* find(const std::byte* address);  // anywhere inside it
@@ -27,6 +28,8 @@ class Residency {
 
   // Counts operators, traced or not, to tell how long a storage has been idle.
   void tick() { ++clock_; }
+  // Call where the sum is at its highest: in an operator, once it has allocated.
+  void note_peak() { peak_ = std::max(peak_, resident_ - outside_); }
   std::int64_t clock() const { return clock_; }
 
   void set_anchor(Storage& storage, Anchor anchor);
@@ -35,14 +38,15 @@ class Residency {
 
   // Moves go over `link` and are counted in `counters`. Nothing may be in flight.
   void connect(Link* link, Counters* counters);
-  void start_out(Storage& storage, Reason reason);
+  // If one of these two throws, nothing has changed.
+  void start_out(Storage& storage, Reason reason, bool far = false);
   void start_in(Storage& storage, Reason reason);
   // At once. The storage must have a version.
   void drop(Storage& storage, Reason reason);
   // The donor is left without pages, to be removed.
   void refill(Storage& dropped, Storage& donor);
   // On the calling thread, with no link. If that fails, the storage stays swapped.
-  void load_now(Storage& storage);
+  void load_with(Storage& storage, const std::function<void()>& load);
   // Each of these leaves the storage resident or swapped, and returns its transfer's error.
   std::exception_ptr finish(Storage& storage);
   std::exception_ptr interrupt(Storage& storage);  // withdraws the transfer if it has not started
@@ -67,6 +71,9 @@ class Residency {
   Bytes dropped() const { return dropped_; }
   Bytes swapped_with_address_taken() const { return swapped_with_address_taken_; }
   Bytes anchored() const { return anchored_; }
+  Bytes outside() const { return outside_; }
+  // The most that was resident since the last call, without the storages outside the session.
+  Bytes take_peak() { return std::exchange(peak_, resident_ - outside_); }
   bool idle() const { return leaving_.empty() && arriving_.empty(); }
 
  private:
@@ -87,6 +94,8 @@ class Residency {
   Bytes dropped_ = 0;
   Bytes swapped_with_address_taken_ = 0;
   Bytes anchored_ = 0;
+  Bytes outside_ = 0;
+  Bytes peak_ = 0;
   Link* link_ = nullptr;
   Counters* counters_ = nullptr;
 };

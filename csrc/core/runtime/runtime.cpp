@@ -1,64 +1,9 @@
-// A storage's way through the runtime: allocate, use, end, release.
+// A storage's way through the runtime: use, end, release.
 #include "runtime/runtime.h"
 
 #include <algorithm>
 
 namespace ebbtide {
-namespace {
-
-// Outside the budget, larger requests are the framework's, which touches no page and refuses the
-// impossible ones. The arena would make them resident at once.
-constexpr Bytes kLargestUnbound = 256 * kMiB;
-
-}  // namespace
-
-std::byte* Runtime::allocate(Bytes size, Operation& operation) {
-  Lock lock(mutex_);
-  // A replay's results must be blocks, whose pages can go to the dropped storage's address.
-  if (!operation.replay) {
-    if (!session_ || !has_capacity()) return nullptr;
-    if (!operation.begun) begin(operation, {}, {});
-    if (!operation.bound && size > kLargestUnbound) return nullptr;
-  }
-  const Bytes rounded = round_up(size, os::page_size());
-  operation.peak_allocated = std::max(operation.peak_allocated, operation.allocated + rounded);
-  secure(lock, operation, rounded);
-  await_loads(operation);
-  if (!session_ && !operation.replay) return nullptr;  // closed while this thread waited
-
-  std::unique_ptr<PageBlock> block;
-  try {
-    block = operation.refused
-                ? PageBlock::allocate_swapped_out(memory_, rounded, *session_->disk().file())
-                : allocate_block(rounded);
-  } catch (const SpillError&) {
-    throw refusal_of(operation, false);
-  }
-  const os::Span bytes{block->span().data, size};
-  Storage& storage =
-      add(std::move(block), bytes, operation.refused ? State::kSwapped : State::kResident);
-  operation.allocated += rounded;
-  operation.pinned.push_back({.storage = storage.id(), .allocated = true});
-  storage.pin();
-  return bytes.data;
-}
-
-std::unique_ptr<PageBlock> Runtime::allocate_block(Bytes size) {
-  for (bool retry = true;; retry = false) {
-    try {
-      return PageBlock::allocate(memory_, size);
-    } catch (const std::system_error& cause) {
-      if (!retry) {
-        throw BudgetError("ebbtide: the system refused " + format_size(size) + " of RAM (" +
-                              cause.what() +
-                              "). Raise `ulimit -d`, `ulimit -v` or vm.max_map_count, or run this "
-                              "code inside a session with a budget that fits them.",
-                          (session_ ? session_->budget().total() : 0) + size);
-      }
-      memory_.arena.release_idle();
-    }
-  }
-}
 
 Runtime::Released Runtime::release(const std::byte* data, Operation* operation) noexcept {
   const Lock lock(mutex_);
@@ -91,7 +36,7 @@ Runtime::Released Runtime::release(const std::byte* data, Operation* operation) 
 bool Runtime::remove(Storage& storage) {
   if (storage.version) give_up(*storage.version);
   residency_.interrupt(storage);
-  const bool give_back = storage.block->adopted() && storage.block->restore_foreign();
+  const bool give_back = let_go(storage);
   residency_.remove(storage);
   has_work_ = session_ || residency_.count() > 0;
   return give_back;
@@ -136,11 +81,14 @@ void Runtime::use(Operation& operation, std::span<const Operand> operands) {
   await_loads(operation);
   for (const Operand& operand : operands) {
     if (Storage* storage = residency_.find(operand.bytes.data)) {
-      operand.writes ? storage->block->prepare_write() : storage->block->prepare_read();
-      if (!operation.refused) storage->block->populate();
+      prepare(*storage, operation, operand.writes);
     }
   }
   if (outermost && session_) operation.started = session_->work_clock();
+}
+
+void Runtime::prepare(Storage& storage, const Operation& /*operation*/, bool writes) {
+  writes ? storage.block->prepare_write() : storage.block->prepare_read();
 }
 
 void Runtime::begin(Operation& operation, std::span<Storage* const> arguments,
@@ -187,61 +135,31 @@ void Runtime::end(Operation& operation, std::span<const Operand> results, Record
   for (const Operand& result : results) resolve(result);
   std::optional<Seconds> replay_seconds;
   if (recording != nullptr && recomputes() && operation.bound && !operation.refused) {
-    const Seconds seconds = std::max(session_->work_clock() - operation.started, 0.0);
+    const Seconds seconds = operation.timing
+                                ? operation.timing->seconds()
+                                : std::max(session_->work_clock() - operation.started, 0.0);
     if (record(operation, *recording, seconds)) replay_seconds = seconds;
   }
   operation.overwritten.clear();
   residency_.tick();
+  residency_.note_peak();
   std::vector<Storage*> created;
   for (const Pin& pin : operation.pinned) {
     Storage* storage = residency_.find(pin.storage);
     if (storage == nullptr) continue;
-    // Nobody watched its address meanwhile, and a kernel from outside the framework may keep it.
-    const bool was_used = storage->state != State::kDropped;
-    if (was_used && !storage->address_taken && (!operation.info.builtin || storage->lent())) {
-      release_version(lock, *storage);
-      residency_.expose(*storage);
-    }
+    after_use(lock, operation, *storage);
     storage->unpin();
     storage->last_use = residency_.clock();
     if (pin.allocated && storage->anchor == Anchor::kNone) created.push_back(storage);
   }
   if (session_) session_->trace_end(operation, created, replay_seconds);
-  finish_lent_transfers();
+  after_operation();
   if (refused) throw BudgetError(*refused);
-}
-
-// The kernel cannot wait at a guard as a thread does, so a buffer that the program may pass to a
-// system call moves only while the program is inside the engine.
-void Runtime::finish_lent_transfers() {
-  residency_.finish_if([](const Storage& storage) { return storage.lent(); });
 }
 
 void Runtime::claim(std::span<const Operand> operands) {
   const Lock lock(mutex_);
   for (const Operand& operand : operands) resolve(operand);
-}
-
-void Runtime::keep(std::span<const Operand> operands) {
-  const Lock lock(mutex_);
-  for (const Operand& operand : operands) {
-    Storage* storage = residency_.find(operand.bytes.data);
-    if (storage == nullptr) storage = adopt(operand);
-    if (storage == nullptr) continue;
-    if (session_) session_->trace_free(*storage);
-    residency_.set_anchor(*storage, Anchor::kKept);
-  }
-}
-
-void Runtime::expose(const std::byte* data) noexcept {
-  Lock lock(mutex_);
-  Storage* storage = residency_.find(data);
-  if (storage == nullptr) return;
-  storage->activation = false;
-  if (session_) session_->trace_droppable(*storage);
-  release_version(lock, *storage);
-  residency_.expose(*storage);
-  if (storage->state == State::kSwapped && watchdog_) watchdog_->alert();
 }
 
 Storage* Runtime::resolve(const Operand& operand) {
@@ -250,7 +168,8 @@ Storage* Runtime::resolve(const Operand& operand) {
   if (storage == nullptr || (storage->owner && storage->owner->identity() == operand.handle)) {
     return storage;
   }
-  if (storage->anchor == Anchor::kUnclaimed) residency_.set_anchor(*storage, Anchor::kNone);
+  if (storage->anchor == Anchor::kUnclaimed)
+    residency_.set_anchor(*storage, storage->usual_anchor());
   std::unique_ptr<Owner> owner = framework_.own(operand.handle);
   if ((!owner || !owner->watchable()) && !storage->address_taken) residency_.expose(*storage);
   if (owner) {
@@ -260,21 +179,12 @@ Storage* Runtime::resolve(const Operand& operand) {
   return storage;
 }
 
-Storage* Runtime::adopt(const Operand& operand) {
-  if (!framework_.take_over(operand, has_capacity())) return nullptr;
-  Storage& storage = add(PageBlock::adopt(memory_, operand.bytes), operand.bytes, State::kResident);
-  storage.facts.born = 0;
-  return &storage;
-}
-
-Storage& Runtime::add(std::unique_ptr<PageBlock> block, os::Span bytes, State state) {
+Storage& Runtime::add(std::unique_ptr<Block> block, os::Span bytes, State state) {
   has_work_ = true;
-  return residency_.add(std::move(block), bytes, state, session_ ? session_->clock() : 0);
-}
-
-// Each storage takes at least one of the process's limited mappings.
-bool Runtime::has_capacity() const {
-  return residency_.count() < static_cast<std::size_t>(os::max_mappings() / 3);
+  Storage& storage =
+      residency_.add(std::move(block), bytes, state, session_ ? session_->clock() : 0);
+  storage.counted = !session_ || !session_->counts_only_its_own() || session_->watching();
+  return storage;
 }
 
 }  // namespace ebbtide

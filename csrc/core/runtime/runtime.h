@@ -7,46 +7,42 @@
 #include "base/errors.h"
 #include "runtime/recipes.h"
 #include "runtime/session.h"
-#include "runtime/watchdog.h"
 
 namespace ebbtide {
 
-// The engine's front door. The framework reports allocations, frees and operators; the runtime
+// The engine's front door for one top tier. The framework reports frees and operators; the runtime
 // makes each operator's storages resident and keeps the total within the session's budget.
-// Thread-safe. A process has one, because it has one allocator.
+// CpuRuntime and DeviceRuntime add how storages come to be, and how to survive a shortage.
+// Thread-safe.
 //
-// Lock order: the runtime, then the spill views, a spill file or the arena. Transfer threads never
-// take the runtime's lock and the watchdog only tries it, so it may be held while waiting for them.
-// It is released while a replay runs, and one rebuild runs at a time.
+// Its lock comes before any other in the engine. Transfer threads never take it and the watchdog
+// only tries it, so it may be held while waiting for them. It is released while a replay runs, and
+// one rebuild runs at a time.
 class Runtime {
  public:
   // Smaller storages are left to the framework.
   static constexpr Bytes kSmallest = 64 * kKiB;
 
-  explicit Runtime(Framework& framework) : framework_(framework) {}
-  ~Runtime();
+  Runtime(const Runtime&) = delete;
+  Runtime& operator=(const Runtime&) = delete;
+  virtual ~Runtime() = default;
 
   // Sessions (runtime_sessions.cpp). The last one entered stays current until it is closed.
-  std::shared_ptr<Session> open(const SessionOptions& options);
   // `existing` are the storages made so far. Evicts down to the budget, or throws.
   void enter(const std::shared_ptr<Session>& session, std::span<const Operand> existing);
   void leave(Session& session);
   Bytes end_step(Session& session);  // returns the step's peak
-  // Loads up to `room` bytes of the session's swapped storages. The rest stay valid on disk.
-  void close(Session& session, Bytes room);
+  // Brings back up to `room` bytes of storages. The rest stay valid where they are.
+  virtual void close(Session& session, Bytes room) = 0;
   Stats stats(Session& session);
   bool replaying(Session& session);
-  // For a session that does not plan itself: the last step, if it has no plan, and then its plan.
-  std::optional<std::pair<Trace, Limits>> unplanned_step(Session& session);
+  // The kind of step that ran last, if there is one and, with `only_unplanned`, it has no plan.
+  std::optional<std::pair<Trace, Limits>> last_step(Session& session, bool only_unplanned);
   void set_plan(Session& session, Hash structure, Plan plan);
-  void before_fork() noexcept;
-  void after_fork(bool in_child) noexcept;
 
   // Operators and storages (runtime.cpp).
   bool has_work() const { return has_work_.load(std::memory_order_relaxed); }
   bool recomputes() const { return recomputes_.load(std::memory_order_relaxed); }
-  // Null if the framework should allocate.
-  std::byte* allocate(Bytes size, Operation& operation);
   enum class Released { kNotOurs, kDone, kNowFreeIt };
   Released release(const std::byte* data, Operation* operation) noexcept;
   // Makes the operands resident until `end`. Nested operators call it again.
@@ -55,12 +51,39 @@ class Runtime {
   void end(Operation& operation, std::span<const Operand> results, Recording* recording = nullptr);
   // Notes that the operands are tensors, without using them.
   void claim(std::span<const Operand> operands);
-  void keep(std::span<const Operand> operands);
-  // Code outside an operator is about to learn the address.
-  void expose(const std::byte* data) noexcept;
 
- private:
+ protected:
   using Lock = std::unique_lock<std::mutex>;
+  using Versions = std::span<const std::shared_ptr<Version>>;
+
+  explicit Runtime(Framework& framework) : framework_(framework) {}
+
+  // What each kind of top tier does in its own way. All are called under the lock, and those that
+  // take it may release it for a while.
+  virtual void switch_to(std::shared_ptr<Session> session);
+  // Makes the session current, and evicts down to its budget or throws.
+  virtual void fit(Lock& lock, const std::shared_ptr<Session>& session,
+                   std::span<const Operand> existing) = 0;
+  virtual void after_step() {}
+  // For an operand that is not a storage yet.
+  virtual Storage* adopt(const Operand& /*operand*/) { return nullptr; }
+  virtual void admit_foreign(const Operand& /*operand*/) {}
+  // Makes room for the pinned storages and `extra` bytes, or refuses; then starts their loads.
+  virtual void secure(Lock& lock, Operation& operation, Bytes extra) = 0;
+  // Frees what it can of the overhead, before an operator is refused.
+  virtual void tidy() {}
+  virtual void await_loads(Operation& operation);
+  virtual void prepare(Storage& storage, const Operation& operation, bool writes);
+  virtual void after_use(Lock& /*lock*/, const Operation& /*operation*/, Storage& /*storage*/) {}
+  virtual void after_operation() = 0;
+  virtual BudgetError refusal_of(const Operation& operation, bool ran_to_its_end);
+  // A resident copy of a version that is present.
+  virtual Storage& copy_of(Operation* operation, const Version& version) = 0;
+  // Returns whether another thread will rebuild the targets for this asker.
+  virtual bool delegate_rebuild(const Operation& /*asker*/, Versions /*targets*/) { return false; }
+  virtual void load_now(Storage& storage) = 0;
+  // Before a storage is removed. Returns whether the framework must then free its memory.
+  virtual bool let_go(Storage& /*storage*/) { return false; }
 
   // Lets an operation's storages be swapped, but not dropped, while it waits.
   class LiftedPins {
@@ -73,21 +96,18 @@ class Runtime {
    private:
     Runtime& runtime_;
     const Operation& operation_;
+    const bool lifted_;
   };
-  using Versions = std::span<const std::shared_ptr<Version>>;
 
+  // runtime.cpp
   Storage* resolve(const Operand& operand);
-  Storage* adopt(const Operand& operand);
-  Storage& add(std::unique_ptr<PageBlock> block, os::Span bytes, State state);
+  Storage& add(std::unique_ptr<Block> block, os::Span bytes, State state);
   // Returns whether the framework must now free its memory.
   bool remove(Storage& storage);
-  bool has_capacity() const;
   void begin(Operation& operation, std::span<Storage* const> arguments,
              std::span<const Operand> operands);
   bool bind(const Context& context);
   void pin(Operation& operation, Storage& storage);
-  std::unique_ptr<PageBlock> allocate_block(Bytes size);
-  void finish_lent_transfers();
   template <typename Function>
   void for_each_pinned(const Operation& operation, Function function) {
     for (const Pin& pin : operation.pinned) {
@@ -95,26 +115,25 @@ class Runtime {
     }
   }
 
-  // runtime_room.cpp. Those that take the lock may release it for a while.
-  // Makes room for the pinned storages and `extra` bytes, or refuses; then starts their loads.
-  void secure(Lock& lock, Operation& operation, Bytes extra);
-  void admit_foreign(const Operand& operand);
-  void await_loads(Operation& operation);
+  // runtime_sessions.cpp
+  void make_room_to_enter(Lock& lock, Session& session);
+  // Rebuilds the dropped storages that fit in `room`, as far as it can.
+  void rebuild_all(Lock& lock, Bytes room);
+
+  // runtime_room.cpp
   bool make_room(Lock& lock, Bytes extra, Operation& operation);
+  void start_loads(Operation& operation);
   void wait_for_others(Lock& lock, Operation& operation);
-  void refuse(Operation& operation);
-  BudgetError refusal_of(const Operation& operation, bool ran_to_its_end);
 
   // runtime_recipes.cpp
   // Returns whether the operator can be replayed.
   bool record(Operation& operation, Recording& recording, Seconds seconds);
   void mark_activation(Storage& storage);
   void before_write(Lock& lock, Operation& operation, const Operand& operand);
-  // Each parts a version from bytes that are about to change, so that no dropped storage is lost.
+  // Parts a version from bytes that are about to change, so that no dropped storage is lost.
   void release_version(Lock& lock, Operation& operation, const std::shared_ptr<Version>& version);
-  void release_version(Lock& lock, Storage& storage) noexcept;
   void give_up(Version& version);
-  void preserve(const std::shared_ptr<Version>& version);
+  void preserve(Operation* operation, const std::shared_ptr<Version>& version);
   void retain(Storage& storage);
   static bool is_needed(const Storage& storage);
   void discard_unneeded();
@@ -124,41 +143,26 @@ class Runtime {
   void replay_all(Lock& lock, const Operation& asker, Versions targets);
   void replay(Lock& lock, Operation& operation, const Recipe& recipe);
   void refill(Storage& dropped, Storage& donor);
-  static void demand(Storage& storage);
-  void await_rebuild(Lock& lock, Storage& storage);
-  void start_serving_demands();
-  void stop_serving_demands(Lock& lock);
-  void serve_demands();
-  void serve(Lock& lock, const std::shared_ptr<Version>& version) noexcept;
 
-  void switch_to(std::shared_ptr<Session> session);
-  Seconds check(bool pages_were_shed);
+  // A subclass destroys the storages before whatever their blocks point to.
+  void clear();
 
   Framework& framework_;
-  Memory memory_;
   std::mutex mutex_;
   std::condition_variable operation_ended_;
   RecipeBook recipes_;
   Residency residency_;
   std::vector<Storage*> retained_;
   std::shared_ptr<Session> session_;
-  std::vector<std::shared_ptr<Session>> abandoned_;  // the parent's, in a forked child
-  std::vector<std::weak_ptr<Session>> sessions_;
-  std::vector<std::weak_ptr<SpillFile>> files_;  // extents keep them beyond their sessions
-  std::vector<std::shared_ptr<SpillFile>> files_in_fork_;
   std::atomic<bool> has_work_{false};
   std::atomic<bool> recomputes_{false};
   bool rebuilding_ = false;
-  bool forked_ = false;
-  bool stopping_ = false;    // the thread that serves demands
   std::exception_ptr lost_;  // why a tensor that was read outside any operator got wrong bytes
-  std::unique_ptr<std::thread> demand_thread_;
-  bool inside_ = false;            // the session's block
+  bool inside_ = false;      // the session's block
   bool stepped_in_block_ = false;  // since it was entered
   int running_ = 0;                // operations, without those that wait for room
   int running_bound_ = 0;
   Seconds last_active_ = 0;
-  std::unique_ptr<Watchdog> watchdog_;
 };
 
 }  // namespace ebbtide

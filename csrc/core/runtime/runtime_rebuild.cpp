@@ -1,9 +1,5 @@
-// Rebuilding dropped storages: for an operator on its own thread, and for any other access on a
-// thread that does nothing else.
-#include <cstring>
-
+// Rebuilding dropped storages, on the thread that needs them.
 #include "memory/checksum.h"
-#include "runtime/log.h"
 #include "runtime/runtime.h"
 
 namespace ebbtide {
@@ -37,12 +33,7 @@ class Wanted {
 void Runtime::rebuild(Lock& lock, Operation& asker,
                       std::span<const std::shared_ptr<Version>> targets) {
   const auto any_dropped = [&] { return std::ranges::any_of(targets, &Version::dropped); };
-  // Inside a parallel loop, or after a fork, a kernel would not get the threads that it first had.
-  const bool elsewhere = !asker.serves_demands && (asker.context.worker_thread || forked_);
-  while (any_dropped() && (elsewhere || rebuilding_)) {
-    for (const auto& target : targets) {
-      if (elsewhere && target->dropped()) demand(*target->holder);
-    }
+  while (any_dropped() && (delegate_rebuild(asker, targets) || rebuilding_)) {
     wait_for_others(lock, asker);
   }
   if (!any_dropped()) return;
@@ -58,7 +49,7 @@ void Runtime::rebuild(Lock& lock, Operation& asker,
   } catch (...) {
     failure = std::current_exception();
   }
-  if (session) session->count_replay(session->work_clock() - start);
+  if (session) session->count_replay(std::max(session->work_clock() - start, 0.0));
   rebuilding_ = false;
   discard_unneeded();
   operation_ended_.notify_all();
@@ -110,6 +101,7 @@ void Runtime::replay(Lock& lock, Operation& operation, const Recipe& recipe) {
   std::vector<os::Span> inputs;
   for (const auto& [version, sum, overwritten] : recipe.inputs) {
     inputs.push_back(version->bytes());
+    if (version->holder != nullptr) version->holder->block->prepare_read();
     if (version->moved() || (sum && checksum(version->bytes()) != *sum)) {
       throw cannot_rebuild("an input of " + name +
                            " was changed through its address after the forward pass used it");
@@ -136,9 +128,9 @@ void Runtime::replay(Lock& lock, Operation& operation, const Recipe& recipe) {
   for (std::size_t i = 0; i < recipe.results.size(); ++i) {
     const std::shared_ptr<Version> version = recipe.results[i].lock();
     if (!version || version->present()) continue;
-    const bool same =
-        results.size() == recipe.results.size() && results[i]->bytes.size == version->size &&
-        (!version->dropped() || sampled_checksum(results[i]->bytes) == version->sample);
+    const bool same = results.size() == recipe.results.size() &&
+                      results[i]->bytes.size == version->size &&
+                      (!version->dropped() || results[i]->sample() == version->sample);
     if (!same) throw cannot_rebuild(name + " gave another result than in the forward pass");
     if (version->dropped()) {
       refill(*version->holder, *results[i]);
@@ -150,84 +142,11 @@ void Runtime::replay(Lock& lock, Operation& operation, const Recipe& recipe) {
 
 void Runtime::refill(Storage& dropped, Storage& donor) {
   if (const std::exception_ptr error = residency_.finish(donor)) std::rethrow_exception(error);
-  if (donor.state == State::kSwapped) residency_.load_now(donor);
+  if (donor.state == State::kSwapped) load_now(donor);
   residency_.refill(dropped, donor);
   std::erase(retained_, &donor);
   residency_.remove(donor);
   operation_ended_.notify_all();
-}
-
-void Runtime::demand(Storage& storage) {
-  storage.activation = false;  // whoever wants it this way may want it again
-  storage.block->demand();
-}
-
-void Runtime::await_rebuild(Lock& lock, Storage& storage) {
-  while (storage.state == State::kDropped) {
-    demand(storage);
-    operation_ended_.wait(lock);
-  }
-}
-
-void Runtime::start_serving_demands() {
-  if (!demand_thread_) demand_thread_ = std::make_unique<std::thread>([this] { serve_demands(); });
-}
-
-void Runtime::stop_serving_demands(Lock& lock) {
-  if (!demand_thread_ || std::exchange(stopping_, true)) return;
-  lock.unlock();
-  Guard::wake();
-  demand_thread_->join();
-  lock.lock();
-  demand_thread_.reset();
-  stopping_ = false;
-  operation_ended_.notify_all();
-}
-
-void Runtime::serve_demands() {
-  os::become_helper_thread("ebbtide-rebuild");
-  while (true) {
-    Guard::await_demand();
-    Lock lock(mutex_);
-    if (stopping_) return;
-    std::vector<std::shared_ptr<Version>> demanded;
-    for (Storage& storage : residency_.all()) {
-      if (storage.state != State::kDropped || !storage.block->demanded()) continue;
-      storage.activation = false;
-      demanded.push_back(storage.version);
-    }
-    for (const auto& version : demanded) serve(lock, version);
-  }
-}
-
-// The waiting thread cannot be refused, so its bytes come before the budget.
-void Runtime::serve(Lock& lock, const std::shared_ptr<Version>& version) noexcept {
-  static const OperatorInfo kServing{.name = "Reading a dropped tensor"};
-  Operation asker(kServing);
-  asker.serves_demands = true;
-  asker.context.worker_thread = true;
-  asker.bound = session_ && session_->watching();
-  for (bool hopeless = false; version->dropped(); asker.bound = false) {
-    try {
-      if (hopeless) {
-        // Bytes of all ones are NaN in every float format, and the next operator reports it.
-        std::unique_ptr<PageBlock> block = allocate_block(version->holder->size());
-        const os::Span bytes = block->span();
-        std::memset(bytes.data, 0xff, bytes.size);
-        Storage& poison = add(std::move(block), bytes, State::kResident);
-        retain(poison);
-        refill(*version->holder, poison);
-      } else {
-        rebuild(lock, asker, {&version, 1});
-      }
-    } catch (const std::exception& error) {
-      log_debug("could not rebuild: ", error.what());
-      if (hopeless) operation_ended_.wait_for(lock, std::chrono::milliseconds(10));
-      if (asker.bound || std::exchange(hopeless, true)) continue;
-      lost_ = std::make_exception_ptr(std::runtime_error(
-          error.what() + std::string(" It was read outside an operator, and got NaN.")));
-    }
-  }
 }
 
 }  // namespace ebbtide

@@ -1,8 +1,5 @@
 // Recording recipes, and keeping what they read for as long as a dropped storage needs it.
-#include <cstring>
-
 #include "memory/checksum.h"
-#include "runtime/log.h"
 #include "runtime/runtime.h"
 
 namespace ebbtide {
@@ -56,14 +53,15 @@ bool Runtime::record(Operation& operation, Recording& recording, Seconds seconds
     if (storage != nullptr && storage->anchor == Anchor::kCollective) return false;
     if (storage != nullptr && input.activation) mark_activation(*storage);
     if (storage != nullptr && storage->watched()) continue;
+    if (storage != nullptr && !storage->addressable) return false;
     if (!is_worth_a_checksum(input, recording, operation.info)) return false;
     unwatched = true;
   }
   for (Storage* storage : results) {
     if (recording.in_graph) mark_activation(*storage);
   }
-  // Checksums take time, which a step that drops nothing need not spend.
-  if (unwatched && !session_->may_drop()) return true;
+  // Checksums and copies take time, which a step that drops nothing need not spend.
+  if ((unwatched || recording.replay->owes_copies()) && !session_->may_drop()) return true;
   const auto is_new_foreign = [&](const Recording::Input& input) {
     return input.foreign && !recipes_.find_foreign(input.bytes.data);
   };
@@ -71,6 +69,7 @@ bool Runtime::record(Operation& operation, Recording& recording, Seconds seconds
   const Bytes space =
       std::clamp(session_->budget().total() / 64, kLeastForRecipes, kMostForRecipes);
   if (!recipes_.make_space(space) || (in_place && !before->recipe)) return false;
+  if (!recording.replay->make_copies()) return false;
 
   std::vector<Recipe::Input> inputs;
   for (const Recording::Input& input : recording.inputs) {
@@ -146,26 +145,8 @@ void Runtime::release_version(Lock& lock, Operation& operation,
     }
     secure(lock, operation, round_up(version->size + kKernelAlignment, os::page_size()));
     await_loads(operation);
-    if (version->wanted == 0 && version->present()) preserve(version);
+    if (version->wanted == 0 && version->present()) preserve(&operation, version);
   }
-}
-
-// For an address that is about to be given out, where nothing may be thrown or replayed.
-void Runtime::release_version(Lock& lock, Storage& storage) noexcept {
-  await_rebuild(lock, storage);
-  while (storage.version && storage.version->wanted > 0) operation_ended_.wait(lock);
-  const std::shared_ptr<Version> version = storage.version;
-  if (!version) return;
-  try {
-    if (!version->recipe && !RecipeBook::dependents(*version).empty()) {
-      if (session_ && session_->watching())
-        std::ignore = session_->mover().make_room(storage.size());
-      return preserve(version);
-    }
-  } catch (const std::exception& error) {
-    log_debug("could not preserve a recipe's input: ", error.what());
-  }
-  give_up(*version);
 }
 
 void Runtime::give_up(Version& version) {
@@ -175,13 +156,8 @@ void Runtime::give_up(Version& version) {
   if (!version.recipe) RecipeBook::abandon(version);
 }
 
-void Runtime::preserve(const std::shared_ptr<Version>& version) {
-  const os::Span from = version->bytes();
-  const Bytes offset = os::address_of(from.data) % kKernelAlignment;
-  std::unique_ptr<PageBlock> block = allocate_block(round_up(offset + from.size, os::page_size()));
-  const os::Span to = block->span().part(offset, from.size);
-  std::memcpy(to.data, from.data, from.size);
-  Storage& copy = add(std::move(block), to, State::kResident);
+void Runtime::preserve(Operation* operation, const std::shared_ptr<Version>& version) {
+  Storage& copy = copy_of(operation, *version);
   retain(copy);
   recipes_.detach(*version);
   RecipeBook::attach(copy, version);

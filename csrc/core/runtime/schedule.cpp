@@ -126,7 +126,7 @@ std::vector<Schedule::Eviction> Schedule::due_out(bool overdue) const {
   std::vector<Eviction> due;
   if (!matcher_ || !course_ || !matched_) return due;
   for (const Course::Eviction& eviction : course_->due(position(), overdue)) {
-    due.push_back({matcher_->storage_of(eviction.slot), eviction.drop});
+    due.push_back({matcher_->storage_of(eviction.slot), eviction.drop, eviction.far});
   }
   return due;
 }

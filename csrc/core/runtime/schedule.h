@@ -22,6 +22,7 @@ class Schedule {
   struct Eviction {
     StorageId storage;
     bool drop;
+    bool far;
   };
 
   explicit Schedule(bool plans_itself) : repertoire_(plans_itself) {}

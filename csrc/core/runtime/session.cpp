@@ -23,39 +23,32 @@ Seconds advance(Seconds& mark, Seconds to) { return to - std::exchange(mark, to)
 
 }  // namespace
 
-Session::Session(const SessionOptions& options, Residency& residency, Memory& memory,
-                 Framework& framework)
+Session::Session(const SessionOptions& options, Residency& residency, Framework& framework,
+                 std::unique_ptr<Budget> budget, std::unique_ptr<Tier> tier)
     : residency_(residency),
-      memory_(memory),
       framework_(framework),
       recompute_(options.recompute),
-      disk_(options.disk),
-      budget_(options.budget, options.storage_cap, options.threads),
+      only_its_own_(options.only_its_own),
+      tier_(std::move(tier)),
+      budget_(std::move(budget)),
       schedule_(options.plans_itself),
-      mover_(residency, schedule_, budget_, disk_) {}
+      mover_(residency, schedule_, *budget_, *tier_) {}
 
 void Session::connect() {
-  residency_.connect(&disk_.link(), &step_);
+  residency_.connect(&tier_->link(), &step_);
   // Their stamps were made on another clock.
   for (Storage& storage : residency_.all()) storage.facts.born = 0;
   schedule_.recorder().finish();
   step_serial_ = ++last_step_serial;
-  step_started_ = false;
-}
-
-void Session::measure() {
-  budget_.measure(memory_.arena, residency_.idle());
-  memory_.arena.set_cap(budget_.limit());
-}
-
-void Session::measure_if_stale() {
-  if (budget_.stale(residency_.resident())) measure();
+  step_started_ = op_open_ = false;
+  timings_.clear();
 }
 
 void Session::start_watching() {
   if (std::exchange(watching_, true)) return;
-  budget_.restart();
-  measure();
+  budget_->restart();
+  budget_->measure();
+  residency_.take_peak();
 }
 
 void Session::stop_watching() {
@@ -78,9 +71,10 @@ void Session::start_step() {
 void Session::trace_begin(Operation& operation, std::span<Storage* const> arguments,
                           std::span<const Operand> operands) {
   Recorder& recorder = schedule_.recorder();
-  const bool trainer =
-      operation.bound && !operation.context.worker_thread && std::this_thread::get_id() == trainer_;
-  const Bytes longest = longest_trace(budget_.total());
+  // A device's thread and the training thread can be in one backward pass at once.
+  const bool trainer = operation.bound && !operation.context.worker_thread && !op_open_ &&
+                       (operation.context.for_trainer || std::this_thread::get_id() == trainer_);
+  const Bytes longest = longest_trace(budget_->total());
   if (recorder.trace().size() >= longest || std::ssize(recorder.trace().slots) >= 2 * longest) {
     finish_trace();
   }
@@ -111,12 +105,18 @@ void Session::trace_begin(Operation& operation, std::span<Storage* const> argume
   }
   if (roles_changed) mover_.reconsider_loads();
   operation.traced_in = step_serial_;
+  op_open_ = true;
 }
 
 void Session::trace_end(const Operation& operation, std::span<Storage* const> created,
                         std::optional<Seconds> replay_seconds) {
   if (operation.traced_in != step_serial_) return;
+  op_open_ = false;
   Recorder& recorder = schedule_.recorder();
+  if (operation.timing) {
+    timings_.resize(recorder.trace().size());
+    timings_.back() = operation.timing;
+  }
   std::vector<StorageFacts> results;
   Bytes scratch = operation.peak_allocated;
   for (const Storage* storage : created) {
@@ -126,10 +126,10 @@ void Session::trace_end(const Operation& operation, std::span<Storage* const> cr
     scratch -= storage->size();
   }
   const Seconds time = work_clock();
-  recorder.end_op(std::max(time - last_op_end_, 0.0), scratch, residency_.anchored(),
-                  replay_seconds);
+  recorder.end_op(std::max(time - last_op_end_, 0.0), std::max<Bytes>(scratch, 0),
+                  residency_.anchored(), replay_seconds);
   const Seconds wall = advance(last_op_wall_, now());
-  const Seconds io = advance(last_op_io_, disk_.io_seconds());
+  const Seconds io = advance(last_op_io_, tier_->io_seconds());
   // After a stall or a replay, there is no telling which part the I/O ran beside.
   if (wall > 0 && time - last_op_end_ > 0.9 * wall) recorder.note_io(io / wall);
   last_op_end_ = time;
@@ -151,30 +151,32 @@ void Session::finish_trace() {
     if (!storage.traced()) continue;
     storage.facts.lineage = schedule_.recorder().note_survivor(storage.facts);
   }
-  measure();
+  for (OpIndex op = 0; op < std::ssize(timings_); ++op) {
+    schedule_.recorder().retime(op, timings_[op] ? timings_[op]->settled_seconds() : 0);
+  }
+  timings_.clear();
+  budget_->end_step(schedule_.on_track() && schedule_.course() != nullptr);
   prediction_.reset();
   if (const Course* course = schedule_.course()) {
     prediction_ = course->prediction;
-    prediction_->peak += budget_.overhead();
+    prediction_->peak += budget_->overhead();
   }
-  const Seconds stolen = disk_.stolen() - stolen_before_;
   // The first step's times are those of cold code.
-  if (!schedule_.repertoire().empty()) disk_.interference().learn(schedule_.recorder().trace());
-  stolen_before_ = disk_.stolen();
-  const Limits limits{.memory = budget_.take_lowest_limit(),
-                      .disk = disk_.space(),
+  const Seconds stolen =
+      tier_->end_step(schedule_.recorder().trace(), schedule_.repertoire().empty());
+  const Limits limits{.memory = budget_->take_lowest_limit(),
+                      .disk = tier_->space(),
                       .recompute = recompute_,
-                      .machine = disk_.machine()};
+                      .machine = tier_->machine(),
+                      .host = tier_->host()};
   schedule_.end_step(limits, stolen);
   mover_.end_step();
   step_serial_ = ++last_step_serial;
-  step_started_ = false;
+  step_started_ = op_open_ = false;
   opaque_region_ = 0;
 }
 
 Bytes Session::end_step() {
-  // The program's own code runs between steps, and may hand an address to the kernel.
-  residency_.finish_if([](const Storage& storage) { return storage.block->exposed(); });
   step_.steps = 1;
   collect();
   finish_trace();
@@ -188,13 +190,17 @@ Bytes Session::end_step() {
 void Session::collect() {
   if (watching_) {
     residency_.reap();
-    measure();
-    step_.peak_bytes = std::max(step_.peak_bytes, budget_.take_peak());
+    budget_->measure();
+    step_.peak_bytes =
+        std::max(step_.peak_bytes, only_its_own_ ? residency_.take_peak() : budget_->take_peak());
     step_.unmanaged_bytes = unmanaged();
   } else if (step_.unmanaged_bytes.empty()) {
     step_.unmanaged_bytes = earlier_.unmanaged_bytes;
   }
-  step_.written_bytes = disk_.link().outbound().bytes - earlier_.written_bytes;
+  const Tier::Accounts accounts = tier_->accounts();
+  step_.written_bytes = accounts.written - earlier_.written_bytes;
+  step_.host_written_bytes = accounts.host_written - earlier_.host_written_bytes;
+  step_.copies = accounts.copies - earlier_.copies;
   count_plans();
 }
 
@@ -204,10 +210,13 @@ void Session::count_plans() {
 
 Stats Session::stats() {
   collect();
+  const Tier::Accounts accounts = tier_->accounts();
   Stats stats{.total = earlier_,
               .last_step = last_step_,
               .resident_bytes = residency_.resident(),
-              .spilled_bytes = disk_.file() != nullptr ? disk_.file()->in_use() : 0,
+              .spilled_bytes = accounts.spilled,
+              .host_bytes = accounts.host,
+              .pageable_bytes = accounts.pageable,
               .prediction = prediction_};
   stats.total.append(step_);
   return stats;
@@ -215,13 +224,15 @@ Stats Session::stats() {
 
 BytesByReason Session::unmanaged() const {
   BytesByReason reasons = framework_.left_alone();
-  Bytes rest = budget_.overhead();
+  Bytes rest = budget_->overhead();
   for (const auto& [reason, size] : reasons) rest -= size;
-  reasons["code, other objects and small tensors"] = std::max<Bytes>(rest, 0);
+  reasons[budget_->words().overhead] = std::max<Bytes>(rest, 0);
   if (residency_.anchored() == 0) return reasons;
   for (const Storage& storage : residency_.all()) {
     if (storage.anchor == Anchor::kKept) reasons["kept"] += storage.size();
     if (storage.anchor == Anchor::kCollective) reasons["collective"] += storage.size();
+    if (storage.anchor == Anchor::kOutside && storage.takes_memory())
+      reasons["made outside the session"] += storage.size();
     if (storage.anchor == Anchor::kUnclaimed && storage.pins == 0) {
       reasons["raw buffer"] += storage.size();
     }
@@ -232,7 +243,7 @@ BytesByReason Session::unmanaged() const {
 bool Session::may_drop() const {
   const Course* course = schedule_.course();
   return course == nullptr || !course->plan.drops.empty() || !schedule_.on_track() ||
-         schedule_.awaits_plan() || disk_.space() < 4 * course->roomy_peak;
+         schedule_.awaits_plan() || tier_->space() < 4 * course->roomy_peak;
 }
 
 }  // namespace ebbtide

@@ -14,20 +14,24 @@ struct SessionOptions {
   Bytes storage_cap = kUnlimited;  // on resident storages alone
   bool recompute = true;
   bool plans_itself = true;
+  bool only_its_own = false;  // it counts and moves only the storages that are made under it
+  Bytes host_budget = 0;      // below a device
 };
 
-// One budget with all that is learnt under it: its spill file, steps, plans and statistics. The
+// One budget with all that is learnt under it: its lower tiers, steps, plans and statistics. The
 // storages belong to the runtime, and outlive it. Not thread-safe: the runtime's lock covers it.
 class Session {
  public:
-  Session(const SessionOptions& options, Residency& residency, Memory& memory,
-          Framework& framework);
+  Session(const SessionOptions& options, Residency& residency, Framework& framework,
+          std::unique_ptr<Budget> budget, std::unique_ptr<Tier> tier);
 
-  const Budget& budget() const { return budget_; }
+  Budget& budget() const { return *budget_; }
   Schedule& schedule() { return schedule_; }
-  const DiskTier& disk() const { return disk_; }
+  Tier& tier() const { return *tier_; }
+  bool counts_only_its_own() const { return only_its_own_; }
   bool recomputes() const { return recompute_; }
-  // False while the step follows a plan that only swaps, and the disk would take any surprise.
+  // False while the step follows a plan that only swaps, and the lower tiers would take any
+  // surprise.
   bool may_drop() const;
   Mover& mover() { return mover_; }
   std::int64_t clock() { return schedule_.recorder().clock(); }
@@ -39,16 +43,14 @@ class Session {
 
   // Takes over the storages from another session, or from none.
   void connect();
-  // Brings the limit and the arena's cap up to date.
-  void measure();
-  void measure_if_stale();
 
   // Between these, the budget's peak is watched.
   void start_watching();
   void stop_watching();
   bool watching() const { return watching_; }
 
-  // Tracing. Only the thread that entered, or last ended a step, is traced.
+  // Tracing. Only the thread that entered, or last ended a step, is traced, with its backward
+  // passes.
   void train_on_this_thread() { trainer_ = std::this_thread::get_id(); }
   void trace_begin(Operation& operation, std::span<Storage* const> arguments,
                    std::span<const Operand> operands);
@@ -70,11 +72,11 @@ class Session {
   void count_plans();
 
   Residency& residency_;
-  Memory& memory_;
   Framework& framework_;
   const bool recompute_;
-  DiskTier disk_;
-  Budget budget_;
+  const bool only_its_own_;
+  const std::unique_ptr<Tier> tier_;
+  const std::unique_ptr<Budget> budget_;
   Schedule schedule_;
   Mover mover_;
 
@@ -82,12 +84,13 @@ class Session {
   std::thread::id trainer_;
   std::uint64_t step_serial_ = 0;  // set by `connect`
   bool step_started_ = false;
+  bool op_open_ = false;
   Hash opaque_region_ = 0;
   Seconds paused_ = 0;       // the work clock, in all ended steps
   Seconds last_op_end_ = 0;  // on the work clock
   Seconds last_op_wall_ = 0;
   Seconds last_op_io_ = 0;
-  Seconds stolen_before_ = 0;
+  std::vector<std::shared_ptr<Timing>> timings_;  // for each operator, if any has one
   std::optional<Prediction> prediction_;
   Counters step_;
   Counters last_step_;

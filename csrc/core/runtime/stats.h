@@ -15,7 +15,9 @@ struct Counters {
   Bytes peak_bytes = 0;
   Bytes swapped_out_bytes = 0;
   Bytes swapped_in_bytes = 0;
-  Bytes written_bytes = 0;  // less than swapped out, where a clean copy was on disk already
+  Bytes written_bytes = 0;       // less than swapped out, where a clean copy was on disk already
+  Bytes host_written_bytes = 0;  // likewise, from a device
+  std::int64_t copies = 0;       // to and from the top tier
   Bytes dropped_bytes = 0;
   Bytes recomputed_bytes = 0;
   Seconds replay_seconds = 0;  // dropping and rebuilding
@@ -32,6 +34,8 @@ struct Counters {
     swapped_out_bytes += later.swapped_out_bytes;
     swapped_in_bytes += later.swapped_in_bytes;
     written_bytes += later.written_bytes;
+    host_written_bytes += later.host_written_bytes;
+    copies += later.copies;
     dropped_bytes += later.dropped_bytes;
     recomputed_bytes += later.recomputed_bytes;
     replay_seconds += later.replay_seconds;
@@ -48,6 +52,8 @@ struct Stats {
   Counters last_step;
   Bytes resident_bytes = 0;                // of managed storages, now
   Bytes spilled_bytes = 0;                 // spill space in use, now
+  Bytes host_bytes = 0;                    // held below a device, now
+  Bytes pageable_bytes = 0;                // the part of that which could not be pinned
   std::optional<Prediction> prediction{};  // for the last step; its peak is the whole process's
 };
 

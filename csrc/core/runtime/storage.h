@@ -2,7 +2,7 @@
 
 #include <memory>
 
-#include "memory/page_block.h"
+#include "memory/checksum.h"
 #include "trace/trace.h"
 #include "transfer/link.h"
 
@@ -20,6 +20,8 @@ class Owner {
   virtual bool lent() const = 0;
   // Whether `set_watched` works on it.
   virtual bool watchable() const = 0;
+  // Where a block has no lasting address, the framework must be told when it comes and goes.
+  virtual void set_resident(bool /*resident*/) {}
 };
 
 struct Version;
@@ -40,23 +42,29 @@ enum class Anchor {
   kUnclaimed,   // not seen as a tensor yet: it may be a kernel's raw buffer
   kKept,        // by the user
   kCollective,  // used from other threads after its operator returns
+  kOutside,     // the session counts only its own storages
+  kMapped,      // in the spill file, where operators use it through its mapping
+  kBelow,       // in the tier below, but for the operator that uses it
 };
 
 struct Storage {
   StorageFacts facts;
-  os::Span bytes;  // as the framework sees them; the block may differ at the edges
-  std::unique_ptr<PageBlock> block;
+  os::Span bytes;           // as the framework sees them; the block may differ at the edges
+  bool addressable = true;  // false if `bytes.data` is only a name
+  std::unique_ptr<Block> block;
   std::unique_ptr<Owner> owner;
   State state = State::kResident;
   EventPtr transfer;  // while leaving or arriving
   Anchor anchor = Anchor::kUnclaimed;
   bool address_taken = false;  // by code outside an operator, as far as is known
   int pins = 0;                // operators that are using it
+  int held = 0;                // the pins that stand for an address in the hands of other code
   int awaited = 0;             // operators that will, but have unpinned it while they wait
   std::int64_t last_use = 0;
   std::shared_ptr<Version> version;  // if a recipe made or read these bytes
   bool activation = false;           // part of an autograd graph
   bool retained = false;             // it belongs to no tensor: only replays need it
+  bool counted = true;               // by a session that counts only its own
 
   StorageId id() const { return facts.id; }
   Bytes size() const { return facts.size; }
@@ -70,8 +78,11 @@ struct Storage {
   bool lent() const { return owner && owner->lent(); }
   // Whether every change to it is seen beforehand.
   bool watched() const {
-    return !address_taken && !block->adopted() && owner && owner->watchable();
+    return !address_taken && held == 0 && !block->exposed() && owner && owner->watchable();
   }
+  Anchor usual_anchor() const { return counted || retained ? Anchor::kNone : Anchor::kOutside; }
+  bool must_load() const { return state == State::kSwapped && anchor != Anchor::kMapped; }
+  Hash sample() const { return addressable ? sampled_checksum(bytes) : 0; }
   bool traced() const { return anchor == Anchor::kNone && !retained; }
   bool away() const { return state == State::kSwapped || state == State::kLeaving; }
   bool takes_memory() const { return state != State::kSwapped && state != State::kDropped; }

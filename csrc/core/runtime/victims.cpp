@@ -22,9 +22,9 @@ bool can_drop(const Storage& storage) {
          storage.state == State::kResident && storage.watched() && !storage.lent();
 }
 
-Victims::Victims(Residency& residency, const Schedule& schedule, const DiskTier& disk,
+Victims::Victims(Residency& residency, const Schedule& schedule, const Tier& tier,
                  std::int64_t nearest)
-    : residency_(residency), disk_(disk), machine_(disk.machine()) {
+    : residency_(residency), tier_(tier), machine_(tier.machine()) {
   Bytes swappable = 0;
   for (Storage& storage : residency.all()) {
     if (!storage.movable() || !storage.takes_memory() || storage.away()) continue;
@@ -36,7 +36,7 @@ Victims::Victims(Residency& residency, const Schedule& schedule, const DiskTier&
       (can_drop(storage) ? total_ : swappable) += storage.size();
     }
   }
-  total_ += std::clamp<Bytes>(disk.cap() - residency.swapped() - residency.leaving(), 0, swappable);
+  total_ += std::clamp<Bytes>(tier.cap() - residency.swapped() - residency.leaving(), 0, swappable);
   std::ranges::make_heap(heap_, dearer);
 }
 
@@ -44,11 +44,11 @@ std::optional<Victims::Victim> Victims::priced(Storage& storage, std::int64_t di
   const Bytes size = storage.size();
   const Bytes on_disk = residency_.swapped() + residency_.leaving() + size;
   std::optional<Seconds> swap;
-  if (on_disk <= disk_.cap()) {
+  if (on_disk <= tier_.cap()) {
     const bool clean = storage.state == State::kArriving || storage.block->has_clean_copy();
     const Seconds on_link = machine_.write_time(clean ? 0 : size) + machine_.read_time(size);
     swap = (2 * machine_.cost(size) + kExposedShare * on_link) *
-           (on_disk > disk_.space() ? kPriceOfFullDisk : 1);
+           (on_disk > tier_.space() ? kPriceOfFullDisk : 1);
   }
   std::optional<Seconds> drop;
   // The search is not worth its time where the operator alone costs more.

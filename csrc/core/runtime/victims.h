@@ -1,7 +1,7 @@
 #pragma once
 
-#include "runtime/disk_tier.h"
 #include "runtime/schedule.h"
+#include "runtime/tier.h"
 
 namespace ebbtide {
 
@@ -21,7 +21,7 @@ class Victims {
   };
 
   // Only those that are farther than `nearest`.
-  Victims(Residency& residency, const Schedule& schedule, const DiskTier& disk,
+  Victims(Residency& residency, const Schedule& schedule, const Tier& tier,
           std::int64_t nearest = -1);
 
   // The most that evicting them could free.
@@ -32,7 +32,7 @@ class Victims {
   std::optional<Victim> priced(Storage& storage, std::int64_t distance) const;
 
   const Residency& residency_;
-  const DiskTier& disk_;
+  const Tier& tier_;
   const Machine machine_;
   std::vector<Victim> heap_;
   Bytes total_ = 0;

@@ -25,6 +25,11 @@ void Recorder::end_op(Seconds seconds, Bytes scratch, Bytes fixed,
   op.replay_seconds = replay_seconds;
 }
 
+void Recorder::retime(OpIndex op, Seconds seconds) {
+  trace_.ops[op].seconds = seconds;
+  if (trace_.ops[op].replay_seconds) trace_.ops[op].replay_seconds = seconds;
+}
+
 void Recorder::note_droppable(const StorageFacts& storage, bool droppable) {
   const auto entry = slots_.find(storage.id);
   if (entry != slots_.end()) trace_.slots[entry->second].droppable = droppable;

@@ -19,6 +19,8 @@ class Recorder {
   void end_op(Seconds seconds, Bytes scratch, Bytes fixed,
               std::optional<Seconds> replay_seconds = {});
 
+  // For an operator whose time has become known since it ended.
+  void retime(OpIndex op, Seconds seconds);
   void note_io(double io) { trace_.ops.back().io = io; }
   void note_droppable(const StorageFacts& storage, bool droppable);
   void note_hidden_use(const StorageFacts& storage);

@@ -20,9 +20,13 @@ class Link {
   virtual ~Link() = default;
 
   virtual EventPtr swap_out(Block& block) = 0;
+  // For a block that should go on to the tier after that, where there is one.
+  virtual EventPtr swap_far(Block& block) { return swap_out(block); }
   virtual EventPtr swap_in(Block& block, Stream::Urgency urgency) = 0;
   virtual Traffic outbound() const = 0;
   virtual Traffic inbound() const = 0;
+  // How long computing has waited since the last call, where the waiting thread did not.
+  virtual Seconds take_stall() { return 0; }
 };
 
 }  // namespace ebbtide

@@ -1,4 +1,4 @@
-#include "runtime/watchdog.h"
+#include "cpu/watchdog.h"
 
 #include <algorithm>
 

@@ -1,4 +1,4 @@
-#include "runtime/disk_tier.h"
+#include "cpu/disk_tier.h"
 
 namespace ebbtide {
 namespace {
@@ -8,12 +8,6 @@ constexpr Bytes kLeastMeasured = 16 * kMiB;
 constexpr double kStolenFromIdleCores = 0.25;
 
 }  // namespace
-
-DiskTier::DiskTier(const DiskOptions& options)
-    : options_(options),
-      file_(options.caps.space > 0 ? std::make_shared<SpillFile>(options.folder, options.caps)
-                                   : nullptr),
-      link_(file_) {}
 
 bool DiskTier::make_room(const Storage& storage, Residency& residency) const {
   if (!file_) return false;
@@ -45,6 +39,19 @@ Machine DiskTier::machine() const {
         (all - machine.cost_per_transfer * transfers) / static_cast<double>(out.bytes + in.bytes);
   }
   return machine;
+}
+
+Seconds DiskTier::end_step(const Trace& trace, bool cold) {
+  const Seconds in_this_step = stolen() - stolen_before_;
+  if (!cold) interference_.learn(trace);
+  stolen_before_ = stolen();
+  return in_this_step;
+}
+
+Tier::Accounts DiskTier::accounts() {
+  return {.written = link_.outbound().bytes,
+          .copies = link_.outbound().transfers + link_.inbound().transfers,
+          .spilled = file_ ? file_->in_use() : 0};
 }
 
 Seconds DiskTier::stolen() const {

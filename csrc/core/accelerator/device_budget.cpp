@@ -1,0 +1,87 @@
+#include "accelerator/device_budget.h"
+
+#include <algorithm>
+#include <utility>
+
+namespace ebbtide {
+namespace {
+
+constexpr double kFirstGaps = 0.04;
+constexpr double kMoreGaps = 0.02;
+constexpr double kMostGaps = 0.3;
+constexpr int kCallsPerMeasurement = 32;
+
+// CUDA's allocator reserves this much for a block of 1 to 10 MiB.
+constexpr Bytes kSegment = 20 * kMiB;
+
+}  // namespace
+
+DeviceBudget::DeviceBudget(Bytes total, Bytes storage_cap, const Residency& residency,
+                           Device& device)
+    : Budget(total, storage_cap, residency), device_(device), ceiling_(total), gaps_(kFirstGaps) {}
+
+Bytes DeviceBudget::headroom() const {
+  return static_cast<Bytes>(gaps_ * static_cast<double>(ceiling_));
+}
+
+Bytes DeviceBudget::with_margin(Bytes enough) const {
+  return round_up(enough + enough / 8 + std::min(2 * kSegment, enough / 2), kMiB);
+}
+
+Budget::Words DeviceBudget::words() const {
+  Words words{.tier = "device",
+              .below = "host or disk",
+              .whole = "the device's memory",
+              .overhead = "small tensors and workspaces"};
+  if (ceiling_ < total()) {
+    words.obstacle = ", since the device does not have that much free";
+    words.remedy = "End what else uses the device";
+  }
+  return words;
+}
+
+void DeviceBudget::measure() {
+  memory_ = device_.memory();
+  peak_ = std::max(peak_, memory_.reserved);
+  most_in_step_ = std::max(most_in_step_, memory_.allocated - residency().resident());
+  const Bytes overhead = std::max(most_in_step_, most_in_last_step_);
+  update(overhead, ceiling_ - headroom() - overhead);
+}
+
+void DeviceBudget::measure_if_stale() {
+  if (++calls_ % kCallsPerMeasurement == 0) measure();
+}
+
+void DeviceBudget::measure_fully() {
+  ceiling_ = std::min(total(), device_.memory().reserved + device_.vacant());
+  measure();
+}
+
+void DeviceBudget::end_step(bool planned) {
+  measure_fully();
+  const bool retried = memory_.retries > std::exchange(retries_before_, memory_.retries);
+  if (planned && (retried || memory_.reserved > total())) {
+    gaps_ = std::min(gaps_ + kMoreGaps, kMostGaps);
+  }
+  // Only an allocator that cannot be capped gets here.
+  if (memory_.reserved > total()) device_.empty_cache();
+  most_in_last_step_ = std::exchange(most_in_step_, 0);
+  calls_ = 0;
+  measure();
+}
+
+void DeviceBudget::restart() {
+  record_ = device_.memory().peak_reserved;
+  peak_ = 0;
+  take_lowest_limit();
+}
+
+Bytes DeviceBudget::take_peak() {
+  // The allocator misses no spike, but its record speaks for this period only if it changed in it.
+  if (memory_.peak_reserved != std::exchange(record_, memory_.peak_reserved)) {
+    peak_ = std::max(peak_, record_);
+  }
+  return std::exchange(peak_, 0);
+}
+
+}  // namespace ebbtide

@@ -1,0 +1,181 @@
+// Running a kernel: the room that it needs, its time, and what happens when memory runs out.
+#include "accelerator/device_runtime.h"
+#include "runtime/log.h"
+
+namespace ebbtide {
+namespace {
+
+constexpr std::size_t kMostCosts = 1U << 16U;
+// Until an operator has been timed, it is taken to touch its bytes at this speed.
+constexpr double kGuessedSpeed = 500e9;
+constexpr Seconds kGuessedLaunch = 5e-6;
+
+}  // namespace
+
+struct DeviceRuntime::Rescue {
+  int attempts = 0;
+  bool compacted = false;
+};
+
+void DeviceRuntime::launch(Operation& operation, const Launch& launch) {
+  Lock lock(mutex_);
+  stop_lingering_if_idle();
+  if (!session_) {
+    lock.unlock();
+    return launch.kernel();
+  }
+  const bool outermost = !operation.in_kernel;
+  if (outermost && !operation.begun) operation.bound = bind(operation.context);
+  const std::shared_ptr<OperatorCost> cost = cost_of(launch);
+  const bool large = operation.begun || cost->growth.value_or(kSmallest) >= kSmallest;
+  if (outermost || launch.risk == Launch::Risk::kAdapts) clear_the_way(operation, launch, *cost);
+  OperatorCost* sampled = outermost && large && cost->wants_sample() ? cost.get() : nullptr;
+  bool again = false;
+  persist(operation, [&] {
+    if (std::exchange(again, true)) restore_arguments(operation);
+    run(lock, operation, launch, sampled);
+  });
+  if (!outermost || !session_) return;
+  operation.timing = cost;
+  operation.peak_allocated = cost->growth.value_or(0);
+  if (operation.replay) session_->count_replay(cost->seconds());
+  link().advance(large ? cost->seconds() : 0);
+}
+
+std::shared_ptr<OperatorCost> DeviceRuntime::cost_of(const Launch& launch) {
+  if (costs_.size() >= kMostCosts) costs_.clear();
+  std::shared_ptr<OperatorCost>& cost = costs_[launch.signature];
+  if (!cost) {
+    cost = std::make_shared<OperatorCost>(kGuessedLaunch +
+                                          static_cast<double>(launch.touched) / kGuessedSpeed);
+  }
+  return cost;
+}
+
+// A kernel that cannot be run again gets proof of its room, which then waits in the cache.
+void DeviceRuntime::clear_the_way(Operation& operation, const Launch& launch,
+                                  const OperatorCost& cost) {
+  Bytes room = cost.growth.value_or(launch.guess);
+  if (room == 0) return;
+  if (!cost.growth) {
+    room = std::min(room, budget().limit() - residency_.anchored() - operation.argument_bytes);
+  }
+  if (operation.bound && !session_->mover().make_room(room)) session_->mover().evict_all();
+  if (operation.bound && cost.growth && session_->counts_only_its_own() &&
+      residency_.resident() + room > budget().limit()) {
+    operation.peak_allocated = room;
+    throw refusal_of(operation, true);
+  }
+  if (launch.risk == Launch::Risk::kNone || room <= 0) return;
+  if (!cost.growth) {
+    budget().measure_fully();
+    if (budget().memory().reserved + room + budget().headroom() <= budget().ceiling()) return;
+  }
+  bool moved = false;
+  try {
+    persist(operation, [&] {
+      if (std::exchange(moved, true)) restore_arguments(operation);
+      device_.allocate(room);
+    });
+  } catch (const BudgetError&) {
+    // Several smaller blocks may still fit.
+    persist(operation, [&] { restore_arguments(operation); });
+  }
+}
+
+void DeviceRuntime::restore_arguments(Operation& operation) {
+  start_loads(operation);
+  await_loads(operation);
+  for (const Pin& pin : operation.pinned) {
+    if (Storage* storage = residency_.find(pin.storage)) prepare(*storage, operation, pin.written);
+  }
+}
+
+void DeviceRuntime::run(Lock& lock, Operation& operation, const Launch& launch,
+                        OperatorCost* sampled) {
+  const bool adapts = launch.risk == Launch::Risk::kAdapts;
+  const DeviceMemory before = adapts || sampled != nullptr ? device_.memory() : DeviceMemory();
+  const std::int64_t seen_before = failures_seen_;
+  const auto mark = [&] { return device_.mark(device_.current_stream(), Device::Timed::kYes); };
+  const MarkPtr start = sampled != nullptr ? mark() : nullptr;
+
+  std::exception_ptr failure;
+  std::optional<Bytes> lacked;
+  const bool nested = std::exchange(operation.in_kernel, true);
+  lock.unlock();
+  try {
+    launch.kernel();
+  } catch (const NoRoom& error) {
+    lacked = error.requested();
+    failure = std::current_exception();
+  } catch (...) {
+    failure = std::current_exception();
+  }
+  lock.lock();
+  operation.in_kernel = nested;
+
+  const std::int64_t seen = failures_seen_ - seen_before + (lacked ? 1 : 0);
+  if (session_ && adapts && device_.memory().failures - before.failures > seen) {
+    failures_seen_ = seen_before + device_.memory().failures - before.failures;
+    const BudgetError error = out_of_memory(operation, std::max(launch.guess, operation.need()));
+    throw BudgetError(
+        error.what() + std::string(" Its library has switched to another algorithm, which gives "
+                                   "other bits: start the process again."),
+        error.needed());
+  }
+  if (session_ && lacked && launch.risk == Launch::Risk::kChanges) {
+    ++failures_seen_;
+    throw out_of_memory(operation, *lacked);
+  }
+  if (failure) std::rethrow_exception(failure);
+  if (sampled == nullptr) return;
+  sampled->add_sample(start, mark());
+  const DeviceMemory after = device_.memory();
+  // A kernel from outside the framework may be a long program, whose operators each make their
+  // room.
+  const Bytes growth = operation.info.builtin ? after.ever_allocated - before.ever_allocated
+                                              : after.allocated - before.allocated;
+  sampled->growth = std::clamp<Bytes>(growth, 0, sampled->growth.value_or(kUnlimited));
+}
+
+void DeviceRuntime::persist(Operation& operation, const std::function<void()>& work) {
+  for (Rescue progress;; ++progress.attempts) {
+    try {
+      return work();
+    } catch (const NoRoom& error) {
+      ++failures_seen_;
+      if (!session_) throw;
+      log_debug(operation.info.name, " is out of memory: ", error.what());
+      if (!rescue(operation, progress, error.requested())) {
+        throw out_of_memory(operation, error.requested());
+      }
+    }
+  }
+}
+
+bool DeviceRuntime::rescue(Operation& operation, Rescue& progress, Bytes requested) {
+  budget().measure_fully();
+  const Bytes before = residency_.resident();
+  // The bytes in flight may be enough. After that, each attempt frees twice as much as the last.
+  const bool pending = residency_.leaving() > 0;
+  const Bytes least = std::max({requested, budget().ceiling() / 64, kSmallest});
+  shed_failure_ = session_->mover().shed(pending ? 0 : least << std::min(progress.attempts, 8));
+  if (residency_.resident() < before || progress.attempts == 0) return true;
+  if (operation.in_kernel || std::exchange(progress.compacted, true)) return false;
+  // Its own arguments may each be holding a large segment.
+  const LiftedPins lifted(*this, operation);
+  session_->mover().evict_all();
+  device_.empty_cache();
+  return true;
+}
+
+BudgetError DeviceRuntime::out_of_memory(Operation& operation, Bytes requested) {
+  // A disk that fails is the better explanation.
+  if (const std::exception_ptr failure = std::exchange(shed_failure_, nullptr)) {
+    std::rethrow_exception(failure);
+  }
+  operation.peak_allocated = std::max(operation.peak_allocated, requested);
+  return refusal_of(operation, false);
+}
+
+}  // namespace ebbtide

@@ -1,0 +1,138 @@
+// A storage on a device: taking it over, loading it, and giving it back.
+#include "accelerator/device_runtime.h"
+
+#include "runtime/log.h"
+
+namespace ebbtide {
+
+void DeviceRuntime::take_over(void* handle, Bytes length, Origin origin,
+                              const std::function<std::unique_ptr<Buffer>()>& surrender,
+                              const std::function<void(DeviceBlock&)>& bind) {
+  const Lock lock(mutex_);
+  Operation* maker = origin.maker;
+  if (!(maker != nullptr && maker->replay) && (!session_ || lingering_)) return;
+  std::unique_ptr<Buffer> buffer = surrender();
+  if (!buffer) return;
+  if (maker != nullptr && !maker->begun) begin(*maker, {}, {});
+  Storage& storage = add_block(
+      std::make_unique<DeviceBlock>(device_, std::move(buffer), length, origin.on_this_stream),
+      State::kResident);
+  bind(block(storage));
+  if (maker != nullptr) {
+    maker->pinned.push_back({.storage = storage.id(), .allocated = true});
+    storage.pin();
+  } else {
+    storage.facts.born = 0;
+    storage.counted = !session_->counts_only_its_own();
+  }
+  resolve({.bytes = storage.bytes, .handle = handle});
+}
+
+Storage& DeviceRuntime::add_block(std::unique_ptr<DeviceBlock> block, State state) {
+  const os::Span name = block->name();
+  Storage& storage = add(std::move(block), name, state);
+  storage.addressable = false;
+  return storage;
+}
+
+DeviceBlock& DeviceRuntime::allocate_below(Bytes length, const SessionOptions& options) {
+  const Lock lock(mutex_);
+  if (!session_) {
+    switch_to(make_session(options, false));
+    lingering_ = true;
+    recomputes_ = false;
+  }
+  Storage& storage = add_block(std::make_unique<DeviceBlock>(device_, length), State::kSwapped);
+  residency_.set_anchor(storage, Anchor::kBelow);
+  return block(storage);
+}
+
+void DeviceRuntime::disown(Operation& operation, std::span<const Operand> operands) {
+  const Lock lock(mutex_);
+  for (const Operand& operand : operands) {
+    Storage* storage = residency_.find(operand.bytes.data);
+    if (storage == nullptr || storage->state != State::kResident) continue;
+    std::erase_if(operation.pinned, [&](const Pin& pin) { return pin.storage == storage->id(); });
+    give_back(*storage);
+  }
+}
+
+void DeviceRuntime::give_back(Storage& storage) {
+  auto* owner = static_cast<DeviceOwner*>(storage.owner.get());
+  if (owner == nullptr || !owner->attached()) return;
+  owner->restore(block(storage).surrender());
+  if (session_) session_->trace_free(storage);
+  remove(storage);
+}
+
+StorageId DeviceRuntime::hold(const Operand& operand) {
+  const Lock lock(mutex_);
+  Storage* storage = residency_.find(operand.bytes.data);
+  if (storage == nullptr) return StorageId::kNone;
+  storage->pin();
+  ++storage->held;
+  return storage->id();
+}
+
+void DeviceRuntime::unhold(std::span<const StorageId> storages) {
+  const Lock lock(mutex_);
+  for (const StorageId id : storages) {
+    Storage* storage = residency_.find(id);
+    if (storage == nullptr) continue;
+    --storage->held;
+    storage->unpin();
+  }
+  after_operation();
+}
+
+void DeviceRuntime::secure(Lock& lock, Operation& operation, Bytes extra) {
+  if (operation.bound && !make_room(lock, extra, operation)) {
+    // The headroom is a guess, so the allocator has the last word wherever there may be room.
+    session_->mover().evict_all();
+    Bytes needed = residency_.resident() + extra;
+    for_each_pinned(operation, [&](const Storage& storage) {
+      if (storage.must_load()) needed += storage.size();
+    });
+    if (needed > budget().limit() + (session_->counts_only_its_own() ? 0 : budget().headroom())) {
+      throw refusal_of(operation, false);
+    }
+  }
+  for_each_pinned(operation, [&](const Storage& storage) {
+    if (storage.anchor == Anchor::kBelow) awake_.push_back(storage.id());
+  });
+  if (session_) persist(operation, [&] { start_loads(operation); });
+}
+
+void DeviceRuntime::after_operation() {
+  std::erase_if(awake_, [&](StorageId id) {
+    Storage* storage = residency_.find(id);
+    if (storage == nullptr || storage->anchor != Anchor::kBelow) return true;
+    if (storage->pins > 0 || storage->awaited > 0) return false;
+    try {
+      residency_.interrupt(*storage);
+      if (storage->state == State::kResident) residency_.start_out(*storage, Reason::kPlan);
+    } catch (const std::exception& error) {
+      log_debug("a tensor in swapped memory stays on the device for now: ", error.what());
+      return false;
+    }
+    return !residency_.finish(*storage);
+  });
+  stop_lingering_if_idle();
+}
+
+Storage& DeviceRuntime::copy_of(Operation* operation, const Version& version) {
+  std::unique_ptr<DeviceBlock> copy;
+  persist(*operation, [&] {
+    start_loads(*operation);
+    await_loads(*operation);
+    copy = block(*version.holder).clone();
+  });
+  return add_block(std::move(copy), State::kResident);
+}
+
+void DeviceRuntime::load_now(Storage& storage) {
+  residency_.start_in(storage, Reason::kAhead);
+  if (const std::exception_ptr error = residency_.finish(storage)) std::rethrow_exception(error);
+}
+
+}  // namespace ebbtide

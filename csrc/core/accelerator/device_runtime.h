@@ -1,0 +1,117 @@
+#pragma once
+
+#include "accelerator/device_budget.h"
+#include "accelerator/host_tier.h"
+#include "device/operator_cost.h"
+#include "runtime/runtime.h"
+
+namespace ebbtide {
+
+// The framework's object for a storage on a device.
+class DeviceOwner : public Owner {
+ public:
+  // False once the storage has begun to die, or was given other memory.
+  virtual bool attached() const = 0;
+  // Makes it an ordinary storage again, over these bytes.
+  virtual void restore(std::unique_ptr<Buffer> buffer) = 0;
+};
+
+// One run of an operator's kernel.
+struct Launch {
+  // What running out of memory does to it.
+  enum class Risk {
+    kNone,     // it throws NoRoom and can be run again
+    kChanges,  // it throws, but may have changed an argument by then
+    kAdapts,   // it may carry on with another algorithm, and so give other bits
+  };
+
+  Hash signature = 0;  // of the operator and all that decides its sizes
+  Risk risk = Risk::kNone;
+  Bytes touched = 0;  // by its arguments
+  Bytes guess = 0;    // at what it allocates, for its first run
+  std::function<void()> kernel;
+};
+
+// The runtime for one accelerator. The framework's own allocator serves the kernels, unseen. So
+// this takes storages over once they exist, learns what each operator allocates, makes that room
+// beforehand, and evicts and retries if the allocator fails all the same.
+//
+// An operand's bytes are its block's name.
+class DeviceRuntime final : public Runtime {
+ public:
+  DeviceRuntime(Framework& framework, Device& device) : Runtime(framework), device_(device) {}
+  ~DeviceRuntime() override;
+
+  // device_sessions.cpp
+  std::shared_ptr<Session> open(const SessionOptions& options);
+  // Makes it current without entering it, so that storages can be taken over.
+  void attend(const std::shared_ptr<Session>& session);
+  // Resident storages go back to the framework. While others remain, the session lingers to load
+  // them on demand.
+  void close(Session& session, Bytes room) override;
+
+  // device_runtime.cpp
+  struct Origin {
+    Operation* maker = nullptr;  // if the storage is its result
+    bool on_this_stream = false;
+  };
+  // `surrender` gives the storage's memory, or null if it must be left alone; `bind` must then
+  // arrange that freeing it calls `release` with that name. Both run under the lock.
+  void take_over(void* handle, Bytes length, Origin origin,
+                 const std::function<std::unique_ptr<Buffer>()>& surrender,
+                 const std::function<void(DeviceBlock&)>& bind);
+  // A storage that is resident only while an operator uses it. With no session, one with these
+  // options lingers for it.
+  DeviceBlock& allocate_below(Bytes length, const SessionOptions& options);
+  // After `use` as written operands: gives them back to the framework for good.
+  void disown(Operation& operation, std::span<const Operand> operands);
+  // After `use`: keeps the operand in place beyond the operation, until `unhold`.
+  StorageId hold(const Operand& operand);
+  void unhold(std::span<const StorageId> storages);
+
+  // device_launch.cpp
+  // After `use`, if the operator has large arguments. Nested operators call it again.
+  void launch(Operation& operation, const Launch& launch);
+
+ private:
+  static DeviceBlock& block(const Storage& storage) {
+    return static_cast<DeviceBlock&>(*storage.block);
+  }
+  DeviceBudget& budget() const { return static_cast<DeviceBudget&>(session_->budget()); }
+  DeviceLink& link() const { return static_cast<HostTier&>(session_->tier()).link(); }
+
+  // device_sessions.cpp
+  std::shared_ptr<Session> make_session(const SessionOptions& options, bool tuned);
+  void switch_to(std::shared_ptr<Session> session) override;
+  void fit(Lock& lock, const std::shared_ptr<Session>& session,
+           std::span<const Operand> existing) override;
+  void stop_lingering_if_idle();
+
+  // device_runtime.cpp
+  void secure(Lock& lock, Operation& operation, Bytes extra) override;
+  void after_operation() override;
+  Storage& copy_of(Operation* operation, const Version& version) override;
+  void load_now(Storage& storage) override;
+  Storage& add_block(std::unique_ptr<DeviceBlock> block, State state);
+  void give_back(Storage& storage);
+
+  // device_launch.cpp
+  struct Rescue;
+  // Calls `work` until it throws no NoRoom, evicting more each time. Throws BudgetError.
+  void persist(Operation& operation, const std::function<void()>& work);
+  bool rescue(Operation& operation, Rescue& progress, Bytes requested);
+  BudgetError out_of_memory(Operation& operation, Bytes requested);
+  std::shared_ptr<OperatorCost> cost_of(const Launch& launch);
+  void clear_the_way(Operation& operation, const Launch& launch, const OperatorCost& cost);
+  void restore_arguments(Operation& operation);
+  void run(Lock& lock, Operation& operation, const Launch& launch, OperatorCost* sampled);
+
+  Device& device_;
+  bool lingering_ = false;        // the session is closed, or was never entered
+  std::vector<StorageId> awake_;  // loaded, but belonging below
+  std::unordered_map<Hash, std::shared_ptr<OperatorCost>> costs_;
+  std::exception_ptr shed_failure_;  // in the last rescue
+  std::int64_t failures_seen_ = 0;   // of the allocator, as NoRoom
+};
+
+}  // namespace ebbtide

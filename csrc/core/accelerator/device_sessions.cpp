@@ -1,0 +1,91 @@
+// A device as a whole: entering and closing its sessions.
+#include "accelerator/device_runtime.h"
+#include "runtime/log.h"
+#include "runtime/refusal.h"
+
+namespace ebbtide {
+
+DeviceRuntime::~DeviceRuntime() {
+  const Lock lock(mutex_);
+  switch_to(nullptr);
+  clear();
+}
+
+std::shared_ptr<Session> DeviceRuntime::open(const SessionOptions& options) {
+  const Lock lock(mutex_);
+  return make_session(options, true);
+}
+
+std::shared_ptr<Session> DeviceRuntime::make_session(const SessionOptions& options, bool tuned) {
+  return std::make_shared<Session>(
+      options, residency_, framework_,
+      std::make_unique<DeviceBudget>(options.budget, options.storage_cap, residency_, device_),
+      std::make_unique<HostTier>(device_, options, tuned));
+}
+
+void DeviceRuntime::switch_to(std::shared_ptr<Session> session) {
+  Runtime::switch_to(std::move(session));
+  lingering_ = false;
+  costs_.clear();
+  if (session_) budget().measure_fully();
+}
+
+void DeviceRuntime::attend(const std::shared_ptr<Session>& session) {
+  const Lock lock(mutex_);
+  if (session != session_) switch_to(session);
+}
+
+void DeviceRuntime::fit(Lock& lock, const std::shared_ptr<Session>& session,
+                        std::span<const Operand> /*existing*/) {
+  if (session != session_) switch_to(session);
+  session->stop_watching();
+  budget().measure_fully();
+  make_room_to_enter(lock, *session);
+  // A cap binds only new reservations, and one block keeps its whole segment reserved.
+  const auto fits = [&] { return device_.memory().reserved <= session->budget().total(); };
+  if (!fits()) device_.empty_cache();
+  if (fits()) return;
+  session->mover().evict_all();
+  device_.empty_cache();
+  if (fits()) return;
+  session->budget().measure();
+  const DeviceMemory memory = device_.memory();
+  throw refusal(*session, {.what = entering(),
+                           .allowance = memory.reserved - memory.allocated,
+                           .stranded = session->mover().stranded()});
+}
+
+void DeviceRuntime::close(Session& session, Bytes room) {
+  Lock lock(mutex_);
+  if (&session != session_.get() || lingering_) return;
+  lingering_ = true;
+  recomputes_ = false;
+  session.stop_watching();
+  residency_.finish_if([](const Storage&) { return true; });
+  try {
+    for (Storage& storage : residency_.all()) {
+      if (storage.state != State::kSwapped || storage.anchor == Anchor::kBelow) continue;
+      if (storage.size() > room) continue;
+      room -= storage.size();
+      load_now(storage);
+    }
+  } catch (const std::exception& error) {
+    log_debug("left swapped until it is used: ", error.what());
+  }
+  rebuild_all(lock, room);
+  if (&session != session_.get()) return;
+  for (auto next = residency_.all().begin(); next != residency_.all().end();) {
+    Storage& storage = *next++;
+    const bool idle =
+        storage.pins == 0 && storage.awaited == 0 && storage.state == State::kResident;
+    // A recipe's input must stay watched.
+    if (idle && residency_.dropped() == 0 && !storage.retained) give_back(storage);
+  }
+  stop_lingering_if_idle();
+}
+
+void DeviceRuntime::stop_lingering_if_idle() {
+  if (lingering_ && residency_.count() == 0 && running_ == 0) switch_to(nullptr);
+}
+
+}  // namespace ebbtide

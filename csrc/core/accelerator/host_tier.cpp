@@ -1,0 +1,60 @@
+#include "accelerator/host_tier.h"
+
+namespace ebbtide {
+namespace {
+
+constexpr Bytes kLeastMeasured = 16 * kMiB;
+
+Bytes group_size(Bytes budget) {
+  return round_down(std::clamp(budget / 32, 256 * kKiB, 4 * kMiB), 64 * kKiB);
+}
+
+Bytes probe_size(Bytes budget) { return std::min(budget / 8, 16 * kMiB); }
+
+}  // namespace
+
+HostTier::HostTier(Device& device, const SessionOptions& options, bool tuned)
+    : disk_(options.disk),
+      host_(std::max(options.host_budget, HostStore::kLeastCap)),
+      file_(disk_.open()),
+      store_(std::make_shared<HostStore>(device, host_, file_, disk_.caps.space)),
+      link_(device, store_, tuned ? group_size(options.budget) : 0,
+            tuned ? probe_size(options.budget) : 0) {}
+
+bool HostTier::make_room(const Storage& storage, Residency& residency) const {
+  return storage.block->has_clean_copy() ||
+         residency.swapped() + residency.leaving() + storage.size() <= cap();
+}
+
+Machine HostTier::machine() const {
+  Machine machine;
+  machine.write_speed = link_.speed().out;
+  machine.read_speed = link_.speed().in;
+  machine.latency = link_.speed().latency;
+  // A copy engine takes nothing from computing. These stand for the host's time to queue the work.
+  machine.cost_per_transfer = 5e-6;
+  machine.cost_per_byte = 0;
+  machine.cost_per_drop = 2e-6;
+  machine.margin = 200e-6;
+  machine.trust = 0.9;
+  const auto update = [](double& speed, const Traffic& sum) {
+    if (sum.bytes >= kLeastMeasured) speed = static_cast<double>(sum.bytes) / sum.seconds;
+  };
+  update(machine.far_write_speed, store_->written());
+  machine.far_read_speed = machine.far_write_speed;
+  update(machine.far_read_speed, store_->read());
+  machine.far_bandwidth = Throttle::sustained(disk_.caps.bandwidth);
+  return machine;
+}
+
+Tier::Accounts HostTier::accounts() {
+  store_->reap();
+  return {.written = store_->written().bytes,
+          .host_written = link_.outbound().bytes,
+          .copies = link_.outbound().transfers + link_.inbound().transfers,
+          .spilled = file_ ? file_->in_use() : 0,
+          .host = store_->pool().held(),
+          .pageable = store_->pool().pageable()};
+}
+
+}  // namespace ebbtide

@@ -1,0 +1,34 @@
+#pragma once
+
+#include "device/device_link.h"
+#include "runtime/session.h"
+
+namespace ebbtide {
+
+// The tiers below a device: pinned memory, and then the disk.
+class HostTier final : public Tier {
+ public:
+  // A link that is not `tuned` takes no device memory of its own.
+  HostTier(Device& device, const SessionOptions& options, bool tuned);
+
+  DeviceLink& link() override { return link_; }
+  Bytes cap() const override { return with_disk(disk_.caps.space); }
+  Bytes space() const override { return with_disk(std::min(disk_.caps.space, disk_.comfortable)); }
+  Bytes host() const override { return host_; }
+  bool make_room(const Storage& storage, Residency& residency) const override;
+  Machine machine() const override;
+  Accounts accounts() override;
+
+ private:
+  Bytes with_disk(Bytes disk) const {
+    return std::min(host_ - store_->staging() + disk, kUnlimited);
+  }
+
+  const DiskOptions disk_;
+  const Bytes host_;
+  const std::shared_ptr<SpillFile> file_;
+  const std::shared_ptr<HostStore> store_;
+  DeviceLink link_;
+};
+
+}  // namespace ebbtide

@@ -1,0 +1,219 @@
+// A storage in RAM: allocating it, using it, and refusing an operator that does not fit.
+#include "cpu/cpu_runtime.h"
+
+#include <algorithm>
+#include <cstring>
+
+namespace ebbtide {
+namespace {
+
+// Outside the budget, larger requests are the framework's, which touches no page and refuses the
+// impossible ones. The arena would make them resident at once.
+constexpr Bytes kLargestUnbound = 256 * kMiB;
+
+// An operator that needs more than this many budgets is refused without being measured.
+constexpr Bytes kMostMeasured = 4;
+
+}  // namespace
+
+std::byte* CpuRuntime::allocate(Bytes size, Operation& operation) {
+  Lock lock(mutex_);
+  // A replay's results must be blocks, whose pages can go to the dropped storage's address.
+  if (!operation.replay) {
+    if (!session_ || !has_capacity()) return nullptr;
+    if (!operation.begun) begin(operation, {}, {});
+    if (!operation.bound && size > kLargestUnbound) return nullptr;
+  }
+  const Bytes rounded = round_up(size, os::page_size());
+  operation.peak_allocated = std::max(operation.peak_allocated, operation.allocated + rounded);
+  secure(lock, operation, rounded);
+  await_loads(operation);
+  if (!session_ && !operation.replay) return nullptr;  // closed while this thread waited
+
+  std::unique_ptr<PageBlock> block;
+  try {
+    block = operation.refused
+                ? PageBlock::allocate_swapped_out(memory_, rounded, *file_of(*session_))
+                : allocate_block(rounded);
+  } catch (const SpillError&) {
+    throw refusal_of(operation, false);
+  }
+  const os::Span bytes{block->span().data, size};
+  Storage& storage =
+      add(std::move(block), bytes, operation.refused ? State::kSwapped : State::kResident);
+  if (operation.bound) residency_.note_peak();
+  operation.allocated += rounded;
+  operation.pinned.push_back({.storage = storage.id(), .allocated = true});
+  storage.pin();
+  return bytes.data;
+}
+
+std::byte* CpuRuntime::allocate_below(Bytes size, const std::string& folder) {
+  const Lock lock(mutex_);
+  if (!has_capacity()) {
+    throw SpillError(
+        "ebbtide: the process has as many mappings as vm.max_map_count allows. Raise it, or use "
+        "fewer and larger tensors.",
+        ENOMEM);
+  }
+  std::shared_ptr<SpillFile> file = below_.lock();
+  if (!file || below_folder_ != folder) {
+    std::erase_if(files_, [](const auto& other) { return other.expired(); });
+    files_.push_back(below_ = file = std::make_shared<SpillFile>(folder));
+    below_folder_ = folder;
+  }
+  auto block = PageBlock::allocate_swapped_out(memory_, round_up(size, os::page_size()), *file);
+  const os::Span bytes{block->span().data, size};
+  residency_.set_anchor(add(std::move(block), bytes, State::kSwapped), Anchor::kMapped);
+  return bytes.data;
+}
+
+std::unique_ptr<PageBlock> CpuRuntime::allocate_block(Bytes size) {
+  for (bool retry = true;; retry = false) {
+    try {
+      return PageBlock::allocate(memory_, size);
+    } catch (const std::system_error& cause) {
+      if (!retry) {
+        throw BudgetError("ebbtide: the system refused " + format_size(size) + " of RAM (" +
+                              cause.what() +
+                              "). Raise `ulimit -d`, `ulimit -v` or vm.max_map_count, or run this "
+                              "code inside a session with a budget that fits them.",
+                          (session_ ? session_->budget().total() : 0) + size);
+      }
+      memory_.arena.release_idle();
+    }
+  }
+}
+
+Storage* CpuRuntime::adopt(const Operand& operand) {
+  if (!framework_.take_over(operand, has_capacity())) return nullptr;
+  Storage& storage = add(PageBlock::adopt(memory_, operand.bytes), operand.bytes, State::kResident);
+  storage.facts.born = 0;
+  storage.counted = !session_ || !session_->counts_only_its_own();
+  return &storage;
+}
+
+// Each storage takes at least one of the process's limited mappings.
+bool CpuRuntime::has_capacity() const {
+  return residency_.count() < static_cast<std::size_t>(os::max_mappings() / 3);
+}
+
+void CpuRuntime::keep(std::span<const Operand> operands) {
+  const Lock lock(mutex_);
+  for (const Operand& operand : operands) {
+    Storage* storage = residency_.find(operand.bytes.data);
+    if (storage == nullptr) storage = adopt(operand);
+    if (storage == nullptr || storage->anchor == Anchor::kMapped) continue;
+    if (session_) session_->trace_free(*storage);
+    residency_.set_anchor(*storage, Anchor::kKept);
+  }
+}
+
+void CpuRuntime::expose(const std::byte* data) noexcept {
+  Lock lock(mutex_);
+  Storage* storage = residency_.find(data);
+  if (storage == nullptr) return;
+  storage->activation = false;
+  if (session_) session_->trace_droppable(*storage);
+  give_address_away(lock, *storage);
+  residency_.expose(*storage);
+  if (storage->state == State::kSwapped && watchdog_) watchdog_->alert();
+}
+
+// Memory that is left alone still counts once it is touched, and an operator would touch a weight
+// that is mapped from a file faster than the watchdog can evict. So it is faulted in beforehand.
+void CpuRuntime::admit_foreign(const Operand& operand) {
+  if (operand.touched.size < kMiB || operand.touched.size > session_->budget().total()) return;
+  const os::Span pages = os::whole_pages(operand.touched);
+  const Bytes absent = os::absent_bytes(pages);
+  if (absent < kMiB || !session_->mover().make_room(absent)) return;
+  memory_.arena.set_cap(session_->budget().limit() - absent);
+  os::try_fault_in(pages, operand.writes ? os::Access::kReadWrite : os::Access::kRead);
+  session_->budget().measure();
+}
+
+void CpuRuntime::secure(Lock& lock, Operation& operation, Bytes extra) {
+  if (operation.bound && (operation.refused || !make_room(lock, extra, operation))) {
+    refuse(operation);
+  }
+  // With no session, as in a forked child, the spill file's mapping serves.
+  if (session_ && !operation.refused) start_loads(operation);
+}
+
+void CpuRuntime::tidy() {
+  os::trim_heap();
+  memory_.views.drop_pages();
+}
+
+void CpuRuntime::await_loads(Operation& operation) {
+  try {
+    Runtime::await_loads(operation);
+  } catch (const std::system_error&) {
+    // The kernel has no memory to give, and the mapping needs none.
+    if (watchdog_) watchdog_->alert();
+  }
+}
+
+void CpuRuntime::prepare(Storage& storage, const Operation& operation, bool writes) {
+  Runtime::prepare(storage, operation, writes);
+  if (!operation.refused) pages(storage).populate();
+  if (storage.anchor == Anchor::kMapped && watchdog_) watchdog_->alert();
+}
+
+void CpuRuntime::after_use(Lock& lock, const Operation& operation, Storage& storage) {
+  if (storage.anchor == Anchor::kMapped) memory_.views.drop_pages(pages(storage).span());
+  // Nobody watched its address meanwhile, and a kernel from outside the framework may keep it.
+  const bool was_used = storage.state != State::kDropped;
+  if (was_used && !storage.address_taken && (!operation.info.builtin || storage.lent())) {
+    give_address_away(lock, storage);
+    residency_.expose(storage);
+  }
+}
+
+// The kernel cannot wait at a guard as a thread does, so a buffer that the program may pass to a
+// system call moves only while the program is inside the engine.
+void CpuRuntime::after_operation() {
+  residency_.finish_if([](const Storage& storage) { return storage.lent(); });
+}
+
+// An operator's scratch shows only as it runs. So that the error can name a budget that is
+// enough, a harmless operator runs to its end on mappings of the spill file, and fails there.
+void CpuRuntime::refuse(Operation& operation) {
+  if (!session_) return;
+  if (!operation.info.pure || operation.replay || operation.context.worker_thread ||
+      operation.need() / kMostMeasured > session_->budget().total() ||
+      session_->tier().cap() - residency_.swapped() <
+          residency_.resident() + 2 * operation.need()) {
+    throw refusal_of(operation, false);
+  }
+  if (std::exchange(operation.refused, true)) return;
+  // Its arguments go too, which leaves the most room for pages between two sheddings.
+  const LiftedPins lifted(*this, operation);
+  session_->mover().evict_all();
+  memory_.arena.release_idle();
+  watchdog_->alert();
+}
+
+BudgetError CpuRuntime::refusal_of(const Operation& operation, bool ran_to_its_end) {
+  memory_.views.drop_pages();
+  return Runtime::refusal_of(operation, ran_to_its_end);
+}
+
+Storage& CpuRuntime::copy_of(Operation* /*operation*/, const Version& version) {
+  const os::Span from = version.bytes();
+  const Bytes offset = os::address_of(from.data) % kKernelAlignment;
+  std::unique_ptr<PageBlock> block = allocate_block(round_up(offset + from.size, os::page_size()));
+  const os::Span to = block->span().part(offset, from.size);
+  std::memcpy(to.data, from.data, from.size);
+  return add(std::move(block), to, State::kResident);
+}
+
+void CpuRuntime::load_now(Storage& storage) {
+  residency_.load_with(storage, [&] { pages(storage).swap_in(); });
+}
+
+bool CpuRuntime::let_go(Storage& storage) {
+  return pages(storage).adopted() && pages(storage).restore_foreign();
+}
+
+}  // namespace ebbtide

@@ -1,0 +1,88 @@
+#pragma once
+
+#include "cpu/disk_tier.h"
+#include "cpu/watchdog.h"
+#include "memory/page_block.h"
+#include "runtime/runtime.h"
+
+namespace ebbtide {
+
+// The runtime for RAM. It is the framework's allocator, and a block keeps its address, so any code
+// may touch a storage at any time. A process has one, because it has one allocator.
+//
+// Lock order: the runtime, then the spill views, a spill file or the arena.
+class CpuRuntime final : public Runtime {
+ public:
+  explicit CpuRuntime(Framework& framework) : Runtime(framework) {}
+  ~CpuRuntime() override;
+
+  // cpu_sessions.cpp
+  std::shared_ptr<Session> open(const SessionOptions& options);
+  void close(Session& session, Bytes room) override;
+  void before_fork() noexcept;
+  void after_fork(bool in_child) noexcept;
+
+  // cpu_runtime.cpp
+  // Null if the framework should allocate.
+  std::byte* allocate(Bytes size, Operation& operation);
+  // A storage that stays in a spill file in `folder`, and is used through its mapping.
+  std::byte* allocate_below(Bytes size, const std::string& folder);
+  void keep(std::span<const Operand> operands);
+  // Code outside an operator is about to learn the address.
+  void expose(const std::byte* data) noexcept;
+
+ private:
+  static PageBlock& pages(const Storage& storage) {
+    return static_cast<PageBlock&>(*storage.block);
+  }
+  static SpillFile* file_of(Session& session) {
+    return static_cast<DiskTier&>(session.tier()).file().get();
+  }
+
+  // cpu_sessions.cpp
+  void switch_to(std::shared_ptr<Session> session) override;
+  void fit(Lock& lock, const std::shared_ptr<Session>& session,
+           std::span<const Operand> existing) override;
+  void after_step() override;
+  Seconds check(bool pages_were_shed);
+
+  // cpu_runtime.cpp
+  Storage* adopt(const Operand& operand) override;
+  void admit_foreign(const Operand& operand) override;
+  void secure(Lock& lock, Operation& operation, Bytes extra) override;
+  void tidy() override;
+  void await_loads(Operation& operation) override;
+  void prepare(Storage& storage, const Operation& operation, bool writes) override;
+  void after_use(Lock& lock, const Operation& operation, Storage& storage) override;
+  void after_operation() override;
+  BudgetError refusal_of(const Operation& operation, bool ran_to_its_end) override;
+  Storage& copy_of(Operation* operation, const Version& version) override;
+  void load_now(Storage& storage) override;
+  bool let_go(Storage& storage) override;
+  bool has_capacity() const;
+  std::unique_ptr<PageBlock> allocate_block(Bytes size);
+  void refuse(Operation& operation);
+
+  // cpu_demands.cpp
+  bool delegate_rebuild(const Operation& asker, Versions targets) override;
+  void give_address_away(Lock& lock, Storage& storage) noexcept;
+  static void demand(Storage& storage);
+  void start_serving_demands();
+  void stop_serving_demands(Lock& lock);
+  void serve_demands();
+  void serve(Lock& lock, const std::shared_ptr<Version>& version) noexcept;
+
+  Memory memory_;
+  std::vector<std::shared_ptr<Session>> abandoned_;  // the parent's, in a forked child
+  std::vector<std::weak_ptr<Session>> sessions_;
+  std::vector<std::weak_ptr<SpillFile>> files_;  // extents keep them beyond their sessions
+  std::vector<std::shared_ptr<SpillFile>> files_in_fork_;
+  std::weak_ptr<SpillFile> below_;  // for `allocate_below`
+  std::string below_folder_;
+  bool forked_ = false;
+  bool stopping_ = false;  // the thread that serves demands
+  std::unique_ptr<std::thread> demand_thread_;
+  std::unique_ptr<Watchdog> watchdog_;
+};
+
+}  // namespace ebbtide

@@ -1,0 +1,167 @@
+// RAM as a whole: its sessions, the watchdog's checks, and forks.
+#include <algorithm>
+
+#include "cpu/cpu_runtime.h"
+#include "cpu/ram_budget.h"
+
+namespace ebbtide {
+namespace {
+
+// The watchdog's pauses. Each wake-up takes a core from the computation for a moment, and while
+// operators keep coming, they measure the process themselves.
+constexpr Seconds kShortPause = 0.0005;
+constexpr Seconds kMediumPause = 0.004;
+constexpr Seconds kLongPause = 0.025;
+constexpr Seconds kPauseUnbound = 0.2;
+constexpr Bytes kAmpleRoom = 512 * kMiB;
+constexpr Seconds kAsleepAfter = 10;
+
+// Cached pages of the spill file can be mapped faster than the watchdog wakes.
+constexpr Bytes kRoomForMappedPages = 64 * kMiB;
+
+// Outside the block, memory and disk space that stay unused this long go back to the system.
+constexpr Seconds kIdleAfter = 0.5;
+
+}  // namespace
+
+CpuRuntime::~CpuRuntime() {
+  Lock lock(mutex_);
+  switch_to(nullptr);
+  stop_serving_demands(lock);
+  clear();
+}
+
+std::shared_ptr<Session> CpuRuntime::open(const SessionOptions& options) {
+  const Lock lock(mutex_);
+  auto disk = std::make_unique<DiskTier>(options.disk);
+  std::erase_if(files_, [](const auto& file) { return file.expired(); });
+  std::erase_if(sessions_, [](const auto& other) { return other.expired(); });
+  files_.push_back(disk->file());
+  auto budget = std::make_unique<RamBudget>(options.budget, options.storage_cap, residency_,
+                                            memory_.arena, options.threads);
+  auto session = std::make_shared<Session>(options, residency_, framework_, std::move(budget),
+                                           std::move(disk));
+  sessions_.push_back(session);
+  return session;
+}
+
+void CpuRuntime::switch_to(std::shared_ptr<Session> session) {
+  watchdog_.reset();
+  Runtime::switch_to(nullptr);
+  memory_.arena.set_cap(0);
+  if (!session) return;
+  watchdog_ = std::make_unique<Watchdog>(memory_.views, [this](bool shed) { return check(shed); });
+  Runtime::switch_to(std::move(session));
+}
+
+void CpuRuntime::fit(Lock& lock, const std::shared_ptr<Session>& session,
+                     std::span<const Operand> existing) {
+  operation_ended_.wait(lock, [&] { return !stopping_; });
+  if (session->recomputes()) start_serving_demands();
+  if (session != session_) {
+    switch_to(session);
+    os::trim_heap();
+  }
+  for (const Operand& operand : existing) resolve(operand);
+  session->stop_watching();
+  // Twice, because the edges of adopted storages and the allocator's own pages stay behind.
+  for (int round = 0; round < 2; ++round) make_room_to_enter(lock, *session);
+  after_operation();
+  if (watchdog_) watchdog_->wake();
+}
+
+void CpuRuntime::after_step() {
+  // The program's own code runs between steps, and may hand an address to the kernel.
+  residency_.finish_if([](const Storage& storage) { return storage.block->exposed(); });
+  if (residency_.swapped() > 0) watchdog_->wake();
+}
+
+void CpuRuntime::close(Session& session, Bytes room) {
+  Lock lock(mutex_);
+  if (&session == session_.get()) switch_to(nullptr);
+  // Under another session's budget they load on demand.
+  if (inside_) return;
+  for (Storage& storage : residency_.all()) {
+    residency_.finish(storage);
+    if (pages(storage).file() != file_of(session)) continue;
+    if (storage.state == State::kSwapped && storage.size() <= room) {
+      room -= storage.size();
+      load_now(storage);
+    }
+    if (storage.state == State::kResident) storage.block->prepare_write();  // drops its copy
+  }
+  rebuild_all(lock, room);
+  if (!session_ && residency_.dropped() == 0) stop_serving_demands(lock);
+}
+
+Seconds CpuRuntime::check(bool pages_were_shed) {
+  const Lock lock(mutex_, std::try_to_lock);
+  if (!lock || !session_) return kMediumPause;
+  // A library that installs its own handler would take the fault on a dropped storage for a crash.
+  if (residency_.dropped() > 0) Guard::install_handler();
+  const Seconds idle = running_ > 0 ? 0 : now() - last_active_;
+  if (!inside_ && idle > kIdleAfter) {
+    session_->stop_watching();
+    residency_.reap();
+    memory_.arena.release_idle();
+    if (SpillFile* file = file_of(*session_)) file->shrink();
+  }
+  if (!session_->watching()) return kPauseUnbound;
+
+  session_->budget().measure();
+  if (inside_ || running_bound_ > 0) {
+    session_->mover().relieve(pages_were_shed ? kRoomForMappedPages : 0);
+  }
+  if (pages_were_shed) memory_.arena.release_idle();
+  const Bytes room = session_->budget().limit() - residency_.resident();
+  if (residency_.swapped() == 0 && room > kAmpleRoom) return kLongPause;
+  if (idle >= kMediumPause) return idle < kAsleepAfter ? kShortPause : kMediumPause;
+  // Code that already has an address gives no warning before it uses it.
+  return residency_.swapped_with_address_taken() > 0 || session_->between_steps() ? kMediumPause
+                                                                                  : kLongPause;
+}
+
+void CpuRuntime::before_fork() noexcept {
+  mutex_.lock();
+  residency_.finish_if([](const Storage&) { return true; });
+  for (Storage& storage : residency_.all()) pages(storage).prepare_fork(storage.lent());
+  // Recycling a page that the child shares would split and copy it.
+  memory_.arena.release_idle();
+  memory_.views.mutex_for_fork().lock();
+  for (const auto& weak : files_) {
+    if (auto file = weak.lock()) files_in_fork_.emplace_back(std::move(file))->before_fork();
+  }
+}
+
+void CpuRuntime::after_fork(bool in_child) noexcept {
+  for (const auto& file : files_in_fork_) file->after_fork(in_child);
+  files_in_fork_.clear();
+  memory_.views.mutex_for_fork().unlock();
+  if (in_child) {
+    // The child has none of the threads that these would join, so they are left undestroyed.
+    std::ignore = watchdog_.release();
+    for (const auto& session : std::exchange(sessions_, {})) abandoned_.push_back(session.lock());
+    session_ = nullptr;
+    new (&operation_ended_) std::condition_variable;
+    residency_.connect(nullptr, nullptr);
+    memory_.arena.set_cap(0);
+    inside_ = false;
+    running_ = 0;
+    running_bound_ = 0;
+    recomputes_ = false;
+    rebuilding_ = false;
+    stopping_ = false;
+    forked_ = true;
+    below_.reset();
+    std::ignore = demand_thread_.release();
+    if (residency_.dropped() > 0) {
+      start_serving_demands();
+      Guard::wake();
+    }
+    recipes_.clear_wanted();
+    has_work_ = residency_.count() > 0;
+  }
+  mutex_.unlock();
+}
+
+}  // namespace ebbtide

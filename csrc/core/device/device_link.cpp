@@ -1,0 +1,252 @@
+#include "device/device_link.h"
+
+#include "base/errors.h"
+#include "device/transfers.h"
+
+namespace ebbtide {
+namespace {
+
+// Above this, a copy's fixed cost is small beside its time on the link.
+constexpr Bytes kLargestGrouped = kMiB;
+// How long a small block waits for company, on the link's clock.
+constexpr Seconds kLinger = 100e-6;
+
+}  // namespace
+
+DeviceLink::DeviceLink(Device& device, std::shared_ptr<HostStore> store, Bytes group, Bytes probe)
+    : device_(device), store_(std::move(store)) {
+  group = std::min(group, store_->largest_piece());
+  try {
+    if (probe > 0) measure(std::min(probe, store_->largest_piece()));
+    if (group == 0) return;
+    gathered_ = std::make_unique<DeviceBlock>(device, device.allocate(group), group, true);
+    scattered_ = std::make_unique<DeviceBlock>(device, device.allocate(group), group, true);
+    // From here on, each is used by one side stream alone.
+    gathered_->hand_to(device.out_stream());
+    scattered_->hand_to(device.in_stream());
+    group_size_ = group;
+  } catch (const NoRoom&) {
+    // The device is full. The link works without either.
+  }
+}
+
+void DeviceLink::measure(Bytes size) {
+  DeviceBlock block(device_, device_.allocate(size), size, true);
+  const std::shared_ptr<Piece> piece = store_->new_piece(size);
+  const auto fastest = [&](StreamId stream, const auto& copy) {
+    block.hand_to(stream);
+    Seconds best = 1;
+    for (int round = 0; round < 3; ++round) {
+      const MarkPtr start = device_.mark(stream, Device::Timed::kYes);
+      copy();
+      const MarkPtr end = device_.mark(stream, Device::Timed::kYes);
+      end->synchronize();
+      best = std::min(best, end->since(*start));
+    }
+    return best;
+  };
+  speed_.latency = fastest(device_.out_stream(), [&] { piece->fill(block.data(), 1); });
+  const auto rate = [&](Seconds seconds) {
+    return static_cast<double>(size) / std::max({seconds - speed_.latency, seconds / 4, 1e-9});
+  };
+  speed_.out = rate(fastest(device_.out_stream(), [&] { piece->fill(block.data(), size); }));
+  speed_.in = rate(fastest(device_.in_stream(), [&] { piece->copy(0, block.data(), size); }));
+}
+
+void DeviceLink::advance(Seconds seconds) {
+  clock_ += seconds;
+  store_->reap();
+  try {
+    if (group_piece_ && clock_ >= group_since_ + kLinger) send_group();
+  } catch (const std::exception&) {
+    // It is tried again, and reported, when a member is waited for.
+  }
+  pump();
+}
+
+EventPtr DeviceLink::leave(Block& leaving, bool far) {
+  auto& block = dynamic_cast<DeviceBlock&>(leaving);
+  auto departure = std::make_shared<Departure>(*this, block, far);
+  if (block.has_clean_copy()) {
+    block.depend_on_copy(true);
+    // A copy that was withdrawn may still be on its way.
+    departure->end = block.departure_ ? out_free_ : clock_;
+    return departure;
+  }
+  block.forget_copy();
+  if (block.size() <= std::min(group_size_ / 2, kLargestGrouped) && join_group(departure)) {
+    return departure;
+  }
+  send_group();
+  copy_out(block, far);
+  departure->end = out_free_;
+  return departure;
+}
+
+void DeviceLink::copy_out(DeviceBlock& block, bool far) {
+  block.precede(device_.out_stream());
+  block.depend_on_copy(true);
+  try {
+    for (Bytes done = 0; done < block.length_;) {
+      const Bytes size = std::min(block.length_ - done, store_->largest_piece());
+      Piece& piece =
+          *block.copy_.emplace_back(DeviceBlock::Part{store_->new_piece(size), 0, size}).piece;
+      block.departure_ = piece.fill(block.data() + done, size);
+      if (far) piece.send_to_disk();
+      occupy(out_free_, outbound_, size, speed_.out);
+      done += size;
+    }
+  } catch (...) {
+    block.forget_copy();
+    throw;
+  }
+}
+
+bool DeviceLink::join_group(const std::shared_ptr<Departure>& departure) {
+  const Bytes size = departure->block.size();
+  if (group_bytes_ + size > group_size_) send_group();
+  if (!group_piece_) {
+    try {
+      group_piece_ = store_->new_piece(group_size_);
+    } catch (const NoRoom&) {
+      return false;
+    }
+    group_since_ = clock_;
+  }
+  group_.push_back(departure);
+  group_bytes_ += size;
+  return true;
+}
+
+void DeviceLink::send_group() {
+  group_piece_.reset();
+  if (group_.empty()) {
+    group_bytes_ = 0;
+    return;
+  }
+  Bytes size = 0;
+  std::vector<Device::Copy> copies;
+  for (const auto& member : group_) {
+    copies.push_back({gathered_->data() + size, member->block.data(), member->block.length_});
+    size += member->block.size();
+    member->block.precede(device_.out_stream());
+  }
+  // It fits in the room that was just given back.
+  const std::shared_ptr<Piece> piece = store_->new_piece(size);
+  const bool alone = copies.size() == 1;
+  if (!alone) device_.copy_within(copies, device_.out_stream());
+  const MarkPtr end = alone ? piece->fill(copies.front().from, copies.front().size)
+                            : piece->fill(gathered_->data(), size);
+  occupy(out_free_, outbound_, size, speed_.out);
+  for (std::size_t i = 0; i < group_.size(); ++i) {
+    DeviceBlock& block = group_[i]->block;
+    block.copy_.push_back({piece, copies[i].to - gathered_->data(), copies[i].size});
+    block.depend_on_copy(true);
+    block.departure_ = end;
+    group_[i]->end = out_free_;
+  }
+  piece->depend(-1);
+  if (std::ranges::all_of(group_, &Departure::far)) piece->send_to_disk();
+  group_.clear();
+  group_bytes_ = 0;
+}
+
+EventPtr DeviceLink::swap_in(Block& arriving, Stream::Urgency urgency) {
+  auto& block = dynamic_cast<DeviceBlock&>(arriving);
+  block.take_buffer();
+  std::shared_ptr<Arrival> arrival;
+  try {
+    arrival = std::make_shared<Arrival>(*this, block, device_.mark(block.user_));
+  } catch (...) {
+    block.free_buffer();
+    throw;
+  }
+  waiting_.insert(urgency == Stream::Urgency::kUrgent ? waiting_.begin() : waiting_.end(), arrival);
+  pump();
+  return arrival;
+}
+
+void DeviceLink::pump() {
+  for (auto next = waiting_.begin(); next != waiting_.end();) {
+    Arrival& arrival = **next;
+    const auto& copy = arrival.block.copy_;
+    const bool lingers =
+        copy.size() == 1 && copy.front().piece.use_count() > 1 && clock_ < arrival.since + kLinger;
+    try {
+      if (lingers ? (copy.front().piece->prefetch(), false) : copy_in(arrival, false)) {
+        next = waiting_.erase(next);
+        continue;
+      }
+    } catch (const std::exception&) {
+      // It is tried again, and reported, when it is waited for.
+    }
+    ++next;
+  }
+}
+
+// Returns whether all of its copies are queued.
+bool DeviceLink::copy_in(Arrival& arrival, bool wait) {
+  DeviceBlock& block = arrival.block;
+  while (!arrival.queued()) {
+    const DeviceBlock::Part& part = block.copy_[arrival.parts];
+    for (std::size_t i = arrival.parts; i < block.copy_.size(); ++i)
+      block.copy_[i].piece->prefetch();
+    if (wait) {
+      part.piece->fetch();
+    } else if (!part.piece->prefetch()) {
+      return false;
+    }
+    if (part.piece.use_count() > 1 && copy_in_with_neighbours(arrival)) break;
+    arrival.room->stall(device_.in_stream());
+    block.arrival_ = part.piece->copy(part.offset, block.data() + arrival.bytes, part.size);
+    arrival.end = occupy(in_free_, inbound_, part.size, speed_.in);
+    arrival.bytes += part.size;
+    ++arrival.parts;
+  }
+  return true;
+}
+
+bool DeviceLink::copy_in_with_neighbours(const Arrival& arrival) {
+  Piece& piece = *arrival.block.copy_.front().piece;
+  std::vector<Arrival*> members;
+  Bytes first = kUnlimited;
+  Bytes last = 0;
+  for (const auto& other : waiting_) {
+    if (other->queued() || other->block.copy_.front().piece.get() != &piece) continue;
+    const DeviceBlock::Part& part = members.emplace_back(other.get())->block.copy_.front();
+    first = std::min(first, part.offset);
+    last = std::max(last, part.offset + part.size);
+  }
+  if (members.size() < 2 || last - first > group_size_) return false;
+  piece.copy(first, scattered_->data(), last - first);
+  std::vector<Device::Copy> copies;
+  for (const Arrival* member : members) {
+    const DeviceBlock::Part& part = member->block.copy_.front();
+    copies.push_back({member->block.data(), scattered_->data() + part.offset - first, part.size});
+    member->room->stall(device_.in_stream());
+  }
+  device_.copy_within(copies, device_.in_stream());
+  const MarkPtr end = device_.mark(device_.in_stream());
+  occupy(in_free_, inbound_, last - first, speed_.in);
+  for (Arrival* member : members) {
+    member->block.arrival_ = end;
+    member->end = in_free_;
+    member->parts = 1;
+  }
+  return true;
+}
+
+Seconds DeviceLink::occupy(Seconds& queue, Traffic& traffic, Bytes size, double speed) const {
+  const Seconds seconds = speed_.latency + static_cast<double>(size) / speed;
+  traffic.bytes += size;
+  traffic.seconds += seconds;
+  ++traffic.transfers;
+  return queue = std::max(queue, clock_) + seconds;
+}
+
+void DeviceLink::wait_until(Seconds time) {
+  stall_ += std::max(time - clock_, 0.0);
+  clock_ = std::max(time, clock_);
+}
+
+}  // namespace ebbtide

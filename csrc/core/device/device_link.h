@@ -1,0 +1,76 @@
+#pragma once
+
+#include "device/device_block.h"
+
+namespace ebbtide {
+
+// A device to a HostStore and back, on one side stream a direction.
+//
+// The host runs far ahead of the device, so asking whether a copy has ended says nothing about the
+// point in the compute stream that is being queued. The link keeps a clock of its own instead,
+// which operators' known times advance, and calls a transfer done when that clock says so. Waiting
+// for one only makes the compute stream wait. So blocks are freed at the same points in every step,
+// and a wrong clock costs time alone.
+//
+// Small blocks that leave together are gathered on the device and share a piece and a copy, and so
+// do those of one piece that come back together. Not thread-safe.
+class DeviceLink final : public Link {
+ public:
+  struct Speed {
+    double out = 12e9;  // bytes a second
+    double in = 12e9;
+    Seconds latency = 10e-6;
+  };
+
+  // It takes twice `group` of the device, and measures itself with a copy of up to `probe`.
+  DeviceLink(Device& device, std::shared_ptr<HostStore> store, Bytes group, Bytes probe);
+
+  // These throw NoRoom or SpillError at once if the far side has no room.
+  EventPtr swap_out(Block& block) override { return leave(block, false); }
+  EventPtr swap_far(Block& block) override { return leave(block, true); }
+  EventPtr swap_in(Block& block, Stream::Urgency urgency) override;
+  Traffic outbound() const override { return outbound_; }
+  Traffic inbound() const override { return inbound_; }
+  Seconds take_stall() override { return std::exchange(stall_, 0); }
+
+  // Call for each operator that is queued. It also moves on what the disk has read.
+  void advance(Seconds seconds);
+  const Speed& speed() const { return speed_; }
+
+ private:
+  class Departure;
+  class Arrival;
+
+  void measure(Bytes size);
+  EventPtr leave(Block& leaving, bool far);
+  void copy_out(DeviceBlock& block, bool far);
+  bool join_group(const std::shared_ptr<Departure>& departure);
+  void send_group();
+  bool copy_in(Arrival& arrival, bool wait);
+  bool copy_in_with_neighbours(const Arrival& arrival);
+  void pump();
+  Seconds occupy(Seconds& queue, Traffic& traffic, Bytes size, double speed) const;
+  void wait_until(Seconds time);
+
+  Device& device_;
+  const std::shared_ptr<HostStore> store_;
+  Speed speed_;
+  Bytes group_size_ = 0;
+  std::unique_ptr<DeviceBlock> gathered_;
+  std::unique_ptr<DeviceBlock> scattered_;
+
+  std::vector<std::shared_ptr<Departure>> group_;
+  std::shared_ptr<Piece> group_piece_;  // room that is set aside for it
+  Bytes group_bytes_ = 0;
+  Seconds group_since_ = 0;
+  std::list<std::shared_ptr<Arrival>> waiting_;  // for the disk, or for company
+
+  Seconds clock_ = 0;
+  Seconds out_free_ = 0;
+  Seconds in_free_ = 0;
+  Seconds stall_ = 0;
+  Traffic outbound_;
+  Traffic inbound_;
+};
+
+}  // namespace ebbtide

@@ -1,0 +1,236 @@
+#include "device/host_store.h"
+
+#include <algorithm>
+#include <bit>
+
+#include "base/errors.h"
+
+namespace ebbtide {
+namespace {
+
+constexpr Bytes kLargestPiece = 64 * kMiB;
+
+Bytes largest_piece_for(Bytes cap) {
+  return std::min(kLargestPiece, static_cast<Bytes>(std::bit_floor<std::uint64_t>(cap / 8)));
+}
+
+}  // namespace
+
+HostStore::HostStore(Device& device, Bytes cap, std::shared_ptr<SpillFile> file, Bytes disk_cap)
+    : device_(device),
+      cap_(std::max(cap, kLeastCap)),
+      largest_piece_(largest_piece_for(cap_)),
+      file_(std::move(file)),
+      disk_cap_(disk_cap),
+      pool_({.cap = cap_,
+             .alignment = os::page_size(),
+             .before_free =
+                 [this] {
+                   try {
+                     if (freed_filled_.mark) freed_filled_.mark->synchronize();
+                     if (freed_copied_.mark) freed_copied_.mark->synchronize();
+                   } catch (const std::exception&) {
+                     // A device that has failed copies nothing more.
+                   }
+                 }},
+            device.pinned_memory()) {}
+
+std::shared_ptr<Piece> HostStore::new_piece(Bytes size) {
+  size = round_up(size, os::page_size());
+  const os::Span host = acquire(size);
+  const auto place = in_host_.insert(in_host_.end(), {.size = size, .host = host, .dependents = 1});
+  return std::make_shared<Piece>(shared_from_this(), place);
+}
+
+os::Span HostStore::acquire(Bytes size) {
+  while (true) {
+    if (const std::optional<os::Span> host = pool_.try_acquire(size)) return *host;
+    if (!reclaim()) throw NoRoom("the host budget and the disk budget are used up", size);
+  }
+}
+
+// Frees one piece's pinned memory, in the cheapest way that is left.
+bool HostStore::reclaim() {
+  const auto idle = [](const Entry& entry) { return !entry.job || entry.job->done(); };
+  auto place = std::ranges::find_if(
+      in_host_, [&](const Entry& entry) { return entry.extent && idle(entry) && !entry.awaited; });
+  if (place == in_host_.end()) {
+    place = std::ranges::find_if(
+        in_host_, [&](const Entry& entry) { return entry.dependents == 0 && idle(entry); });
+  }
+  if (place == in_host_.end() || place->dependents > 0) spill_ahead();
+  for (const bool awaited : {false, true}) {
+    if (place != in_host_.end()) break;
+    place = std::ranges::find_if(
+        in_host_, [&](const Entry& entry) { return entry.extent && entry.awaited == awaited; });
+  }
+  if (place == in_host_.end()) return false;
+  finish_job(place);
+  leave_host(place);
+  if (place->dead) elsewhere_.erase(place);
+  return true;
+}
+
+// Keeps the staging room's worth on disk or on its way there, so that later requests seldom wait.
+void HostStore::spill_ahead() {
+  Bytes lacking = staging();
+  for (const Entry& entry : in_host_) lacking -= entry.extent && !entry.awaited ? entry.size : 0;
+  for (Entry& entry : in_host_) {
+    if (lacking <= 0) return;
+    if (entry.dependents > 0 && start_write(entry)) lacking -= entry.size;
+  }
+}
+
+bool HostStore::start_write(Entry& entry) {
+  if (!file_ || entry.extent || !(entry.filled.mark || entry.reading)) return false;
+  const auto fits = [&] {
+    return disk_cap_ == kUnlimited || file_->taken() + entry.size <= disk_cap_;
+  };
+  for (std::list<Entry>* entries : {&in_host_, &elsewhere_}) {
+    for (auto spare = entries->begin(); spare != entries->end() && !fits(); ++spare) {
+      if (spare->dependents == 0 && !spare->job) spare->extent.reset();
+    }
+  }
+  if (!fits()) return false;
+  entry.extent.emplace(file_->reserve(entry.size));
+  entry.reading = false;
+  entry.job = writer_.submit(
+      [this, &extent = *entry.extent, host = entry.host, filled = entry.filled.mark] {
+        if (filled) filled->synchronize();
+        count(written_, host.size, [&] { extent.write(host); });
+      });
+  return true;
+}
+
+void HostStore::start_read(Place place) {
+  // Even if nothing depends on it yet, making room must not take its extent.
+  ++place->dependents;
+  try {
+    place->host = acquire(place->size);
+  } catch (...) {
+    --place->dependents;
+    throw;
+  }
+  --place->dependents;
+  in_host_.splice(in_host_.end(), elsewhere_, place);
+  place->reading = place->awaited = true;
+  awaited_ += place->size;
+  // NOLINTNEXTLINE(bugprone-unchecked-optional-access): it is not lost
+  place->job = reader_.submit([this, &extent = *place->extent, host = place->host,
+                               filled = freed_filled_.mark, copied = freed_copied_.mark] {
+    if (filled) filled->synchronize();
+    if (copied) copied->synchronize();
+    count(read_, host.size, [&] { extent.read(host); });
+  });
+}
+
+// After a failure the bytes are where they were before the job.
+void HostStore::finish_job(Place place) {
+  const EventPtr job = std::move(place->job);
+  try {
+    if (job) job->wait();
+  } catch (...) {
+    if (place->dead) return;
+    place->reading ? leave_host(place) : place->extent.reset();
+    throw;
+  }
+}
+
+void HostStore::leave_host(Place place) {
+  const auto raise = [](Fence& fence, Fence to) {
+    if (to.serial > fence.serial) fence = std::move(to);
+  };
+  raise(freed_filled_, std::exchange(place->filled, {}));
+  raise(freed_copied_, std::exchange(place->copied, {}));
+  if (std::exchange(place->awaited, false)) awaited_ -= place->size;
+  pool_.release(std::exchange(place->host, {}).data);
+  elsewhere_.splice(elsewhere_.end(), in_host_, place);
+}
+
+// A running job may be waiting for the device, so it is left to end by itself.
+void HostStore::forget(Place place) noexcept {
+  place->dependents = 0;
+  place->dead = true;
+  if (std::exchange(place->awaited, false)) awaited_ -= place->size;
+  if (place->job && !place->job->cancel() && !place->job->done()) {
+    any_dead_ = true;
+    return;
+  }
+  if (place->host.data != nullptr) leave_host(place);
+  elsewhere_.erase(place);
+}
+
+void HostStore::reap() {
+  if (!std::exchange(any_dead_, false)) return;
+  for (auto next = in_host_.begin(); next != in_host_.end();) {
+    if (const auto place = next++; place->dead) forget(place);
+  }
+}
+
+void HostStore::count(Traffic& traffic, Bytes size, const std::function<void()>& work) {
+  const auto unthrottled = [] { return now() - Throttle::waited_on_this_thread(); };
+  const Seconds start = unthrottled();
+  work();
+  const std::lock_guard lock(traffic_mutex_);
+  traffic.bytes += size;
+  traffic.seconds += unthrottled() - start;
+  ++traffic.transfers;
+}
+
+Traffic HostStore::written() const {
+  const std::lock_guard lock(traffic_mutex_);
+  return written_;
+}
+
+Traffic HostStore::read() const {
+  const std::lock_guard lock(traffic_mutex_);
+  return read_;
+}
+
+MarkPtr Piece::fill(std::byte* from, Bytes size) {
+  Device& device = store_->device_;
+  if (const MarkPtr& earlier = store_->freed_copied_.mark) earlier->stall(device.out_stream());
+  device.copy_to_host({.to = place_->host.data, .from = from, .size = size}, device.out_stream());
+  place_->filled = {device.mark(device.out_stream()), ++store_->last_serial_};
+  return place_->filled.mark;
+}
+
+void Piece::send_to_disk() {
+  try {
+    store_->start_write(*place_);
+  } catch (const SpillError&) {
+    // It is reported if the pinned memory is ever needed.
+  }
+}
+
+bool Piece::prefetch() noexcept {
+  try {
+    if (place_->host.data == nullptr) {
+      if (store_->awaited_ + place_->size > store_->staging()) return false;
+      store_->start_read(place_);
+    }
+    if (!place_->reading || !place_->job) return true;
+    if (!place_->job->done()) return false;
+    store_->finish_job(place_);
+    return true;
+  } catch (const std::exception&) {
+    return false;  // `fetch` tries again, and reports it
+  }
+}
+
+void Piece::fetch() {
+  if (place_->host.data == nullptr) store_->start_read(place_);
+  if (place_->reading) store_->finish_job(place_);
+}
+
+MarkPtr Piece::copy(Bytes offset, std::byte* to, Bytes size) {
+  Device& device = store_->device_;
+  if (const MarkPtr& filled = place_->filled.mark) filled->stall(device.in_stream());
+  device.copy_from_host({.to = to, .from = place_->host.data + offset, .size = size},
+                        device.in_stream());
+  place_->copied = {device.mark(device.in_stream()), ++store_->last_serial_};
+  if (std::exchange(place_->awaited, false)) store_->awaited_ -= place_->size;
+  return place_->copied.mark;
+}
+
+}  // namespace ebbtide
