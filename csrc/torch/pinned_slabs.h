@@ -1,0 +1,13 @@
+#pragma once
+
+#include <c10/core/DeviceType.h>
+
+#include "transfer/slab_source.h"
+
+namespace ebbtide {
+
+// Slabs from torch's pinned allocator for that kind of device, which the first slab initialises.
+// Giving a slab back may wait for the device, as the driver's call to unpin memory does.
+std::shared_ptr<SlabSource> pinned_slabs(c10::DeviceType type);
+
+}  // namespace ebbtide
