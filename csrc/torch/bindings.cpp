@@ -9,6 +9,7 @@
 #include "engine.h"
 #include "operator_replay.h"
 #include "plan_bindings.h"
+#include "pool_bindings.h"
 #include "python_errors.h"
 #include "regions.h"
 #include "storages.h"
@@ -145,6 +146,7 @@ PYBIND11_MODULE(_engine, module) {
   using namespace ebbtide;
   bind_session(module);
   bind_planning(module);
+  bind_pool(module);
   module.def("set_error_types", [](py::handle budget_error, py::handle spill_error) {
     set_error_types(budget_error.ptr(), spill_error.ptr());
   });

@@ -8,12 +8,14 @@ __version__ = "0.1.0"
 if TYPE_CHECKING:
     from ebbtide._controls import keep, skip_offload
     from ebbtide._errors import BudgetError, PlanError, SpillError
+    from ebbtide._pool import PinnedMemoryPool
     from ebbtide._session import Session
     from ebbtide._stats import Counters, Stats
 
 __all__ = [
     "BudgetError",
     "Counters",
+    "PinnedMemoryPool",
     "PlanError",
     "Session",
     "SpillError",
@@ -27,6 +29,7 @@ __all__ = [
 _HOMES = {
     "BudgetError": "_errors",
     "Counters": "_stats",
+    "PinnedMemoryPool": "_pool",
     "PlanError": "_errors",
     "Session": "_session",
     "SpillError": "_errors",
