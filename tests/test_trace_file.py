@@ -1,0 +1,199 @@
+"""The trace file. The samples in traces/ are never edited: each release must open them all."""
+
+import dataclasses
+import errno
+import json
+import os
+import re
+
+import pytest
+import torch
+from support import TESTS
+
+import ebbtide
+from ebbtide import PlanError, planning
+from ebbtide._trace_file import MAX_FILE_BYTES, VERSION, SavedTrace, read_trace, write_trace
+
+SAMPLE = TESTS / "traces" / "version-1.json"
+
+
+def save(path, saved):
+    write_trace(path, **{f.name: getattr(saved, f.name) for f in dataclasses.fields(saved)})
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "step.json"
+
+
+def edited(path, place, value):
+    """The sample with one value replaced, or with `...`, removed."""
+    parent = document = json.loads(SAMPLE.read_text())
+    *parents, last = (int(key) if key.isdigit() else key for key in re.findall(r"\w+", place))
+    for key in parents:
+        parent = parent[key]
+    parent[last] = value
+    if value is ...:
+        del parent[last]
+    path.write_text(json.dumps(document))
+    return path
+
+
+def assert_holds(loaded, written):
+    if isinstance(written, dict):
+        for name, value in written.items():
+            assert_holds(getattr(loaded, name), value)
+    elif isinstance(written, list):
+        assert isinstance(loaded, tuple)
+        for one, other in zip(loaded, written, strict=True):
+            assert_holds(one, other)
+    else:
+        assert (type(loaded), loaded) == (type(written), written)
+
+
+@pytest.mark.parametrize("version", range(1, VERSION + 1))
+def test_the_sample_of_each_version_opens_whole_and_can_be_planned(version):
+    sample = TESTS / "traces" / f"version-{version}.json"
+    saved, document = read_trace(sample), json.loads(sample.read_text())
+    assert document["version"] == version
+    for name in ("device", "budget_bytes", "limits", "trace"):
+        assert_holds(getattr(saved, name), document[name])
+    plan = planning.make_plan(saved.trace, saved.limits)
+    assert plan.swaps or plan.drops
+
+
+def test_a_trace_comes_back_exactly(path):
+    operator = planning.Operator(name='é "\n\udc80', seconds=0.1 + 0.2, creates=(0,))
+    saved = SavedTrace(
+        device="cuda:1",
+        budget_bytes=2**60 + 1,
+        limits=planning.Limits(memory_bytes=5, disk_bytes=0, bandwidth=5e-324, recompute=False),
+        trace=planning.Trace(operators=(operator,), storages=(planning.Storage(size=1, born=0),)),
+    )
+    save(str(path), saved)
+    assert read_trace(str(path)) == saved
+    document = json.loads(path.read_bytes(), parse_constant=pytest.fail)
+    assert (document["format"], document["version"]) == ("ebbtide-trace", 1)
+    assert document["ebbtide_version"] == ebbtide.__version__
+    assert document["torch_version"] == torch.__version__
+    assert list(document["limits"]) == [field.name for field in dataclasses.fields(saved.limits)]
+
+
+def test_a_field_that_an_older_file_lacks_takes_its_default(path):
+    limits = read_trace(edited(path, "limits.write_speed", ...)).limits
+    assert limits.write_speed == planning.Limits(memory_bytes=0).write_speed
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
+def test_a_file_saved_again_by_another_tool_is_the_same(path, encoding):
+    document = json.loads(SAMPLE.read_text(), parse_int=float)
+    text = json.dumps(document, indent="\t", sort_keys=True)
+    path.write_text(text, encoding=encoding, newline="\r\n")
+    assert repr(read_trace(path)) == repr(read_trace(SAMPLE))
+
+
+@pytest.mark.parametrize(
+    ("place", "value"),
+    [
+        ("version", "1"),
+        ("version", True),
+        ("device", None),
+        ("budget_bytes", "6GiB"),
+        ("budget_bytes", 2**63),
+        ("limits", []),
+        ("limits.recompute", 1),
+        ("limits.latency", float("nan")),
+        ("limits.latency", float("inf")),
+        ("limits.latency", 10**400),
+        ("trace.operators", {}),
+        ("trace.operators[2].reads[0]", 0.5),
+        ("trace.storages[1].size", None),
+        ("trace.storages[1].born", "x" * 10_000),
+    ],
+    ids=lambda value: str(value)[:30],
+)
+def test_a_mistyped_value_is_named(path, place, value):
+    with pytest.raises(PlanError, match=rf"step\.json.*: {re.escape(place)} must be") as error:
+        read_trace(edited(path, place, value))
+    assert len(str(error.value)) < len(str(path)) + 200
+
+
+@pytest.mark.parametrize(
+    ("place", "value", "reason"),
+    [
+        ("format", "chrome", "has no .format"),
+        ("version", VERSION + 1, f"version {VERSION + 1}.*Upgrade"),
+        ("version", 0, "the first is 1"),
+        ("trace", ..., "it has no field 'trace'"),
+        ("trace.storages[1].size", ..., r"storages\[1\] has no field 'size'"),
+        ("limits.disk_byte", 0, "limits has a field 'disk_byte'.*upgrade"),
+    ],
+)
+def test_a_foreign_newer_or_incomplete_file_is_refused(path, place, value, reason):
+    with pytest.raises(PlanError, match=reason):
+        read_trace(edited(path, place, value))
+
+
+@pytest.mark.parametrize(
+    ("data", "reason"),
+    [
+        (b"PK\x03\x04\x80\xff", "not JSON"),
+        (b"[1, 2]", "has no .format"),
+        (b'{"version": 1, "version": 2}', "'version' twice"),
+        (b"9" * 100_000, "damaged"),
+        (b"[" * 1_000_000, "nested too deeply"),
+    ],
+    ids=["binary", "list", "repeat", "digits", "deep"],
+)
+def test_other_content_is_refused(path, data, reason):
+    path.write_bytes(data)
+    with pytest.raises(PlanError, match=reason):
+        read_trace(path)
+
+
+def test_a_file_cut_anywhere_is_refused(path):
+    data = SAMPLE.read_bytes().rstrip()
+    for length in [*range(0, len(data), 37), len(data) - 1]:
+        path.write_bytes(data[:length])
+        with pytest.raises(PlanError, match="cut short"):
+            read_trace(path)
+
+
+def test_a_file_over_the_limit_is_refused_without_reading_it_all(path):
+    with path.open("wb") as file:
+        file.truncate(1000 * MAX_FILE_BYTES)
+    with pytest.raises(PlanError, match=r"limit of 64\.00 MiB"):
+        read_trace(path)
+
+
+def test_a_failed_save_leaves_the_old_file_and_nothing_else(path, monkeypatch):
+    def full(descriptor):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    saved = read_trace(SAMPLE)
+    path.write_text("old")
+    endless = dataclasses.replace(saved.limits, read_speed=float("inf"))
+    with pytest.raises(PlanError, match=r"limits\.read_speed must be a finite number"):
+        save(path, dataclasses.replace(saved, limits=endless))
+    monkeypatch.setattr(os, "fsync", full)
+    with pytest.raises(OSError, match=r"No space.*step\.json"):
+        save(path, saved)
+    assert path.read_text() == "old"
+    assert list(path.parent.iterdir()) == [path]
+
+
+def test_a_missing_file_or_folder_is_named(path):
+    with pytest.raises(FileNotFoundError, match=r"step\.json"):
+        read_trace(path)
+    with pytest.raises(FileNotFoundError, match=r"step\.json/inner"):
+        save(path / "inner", read_trace(SAMPLE))
+
+
+def test_a_link_and_a_pipe_are_written_through(path, tmp_path):
+    (link := tmp_path / "link").symlink_to(path)
+    save(link, read_trace(SAMPLE))
+    assert link.is_symlink()
+    os.mkfifo(pipe := tmp_path / "pipe")
+    with open(os.open(pipe, os.O_RDONLY | os.O_NONBLOCK), "rb") as reader:
+        save(pipe, read_trace(SAMPLE))
+        assert reader.read() == path.read_bytes()
