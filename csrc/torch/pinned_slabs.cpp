@@ -1,10 +1,25 @@
 #include "pinned_slabs.h"
 
 #include <ATen/Context.h>
+#include <torch/headeronly/version.h>
+
+// Clang before 16 cannot parse the host allocator's header in torch 2.16.
+#if defined(__clang__) && __clang_major__ < 16 && TORCH_VERSION_MINOR >= 16
+#define EBBTIDE_NO_HOST_ALLOCATOR_HEADER
+#else
 #include <ATen/core/CachingHostAllocator.h>
+#endif
 
 namespace ebbtide {
 namespace {
+
+void empty_host_cache(c10::DeviceType type) {
+#ifdef EBBTIDE_NO_HOST_ALLOCATOR_HEADER
+  if (at::getAccelerator() == type) at::accelerator::emptyHostCache();
+#else
+  if (at::HostAllocator* allocator = at::getHostAllocator(type)) allocator->empty_cache();
+#endif
+}
 
 class TorchSlab {
  public:
@@ -15,7 +30,7 @@ class TorchSlab {
     try {
       // This only moves it to torch's cache, where it would stay pinned.
       memory_.clear();
-      if (at::HostAllocator* allocator = at::getHostAllocator(type_)) allocator->empty_cache();
+      empty_host_cache(type_);
     } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch)
       // The device has failed, which its next use reports, or the driver has shut down.
     }
