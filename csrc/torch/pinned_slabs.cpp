@@ -1,0 +1,70 @@
+#include "pinned_slabs.h"
+
+#include <ATen/Context.h>
+#include <torch/headeronly/version.h>
+
+// Clang before 16 cannot parse the host allocator's header in torch 2.16.
+#if defined(__clang__) && __clang_major__ < 16 && TORCH_VERSION_MINOR >= 16
+#define EBBTIDE_NO_HOST_ALLOCATOR_HEADER
+#else
+#include <ATen/core/CachingHostAllocator.h>
+#endif
+
+namespace ebbtide {
+namespace {
+
+void empty_host_cache(c10::DeviceType type) {
+#ifdef EBBTIDE_NO_HOST_ALLOCATOR_HEADER
+  if (at::getAccelerator() == type) at::accelerator::emptyHostCache();
+#else
+  if (at::HostAllocator* allocator = at::getHostAllocator(type)) allocator->empty_cache();
+#endif
+}
+
+class TorchSlab {
+ public:
+  TorchSlab(c10::DeviceType type, Bytes size)
+      : type_(type), memory_(at::globalContext().getPinnedMemoryAllocator(type)->allocate(size)) {}
+
+  ~TorchSlab() {
+    try {
+      // This only moves it to torch's cache, where it would stay pinned.
+      memory_.clear();
+      empty_host_cache(type_);
+    } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch)
+      // The device has failed, which its next use reports, or the driver has shut down.
+    }
+  }
+
+  std::byte* data() const { return static_cast<std::byte*>(memory_.get()); }
+
+ private:
+  c10::DeviceType type_;
+  c10::DataPtr memory_;
+};
+
+class TorchSlabs final : public SlabSource {
+ public:
+  explicit TorchSlabs(c10::DeviceType type) : type_(type) {}
+
+  std::shared_ptr<std::byte> pin(Bytes size) override {
+    try {
+      const auto slab = std::make_shared<TorchSlab>(type_, size);
+      if (slab->data() != nullptr) return {slab, slab->data()};
+    } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch)
+      // Back ends have no common error for a refusal, or for having no pinned memory at all.
+    }
+    return nullptr;
+  }
+
+ private:
+  c10::DeviceType type_;
+};
+
+}  // namespace
+
+std::shared_ptr<SlabSource> pinned_slabs(c10::DeviceType type) {
+  return std::make_shared<TorchSlabs>(type);
+}
+
+}  // namespace ebbtide
