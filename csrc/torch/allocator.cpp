@@ -58,9 +58,7 @@ class Allocator final : public c10::Allocator {
   c10::DataPtr allocate(std::size_t size) override {
     const bool large = size >= Runtime::kSmallest && size <= kLargest && runtime().has_work();
     void* data = large ? allocate_managed(static_cast<Bytes>(size)) : nullptr;
-    if (data == nullptr) return earlier->allocate(size);
-    c10::profiledCPUMemoryReporter().New(data, size);
-    return {data, data, &free_allocated, c10::Device(c10::kCPU)};
+    return data != nullptr ? as_managed(data, size) : earlier->allocate(size);
   }
 
   c10::DeleterFnPtr raw_deleter() const override { return &free_allocated; }
@@ -76,6 +74,11 @@ void install_allocator() {
   earlier = c10::GetCPUAllocator();
   if (earlier->raw_deleter() == nullptr) earlier = c10::GetDefaultCPUAllocator();
   c10::SetCPUAllocator(new Allocator, std::numeric_limits<std::uint8_t>::max());
+}
+
+c10::DataPtr as_managed(void* data, std::size_t size) {
+  c10::profiledCPUMemoryReporter().New(data, size);
+  return {data, data, &free_allocated, c10::Device(c10::kCPU)};
 }
 
 bool is_managed(const c10::DataPtr& pointer) {

@@ -8,6 +8,8 @@ namespace ebbtide {
 // oneDNN looks the allocator up at every free.
 void install_allocator();
 
+// For memory that the runtime has just allocated.
+c10::DataPtr as_managed(void* data, std::size_t size);
 // Whether freeing this pointer tells the runtime.
 bool is_managed(const c10::DataPtr& pointer);
 // Makes that so, for memory from the allocator that was there before.

@@ -1,5 +1,8 @@
 #include "boxed_hook.h"
 
+#include "accelerator.h"
+#include "device_hook.h"
+#include "generators.h"
 #include "interception.h"
 #include "operator_hook.h"
 
@@ -18,9 +21,17 @@ void collect_within(const c10::IValue& value, bool writes, Operands& operands) {
 
 void BoxedHook::operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
                            c10::Stack* stack) {
-  if (!runtime().has_work()) return run(op, keys, stack);
-  hook_new_operators();
+  if (!Accelerator::has_work()) return intercept_in_ram(op, keys, stack);
+  if (!EngineWork::active()) hook_new_operators();
+  intercept_on_device(*traits_, *stack,
+                      [&](c10::Stack& part) { intercept_in_ram(op, keys, &part); });
+}
+
+void BoxedHook::intercept_in_ram(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
+                                 c10::Stack* stack) {
   const OperatorTraits& traits = *traits_;
+  if (!runtime().has_work() || traits.loops) return run(op, keys, stack);
+  hook_new_operators();
   Interception interception(traits);
   try {
     Operands operands;
@@ -41,10 +52,8 @@ void BoxedHook::operator()(const c10::OperatorHandle& op, c10::DispatchKeySet ke
         collect_within(*value, true, operands);
       }
     }
-    std::optional<Recording> recording;
-    if (records)
-      recording = capture(traits, std::move(arguments), operands, draw ? &*draw : nullptr);
-    interception.finish(operands, recording ? &*recording : nullptr);
+    if (!records) return interception.finish(operands);
+    interception.finish_recorded(operands, std::move(arguments), draw ? &*draw : nullptr);
   } catch (...) {
     interception.fail();
   }

@@ -1,6 +1,5 @@
 #include "capture.h"
 
-#include <ATen/CPUGeneratorImpl.h>
 #include <ATen/MapAllocator.h>
 #include <ATen/SavedTensorHooks.h>
 #include <c10/core/AutogradState.h>
@@ -8,14 +7,12 @@
 #include <algorithm>
 
 #include "allocator.h"
+#include "device_storages.h"
 #include "operator_replay.h"
 #include "storages.h"
 
 namespace ebbtide {
 namespace {
-
-std::atomic<std::uint64_t> draws_started{0};
-std::atomic<std::uint64_t> draws_finished{0};
 
 // torch.autograd.Function runs `forward` with both kinds of gradient off; no_grad only one.
 bool in_custom_forward() {
@@ -53,11 +50,31 @@ bool fills_every_row(const c10::Stack& arguments) {
          ends.const_data_ptr<int>()[(ends.numel() - 1) * ends.stride(0)] == rows.size(0);
 }
 
+// A replay may run on another thread, and cuDNN's search for the fastest algorithm is per thread.
+bool convolves_repeatably(const c10::Stack& arguments) {
+  const at::Context& context = at::globalContext();
+  const bool transposed = arguments[6].toBool();
+  return !context.benchmarkCuDNN() &&
+         (!transposed || context.deterministicCuDNN() || context.deterministicAlgorithms());
+}
+
+bool can_repeat(const Repeatable& how, const c10::Stack& arguments, const TorchDevice* device) {
+  const c10::DeviceType type = device != nullptr ? device->id().type() : c10::kCPU;
+  const c10::DispatchKeySet autocast =
+      c10::getAutocastRelatedKeySetFromBackend(c10::toBackendComponent(type));
+  if (how.obeys_autocast && !c10::impl::tls_is_dispatch_keyset_excluded(autocast)) return false;
+  if (device == nullptr) return how.on_cpu && (!how.grouped || fills_every_row(arguments));
+  return how.on_device && (!how.convolves || convolves_repeatably(arguments));
+}
+
 // Takes the tensors out of a call's arguments.
 class Dismantler {
  public:
-  Dismantler(const OperatorTraits& traits, const Repeatable& how, Recording& recording)
-      : traits_(traits), how_(how), recording_(recording) {}
+  Dismantler(const OperatorTraits& traits, const Repeatable& how, Recording& recording,
+             TorchDevice* device)
+      : traits_(traits), how_(how), recording_(recording) {
+    arguments_.device = device;
+  }
 
   std::optional<OperatorReplay::Arguments> dismantle(c10::Stack stack) && {
     for (int argument = 0; argument < std::ssize(stack); ++argument) {
@@ -88,20 +105,33 @@ class Dismantler {
     if (!is_tensor(value)) return true;
     const at::Tensor& tensor = value.toTensor();
     if (!TensorLayout::describes(tensor)) return false;
+    // Beside a device's tensors, one on the CPU is a scalar, or else the source of a copy.
+    const TorchDevice* device = arguments_.device;
+    const bool on_device = device != nullptr && device->is(tensor.device());
+    if (!on_device && !(tensor.is_cpu() && (device == nullptr || tensor.dim() == 0))) return false;
     auto& taken = arguments_.tensors.emplace_back(
         OperatorReplay::TensorArgument{argument, item, TensorLayout(tensor), {}});
     if (traits_.data_arguments.empty()) return true;
     recording_.in_graph = recording_.in_graph || tensor.requires_grad();
 
     c10::StorageImpl& storage = *tensor.storage().unsafeGetStorageImpl();
-    const os::Span bytes = bytes_of(storage);
+    const c10::DataPtr& pointer = pointer_of(&storage);
+    os::Span bytes = bytes_of(storage);
     if (bytes.data == nullptr && bytes.size > 0) return false;
-    if (bytes.size < Runtime::kSmallest) {
-      taken.source = Snapshot(bytes);
-      return true;
+    if (bytes.size < Runtime::kSmallest && !as_device_operand(&storage, false)) {
+      if (on_device) {
+        taken.source = DeviceSnapshot{bytes, nullptr};
+      } else {
+        taken.source = Snapshot(bytes);
+      }
+      return !on_device || bytes.size == 0 || device->allocated(pointer);
     }
-    const c10::DataPtr& pointer = storage._mutable_data_ptr_no_checks();
-    const bool foreign = !is_managed(pointer);
+    if (device != nullptr) {
+      const std::optional<Operand> operand = as_device_operand(&storage, false);
+      if (!operand) return false;
+      bytes = operand->bytes;
+    }
+    const bool foreign = device == nullptr && !is_managed(pointer);
     if (foreign && (!owns_its_memory(pointer) || is_shared(pointer))) return false;
     std::vector<Recording::Input>& inputs = recording_.inputs;
     auto input = std::ranges::find(inputs, bytes.data,
@@ -127,33 +157,12 @@ class Dismantler {
 
 bool in_forward_pass() { return c10::GradMode::is_enabled() || in_custom_forward(); }
 
-Draw::Draw() : number_(++draws_started), alone_(draws_finished + 1 == number_) {}
-
-Draw::~Draw() { ++draws_finished; }
-
-void Draw::save_generator(const OperatorTraits& traits, c10::ArrayRef<c10::IValue> arguments) {
-  if (!traits.repeatable || traits.repeatable->generator < 0) return;
-  const Repeatable& how = *traits.repeatable;
-  const bool given = !how.inserts_generator && arguments[how.generator].isGenerator();
-  at::Generator generator =
-      given ? arguments[how.generator].toGenerator() : at::detail::getDefaultCPUGenerator();
-  if (!alone_ || !generator.defined() || !generator.device().is_cpu()) return;
-  const std::lock_guard lock(generator.mutex());
-  saved_ = generator.clone();
-}
-
-std::optional<at::Generator> Draw::generator() const {
-  return draws_started == number_ ? saved_ : std::nullopt;
-}
-
 std::optional<Recording> capture(const OperatorTraits& traits, c10::Stack arguments,
-                                 std::span<const Operand> results, const Draw* draw) {
+                                 std::span<const Operand> results, const Draw* draw,
+                                 TorchDevice* device) {
   if (!traits.repeatable || results.empty()) return std::nullopt;
   const Repeatable& how = *traits.repeatable;
-  const bool autocast = !c10::impl::tls_is_dispatch_key_excluded(c10::DispatchKey::AutocastCPU);
-  if ((how.obeys_autocast && autocast) || (how.grouped && !fills_every_row(arguments))) {
-    return std::nullopt;
-  }
+  if (!can_repeat(how, arguments, device)) return std::nullopt;
   Recording recording{.replay = nullptr,
                       .defines = how.defines,
                       .in_graph = in_custom_forward() || in_functional_grad()};
@@ -163,9 +172,9 @@ std::optional<Recording> capture(const OperatorTraits& traits, c10::Stack argume
     if (!how.in_place) return std::nullopt;
     recording.defines = Recording::Defines::kWhatWasDefined;
   }
-  auto parts = Dismantler(traits, how, recording).dismantle(std::move(arguments));
+  auto parts = Dismantler(traits, how, recording, device).dismantle(std::move(arguments));
   if (!parts) return std::nullopt;
-  if (how.generator >= 0) {
+  if (how.generator >= 0 || how.draws_by_default) {
     if (draw != nullptr) parts->generator = draw->generator();
     if (!parts->generator) return std::nullopt;
   }

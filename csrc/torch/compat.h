@@ -2,6 +2,8 @@
 #pragma once
 
 #include <c10/core/StorageImpl.h>
+#include <c10/core/Stream.h>
+#include <c10/core/impl/DeviceGuardImplInterface.h>
 
 namespace c10 {
 class KernelFunction;
@@ -29,6 +31,20 @@ bool try_set_materializer(Storage& storage, void (*function)(c10::StorageImpl*))
 template <typename Storage>
 void clear_materializer(Storage& storage) {
   if constexpr (kHasMaterializer<Storage>) storage.clear_materializer();
+}
+
+// BACKEND_DEFAULT, until it was deprecated for TIMING.
+inline constexpr auto kTimedEvent = static_cast<c10::EventFlag>(1);
+
+template <typename Stream = c10::Stream>
+inline constexpr bool kSeesCapture = requires(const Stream& stream) {
+  stream.is_capturing();
+};
+
+template <typename Stream>
+bool is_capturing(const Stream& stream) {
+  if constexpr (kSeesCapture<Stream>) return stream.is_capturing();
+  return false;
 }
 
 // Null on an older torch, where such a kernel can only be called with boxed arguments.

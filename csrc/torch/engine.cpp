@@ -8,9 +8,17 @@
 
 namespace ebbtide {
 
-Runtime& runtime() {
-  static auto* const instance = new Runtime(torch_storages());
+CpuRuntime& runtime() {
+  static auto* const instance = new CpuRuntime(torch_storages());
   return *instance;
+}
+
+void install_hooks() {
+  static std::once_flag once;
+  std::call_once(once, [] {
+    runtime();
+    install_operator_hook();
+  });
 }
 
 void install() {
@@ -18,7 +26,7 @@ void install() {
   std::call_once(once, [] {
     runtime();
     install_allocator();
-    install_operator_hook();
+    install_hooks();
     pthread_atfork([] { runtime().before_fork(); }, [] { runtime().after_fork(false); },
                    [] { runtime().after_fork(true); });
   });

@@ -24,6 +24,12 @@ void Interception::finish_large(const Operands& results, Recording* recording) {
   own_.rethrow_failure();
 }
 
+void Interception::finish_recorded(const Operands& results, c10::Stack arguments,
+                                   const Draw* draw) {
+  std::optional<Recording> recording = capture(traits_, std::move(arguments), results, draw);
+  finish(results, recording ? &*recording : nullptr);
+}
+
 void Interception::fail() {
   if (!outermost_) throw;
   try {

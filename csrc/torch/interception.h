@@ -57,6 +57,9 @@ class Interception {
     if (wants_results()) finish_large(results, recording);
   }
 
+  // Instead, if `may_record`.
+  void finish_recorded(const Operands& results, c10::Stack arguments, const Draw* draw = nullptr);
+
   // Call in a catch block.
   [[noreturn]] void fail();
 

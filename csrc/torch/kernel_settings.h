@@ -25,4 +25,23 @@ class KernelSettings {
   std::fenv_t floating_point_{};
 };
 
+// Likewise for an accelerator's libraries.
+class DeviceSettings {
+ public:
+  DeviceSettings();
+  void apply() const;
+
+ private:
+  bool cudnn_;
+  bool cudnn_benchmark_;
+  bool cudnn_deterministic_;
+  bool deterministic_;
+  bool half_accumulation_;
+  at::CuBLASReductionOption half_reduction_;
+  at::CuBLASReductionOption bfloat_reduction_;
+  at::BlasBackend blas_;
+  at::Float32Precision matmul_precision_;
+  at::Float32Precision conv_precision_;
+};
+
 }  // namespace ebbtide

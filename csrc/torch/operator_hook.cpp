@@ -76,10 +76,13 @@ class Registry {
     }
     const OperatorTraits& traits = traits_.emplace_back(op);
     const c10::KernelFunction* unboxed = displaced ? compat::kernel_of(*displaced) : nullptr;
+    auto boxed = std::make_unique<BoxedHook>(traits, displaced);
     if (!displaced || unboxed != nullptr) {
-      if (auto typed = make_typed_hook(op, traits, unboxed)) return *typed;
+      if (auto typed = make_typed_hook(op, traits, unboxed, *boxed)) {
+        behind_typed_.push_back(std::move(boxed));
+        return *typed;
+      }
     }
-    auto boxed = std::make_unique<BoxedHook>(traits, std::move(displaced));
     boxed_[op.operator_name()] = boxed.get();
     return c10::KernelFunction::makeFromBoxedFunctor(std::move(boxed));
   }
@@ -88,6 +91,7 @@ class Registry {
   NewOperators* listener_;
   std::deque<OperatorTraits> traits_;
   std::unordered_map<c10::OperatorName, BoxedHook*> boxed_;
+  std::vector<std::unique_ptr<BoxedHook>> behind_typed_;
   std::vector<c10::RegistrationHandleRAII> handles_;
 };
 

@@ -21,10 +21,11 @@ bool is_written(const c10::AliasInfo* alias) {
 
 bool is_builtin(std::string_view name) { return name.starts_with("aten::"); }
 
-// The batch-norm family updates its statistics without saying so, and a lazy clone's bytes can be
-// written from then on with no warning.
+// The batch-norm family updates its statistics without saying so, and cuDNN and MIOpen their
+// buffers. A lazy clone's bytes can be written from then on with no warning.
 bool is_written_secretly(std::string_view name, std::string_view argument) {
   return (argument.starts_with("running_") && !name.ends_with("_backward")) ||
+         argument.starts_with("reserve") || argument == "dropout_state" ||
          name == "aten::_lazy_clone";
 }
 
@@ -40,13 +41,33 @@ bool uses_only_shapes(std::string_view name) {
          (name.ends_with("_like") || name.starts_with("aten::new_") || name == "aten::set_");
 }
 
+const char* why_disowned(std::string_view name, bool collective) {
+  if (collective) return "collective";
+  if (name == "aten::record_stream") return "used on several streams";
+  return name == "aten::_lazy_clone" ? "copy-on-write" : nullptr;
+}
+
+bool is_fused_optimizer(const c10::FunctionSchema& schema) {
+  return schema.name().starts_with("aten::_fused_") && schema.argumentIndexWithName("lr");
+}
+
+// _foreach_max pads with zeros on some torch, so its result depends on the rest of its list.
+bool can_split(const c10::FunctionSchema& schema) {
+  const std::string& name = schema.name();
+  const bool by_index = (name.starts_with("aten::_foreach_") && name != "aten::_foreach_max") ||
+                        name.starts_with("aten::_amp_foreach_") || is_fused_optimizer(schema);
+  return by_index && std::ranges::all_of(schema.returns(), [](const c10::Argument& result) {
+           return result.type()->kind() == c10::TypeKind::ListType;
+         });
+}
+
 bool is_view(const c10::OperatorHandle& op) {
   // Views that their schemas do not declare, and questions about metadata.
   constexpr std::array kUndeclared = {
       "aten::_unsafe_view", "aten::unsafe_split", "aten::unsafe_split_with_sizes",
       "aten::is_same_size", "aten::is_set_to",    "aten::_has_same_storage_numel",
       "aten::is_pinned",    "aten::sym_size",     "aten::sym_stride",
-      "aten::sym_numel",    "aten::record_stream"};
+      "aten::sym_numel"};
   const std::string& name = op.schema().name();
   if (std::ranges::find(kUndeclared, name) != kUndeclared.end()) return true;
   if (op.hasTag(at::Tag::inplace_view)) {
@@ -74,10 +95,10 @@ OperatorTraits::OperatorTraits(const c10::OperatorHandle& op)
   for (int i = 0; i < argument_count && !uses_only_shapes(name); ++i) {
     const c10::Argument& argument = schema.arguments()[i];
     if (!holds_tensors(*argument.type())) continue;
-    const bool writes =
+    const bool written =
         !trusted || is_written(argument.alias_info()) || is_written_secretly(name, argument.name());
-    data_arguments.push_back({.index = i, .writes = writes});
-    writes_any = writes_any || writes;
+    data_arguments.push_back({.index = i, .writes = written});
+    writes_any = writes_any || written;
   }
   const auto is_new = [](const c10::Argument& result) { return result.alias_info() == nullptr; };
   info = {
@@ -92,6 +113,16 @@ OperatorTraits::OperatorTraits(const c10::OperatorHandle& op)
       .collective = name.starts_with("c10d::") || name.starts_with("_c10d_functional"),
       .sparing = !trusted || picks_elements(name),
   };
+  writes = writes_any;
+  loops = name.starts_with("aten::_foreach_");
+  adapts = trusted && name.find("convolution") != std::string::npos;
+  splits = can_split(schema);
+  fused = is_fused_optimizer(schema);
+  size_argument = schema.argumentIndexWithName("size").value_or(-1);
+  scalars_argument = schema.argumentIndexWithName("scalars").value_or(-1);
+  in_place_elementwise =
+      name.ends_with('_') && (splits || repeatable || size_argument >= 0 || attaches_storage);
+  disowns = why_disowned(name, info.collective);
 }
 
 bool needs_hook(const c10::OperatorHandle& op) {
@@ -101,11 +132,12 @@ bool needs_hook(const c10::OperatorHandle& op) {
       std::ranges::none_of(schema.returns(), is_tensor)) {
     return false;
   }
-  const bool decomposes = op.hasKernelForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd) &&
-                          !op.hasKernelForDispatchKey(c10::DispatchKey::CPU);
-  // On the CPU a foreach operator is a loop of ordinary ones, which need room only one at a time.
-  const bool loops = schema.name().starts_with("aten::_foreach_");
-  return !decomposes && !loops && !(is_builtin(schema.name()) && is_view(op));
+  using Key = c10::DispatchKey;
+  const bool decomposes =
+      op.hasKernelForDispatchKey(Key::CompositeImplicitAutograd) &&
+      std::ranges::none_of(std::array{Key::CPU, Key::CUDA, Key::XPU, Key::PrivateUse1},
+                           [&](Key key) { return op.hasKernelForDispatchKey(key); });
+  return !decomposes && !(is_builtin(schema.name()) && is_view(op));
 }
 
 }  // namespace ebbtide

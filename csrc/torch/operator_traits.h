@@ -10,7 +10,8 @@ namespace ebbtide {
 //
 // A storage that was not loaded is read through the spill file's mapping, or rebuilt at the fault,
 // and an undeclared write trips the guard on a clean copy. But a recipe's input that changes unseen
-// spoils its replay, which then raises: so `writes` errs on the side of true.
+// spoils its replay, which then raises: so `writes` errs on the side of true. On an accelerator
+// nothing catches an undeclared write, so the built-in ones are listed.
 struct OperatorTraits {
   explicit OperatorTraits(const c10::OperatorHandle& op);
 
@@ -25,7 +26,19 @@ struct OperatorTraits {
   std::vector<Argument> data_arguments;  // those that may hold tensors whose bytes it uses
   bool attaches_storage = false;         // turns a bare storage into a tensor
   bool draws = false;                    // random numbers
+  bool writes = false;                   // any argument
+  // On the CPU it is a loop of ordinary operators, which need room only one at a time.
+  bool loops = false;
   std::optional<Repeatable> repeatable;
+
+  // These matter on an accelerator.
+  bool adapts = false;  // its library answers a shortage of memory with another algorithm
+  bool in_place_elementwise = false;
+  bool splits = false;  // each index of its lists is independent
+  bool fused = false;   // an optimizer's whole step
+  int size_argument = -1;
+  int scalars_argument = -1;      // one for each index of its lists
+  const char* disowns = nullptr;  // why its storages can never move again
 };
 
 // False for operators that touch no bytes, or only through other operators.

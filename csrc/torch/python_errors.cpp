@@ -35,6 +35,8 @@ void rethrow_for_python() {
     throw;
   } catch (const BudgetError& error) {
     raise(budget_error_type, error.what(), error.needed());
+  } catch (const NoRoom& error) {
+    C10_THROW_ERROR(OutOfMemoryError, error.what());
   } catch (const SpillError& error) {
     raise(spill_error_type, error.what(), error.code());
   }

@@ -2,11 +2,14 @@
 
 #include <ATen/Parallel.h>
 #include <ATen/SequenceNumber.h>
+#include <pthread.h>
 #include <torch/csrc/autograd/function.h>
 #include <torch/csrc/autograd/graph_task.h>
 
 #include <algorithm>
 #include <deque>
+#include <mutex>
+#include <thread>
 
 namespace ebbtide {
 namespace {
@@ -45,38 +48,85 @@ class NodeRanges {
 struct Regions {
   NodeRanges blocks;
   NodeRanges opaque;
-  int opaque_depth = 0;
-  Hash opaque_calls = 0;
-  int bound_backward = -1;  // the last backward pass that reached a node made in a block
 };
 
 thread_local Regions regions;
+thread_local constinit int opaque_depth = 0;
+thread_local constinit Hash opaque_calls = 0;
+thread_local constinit int bound_backward =
+    -1;  // the last pass that reached a node made in a block
+
+// A copy of the ranges of the thread that last entered a block, for the device's thread.
+struct Shared {
+  std::mutex mutex;
+  std::thread::id owner;
+  Regions regions;
+};
+
+Shared& shared() {
+  static auto* const instance = [] {
+    pthread_atfork(nullptr, nullptr, [] { new (&shared().mutex) std::mutex; });
+    return new Shared;
+  }();
+  return *instance;
+}
+
+template <typename Change>
+void change_regions(Change change) {
+  change(regions);
+  const std::lock_guard lock(shared().mutex);
+  if (shared().owner == std::this_thread::get_id()) change(shared().regions);
+}
+
+Context context_in(const Regions& made) {
+  Context context;
+  const int task = torch::autograd::get_current_graph_task_id();
+  if (const auto node = torch::autograd::get_current_node()) {
+    if (made.blocks.find(node->sequence_nr()) != 0) bound_backward = task;
+    context.opaque_region = made.opaque.find(node->sequence_nr());
+  }
+  context.backward_of_block = task >= 0 && bound_backward == task;
+  if (opaque_depth > 0) context.opaque_region = ~opaque_calls;
+  return context;
+}
 
 }  // namespace
 
-void enter_block() { regions.blocks.open(); }
+void enter_block() {
+  {
+    const std::lock_guard lock(shared().mutex);
+    if (std::exchange(shared().owner, std::this_thread::get_id()) != std::this_thread::get_id()) {
+      shared().regions = regions;
+    }
+  }
+  change_regions([](Regions& all) { all.blocks.open(); });
+}
 
-void leave_block() { regions.blocks.close(); }
+void leave_block() {
+  change_regions([](Regions& all) { all.blocks.close(); });
+}
 
 void enter_opaque() {
-  if (regions.opaque_depth++ > 0) return;
-  ++regions.opaque_calls;
-  regions.opaque.open();
+  if (opaque_depth++ > 0) return;
+  ++opaque_calls;
+  change_regions([](Regions& all) { all.opaque.open(); });
 }
 
 void leave_opaque() {
-  if (--regions.opaque_depth == 0) regions.opaque.close();
+  if (--opaque_depth == 0) change_regions([](Regions& all) { all.opaque.close(); });
 }
 
 Context current_context() {
-  Context context{.worker_thread = at::in_parallel_region()};
-  if (const auto node = torch::autograd::get_current_node()) {
-    const int task = torch::autograd::get_current_graph_task_id();
-    if (regions.blocks.find(node->sequence_nr()) != 0) regions.bound_backward = task;
-    context.backward_of_block = task >= 0 && regions.bound_backward == task;
-    context.opaque_region = regions.opaque.find(node->sequence_nr());
-  }
-  if (regions.opaque_depth > 0) context.opaque_region = ~regions.opaque_calls;
+  Context context = context_in(regions);
+  context.worker_thread = at::in_parallel_region();
+  return context;
+}
+
+Context device_context() {
+  if (torch::autograd::get_current_graph_task_id() < 0) return context_in(regions);
+  const std::lock_guard lock(shared().mutex);
+  Context context = context_in(shared().regions);
+  context.for_trainer = true;
   return context;
 }
 

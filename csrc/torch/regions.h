@@ -15,5 +15,7 @@ void enter_opaque();
 void leave_opaque();
 
 Context current_context();
+// For an operator on the accelerator, whose backward passes run on a thread of its own.
+Context device_context();
 
 }  // namespace ebbtide

@@ -34,6 +34,11 @@ constexpr std::string_view kFills =
 constexpr std::string_view kDraws =
     "bernoulli uniform normal exponential random rand randn randint rand_like randn_like";
 constexpr std::string_view kEmpties = "empty empty_like empty_strided new_empty new_empty_strided";
+// An accelerator's kernels for these add or pick in whatever order their threads finish.
+constexpr std::string_view kOnlyOnCpu = "cumsum topk index_add scatter scatter_add _grouped_mm";
+constexpr std::string_view kOnlyOnDevice =
+    "native_dropout _scaled_dot_product_flash_attention _scaled_dot_product_efficient_attention "
+    "_scaled_dot_product_cudnn_attention cudnn_batch_norm miopen_batch_norm _fused_rms_norm";
 
 bool among(std::string_view list, std::string_view name) {
   return (" " + std::string(list) + " ").find(" " + std::string(name) + " ") != std::string::npos;
@@ -76,6 +81,13 @@ std::optional<Repeatable> as_repeatable(const c10::OperatorHandle& op) {
   if (aliased != (repeatable.in_place ? 1 : 0)) return std::nullopt;
   if (repeatable.in_place) name.remove_suffix(1);
 
+  repeatable.on_device = !among(kOnlyOnCpu, name);
+  repeatable.convolves = name == "convolution";
+  if (among(kOnlyOnDevice, name)) {
+    repeatable.on_cpu = false;
+    repeatable.draws_by_default = op.hasTag(at::Tag::nondeterministic_seeded);
+    return repeatable;
+  }
   if (among(kDraws, name)) {
     return add_generator(repeatable, name) ? std::optional(repeatable) : std::nullopt;
   }

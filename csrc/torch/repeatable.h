@@ -17,6 +17,10 @@ struct Repeatable {
   bool inserts_generator = false;  // because the overload that was called has none
   bool obeys_autocast = false;     // its kernel calls operators that autocast would change
   bool grouped = false;            // leaves the rows after its last group uninitialised
+  bool on_cpu = true;
+  bool on_device = true;
+  bool convolves = false;
+  bool draws_by_default = false;  // from the device's own generator, which it cannot be given
 };
 
 std::optional<Repeatable> as_repeatable(const c10::OperatorHandle& op);

@@ -9,24 +9,14 @@
 namespace ebbtide {
 namespace {
 
-// Keeps the StorageImpl object readable and its address unique, but not its bytes alive.
-using WeakStorage = c10::weak_intrusive_ptr<c10::StorageImpl>;
-
-WeakStorage weak(c10::StorageImpl* storage) {
-  return WeakStorage(c10::intrusive_ptr<c10::StorageImpl>::reclaim_copy(storage));
-}
-
-c10::DataPtr& pointer_of(c10::StorageImpl* storage) {
-  return storage->_mutable_data_ptr_no_checks();
-}
-
 void on_address_taken(c10::StorageImpl* storage) {
   runtime().expose(static_cast<std::byte*>(pointer_of(storage).get()));
 }
 
 class TorchOwner final : public Owner {
  public:
-  explicit TorchOwner(c10::StorageImpl* storage) : storage_(storage), weak_(weak(storage)) {}
+  explicit TorchOwner(c10::StorageImpl* storage)
+      : storage_(storage), weak_(weak_storage(storage)) {}
 
   const void* identity() const override { return storage_; }
 
@@ -60,7 +50,7 @@ class TorchStorages final : public Framework {
     if (pointer_of(storage).get() != operand.bytes.data) return false;
     if (capacity && try_manage(pointer_of(storage))) return true;
     if (left_alone_.size() >= prune_at_) prune();
-    if (!left_alone_.contains(storage)) left_alone_.emplace(storage, weak(storage));
+    if (!left_alone_.contains(storage)) left_alone_.emplace(storage, weak_storage(storage));
     return false;
   }
 

@@ -1,4 +1,4 @@
-// torch's storages as the runtime sees them.
+// torch's storages in RAM, as the runtime sees them.
 #pragma once
 
 #include <c10/core/StorageImpl.h>
@@ -19,7 +19,18 @@ os::Span dense_part(const c10::TensorImpl& tensor, os::Span storage);
 c10::Storage borrow(os::Span bytes);
 void end_borrowing(void* data);
 
+// Keeps the StorageImpl object readable and its address unique, but not its bytes alive.
+using WeakStorage = c10::weak_intrusive_ptr<c10::StorageImpl>;
+
+inline WeakStorage weak_storage(c10::StorageImpl* storage) {
+  return WeakStorage(c10::intrusive_ptr<c10::StorageImpl>::reclaim_copy(storage));
+}
+
 // The checked accessors would count as taking the address.
+inline c10::DataPtr& pointer_of(c10::StorageImpl* storage) {
+  return storage->_mutable_data_ptr_no_checks();
+}
+
 inline os::Span bytes_of(c10::StorageImpl& storage) {
   return {static_cast<std::byte*>(storage._mutable_data_ptr_no_checks().get()),
           storage.sym_nbytes().maybe_as_int().value_or(0)};

@@ -11,19 +11,27 @@ TensorLayout::TensorLayout(const at::Tensor& tensor)
       strides_(tensor.strides().begin(), tensor.strides().end()),
       offset_(tensor.storage_offset()),
       dtype_(tensor.dtype()),
+      on_cpu_(tensor.is_cpu()),
       wrapped_number_(tensor.unsafeGetTensorImpl()->is_wrapped_number()),
       requires_grad_(tensor.requires_grad()) {}
 
 bool TensorLayout::describes(const at::Tensor& tensor) {
-  static const c10::DispatchKeySet plain =
-      c10::DispatchKeySet(c10::DispatchKey::CPU) |
-      c10::getAutogradRelatedKeySetFromBackend(c10::BackendComponent::CPUBit) |
-      c10::getAutocastRelatedKeySetFromBackend(c10::BackendComponent::CPUBit);
+  const c10::BackendComponent backend = tensor.key_set().highestBackendKey();
+  const c10::DispatchKeySet plain = c10::DispatchKeySet(c10::DispatchKey::Dense) |
+                                    c10::DispatchKeySet(backend) |
+                                    c10::getAutogradRelatedKeySetFromBackend(backend) |
+                                    c10::getAutocastRelatedKeySetFromBackend(backend);
   return plain.isSupersetOf(tensor.key_set()) && tensor.has_storage() &&
          !tensor.unsafeGetTensorImpl()->has_symbolic_sizes_strides();
 }
 
-at::Tensor TensorLayout::over(c10::Storage storage) const {
+at::Tensor TensorLayout::over(c10::Storage storage, const TorchDevice* device) const {
+  if (!storage.device().is_cpu()) {
+    const EngineWork own;
+    return device->new_tensor(dtype_)
+        .set_(std::move(storage), offset_, sizes_, strides_)
+        .set_requires_grad(requires_grad_);
+  }
   auto tensor = at::detail::make_tensor<c10::TensorImpl>(
       std::move(storage), c10::DispatchKeySet(c10::DispatchKey::CPU), dtype_);
   c10::TensorImpl& impl = *tensor.unsafeGetTensorImpl();

@@ -4,7 +4,8 @@
 
 #include <vector>
 
-#include "memory/os.h"
+#include "device/device_block.h"
+#include "torch_device.h"
 
 namespace ebbtide {
 
@@ -13,15 +14,17 @@ class TensorLayout {
  public:
   explicit TensorLayout(const at::Tensor& tensor);
 
-  // Whether that is all there is to it: it is dense, on the CPU, and wraps nothing.
+  // Whether that is all there is to it: it is dense, and wraps nothing.
   static bool describes(const at::Tensor& tensor);
-  at::Tensor over(c10::Storage storage) const;
+  bool on_cpu() const { return on_cpu_; }
+  at::Tensor over(c10::Storage storage, const TorchDevice* device) const;
 
  private:
   c10::SmallVector<std::int64_t, 4> sizes_;
   c10::SmallVector<std::int64_t, 4> strides_;
   std::int64_t offset_;
   caffe2::TypeMeta dtype_;
+  bool on_cpu_;
   bool wrapped_number_;  // a Python scalar, which counts for less in type promotion
   bool requires_grad_;   // some kernels pick their algorithm by it
 };
@@ -36,6 +39,12 @@ class Snapshot {
  private:
   std::unique_ptr<std::byte[]> buffer_;  // NOLINT(*-avoid-c-arrays)
   os::Span bytes_;
+};
+
+// A small storage on an accelerator, and then a copy of it there.
+struct DeviceSnapshot {
+  os::Span original;
+  std::unique_ptr<DeviceBlock> copy;  // null until it is made, and for no bytes
 };
 
 }  // namespace ebbtide

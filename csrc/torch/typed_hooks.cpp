@@ -20,6 +20,8 @@
 
 #include <algorithm>
 
+#include "accelerator.h"
+#include "boxed_hook.h"
 #include "interception.h"
 #include "operator_hook.h"
 
@@ -31,12 +33,6 @@ void collect_if_tensor(const Value& value, bool writes, Operands& operands) {
   if constexpr (std::is_same_v<Value, at::Tensor>) collect(value, writes, operands);
 }
 
-void finish_recorded(Interception& interception, const OperatorTraits& traits,
-                     const Operands& results, c10::Stack arguments) {
-  std::optional<Recording> recording = capture(traits, std::move(arguments), results);
-  interception.finish(results, recording ? &*recording : nullptr);
-}
-
 template <typename Signature>
 class TypedHook;
 
@@ -44,13 +40,14 @@ template <typename Result, typename... Arguments>
 class TypedHook<Result(Arguments...)> final : public c10::OperatorKernel {
  public:
   TypedHook(const c10::OperatorHandle& op, const OperatorTraits& traits,
-            const c10::KernelFunction* displaced)
-      : op_(op.typed<Result(Arguments...)>()), traits_(traits) {
+            const c10::KernelFunction* displaced, BoxedHook& boxed)
+      : op_(op.typed<Result(Arguments...)>()), traits_(traits), boxed_(boxed) {
     if (displaced != nullptr) displaced_ = *displaced;
     for (const auto& [index, writes] : traits.data_arguments) writes_[index] = writes;
   }
 
   Result operator()(c10::DispatchKeySet keys, Arguments... arguments) {
+    if (Accelerator::has_work() && !EngineWork::active()) return run_boxed(keys, arguments...);
     if (!runtime().has_work()) return run(keys, std::forward<Arguments>(arguments)...);
     hook_new_operators();
     Interception interception(traits_);
@@ -64,7 +61,7 @@ class TypedHook<Result(Arguments...)> final : public c10::OperatorKernel {
       operands.clear();
       if (interception.wants_results()) collect_if_tensor(result, true, operands);
       if (!operands.empty() && interception.may_record()) {
-        finish_recorded(interception, traits_, operands, {c10::IValue(arguments)...});
+        interception.finish_recorded(operands, {c10::IValue(arguments)...});
       } else {
         interception.finish(operands);
       }
@@ -75,6 +72,17 @@ class TypedHook<Result(Arguments...)> final : public c10::OperatorKernel {
   }
 
  private:
+  // A retry needs the arguments again, and an accelerator's kernels hide the cost of boxing them.
+  Result run_boxed(c10::DispatchKeySet keys, const Arguments&... arguments) {
+    c10::Stack stack{c10::IValue(arguments)...};
+    boxed_(op_, keys, &stack);
+    if constexpr (std::is_reference_v<Result>) {
+      return std::get<0>(std::tie(arguments...));
+    } else {
+      return std::move(stack.back()).template to<Result>();
+    }
+  }
+
   Result run(c10::DispatchKeySet keys, Arguments... arguments) const {
     if (!displaced_.isValid()) {
       return op_.redispatch(keys & kKeysBelowHook, std::forward<Arguments>(arguments)...);
@@ -84,6 +92,7 @@ class TypedHook<Result(Arguments...)> final : public c10::OperatorKernel {
 
   c10::TypedOperatorHandle<Result(Arguments...)> op_;
   const OperatorTraits& traits_;
+  BoxedHook& boxed_;
   c10::KernelFunction displaced_;
   std::array<bool, sizeof...(Arguments)> writes_{};
 };
@@ -97,7 +106,8 @@ bool same_types(const std::vector<c10::Argument>& ours, const std::vector<c10::A
 
 template <typename Example>
 bool try_like(const c10::OperatorHandle& op, const OperatorTraits& traits,
-              const c10::KernelFunction* displaced, std::optional<c10::KernelFunction>& hook) {
+              const c10::KernelFunction* displaced, BoxedHook& boxed,
+              std::optional<c10::KernelFunction>& hook) {
   static const c10::OperatorHandle example =
       c10::Dispatcher::singleton().findSchemaOrThrow(Example::name, Example::overload_name);
   if (!same_types(op.schema().arguments(), example.schema().arguments()) ||
@@ -107,7 +117,7 @@ bool try_like(const c10::OperatorHandle& op, const OperatorTraits& traits,
   using Hook = TypedHook<typename Example::schema>;
   try {
     hook = c10::KernelFunction::makeFromUnboxedFunctor<false, Hook>(
-        std::make_unique<Hook>(op, traits, displaced));
+        std::make_unique<Hook>(op, traits, displaced, boxed));
   } catch (const c10::Error&) {
     // The dispatcher says that its C++ signature differs, although its schema does not.
   }
@@ -117,9 +127,10 @@ bool try_like(const c10::OperatorHandle& op, const OperatorTraits& traits,
 template <typename... Examples>
 std::optional<c10::KernelFunction> like_any(const c10::OperatorHandle& op,
                                             const OperatorTraits& traits,
-                                            const c10::KernelFunction* displaced) {
+                                            const c10::KernelFunction* displaced,
+                                            BoxedHook& boxed) {
   std::optional<c10::KernelFunction> hook;
-  (try_like<Examples>(op, traits, displaced, hook) || ...);
+  (try_like<Examples>(op, traits, displaced, boxed, hook) || ...);
   return hook;
 }
 
@@ -127,14 +138,15 @@ std::optional<c10::KernelFunction> like_any(const c10::OperatorHandle& op,
 
 std::optional<c10::KernelFunction> make_typed_hook(const c10::OperatorHandle& op,
                                                    const OperatorTraits& traits,
-                                                   const c10::KernelFunction* displaced) {
+                                                   const c10::KernelFunction* displaced,
+                                                   BoxedHook& boxed) {
   if (!traits.info.builtin || traits.draws) return std::nullopt;
   // Each stands for all operators with its signature.
   using namespace at::_ops;
   return like_any<relu, relu_, mul_Tensor, mul__Tensor, mul_Scalar, mul__Scalar, add_Tensor,
                   add__Tensor, addmm, addcmul_, where_self, sum, sum_dim_IntList, _softmax,
                   at::_ops::clone, copy_, _to_copy, _local_scalar_dense, empty_memory_format,
-                  empty_strided, empty_like, zeros, resize_>(op, traits, displaced);
+                  empty_strided, empty_like, zeros, resize_>(op, traits, displaced, boxed);
 }
 
 }  // namespace ebbtide

@@ -146,9 +146,10 @@ void DeviceRuntime::persist(Operation& operation, const std::function<void()>& w
       ++failures_seen_;
       if (!session_) throw;
       log_debug(operation.info.name, " is out of memory: ", error.what());
-      if (!rescue(operation, progress, error.requested())) {
-        throw out_of_memory(operation, error.requested());
-      }
+      if (rescue(operation, progress, error.requested())) continue;
+      // The kernel that called this one may do better from its start.
+      if (operation.in_kernel && operation.info.builtin) throw;
+      throw out_of_memory(operation, error.requested());
     }
   }
 }
@@ -161,7 +162,8 @@ bool DeviceRuntime::rescue(Operation& operation, Rescue& progress, Bytes request
   const Bytes least = std::max({requested, budget().ceiling() / 64, kSmallest});
   shed_failure_ = session_->mover().shed(pending ? 0 : least << std::min(progress.attempts, 8));
   if (residency_.resident() < before || progress.attempts == 0) return true;
-  if (operation.in_kernel || std::exchange(progress.compacted, true)) return false;
+  if (operation.in_kernel || operation.replay || std::exchange(progress.compacted, true))
+    return false;
   // Its own arguments may each be holding a large segment.
   const LiftedPins lifted(*this, operation);
   session_->mover().evict_all();

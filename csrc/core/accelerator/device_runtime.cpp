@@ -74,7 +74,7 @@ StorageId DeviceRuntime::hold(const Operand& operand) {
   return storage->id();
 }
 
-void DeviceRuntime::unhold(std::span<const StorageId> storages) {
+void DeviceRuntime::unhold(std::span<const StorageId> storages) noexcept {
   const Lock lock(mutex_);
   for (const StorageId id : storages) {
     Storage* storage = residency_.find(id);

@@ -10,8 +10,6 @@ namespace ebbtide {
 // The framework's object for a storage on a device.
 class DeviceOwner : public Owner {
  public:
-  // False once the storage has begun to die, or was given other memory.
-  virtual bool attached() const = 0;
   // Makes it an ordinary storage again, over these bytes.
   virtual void restore(std::unique_ptr<Buffer> buffer) = 0;
 };
@@ -50,6 +48,9 @@ class DeviceRuntime final : public Runtime {
   // them on demand.
   void close(Session& session, Bytes room) override;
 
+  // Whether a session is current that has not been closed.
+  bool takes_over() const { return has_work() && !lingering_; }
+
   // device_runtime.cpp
   struct Origin {
     Operation* maker = nullptr;  // if the storage is its result
@@ -67,7 +68,7 @@ class DeviceRuntime final : public Runtime {
   void disown(Operation& operation, std::span<const Operand> operands);
   // After `use`: keeps the operand in place beyond the operation, until `unhold`.
   StorageId hold(const Operand& operand);
-  void unhold(std::span<const StorageId> storages);
+  void unhold(std::span<const StorageId> storages) noexcept;
 
   // device_launch.cpp
   // After `use`, if the operator has large arguments. Nested operators call it again.
@@ -107,8 +108,8 @@ class DeviceRuntime final : public Runtime {
   void run(Lock& lock, Operation& operation, const Launch& launch, OperatorCost* sampled);
 
   Device& device_;
-  bool lingering_ = false;        // the session is closed, or was never entered
-  std::vector<StorageId> awake_;  // loaded, but belonging below
+  std::atomic<bool> lingering_ = false;  // the session is closed, or was never entered
+  std::vector<StorageId> awake_;         // loaded, but belonging below
   std::unordered_map<Hash, std::shared_ptr<OperatorCost>> costs_;
   std::exception_ptr shed_failure_;  // in the last rescue
   std::int64_t failures_seen_ = 0;   // of the allocator, as NoRoom

@@ -66,8 +66,9 @@ bool Runtime::record(Operation& operation, Recording& recording, Seconds seconds
     return input.foreign && !recipes_.find_foreign(input.bytes.data);
   };
   if (std::ranges::any_of(recording.inputs, is_new_foreign)) recipes_.let_go_of_foreign();
+  const Bytes total = session_->budget().total();
   const Bytes space =
-      std::clamp(session_->budget().total() / 64, kLeastForRecipes, kMostForRecipes);
+      std::clamp(total / 64, std::min(kLeastForRecipes, total / 16), kMostForRecipes);
   if (!recipes_.make_space(space) || (in_place && !before->recipe)) return false;
   if (!recording.replay->make_copies()) return false;
 

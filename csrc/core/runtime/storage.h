@@ -20,6 +20,8 @@ class Owner {
   virtual bool lent() const = 0;
   // Whether `set_watched` works on it.
   virtual bool watchable() const = 0;
+  // False once the storage has begun to die, or its memory was moved to another.
+  virtual bool attached() const { return true; }
   // Where a block has no lasting address, the framework must be told when it comes and goes.
   virtual void set_resident(bool /*resident*/) {}
 };
@@ -68,7 +70,9 @@ struct Storage {
 
   StorageId id() const { return facts.id; }
   Bytes size() const { return facts.size; }
-  bool movable() const { return anchor == Anchor::kNone && pins == 0; }
+  bool movable() const {
+    return anchor == Anchor::kNone && pins == 0 && (!owner || owner->attached());
+  }
   void pin() {
     if (pins++ == 0 && owner) owner->set_watched(false);
   }

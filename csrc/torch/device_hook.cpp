@@ -1,0 +1,188 @@
+#include "device_hook.h"
+
+#include "capture.h"
+#include "device_addresses.h"
+#include "device_call.h"
+#include "device_storages.h"
+#include "generators.h"
+#include "list_parts.h"
+#include "python_errors.h"
+#include "regions.h"
+#include "storages.h"
+
+namespace ebbtide {
+namespace {
+
+using Run = c10::function_ref<void(c10::Stack&)>;
+using Operands = c10::SmallVector<Operand, 8>;
+
+class DeviceInterception {
+ public:
+  DeviceInterception(const OperatorTraits& traits, c10::Stack& stack, Run run)
+      : accelerator_(*Accelerator::get()),
+        traits_(traits),
+        stack_(stack),
+        base_(stack.size() - traits.argument_count),
+        run_(run) {}
+
+  // Only an outermost operator takes storages over: what a kernel makes inside is its scratch.
+  void run_outermost() {
+    Operation operation(traits_.info);
+    operation.context = device_context();
+    current_device_operation = &operation;
+    std::exception_ptr failure;
+    Operands results;
+    std::optional<Recording> recording;
+    try {
+      const Operands operands = collect_arguments(true);
+      if (accelerator_.device.capturing()) {
+        refuse_capture(operands);
+        run_(stack_);
+      } else {
+        if (!operands.empty()) accelerator_.runtime.use(operation, operands);
+        const bool records =
+            traits_.repeatable && accelerator_.runtime.recomputes() && in_forward_pass();
+        launch(operation, records);
+        results = collect_results(operation);
+        if (records) {
+          recording = capture(traits_, std::move(saved_), results, draw_ ? &*draw_ : nullptr,
+                              &accelerator_.device);
+        }
+      }
+    } catch (...) {
+      failure = std::current_exception();
+    }
+    current_device_operation = nullptr;
+    if (operation.begun)
+      accelerator_.runtime.end(operation, results, recording ? &*recording : nullptr);
+    if (!traits_.data_arguments.empty()) take_back_addresses();
+    if (failure) std::rethrow_exception(failure);
+  }
+
+  void run_within(Operation& operation) {
+    const Operands operands = collect_arguments(false);
+    if (!operands.empty()) accelerator_.runtime.use(operation, operands);
+    // A built-in kernel has made room for its parts, and answers for those that cannot run again.
+    if (operation.in_kernel && operation.info.builtin &&
+        (traits_.writes || traits_.adapts || traits_.draws)) {
+      return run_(stack_);
+    }
+    launch(operation, false);
+  }
+
+ private:
+  c10::ArrayRef<c10::IValue> values() const { return c10::ArrayRef(stack_).slice(base_); }
+
+  Operands collect_arguments(bool take_over) const {
+    Operands operands;
+    for (const auto& [index, writes] : traits_.data_arguments) {
+      Storages storages;
+      add_storages(values()[index], accelerator_.device.id(), storages);
+      for (c10::StorageImpl* storage : storages) {
+        const auto operand =
+            take_over ? manage(storage, writes, {}) : as_device_operand(storage, writes);
+        if (operand) operands.push_back(*operand);
+      }
+    }
+    return operands;
+  }
+
+  Operands collect_results(Operation& operation) const {
+    DeviceRuntime::Origin origin;
+    if (!traits_.attaches_storage)
+      origin = {.maker = &operation, .on_this_stream = traits_.info.builtin};
+    Operands operands;
+    for (const c10::IValue& value : values()) {
+      Storages storages;
+      add_storages(value, accelerator_.device.id(), storages);
+      for (c10::StorageImpl* storage : storages) {
+        std::optional<Operand> operand = manage(storage, true, origin);
+        if (!operand) continue;
+        if (value.isTensor())
+          operand->touched = dense_part(*value.toTensor().unsafeGetTensorImpl(), operand->bytes);
+        operands.push_back(*operand);
+      }
+    }
+    return operands;
+  }
+
+  void launch(Operation& operation, bool keep_arguments) {
+    Launch launch = describe_launch(traits_, values());
+    if (keep_arguments || launch.risk != Launch::Risk::kChanges) saved_ = values().vec();
+    launch.kernel = [this] { attempt(); };
+    accelerator_.runtime.launch(operation, launch);
+  }
+
+  void attempt() {
+    const bool again = std::exchange(attempted_, true);
+    if (again) {
+      stack_.resize(base_);
+      stack_.insert(stack_.end(), saved_.begin(), saved_.end());
+    }
+    std::unique_lock<std::recursive_mutex> drawing;
+    if (traits_.draws) {
+      drawing = std::unique_lock(device_draws());
+      if (again) draw_->rewind();
+      if (!again) draw_.emplace().save_generator(traits_, values(), accelerator_.device.id());
+    }
+    try {
+      run_(stack_);
+    } catch (const c10::OutOfMemoryError& error) {
+      throw_no_room(error);
+    }
+  }
+
+  void refuse_capture(const Operands& operands) const {
+    TORCH_CHECK(operands.empty() && !accelerator_.runtime.takes_over(),
+                "ebbtide: a graph cannot be captured while a session manages ",
+                accelerator_.device.id(),
+                ", or over a tensor in swapped memory: it would keep addresses that change. Close "
+                "the session first, or turn graph capture off.");
+  }
+
+  Accelerator& accelerator_;
+  const OperatorTraits& traits_;
+  c10::Stack& stack_;
+  const std::size_t base_;
+  const Run run_;
+  c10::Stack saved_;
+  std::optional<Draw> draw_;
+  bool attempted_ = false;
+};
+
+void run_disowning(const OperatorTraits& traits, c10::Stack& stack, Run run) {
+  const auto disown_last = [&](int count) {
+    Storages storages;
+    for (const c10::IValue& value : torch::jit::last(stack, count)) {
+      add_storages(value, Accelerator::get()->device.id(), storages);
+    }
+    disown(storages, traits.disowns);
+  };
+  disown_last(traits.argument_count);
+  run(stack);
+  disown_last(traits.result_count);
+}
+
+}  // namespace
+
+void intercept_on_device(const OperatorTraits& traits, c10::Stack& stack, Run run) {
+  Accelerator& accelerator = *Accelerator::get();
+  if (EngineWork::active() ||
+      !involves(accelerator.device, torch::jit::last(stack, traits.argument_count))) {
+    return run(stack);
+  }
+  if (traits.disowns != nullptr) return run_disowning(traits, stack, run);
+  if (Operation* operation = current_device_operation) {
+    return DeviceInterception(traits, stack, run).run_within(*operation);
+  }
+  const auto run_whole = [&](c10::Stack& part) {
+    DeviceInterception(traits, part, run).run_outermost();
+  };
+  try {
+    if (!run_in_parts(traits, stack, accelerator.largest_list, run_whole)) run_whole(stack);
+  } catch (...) {
+    rethrow_for_python();
+  }
+}
+
+}  // namespace ebbtide

@@ -1,0 +1,20 @@
+// torch's storages on the accelerator, as its runtime sees them.
+//
+// A managed storage's DataPtr has the engine's deleter, and its block's name as context. It points
+// to the bytes while they are resident, and otherwise to an address that no device can map.
+#pragma once
+
+#include "accelerator.h"
+
+namespace ebbtide {
+
+// Empty unless the runtime manages it.
+std::optional<Operand> as_device_operand(c10::StorageImpl* storage, bool writes);
+// Takes it over first, if it is large and plain and a session is at work.
+std::optional<Operand> manage(c10::StorageImpl* storage, bool writes, DeviceRuntime::Origin origin);
+// It will not be taken over. `reason` lives for ever.
+void leave_alone(c10::StorageImpl* storage, const char* reason);
+// Gives an empty storage that many bytes in the tier below.
+void place_below(c10::StorageImpl* storage, Bytes size, const SessionOptions& options);
+
+}  // namespace ebbtide

@@ -1,0 +1,210 @@
+#include "session_bindings.h"
+
+#include <pybind11/stl.h>
+
+#include "allocator.h"
+#include "call.h"
+#include "compat.h"
+#include "device_addresses.h"
+#include "device_storages.h"
+#include "engine.h"
+#include "plan_bindings.h"
+#include "regions.h"
+#include "storages.h"
+#include "without_gil.h"
+
+namespace ebbtide {
+namespace {
+
+namespace py = pybind11;
+using namespace py::literals;
+
+using Addresses = std::vector<std::uintptr_t>;
+
+c10::StorageImpl* storage_at(std::uintptr_t address) {
+  return reinterpret_cast<c10::StorageImpl*>(address);  // NOLINT(*-int-to-ptr)
+}
+
+std::vector<Operand> cpu_operands(const Addresses& addresses) {
+  std::vector<Operand> operands;
+  for (const std::uintptr_t address : addresses) {
+    if (const auto operand = as_operand(storage_at(address), false)) operands.push_back(*operand);
+  }
+  return operands;
+}
+
+SessionOptions make_options(Bytes budget, std::optional<Bytes> own_cap, Bytes host_budget,
+                            const std::string& spill_folder, std::optional<Bytes> disk_cap,
+                            std::optional<Bytes> disk_room, std::optional<double> disk_bandwidth,
+                            int threads, bool busy_cores, bool recompute, bool plans_itself) {
+  return {.budget = budget,
+          .disk = {.folder = spill_folder,
+                   .caps = {.space = disk_cap.value_or(kUnlimited),
+                            .bandwidth = disk_bandwidth.value_or(DiskCaps().bandwidth)},
+                   .comfortable = disk_room.value_or(kUnlimited),
+                   .busy_cores = busy_cores},
+          .threads = threads,
+          .storage_cap = own_cap.value_or(kUnlimited),
+          .recompute = recompute && compat::kHasMaterializer<>,
+          .plans_itself = plans_itself,
+          .only_its_own = own_cap.has_value(),
+          .host_budget = host_budget};
+}
+
+py::dict as_dict(const Counters& counters) {
+  return py::dict(
+      "steps"_a = counters.steps, "peak_bytes"_a = counters.peak_bytes,
+      "swapped_out_bytes"_a = counters.swapped_out_bytes,
+      "swapped_in_bytes"_a = counters.swapped_in_bytes, "written_bytes"_a = counters.written_bytes,
+      "host_written_bytes"_a = counters.host_written_bytes, "copies"_a = counters.copies,
+      "dropped_bytes"_a = counters.dropped_bytes, "recomputed_bytes"_a = counters.recomputed_bytes,
+      "replay_seconds"_a = counters.replay_seconds, "stall_seconds"_a = counters.stall_seconds,
+      "demand_loads"_a = counters.demand_loads, "rescues"_a = counters.rescues,
+      "plans_built"_a = counters.plans_built, "unmanaged_bytes"_a = counters.unmanaged_bytes);
+}
+
+// A session, with the runtime that it belongs to.
+class BoundSession {
+ public:
+  BoundSession(const std::string& device_name, const SessionOptions& options) {
+    without_gil([&] {
+      if (const c10::Device device(device_name); device.is_cpu()) {
+        install();
+        runtime_ = &runtime();
+        session_ = runtime().open(options);
+      } else {
+        accelerator_ = &Accelerator::open(device);
+        runtime_ = &accelerator_->runtime;
+        session_ = accelerator_->runtime.open(options);
+      }
+    });
+  }
+
+  void enter(const Addresses& existing) {
+    const std::vector<Operand> operands =
+        accelerator_ != nullptr ? std::vector<Operand>() : cpu_operands(existing);
+    without_gil([&] {
+      if (accelerator_ != nullptr) take_over(existing);
+      runtime_->enter(session_, operands);
+    });
+    enter_block();
+  }
+
+  void leave() {
+    leave_block();
+    act([&] { runtime_->leave(*session_); });
+  }
+
+  Bytes end_step() {
+    return act([&] { return runtime_->end_step(*session_); });
+  }
+
+  void close(Bytes room) {
+    act([&] { runtime_->close(*session_, room); });
+  }
+
+  bool replaying() {
+    return without_gil([&] { return runtime_->replaying(*session_); });
+  }
+
+  py::object last_step(bool only_unplanned) {
+    const auto step = without_gil([&] { return runtime_->last_step(*session_, only_unplanned); });
+    if (!step) return py::none();
+    return py::make_tuple(step->first.structure(), as_fields(step->first), as_fields(step->second));
+  }
+
+  void set_plan(Hash structure, py::handle source) {
+    Plan plan = plan_from(source);
+    without_gil([&] { runtime_->set_plan(*session_, structure, std::move(plan)); });
+  }
+
+  py::tuple stats() {
+    const Stats stats = without_gil([&] { return runtime_->stats(*session_); });
+    const py::dict present(
+        "resident_bytes"_a = stats.resident_bytes, "spilled_bytes"_a = stats.spilled_bytes,
+        "host_bytes"_a = stats.host_bytes, "pageable_bytes"_a = stats.pageable_bytes);
+    return py::make_tuple(as_dict(stats.total), as_dict(stats.last_step), present,
+                          stats.prediction ? py::object(as_fields(*stats.prediction)) : py::none());
+  }
+
+ private:
+  template <typename Function>
+  std::invoke_result_t<Function> act(Function function) {
+    return without_gil([&] {
+      take_back_addresses();
+      return function();
+    });
+  }
+
+  void take_over(const Addresses& existing) {
+    const Budget& budget = session_->budget();
+    accelerator_->largest_list =
+        std::min(std::min(budget.total(), budget.storage_cap()) / 16, Accelerator::kLargestList);
+    take_back_addresses();
+    accelerator_->runtime.attend(session_);
+    for (const std::uintptr_t address : existing) manage(storage_at(address), false, {});
+  }
+
+  Accelerator* accelerator_ = nullptr;
+  Runtime* runtime_ = nullptr;
+  std::shared_ptr<Session> session_;
+};
+
+void keep(const Addresses& addresses) {
+  static const auto* const info = new OperatorInfo{.name = "ebbtide.keep", .advice = "keep less"};
+  std::vector<c10::StorageImpl*> on_devices;
+  for (const std::uintptr_t address : addresses) {
+    const c10::Device device = storage_at(address)->device();
+    if (!device.is_cpu() && !device.is_meta()) on_devices.push_back(storage_at(address));
+  }
+  disown(on_devices, "kept");
+  const std::vector<Operand> operands = cpu_operands(addresses);
+  if (operands.empty()) return;
+  install();
+  without_gil([&] {
+    run_as_operation(*info, [&](Operation& operation) {
+      runtime().use(operation, operands);
+      runtime().keep(operands);
+    });
+  });
+}
+
+void allocate_below(std::uintptr_t address, Bytes size, const SessionOptions& options) {
+  c10::StorageImpl* storage = storage_at(address);
+  size = std::max(size, Runtime::kSmallest);
+  without_gil([&] {
+    if (!storage->device().is_cpu()) return place_below(storage, size, options);
+    install();
+    storage->set_data_ptr_noswap(
+        as_managed(runtime().allocate_below(size, options.disk.folder), size));
+    storage->set_nbytes(size);
+    runtime().claim(cpu_operands({address}));
+  });
+}
+
+}  // namespace
+
+void bind_sessions(py::module_& module) {
+  py::class_<SessionOptions>(module, "Options")
+      .def(py::init(&make_options), py::kw_only(), "budget"_a, "own_cap"_a, "host_budget"_a,
+           "spill_folder"_a, "disk_cap"_a, "disk_room"_a, "disk_bandwidth"_a, "threads"_a,
+           "busy_cores"_a, "recompute"_a, "plans_itself"_a);
+  py::class_<BoundSession>(module, "Session")
+      .def(py::init<const std::string&, const SessionOptions&>())
+      .def("enter", &BoundSession::enter)
+      .def("leave", &BoundSession::leave)
+      .def("end_step", &BoundSession::end_step)
+      .def("close", &BoundSession::close)
+      .def("last_step", &BoundSession::last_step, py::kw_only(), "only_unplanned"_a)
+      .def("set_plan", &BoundSession::set_plan)
+      .def("replaying", &BoundSession::replaying)
+      .def("stats", &BoundSession::stats);
+  module.def("keep", &keep);
+  module.def("allocate_below", &allocate_below);
+  module.def("lend_address", [](std::uintptr_t address) { lend_address(storage_at(address)); });
+  module.def("set_cap_lifter", [](py::handle function) { set_cap_lifter(function.ptr()); });
+  module.attr("watches_addresses") = compat::kHasMaterializer<>;
+  module.attr("sees_capture") = compat::kSeesCapture<>;
+}
+
+}  // namespace ebbtide
