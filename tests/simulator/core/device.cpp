@@ -148,6 +148,11 @@ Space Device::space_of(Span span) const {
   return driver_.space_of(span);
 }
 
+bool Device::is_allocated(Span span) {
+  const std::lock_guard lock(mutex_);
+  return driver_.checker().is_live(span);
+}
+
 size_t Device::take_memory(size_t bytes) {
   const std::lock_guard lock(mutex_);
   return driver_.take_memory(bytes);

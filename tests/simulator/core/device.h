@@ -61,7 +61,10 @@ class Device {
   void free_pinned(void* data);
   bool record_pinned(const void* data, StreamId stream);
   void empty_pinned_cache();
+
   Space space_of(Span span) const;
+  // Whether one live allocation, device or pinned, holds all of the span.
+  bool is_allocated(Span span);
 
   // Another process takes up to `bytes` of what is free. Returns how much.
   size_t take_memory(size_t bytes);

@@ -69,7 +69,8 @@ std::vector<std::string> RaceChecker::take_reports() {
 
 bool RaceChecker::is_live(Span span) const {
   const auto next = live_.upper_bound(span.begin());
-  return next != live_.begin() && span.end() <= std::prev(next)->second;
+  return next != live_.begin() && span.begin() < span.end() &&
+         span.end() <= std::prev(next)->second;
 }
 
 void RaceChecker::check(const Actor& actor, std::string_view verb, Span span, Access access) {

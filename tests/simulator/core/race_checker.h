@@ -21,6 +21,7 @@ class RaceChecker {
   };
 
   void allocate(Span span) { live_[span.begin()] = span.end(); }
+  bool is_live(Span span) const;
   // The past uses stay, to be checked against the next owner's. Returns those that are ordered
   // before the free, and reports the others.
   VectorClock free(const Actor& actor, Span span);
@@ -46,7 +47,6 @@ class RaceChecker {
   };
   using Ranges = std::map<uintptr_t, Range>;
 
-  bool is_live(Span span) const;
   void check(const Actor& actor, std::string_view verb, Span span, Access access);
   void add_read(Span span, const Use& use);
   Ranges::iterator first_past(uintptr_t address);

@@ -42,28 +42,34 @@ c10::Storage new_storage(size_t size, c10::Allocator* allocator) {
 at::Tensor Launch::alias(const at::Tensor& tensor, Use use) {
   if (use != Use::kRead) tensor.storage().mutable_data();
   const Span span = span_of(tensor);
-  declare(tensor, span, use);
+  const bool stray = span.size != 0 && !device().is_allocated(span);
+  if (!stray) declare(tensor, span, use);
   if (const auto known = other_tensor_.find(tensor.unsafeGetTensorImpl());
       known != other_tensor_.end()) {
     return known->second;
   }
-  at::Tensor alias = view_like(tensor, alias_storage(tensor, span),
-                               hollow() ? c10::DispatchKey::Meta : c10::DispatchKey::CPU);
+  at::Tensor alias =
+      view_like(tensor, stray ? report_stray(tensor, span, use) : alias_storage(tensor.storage()),
+                hollow() ? c10::DispatchKey::Meta : c10::DispatchKey::CPU);
   other_tensor_.emplace(tensor.unsafeGetTensorImpl(), alias);
   other_tensor_.emplace(alias.unsafeGetTensorImpl(), tensor);
   if (use != Use::kRead) outputs_.push_back({tensor, alias, alias.storage().data()});
   return alias;
 }
 
-c10::Storage Launch::alias_storage(const at::Tensor& tensor, Span span) {
-  const c10::Storage& storage = tensor.storage();
-  if (!hollow() && span.size != 0 && device().space_of(span) == Space::kUnknown) {
-    // The device will report it. Meanwhile the kernel gets poison to work on.
-    c10::Storage poison = new_storage(tensor.storage_offset() * tensor.itemsize() + span.size,
-                                      c10::GetDefaultCPUAllocator());
-    std::memset(poison.mutable_data(), kPoison, poison.nbytes());
-    return poison;
-  }
+// Reported at once, since one of the kernel's own results may be about to get the address.
+c10::Storage Launch::report_stray(const at::Tensor& tensor, Span span, Use use) {
+  Kernel stray{.name = kernel_.name};
+  (use == Use::kRead ? stray.reads : stray.writes).push_back(span);
+  device().launch(stream_, std::move(stray));
+  const size_t size = tensor.storage_offset() * tensor.itemsize() + span.size;
+  if (hollow()) return new_storage(size, c10::GetAllocator(c10::kMeta));
+  c10::Storage poison = new_storage(size, c10::GetDefaultCPUAllocator());
+  std::memset(poison.mutable_data(), kPoison, size);
+  return poison;
+}
+
+c10::Storage Launch::alias_storage(const c10::Storage& storage) {
   const auto known = other_storage_.find(storage.unsafeGetStorageImpl());
   if (known != other_storage_.end()) return known->second;
   c10::Storage alias =

@@ -46,7 +46,9 @@ class Launch {
     const void* alias_data;
   };
 
-  c10::Storage alias_storage(const at::Tensor& tensor, Span span);
+  c10::Storage alias_storage(const c10::Storage& storage);
+  // Returns poison for the kernel to work on.
+  c10::Storage report_stray(const at::Tensor& tensor, Span span, Use use);
   void declare(const at::Tensor& tensor, Span span, Use use);
 
   Kernel kernel_;
