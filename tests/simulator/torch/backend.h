@@ -1,7 +1,6 @@
 // The simulated accelerator as torch's PrivateUse1 backend, named "sim".
 #pragma once
 
-#include <ATen/core/CachingHostAllocator.h>
 #include <ATen/core/Tensor.h>
 #include <c10/core/CachingDeviceAllocator.h>
 
@@ -29,13 +28,14 @@ StreamId current_stream();
 StreamId stream_id(const c10::Stream& stream);
 
 c10::DeviceAllocator* device_allocator();
-at::HostAllocator* pinned_allocator();
+c10::Allocator* pinned_allocator();
 
 // Keeps the bytes that fit.
 void resize_storage(const c10::Storage& storage, size_t size);
 at::Tensor& copy_tensor(at::Tensor& target, const at::Tensor& source, bool non_blocking);
 
 void register_guard();
+void register_host_allocator();
 void register_hooks();
 void register_tensor_operators();
 void register_kernels();

@@ -9,6 +9,7 @@ extern "C" {
 
 void sim_install() {
   sim::register_guard();
+  sim::register_host_allocator();
   sim::register_hooks();
   sim::register_tensor_operators();
   sim::register_kernels();

@@ -44,7 +44,6 @@ class Hooks final : public at::PrivateUse1HooksInterface {
 
 void register_hooks() {
   c10::SetAllocator(kDeviceType, device_allocator());
-  at::setHostAllocator(kDeviceType, pinned_allocator());
   at::RegisterPrivateUse1HooksInterface(new Hooks);
   at::globalContext().lazyInitDevice(kDeviceType);
 }

@@ -28,7 +28,7 @@ void map_tensors(c10::IValue& value, c10::function_ref<at::Tensor(const at::Tens
       map_tensors(item, map);
       list.push_back(std::move(item));
     }
-    value = std::move(list);
+    value = list;
   }
 }
 

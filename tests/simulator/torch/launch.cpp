@@ -34,7 +34,7 @@ at::Tensor view_like(const at::Tensor& model, c10::Storage storage, c10::Dispatc
 }
 
 c10::Storage new_storage(size_t size, c10::Allocator* allocator) {
-  return {c10::Storage::use_byte_size_t(), size, allocator, true};
+  return {c10::Storage::use_byte_size_t(), static_cast<int64_t>(size), allocator, true};
 }
 
 }  // namespace

@@ -4,7 +4,6 @@ namespace ebbtide::sim {
 namespace {
 
 void free_device_block(void* data) { device().free(data); }
-void free_pinned_block(void* data) { device().free_pinned(data); }
 
 // Only the aggregate is kept, not each pool's share.
 void fill(c10::CachingAllocator::StatArray& stats, const Gauge& gauge) {
@@ -69,56 +68,10 @@ class DeviceAllocator final : public c10::DeviceAllocator {
   }
 };
 
-class HostAllocator final : public at::HostAllocator {
- public:
-  // As on CUDA, a failure is not an OutOfMemoryError.
-  c10::DataPtr allocate(size_t size) override {
-    try {
-      void* data = device().allocate_pinned(size);
-      return {data, data, &free_pinned_block, c10::DeviceType::CPU};
-    } catch (const PinningFailed& error) {
-      TORCH_CHECK(false, error.what());
-    }
-  }
-
-  void copy_data(void* to, const void* from, size_t size) const override {
-    default_copy_data(to, from, size);
-  }
-
-  bool record_event(void* data, void* context, c10::Stream stream) override {
-    return device().record_pinned(context, stream_id(stream)) ||
-           device().record_pinned(data, stream_id(stream));
-  }
-
-  void empty_cache() override { device().empty_pinned_cache(); }
-
-  at::HostStats get_stats() override {
-    const Counters counters = device().counters();
-    at::HostStats stats;
-    stats.allocated_bytes.current = static_cast<int64_t>(counters.pinned_bytes);
-    stats.allocated_bytes.peak = static_cast<int64_t>(counters.peak_pinned_bytes);
-    stats.num_host_alloc = static_cast<int64_t>(counters.pinned_mallocs);
-    return stats;
-  }
-
-  void reset_accumulated_stats() override { refuse_reset(); }
-  void reset_peak_stats() override { refuse_reset(); }
-
- private:
-  static void refuse_reset() {
-    TORCH_CHECK_NOT_IMPLEMENTED(false, "sim resets pinned statistics only in configure()");
-  }
-};
-
 }  // namespace
 
 c10::DeviceAllocator* device_allocator() {
   static auto* const instance = new DeviceAllocator;
-  return instance;
-}
-
-at::HostAllocator* pinned_allocator() {
-  static auto* const instance = new HostAllocator;
   return instance;
 }
 
