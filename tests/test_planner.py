@@ -1,6 +1,7 @@
 """A user's own planner, and the planner and simulator on their own."""
 
 import dataclasses
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -57,6 +58,44 @@ def test_a_slow_disk_makes_it_drop_and_a_slow_operator_makes_it_swap():
     slow = dataclasses.replace(TRACE.operators[0], replay_seconds=60)
     plan = make_plan(dataclasses.replace(TRACE, operators=[slow, *TRACE.operators[1:]]), limits)
     assert not plan.drops and 1 in [swap.storage for swap in plan.swaps]
+
+
+def test_a_gap_goes_far_only_if_the_host_cannot_hold_it():
+    limits = Limits(memory_bytes=9 * MiB, host_bytes=16 * MiB, recompute=False)
+    near = make_plan(TRACE, limits)
+    assert near.swaps and not any(swap.far for swap in near.swaps)
+    assert simulate(TRACE, limits, near).far_written_bytes == 0
+
+    limits = dataclasses.replace(limits, host_bytes=4 * MiB)
+    far = make_plan(TRACE, limits)
+    assert [swap.storage for swap in far.swaps if swap.far] == [1]
+    prediction = simulate(TRACE, limits, far)
+    assert prediction.far_written_bytes == prediction.far_read_bytes == 8 * MiB
+    slower = dataclasses.replace(limits, far_read_speed=8 * MiB)
+    assert simulate(TRACE, slower, far).stall_seconds > 1 > prediction.stall_seconds
+    with pytest.raises(ebbtide.PlanError, match="no tier beyond the host"):
+        simulate(TRACE, dataclasses.replace(limits, host_bytes=None), far)
+
+
+def test_objects_without_the_fields_for_three_tiers_get_the_defaults():
+    limits = Limits(memory_bytes=9 * MiB, recompute=False)
+    lacking = ("host_bytes", "far_", "margin", "trust")
+    fields = dataclasses.asdict(limits).items()
+    plain = SimpleNamespace(**{k: v for k, v in fields if not k.startswith(lacking)})
+    plan = make_plan(TRACE, limits)
+    assert plan.swaps and make_plan(TRACE, plain) == plan
+    swaps = [SimpleNamespace(storage=s.storage, out_at=s.out_at, in_at=s.in_at) for s in plan.swaps]
+    assert simulate(TRACE, plain, Plan(swaps=swaps)) == simulate(TRACE, limits, plan)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [{"host_bytes": -1}, {"far_read_speed": 0}, {"margin": -1}, {"trust": 0}, {"trust": 1.5}],
+    ids=str,
+)
+def test_invalid_limits_are_refused(change):
+    with pytest.raises(ebbtide.PlanError, match="must be"):
+        make_plan(TRACE, Limits(memory_bytes=0, **change))
 
 
 @pytest.mark.parametrize(

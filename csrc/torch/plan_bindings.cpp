@@ -32,6 +32,12 @@ Value field_or(py::handle object, const char* name, Value if_none) {
   return field<std::optional<Value>>(object, name).value_or(if_none);
 }
 
+// For a field that an object may lack, as well as leave None.
+template <typename Value>
+Value optional_field(py::handle object, const char* name, Value otherwise) {
+  return py::hasattr(object, name) ? field_or(object, name, otherwise) : otherwise;
+}
+
 template <typename Value>
 std::optional<Value> unless(Value none, Value value) {
   return value == none ? std::nullopt : std::optional(value);
@@ -68,17 +74,29 @@ Trace trace_from(py::handle source) {
   return trace;
 }
 
+Machine machine_from(py::handle source) {
+  const Machine usual;
+  return {.write_speed = field<double>(source, "write_speed"),
+          .read_speed = field<double>(source, "read_speed"),
+          .latency = field<Seconds>(source, "latency"),
+          .bandwidth = field_or(source, "bandwidth", usual.bandwidth),
+          .cost_per_transfer = field<Seconds>(source, "cost_per_transfer"),
+          .cost_per_byte = field<Seconds>(source, "cost_per_byte"),
+          .cost_per_drop = field<Seconds>(source, "cost_per_drop"),
+          .far_write_speed = optional_field(source, "far_write_speed", usual.far_write_speed),
+          .far_read_speed = optional_field(source, "far_read_speed", usual.far_read_speed),
+          .far_bandwidth = optional_field(source, "far_bandwidth", usual.far_bandwidth),
+          .margin = optional_field(source, "margin", usual.margin),
+          .trust = optional_field(source, "trust", usual.trust)};
+}
+
 Limits limits_from(py::handle source) {
-  const Limits limits{.memory = field<Bytes>(source, "memory_bytes"),
-                      .disk = std::min(field_or(source, "disk_bytes", kUnlimited), kUnlimited),
-                      .recompute = field<bool>(source, "recompute"),
-                      .machine = {.write_speed = field<double>(source, "write_speed"),
-                                  .read_speed = field<double>(source, "read_speed"),
-                                  .latency = field<Seconds>(source, "latency"),
-                                  .bandwidth = field_or(source, "bandwidth", Machine().bandwidth),
-                                  .cost_per_transfer = field<Seconds>(source, "cost_per_transfer"),
-                                  .cost_per_byte = field<Seconds>(source, "cost_per_byte"),
-                                  .cost_per_drop = field<Seconds>(source, "cost_per_drop")}};
+  const Limits limits{
+      .memory = field<Bytes>(source, "memory_bytes"),
+      .disk = std::min(field_or(source, "disk_bytes", kUnlimited), kUnlimited),
+      .host = std::min(optional_field(source, "host_bytes", kUnlimited), kUnlimited),
+      .recompute = field<bool>(source, "recompute"),
+      .machine = machine_from(source)};
   check_limits(limits);
   return limits;
 }
@@ -88,7 +106,7 @@ py::tuple as_fields(const Plan& plan) {
   py::list drops;
   for (const Swap& swap : plan.swaps) {
     swaps.append(py::dict("storage"_a = swap.slot, "out_at"_a = swap.out_at,
-                          "in_at"_a = unless(kAfterStep, swap.in_at)));
+                          "in_at"_a = unless(kAfterStep, swap.in_at), "far"_a = swap.far));
   }
   for (const Drop& drop : plan.drops) {
     drops.append(py::dict("storage"_a = drop.slot, "at"_a = drop.at));
@@ -129,7 +147,10 @@ py::dict as_fields(const Limits& limits) {
       "read_speed"_a = machine.read_speed,
       "bandwidth"_a = unless(Machine().bandwidth, machine.bandwidth), "latency"_a = machine.latency,
       "cost_per_transfer"_a = machine.cost_per_transfer, "cost_per_byte"_a = machine.cost_per_byte,
-      "cost_per_drop"_a = machine.cost_per_drop);
+      "cost_per_drop"_a = machine.cost_per_drop, "host_bytes"_a = unless(kUnlimited, limits.host),
+      "far_write_speed"_a = machine.far_write_speed, "far_read_speed"_a = machine.far_read_speed,
+      "far_bandwidth"_a = unless(Machine().far_bandwidth, machine.far_bandwidth),
+      "margin"_a = machine.margin, "trust"_a = machine.trust);
 }
 
 py::dict as_fields(const Prediction& prediction) {
@@ -137,7 +158,8 @@ py::dict as_fields(const Prediction& prediction) {
       "peak_bytes"_a = prediction.peak, "seconds"_a = prediction.seconds,
       "roomy_seconds"_a = prediction.roomy(), "stall_seconds"_a = prediction.stall,
       "replay_seconds"_a = prediction.replay, "swapped_out_bytes"_a = prediction.swapped_out,
-      "swapped_in_bytes"_a = prediction.swapped_in, "recomputed_bytes"_a = prediction.recomputed);
+      "swapped_in_bytes"_a = prediction.swapped_in, "recomputed_bytes"_a = prediction.recomputed,
+      "far_written_bytes"_a = prediction.far_written, "far_read_bytes"_a = prediction.far_read);
 }
 
 Plan plan_from(py::handle source) {
@@ -145,7 +167,8 @@ Plan plan_from(py::handle source) {
   for (const py::object& swap : field<Objects>(source, "swaps")) {
     plan.swaps.push_back({.slot = field<SlotIndex>(swap, "storage"),
                           .out_at = field<OpIndex>(swap, "out_at"),
-                          .in_at = field_or(swap, "in_at", kAfterStep)});
+                          .in_at = field_or(swap, "in_at", kAfterStep),
+                          .far = optional_field(swap, "far", false)});
   }
   for (const py::object& drop : field<Objects>(source, "drops")) {
     plan.drops.push_back({field<SlotIndex>(drop, "storage"), field<OpIndex>(drop, "at")});

@@ -54,8 +54,10 @@ class Limits:
     """What a plan must fit in, and the machine as measured. Speeds are in bytes a second."""
 
     memory_bytes: int  # On resident storages: the budget less the rest of the process.
-    disk_bytes: int | None = None
+    disk_bytes: int | None = None  # All the space below the top tier, the host's included.
+    host_bytes: int | None = None  # The middle tier. None if there is only one lower tier.
     recompute: bool = True
+    # The top link: from RAM to the disk, or from a device to the host.
     write_speed: float = 1e9
     read_speed: float = 1e9
     bandwidth: float | None = None  # A cap on reads and writes together.
@@ -64,6 +66,13 @@ class Limits:
     cost_per_transfer: float = 300e-6
     cost_per_byte: float = 50e-12
     cost_per_drop: float = 150e-6
+    # The far link, from the host to the disk, where there are three tiers.
+    far_write_speed: float = 1e9
+    far_read_speed: float = 1e9
+    far_bandwidth: float | None = None
+    # A load is timed to end `margin` seconds early, at the share `trust` of the top link's speed.
+    margin: float = 0.01
+    trust: float = 0.6
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -73,6 +82,7 @@ class Swap:
     storage: int
     out_at: int
     in_at: int | None = None
+    far: bool = False  # Whether it goes on from the host to the disk.
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -103,6 +113,8 @@ class Prediction:
     swapped_out_bytes: int
     swapped_in_bytes: int
     recomputed_bytes: int
+    far_written_bytes: int = 0  # From the host to the disk, where there are three tiers.
+    far_read_bytes: int = 0
 
 
 Planner = Callable[[Trace, Limits], Plan]

@@ -4,23 +4,13 @@
 #include <random>
 
 #include "base/errors.h"
-#include "plan/check.h"
-#include "plan/planner.h"
+#include "plan/calendar.h"
 #include "plan/profile.h"
-#include "plan/simulator.h"
+#include "predictions.h"
 #include "traces.h"
 
 namespace ebbtide {
 namespace {
-
-Prediction predict(const Trace& trace, const Plan& unchecked, const Limits& limits) {
-  const Plan plan = checked(unchecked, trace, limits);
-  return simulate(Replays(trace, limits.machine).fold(plan.drops), plan.swaps, limits);
-}
-
-Prediction planned(const Trace& trace, const Limits& limits) {
-  return predict(trace, make_plan(trace, limits), limits);
-}
 
 std::string why_refused(const Plan& plan, const Limits& limits = {}) {
   try {
@@ -48,6 +38,18 @@ TEST(Profile, AgreesWithPlainLoops) {
   }
 }
 
+TEST(Calendar, FillsIdleMomentsAndRunsIntoTheNextStep) {
+  Calendar calendar(10);
+  calendar.book(2, 4);
+  calendar.book(5, 8);
+  EXPECT_EQ(calendar.end(0, 2), 2);
+  EXPECT_EQ(calendar.end(3, 2), 9);
+  EXPECT_EQ(calendar.end(3, 4), 11);
+  calendar.book(3, 11);
+  EXPECT_EQ(calendar.end(5, 1), 12);
+  EXPECT_GT(calendar.end(5, 2), 20);
+}
+
 TEST(Simulator, CountsBytesInFlightAndStalls) {
   const Trace trace = Chain{.layers = 3, .weight = 0, .activation = 100, .op_seconds = 1}.record();
   // The input is idle from operator 2 to 6. Its write takes 4 s, and operator 4 needs its room.
@@ -68,6 +70,8 @@ TEST(Planner, MovesNothingWhenTheStepFits) {
   const Trace trace = Chain{}.record();
   EXPECT_TRUE(make_plan(trace, {.memory = TraceIndex(trace).peak()}).empty());
 }
+
+TEST(Planner, HasNothingToDoInAnEmptyStep) { EXPECT_TRUE(make_plan({}, {.memory = -1}).empty()); }
 
 TEST(Planner, HidesTheSwapsWhenTheLinkKeepsUp) {
   const Trace trace = Chain{}.record();
@@ -128,6 +132,10 @@ TEST(Check, GivesTheReasonWhyAPlanIsInvalid) {
   EXPECT_PRED2(says, why_refused({.swaps = {{2, 3}}, .drops = {{2, 4}}}), "already");
   EXPECT_PRED2(says, why_refused({.swaps = {{2, 3}}}, {.disk = 0}), "no disk");
   EXPECT_PRED2(says, why_refused({.swaps = {{2, 4, 3}}}), "not between");
+  const Plan far{.swaps = {{.slot = 2, .out_at = 3, .far = true}}};
+  EXPECT_PRED2(says, why_refused(far, {.host = kMiB}), "accepted");
+  EXPECT_PRED2(says, why_refused(far), "no tier beyond");
+  EXPECT_PRED2(says, why_refused(far, {.disk = kMiB, .host = kMiB}), "no tier beyond");
 }
 
 TEST(Planner, FitsRandomStepsWheneverEachOperatorFits) {
@@ -156,7 +164,11 @@ TEST(Planner, FitsRandomStepsWheneverEachOperatorFits) {
     }
     for (const StorageFacts& storage : live) recorder.note_survivor(storage);
     const Bytes limit = (26 + seed % 40) * kMiB;
-    EXPECT_LE(planned(recorder.finish(), {.memory = limit}).peak, limit) << "seed " << seed;
+    const Trace trace = recorder.finish();
+    EXPECT_LE(planned(trace, {.memory = limit}).peak, limit) << "seed " << seed;
+    if (seed % 7 > 0) continue;
+    const Limits tiered{.memory = limit, .host = seed * kMiB, .machine = {.margin = 0, .trust = 1}};
+    EXPECT_LE(planned(trace, tiered).peak, limit) << "three tiers, seed " << seed;
   }
 }
 

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <utility>
+
 #include "trace/recorder.h"
 
 namespace ebbtide {

@@ -25,21 +25,20 @@ class BestPlan {
   }
 
   Score score(const Plan& plan, const Folded& step) const {
-    // A disk has bad moments, so of two plans that are as fast, the one with time to spare wins.
-    constexpr double kBadSpeed = 0.6;
+    // A link has bad moments, so of two plans that are as fast, the one with time to spare wins.
     constexpr double kChanceOfBadSpeed = 0.25;
     const Prediction outcome = simulate(step, plan.swaps, limits_);
     Seconds seconds = outcome.seconds;
     if (!plan.swaps.empty()) {
       Limits bad = limits_;
-      bad.machine.write_speed *= kBadSpeed;
-      bad.machine.read_speed *= kBadSpeed;
+      bad.machine = bad.machine.slowed();
       seconds += kChanceOfBadSpeed * (simulate(step, plan.swaps, bad).seconds - seconds);
     }
     return {std::max(outcome.peak, limits_.memory), seconds};
   }
 
   const Plan& plan() const { return plan_; }
+  Score score() const { return score_; }
   bool fits() const { return score_.first <= limits_.memory; }
 
  private:

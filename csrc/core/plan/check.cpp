@@ -19,6 +19,9 @@ constexpr std::size_t kMostItems = 1'000'000;
 
 bool is_size(Bytes size) { return size >= 0 && size <= kLargest; }
 bool is_time(Seconds time) { return std::isfinite(time) && time >= 0; }
+bool has_speeds(const Machine& link) {
+  return link.write_speed >= 1 && link.read_speed >= 1 && link.bandwidth >= 1;
+}
 
 // Knows which gaps have been given away.
 class Decisions {
@@ -100,11 +103,16 @@ void check_trace(const Trace& trace) {
 
 void check_limits(const Limits& limits) {
   const Machine& machine = limits.machine;
-  const bool sizes = std::abs(limits.memory) <= kUnlimited / 4 && limits.disk >= 0;
-  const bool speeds = machine.write_speed >= 1 && machine.read_speed >= 1 && machine.bandwidth >= 1;
-  if (!sizes || !speeds || !is_time(machine.latency) || !is_time(machine.cost_per_transfer) ||
-      !is_time(machine.cost_per_byte) || !is_time(machine.cost_per_drop)) {
-    throw PlanError("speeds must be at least 1, and disk space, times and costs at least 0");
+  const bool sizes =
+      std::abs(limits.memory) <= kUnlimited / 4 && limits.disk >= 0 && limits.host >= 0;
+  const bool speeds = has_speeds(machine) && has_speeds(machine.far_link());
+  if (!sizes || !speeds || !is_time(machine.margin) || !is_time(machine.latency) ||
+      !is_time(machine.cost_per_transfer) || !is_time(machine.cost_per_byte) ||
+      !is_time(machine.cost_per_drop)) {
+    throw PlanError("speeds must be at least 1, and space, times and costs at least 0");
+  }
+  if (std::isnan(machine.trust) || machine.trust < 0.01 || machine.trust > 1) {
+    throw PlanError("trust is " + std::to_string(machine.trust) + ", but must be from 0.01 to 1");
   }
 }
 
@@ -119,6 +127,9 @@ Plan checked(Plan plan, const Trace& trace, const Limits& limits) {
   if (!plan.swaps.empty() && limits.disk == 0) throw PlanError("it swaps, but there is no disk");
   for (Swap& swap : plan.swaps) {
     swap.needed_at = decisions.add("swapped out", swap.slot, swap.out_at, step.index);
+    if (swap.far && !limits.has_far_tier()) {
+      refuse("storage", swap.slot, "is swapped far, but there is no tier beyond the host");
+    }
     if (swap.in_at == kAfterStep) swap.in_at = swap.needed_at;
     if (swap.in_at < swap.out_at || swap.in_at > swap.needed_at) {
       refuse("storage", swap.slot,

@@ -26,6 +26,7 @@ DropPlanner::DropPlanner(const Trace& trace, const TraceIndex& index, const Repl
       of_slot_(trace.slots.size()),
       dependents_(trace.slots.size()) {
   for (const Gap& gap : find_gaps(trace, index)) {
+    prices_.push_back(std::numeric_limits<double>::infinity());
     const Slot& slot = trace.slots[gap.slot];
     if (!slot.droppable || (!gap.ends_in_use && slot.survives())) continue;
     auto cost = replays.cost(gap.slot, gap.ends_in_use ? gap.to : gap.to - 1);
@@ -37,10 +38,12 @@ DropPlanner::DropPlanner(const Trace& trace, const TraceIndex& index, const Repl
     }
     // What is never used again is rebuilt only if another drop asks for it.
     const Seconds seconds = gap.ends_in_use ? cost->seconds : cost->seconds / 16;
-    candidates_.push_back({.slot = gap.slot,
+    prices_.back() = seconds / static_cast<double>(std::max<Bytes>(slot.size(), 1));
+    candidates_.push_back({.gap = static_cast<int>(prices_.size()) - 1,
+                           .slot = gap.slot,
                            .from = gap.from,
                            .to = gap.to,
-                           .price = seconds / static_cast<double>(std::max<Bytes>(slot.size(), 1)),
+                           .price = prices_.back(),
                            .inputs = std::move(cost->inputs)});
   }
 }
@@ -54,12 +57,13 @@ std::vector<Drop> DropPlanner::options() const {
 
 class DropPlanner::Draft {
  public:
-  Draft(const DropPlanner& planner, Bytes target, const Style& style)
+  Draft(const DropPlanner& planner, Bytes target, const Style& style, const Booking& booking)
       : planner_(planner),
         all_(planner.candidates_),
         target_(target),
         style_(style),
-        demand_(planner.index_.demand),
+        booking_(booking),
+        demand_(relieved(planner.index_.demand)),
         back_(all_.size(), kKept),
         rebuilt_(demand_.size() + 1),
         over_(demand_.size() + 1) {
@@ -82,6 +86,13 @@ class DropPlanner::Draft {
 
   Bytes size(int id) const { return planner_.trace_.slots[all_[id].slot].size(); }
 
+  std::vector<Bytes> relieved(std::vector<Bytes> demand) const {
+    for (std::size_t op = 0; op < booking_.relief.size(); ++op) demand[op] -= booking_.relief[op];
+    return demand;
+  }
+
+  bool is_booked(int id) const { return !booking_.gaps.empty() && booking_.gaps[all_[id].gap]; }
+
   double rank(int id) const {
     const int covered = over_[all_[id].to] - over_[all_[id].from];
     return all_[id].price / std::pow(std::max(covered, 1), style_.patience);
@@ -102,7 +113,7 @@ class DropPlanner::Draft {
   // Replaces the estimates by what the replays really do.
   void measure() {
     Folded folded = planner_.replays_.fold(drops());
-    demand_ = std::move(folded.index.demand);
+    demand_ = relieved(std::move(folded.index.demand));
     std::ranges::fill(rebuilt_, 0);
     auto hole = folded.trace.holes.begin();
     for (int id = 0; id < std::ssize(all_); ++id) {
@@ -122,7 +133,7 @@ class DropPlanner::Draft {
     int next = 0;
     for (OpIndex op = 0; op < std::ssize(demand_); ++op) {
       for (; next < std::ssize(all_) && all_[next].from == op; ++next) {
-        if (back_[next] == kKept) open.emplace(rank(next), next);
+        if (back_[next] == kKept && !is_booked(next)) open.emplace(rank(next), next);
       }
       difference += change_[op];
       for (; demand_[op] + difference > target_ && !open.empty(); open.pop()) {
@@ -197,6 +208,7 @@ class DropPlanner::Draft {
   const std::vector<Candidate>& all_;
   const Bytes target_;
   const Style style_;
+  const Booking& booking_;
   std::vector<Bytes> demand_;
   std::vector<OpIndex> back_;   // for each candidate, where it is rebuilt, or kKept
   std::vector<Bytes> rebuilt_;  // at each position
@@ -205,8 +217,9 @@ class DropPlanner::Draft {
   std::vector<int> pulled_;
 };
 
-std::vector<Drop> DropPlanner::choose(Bytes target, const Style& style) const {
-  return Draft(*this, target, style).make();
+std::vector<Drop> DropPlanner::choose(Bytes target, const Style& style,
+                                      const Booking& booking) const {
+  return Draft(*this, target, style, booking).make();
 }
 
 }  // namespace ebbtide

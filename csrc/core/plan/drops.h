@@ -1,5 +1,6 @@
 #pragma once
 
+#include "plan/booking.h"
 #include "plan/replays.h"
 
 namespace ebbtide {
@@ -18,7 +19,11 @@ class DropPlanner {
     double patience = 0;
   };
   // The cheapest drops that it finds to bring demand down to `target`, or as near as they can.
-  std::vector<Drop> choose(Bytes target, const Style& style) const;
+  // It counts on the swaps in `booking`, and leaves their gaps alone.
+  std::vector<Drop> choose(Bytes target, const Style& style, const Booking& booking = {}) const;
+
+  // For each of the trace's gaps, the seconds a byte that dropping it costs, or infinity.
+  const std::vector<double>& prices() const { return prices_; }
 
   // Every drop that can be rebuilt.
   std::vector<Drop> options() const;
@@ -26,6 +31,7 @@ class DropPlanner {
  private:
   class Draft;
   struct Candidate {
+    int gap = 0;
     SlotIndex slot = 0;
     OpIndex from = 0;
     OpIndex to = 0;
@@ -36,6 +42,7 @@ class DropPlanner {
   const Trace& trace_;
   const TraceIndex& index_;
   const Replays& replays_;
+  std::vector<double> prices_;
   std::vector<Candidate> candidates_;         // ordered by their start
   std::vector<std::vector<int>> of_slot_;     // each slot's own candidates, in order
   std::vector<std::vector<int>> dependents_;  // the candidates that each slot is an input of

@@ -33,6 +33,23 @@ struct Machine {
     return cost_per_transfer + cost_per_byte * static_cast<double>(size);
   }
 
+  // The far link, described as a top link is. It has a disk's latency, margin and trust.
+  Machine far_link() const {
+    return {
+        .write_speed = far_write_speed, .read_speed = far_read_speed, .bandwidth = far_bandwidth};
+  }
+  // With each link at its trusted speed.
+  Machine slowed() const {
+    Machine slow = *this;
+    slow.write_speed *= trust;
+    slow.read_speed *= trust;
+    slow.far_write_speed *= far_link().trust;
+    slow.far_read_speed *= far_link().trust;
+    return slow;
+  }
+  // Whether the top link keeps its speed well enough to be booked to the full, as a bus does.
+  bool steady() const { return trust >= 0.8; }
+
  private:
   Seconds time(Bytes size, double speed) const {
     return latency + static_cast<double>(size) / std::min(speed, bandwidth);
@@ -49,6 +66,8 @@ struct Limits {
   bool has_far_tier() const { return host < disk; }
   // The part of the host that far swaps pass through, in a plan that has any.
   Bytes staging() const { return host / 4; }
+  // For storages that are swapped out.
+  Bytes space() const { return has_far_tier() ? std::max(host, disk - staging()) : disk; }
 };
 
 // One gap that a slot spends swapped out. A position p is the moment before operator p.

@@ -1,9 +1,11 @@
 // Drops are priced by the byte, but the price of a swap depends on how full the link is. So the
 // search is over how far drops bring the demand down. Swaps do the rest, and the simulator judges.
+// On a steady link, a second search books the swaps first and lets drops do the rest.
 #include "plan/planner.h"
 
 #include <array>
 
+#include "plan/booking_search.h"
 #include "plan/drops.h"
 #include "plan/improver.h"
 #include "plan/swaps.h"
@@ -45,6 +47,10 @@ class Search {
       vary_share();
       vary_drops();
       if (limits_.disk > 0 && settings_.dropped_share > 0) vary_swaps();
+    }
+    if (limits_.disk > 0 && limits_.machine.steady()) {
+      search_bookings(best_, replays_, drops_ ? &*drops_ : nullptr, settings_.drops, limits_,
+                      stop_);
     }
     const std::vector<Drop> options = drops_ ? drops_->options() : std::vector<Drop>();
     improve(best_, replays_, options, settings_.swaps, limits_, stop_);
@@ -141,7 +147,8 @@ class Search {
 
 Plan make_plan(const Trace& trace, const Limits& limits, const std::stop_token& stop) {
   const TraceIndex index(trace);
-  return index.peak() <= limits.memory ? Plan() : Search(trace, index, limits, stop).run();
+  if (trace.ops.empty() || index.peak() <= limits.memory) return {};
+  return Search(trace, index, limits, stop).run();
 }
 
 }  // namespace ebbtide

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <deque>
 
+#include "plan/lower_tiers.h"
+
 namespace ebbtide {
 namespace {
 
@@ -14,15 +16,19 @@ class Simulation {
         index_(index),
         limit_(limits.memory),
         machine_(limits.machine),
+        tracks_copies_(limits.has_far_tier() || machine_.steady()),
+        below_(trace, limits, std::ranges::any_of(swaps, &Swap::far)),
         slots_(trace.slots.size()),
         outs_(trace.size() + 1),
-        deaths_(trace.size() + 1) {
+        deaths_(trace.size() + 1),
+        stalls_(trace.size()) {
     for (const Swap& swap : swaps) {
-      outs_[swap.out_at].push_back(swap.slot);
+      outs_[swap.out_at].push_back(&swap);
       if (swap.needed_at != kAfterStep) loads_.push_back(swap);
       // The step before left it swapped out.
       if (swap.out_at == 0 && trace.slots[swap.slot].survives()) {
-        slots_[swap.slot] = {.place = Place::kOut, .clean = true};
+        slots_[swap.slot] = {.place = Place::kOut};
+        below_.preload(swap.slot, swap.far);
         out_ += trace.slots[swap.slot].size();
       }
     }
@@ -35,15 +41,16 @@ class Simulation {
   Prediction run() {
     play();
     // Writes that outlast a step delay the next one.
-    if (!leaving_.empty()) play();
+    if (!leaving_.empty() || (tracks_copies_ && leaves_new_copies())) play();
     return result_;
   }
+
+  const std::vector<Seconds>& stalls() const { return stalls_; }
 
  private:
   enum class Place { kResident, kLeaving, kOut };
   struct State {
     Place place = Place::kResident;
-    bool clean = false;
     Seconds ready = 0;  // when its last transfer ends
   };
 
@@ -52,33 +59,38 @@ class Simulation {
     result_ = {};
     next_load_ = 0;
     for (OpIndex op = 0; op < trace_.size(); ++op) {
+      const Seconds before = result_.stall;
       pass(op);
       execute(op);
+      stalls_[op] = result_.stall - before;
     }
     pass(trace_.size());
     result_.seconds = time_ - start;
+    result_.far_written = below_.take_far_written();
+    result_.far_read = below_.take_far_read();
     for (SlotIndex slot = 0; slot < std::ssize(slots_); ++slot) {
       if (!trace_.slots[slot].carried()) forget(slot);
     }
     reap();
   }
 
+  // Whether the next step finds copies that this one did not, or finds them in another tier.
+  bool leaves_new_copies() const {
+    for (SlotIndex slot = 0; slot < std::ssize(slots_); ++slot) {
+      if (slots_[slot].place == Place::kResident && below_.has_copy(slot)) return true;
+    }
+    return result_.far_written > 0;
+  }
+
   void forget(SlotIndex slot) {
     if (slots_[slot].place == Place::kOut) out_ -= size(slot);
     slots_[slot] = {};
+    below_.discard(slot);
   }
 
-  // When a transfer ends that waits for `queue`.
-  Seconds transfer(Seconds& queue, Bytes size, double speed) {
-    const Seconds start = std::max(queue, time_);
-    queue = start + machine_.latency + static_cast<double>(size) / speed;
-    if (size > 0) {
-      cap_free_ = std::max(cap_free_, start) + static_cast<double>(size) / machine_.bandwidth;
-      queue = std::max(queue, cap_free_ + machine_.latency);
-    }
+  void pay_for_transfer(Bytes size) {
     time_ += machine_.cost(size);
     result_.stolen += machine_.cost(size);
-    return queue;
   }
 
   Bytes size(SlotIndex slot) const { return trace_.slots[slot].size(); }
@@ -86,11 +98,13 @@ class Simulation {
 
   void pass(OpIndex position) {
     for (const SlotIndex slot : deaths_[position]) forget(slot);
-    for (const SlotIndex slot : outs_[position]) {
+    for (const Swap* swap : outs_[position]) {
+      const SlotIndex slot = swap->slot;
       State& state = slots_[slot];
       if (state.place != Place::kResident || trace_.slots[slot].end <= position) continue;
-      const Seconds end = transfer(write_free_, state.clean ? 0 : size(slot), machine_.write_speed);
-      state = {.place = Place::kLeaving, .clean = true, .ready = end};
+      const Bytes written = below_.has_copy(slot) ? 0 : size(slot);
+      state = {.place = Place::kLeaving, .ready = below_.store(slot, swap->far, time_)};
+      pay_for_transfer(written);
       leaving_.push_back(slot);
       result_.swapped_out += size(slot);
     }
@@ -101,7 +115,7 @@ class Simulation {
     const std::vector<Use>& uses = trace_.ops[op].uses;
     for (const Use& use : uses) {
       State& state = slots_[use.slot];
-      if (state.place == Place::kLeaving) state = {};  // the write is withdrawn
+      if (state.place == Place::kLeaving) forget(use.slot);  // the write is withdrawn
       if (state.place == Place::kOut) {
         make_room(op, size(use.slot));
         load(use.slot);
@@ -110,7 +124,7 @@ class Simulation {
     prefetch(op);
     for (const Use& use : uses) {
       wait_until(slots_[use.slot].ready);
-      if (use.writes) slots_[use.slot].clean = false;
+      if (use.writes) below_.discard(use.slot);
     }
     make_room(op, 0);
     result_.peak = std::max(result_.peak, index_.demand[op] - out_);
@@ -131,7 +145,8 @@ class Simulation {
 
   void load(SlotIndex slot) {
     slots_[slot].place = Place::kResident;
-    slots_[slot].ready = transfer(read_free_, size(slot), machine_.read_speed);
+    slots_[slot].ready = below_.load(slot, time_);
+    pay_for_transfer(size(slot));
     out_ -= size(slot);
     result_.swapped_in += size(slot);
   }
@@ -162,17 +177,17 @@ class Simulation {
   const TraceIndex& index_;
   const Bytes limit_;
   const Machine& machine_;
+  const bool tracks_copies_;  // from step to step
+  LowerTiers below_;
   std::vector<State> slots_;
-  std::vector<std::vector<SlotIndex>> outs_;
+  std::vector<std::vector<const Swap*>> outs_;
   std::vector<std::vector<SlotIndex>> deaths_;
+  std::vector<Seconds> stalls_;
   std::vector<Swap> loads_;
   std::size_t next_load_ = 0;
   std::deque<SlotIndex> leaving_;
   Bytes out_ = 0;
   Seconds time_ = 0;
-  Seconds write_free_ = 0;
-  Seconds read_free_ = 0;
-  Seconds cap_free_ = 0;
   Prediction result_;
 };
 
@@ -183,6 +198,13 @@ Prediction simulate(const Folded& step, std::span<const Swap> swaps, const Limit
   outcome.replay = step.replay_seconds;
   outcome.recomputed = step.recomputed;
   return outcome;
+}
+
+std::vector<Seconds> simulate_stalls(const Folded& step, std::span<const Swap> swaps,
+                                     const Limits& limits) {
+  Simulation simulation(step.trace, step.index, swaps, limits);
+  simulation.run();
+  return simulation.stalls();
 }
 
 }  // namespace ebbtide

@@ -13,12 +13,18 @@ struct Prediction {
   Bytes swapped_out = 0;
   Bytes swapped_in = 0;
   Bytes recomputed = 0;
+  Bytes far_written = 0;  // from the host on to the disk, planned or spilled
+  Bytes far_read = 0;
 
   Seconds roomy() const { return seconds - stall - replay - stolen; }
 };
 
-// Plays a steady-state step as the runtime would: one queue a direction, bytes in flight counted
-// as resident, loads in order of need and only into free room. It does not rescue.
+// Plays a steady-state step as the runtime would: one queue a link and direction, bytes in flight
+// counted as resident, loads in order of need and only into free room. It does not rescue.
 Prediction simulate(const Folded& step, std::span<const Swap> swaps, const Limits& limits);
+
+// How long each operator of that step waits.
+std::vector<Seconds> simulate_stalls(const Folded& step, std::span<const Swap> swaps,
+                                     const Limits& limits);
 
 }  // namespace ebbtide

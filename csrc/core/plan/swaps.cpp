@@ -1,30 +1,12 @@
 #include "plan/swaps.h"
 
 #include <algorithm>
-#include <numeric>
 #include <queue>
 
 #include "plan/profile.h"
 
 namespace ebbtide {
 namespace {
-
-// Disks and operators vary from step to step, so loads start as if the link were slower.
-constexpr double kTrustedSpeed = 0.6;
-constexpr double kTrustedBandwidth = 0.85;
-constexpr Seconds kLoadMargin = 0.01;
-
-Machine cautious(Machine machine) {
-  machine.write_speed *= kTrustedSpeed;
-  machine.read_speed *= kTrustedSpeed;
-  machine.bandwidth *= kTrustedBandwidth;
-  return machine;
-}
-
-OpIndex position_at(const TraceIndex& index, Seconds time) {
-  const auto after = std::ranges::upper_bound(index.start, time) - index.start.begin();
-  return static_cast<OpIndex>(std::max<std::ptrdiff_t>(after - 1, 0));
-}
 
 // Aims at the limit less the slack, and leaves the rest for early loads.
 class Draft {
@@ -36,11 +18,12 @@ class Draft {
         gaps_(gaps),
         limits_(limits),
         target_(limits.memory - slack),
+        space_(limits.space()),
         resident_(index.demand),
         chosen_(gaps.size()) {
     Bytes all = 0;
     for (const Slot& slot : trace.slots) all += slot.size();
-    if (limits.disk < all) on_disk_.emplace(std::vector<Bytes>(trace.size() + 1));
+    if (space_ < all) on_disk_.emplace(std::vector<Bytes>(trace.size() + 1));
   }
 
   std::vector<Gap> make(Bytes spared_below) {
@@ -48,6 +31,18 @@ class Draft {
       choose(target_, [&](const Gap& gap) { return can_hide(gap) && size(gap) >= spared_below; });
     }
     choose(target_, [&](const Gap& gap) { return can_hide(gap); });
+    return finish();
+  }
+
+  std::vector<Gap> complete(const std::vector<bool>& booked) {
+    for (int id = 0; id < std::ssize(gaps_); ++id) {
+      if (booked[id] && !chosen_[id]) set_chosen(id, true);
+    }
+    return finish();
+  }
+
+ private:
+  std::vector<Gap> finish() {
     choose(limits_.memory, [](const Gap&) { return true; });
     prune();
     std::vector<Gap> chosen;
@@ -57,7 +52,6 @@ class Draft {
     return chosen;
   }
 
- private:
   Bytes size(const Gap& gap) const { return trace_.slots[gap.slot].size(); }
 
   Seconds length(const Gap& gap) const {
@@ -69,7 +63,7 @@ class Draft {
 
   bool can_hide(const Gap& gap) const {
     const Machine& machine = limits_.machine;
-    return kTrustedSpeed * length(gap) >
+    return machine.trust * length(gap) >
            machine.write_time(size(gap)) + machine.read_time(size(gap));
   }
 
@@ -105,7 +99,7 @@ class Draft {
       for (; excess > 0 && !open.empty(); open.pop()) {
         const int id = -open.top().second;
         if (chosen_[id] || gaps_[id].to <= op) continue;
-        if (on_disk_ && !fits(gaps_[id], *on_disk_, limits_.disk)) continue;
+        if (on_disk_ && !fits(gaps_[id], *on_disk_, space_)) continue;
         set_chosen(id, true);
         order_.push_back(id);
         excess -= size(gaps_[id]);
@@ -127,50 +121,12 @@ class Draft {
   const std::vector<Gap>& gaps_;
   const Limits& limits_;
   const Bytes target_;
+  const Bytes space_;
   Profile resident_;
   std::optional<Profile> on_disk_;  // only if the disk could fill
   std::vector<bool> chosen_;
   std::vector<int> order_;
 };
-
-// Swaps all of `gaps`, and finds the time to load each.
-std::vector<Swap> schedule_swaps(const Trace& trace, const TraceIndex& index,
-                                 const std::vector<Gap>& gaps, const Limits& limits) {
-  const auto size = [&](SlotIndex slot) { return trace.slots[slot].size(); };
-  std::vector<Swap> swaps;
-  std::vector<Bytes> left(trace.size() + 1);
-  for (const Gap& gap : gaps) {
-    swaps.push_back(
-        {.slot = gap.slot, .out_at = gap.from, .needed_at = gap.ends_in_use ? gap.to : kAfterStep});
-    left[gap.from] -= size(gap.slot);
-    left[gap.to] += size(gap.slot);
-  }
-  std::partial_sum(left.begin(), left.end(), left.begin());
-  for (OpIndex op = 0; op < trace.size(); ++op) left[op] += index.demand[op];
-  Profile resident(left);
-  std::ranges::stable_sort(swaps, {}, &Swap::needed_at);
-  const auto no_load = std::ranges::find(swaps, kAfterStep, &Swap::needed_at);
-
-  // Backwards: the latest start at which the link delivers this load and all that follow it.
-  const Machine machine = cautious(limits.machine);
-  Seconds deadline = index.start.back();
-  for (auto swap = std::make_reverse_iterator(no_load); swap != swaps.rend(); ++swap) {
-    deadline = std::min(deadline, index.start[swap->needed_at] - kLoadMargin) -
-               machine.read_time(size(swap->slot));
-    swap->in_at = position_at(index, deadline);
-  }
-  // Forwards: no sooner than there is room, and in order.
-  OpIndex earliest = 0;
-  for (auto swap = swaps.begin(); swap != no_load; ++swap) {
-    const OpIndex from = std::max({swap->in_at, swap->out_at, earliest});
-    swap->in_at = resident.last_above(from, swap->needed_at, limits.memory - size(swap->slot)) + 1;
-    resident.add(swap->in_at, swap->needed_at, size(swap->slot));
-    earliest = swap->in_at;
-  }
-  std::erase_if(swaps,
-                [](const Swap& swap) { return swap.in_at == swap.out_at && swap.out_at > 0; });
-  return swaps;
-}
 
 }  // namespace
 
@@ -179,14 +135,13 @@ std::vector<Swap> choose_swaps(const Trace& trace, const TraceIndex& index,
                                const SwapStyle& style) {
   return schedule_swaps(trace, index,
                         Draft(trace, index, gaps, limits, style.slack).make(style.spared_below),
-                        limits);
+                        limits, index.start);
 }
 
-OpIndex load_position(const TraceIndex& index, OpIndex needed_at, Bytes size,
-                      const Machine& machine) {
-  // Twice the margin, since other loads may be in the way.
-  return position_at(index,
-                     index.start[needed_at] - 2 * kLoadMargin - cautious(machine).read_time(size));
+std::vector<Gap> complete_swaps(const Trace& trace, const TraceIndex& index,
+                                const std::vector<Gap>& gaps, const Limits& limits,
+                                const std::vector<bool>& booked) {
+  return Draft(trace, index, gaps, limits, 0).complete(booked);
 }
 
 }  // namespace ebbtide

@@ -1,7 +1,6 @@
 #pragma once
 
-#include "plan/gaps.h"
-#include "plan/plan.h"
+#include "plan/loads.h"
 
 namespace ebbtide {
 
@@ -19,8 +18,9 @@ std::vector<Swap> choose_swaps(const Trace& trace, const TraceIndex& index,
                                const std::vector<Gap>& gaps, const Limits& limits,
                                const SwapStyle& style);
 
-// When to start a load that is needed at `needed_at`, if nothing else were on the link.
-OpIndex load_position(const TraceIndex& index, OpIndex needed_at, Bytes size,
-                      const Machine& machine);
+// The gaps that `booked` marks, and as many more as the limit needs.
+std::vector<Gap> complete_swaps(const Trace& trace, const TraceIndex& index,
+                                const std::vector<Gap>& gaps, const Limits& limits,
+                                const std::vector<bool>& booked);
 
 }  // namespace ebbtide
