@@ -200,6 +200,14 @@ TEST(SpillFile, FallsBackWhenDirectWritesAreRefused) {
   EXPECT_FALSE(SpillFile(kFolder).direct());
 }
 
+TEST(SpillFile, GivesUnusedSpaceBackWhenTheDiskIsFull) {
+  const auto file = std::make_shared<SpillFile>(kFolder);
+  file->reserve(kMiB);
+  const Fault once(os::Call::kAllocate, ENOSPC, 0, 1);
+  EXPECT_NO_THROW(file->reserve(kSize));
+  EXPECT_TRUE(Fault::struck());
+}
+
 TEST(SpillFile, NamesTheFolderAndTheCause) {
   try {
     const SpillFile file("/no/such/folder");

@@ -6,11 +6,13 @@
 #include <sys/mman.h>
 #include <sys/resource.h>
 #include <sys/syscall.h>
+#include <sys/uio.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <atomic>
 #include <cerrno>
+#include <climits>
 #include <csignal>
 #include <cstdlib>
 #include <fstream>
@@ -77,13 +79,15 @@ Features probe() {
 }
 
 template <typename Function>
-void transfer(Call call, const char* name, Span span, Bytes offset, Function function) {
-  for (Bytes done = 0; done < span.size;) {
+void transfer(Call call, const char* name, Spans spans, Bytes offset, Function function) {
+  for (Bytes done = 0, size = total_size(spans); done < size;) {
     const int fault = injected(call);
     if (fault > 0) fail(name, fault);
-    const Bytes left = span.size - done;
-    const Bytes wanted = fault == kShortTransfer ? std::min(left, page_size()) : left;
-    const Bytes moved = function(span.data + done, static_cast<std::size_t>(wanted), offset + done);
+    std::vector<iovec> pieces;
+    for (const Span span : slice(spans, done, fault == kShortTransfer ? page_size() : size)) {
+      if (pieces.size() < IOV_MAX) pieces.push_back({span.data, length(span)});
+    }
+    const Bytes moved = function(pieces.data(), static_cast<int>(pieces.size()), offset + done);
     if (moved < 0 && errno == EINTR) continue;
     if (moved <= 0) fail(name, moved == 0 ? EIO : errno);
     done += moved;
@@ -104,6 +108,24 @@ struct flock lock_request(short type, Bytes offset, Bytes size) {
 Bytes page_size() {
   static const Bytes size = sysconf(_SC_PAGESIZE);
   return size;
+}
+
+Bytes total_size(Spans spans) {
+  Bytes sum = 0;
+  for (const Span span : spans) sum += span.size;
+  return sum;
+}
+
+std::vector<Span> slice(Spans spans, Bytes offset, Bytes size) {
+  std::vector<Span> parts;
+  for (const Span span : spans) {
+    const Bytes skipped = std::min(offset, span.size);
+    const Bytes taken = std::min(size, span.size - skipped);
+    if (taken > 0) parts.push_back(span.part(skipped, taken));
+    offset -= skipped;
+    size -= taken;
+  }
+  return parts;
 }
 
 Features& features() {
@@ -252,15 +274,16 @@ void File::punch(Bytes offset, Bytes size) const noexcept {
   std::ignore = fallocate(fd_, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, offset, size);
 }
 
-void File::write(Span from, Bytes offset) const {
-  transfer(Call::kWrite, "write", from, offset, [&](std::byte* data, std::size_t size, Bytes at) {
-    return pwrite(fd_, data, size, at);
+void File::write(Spans from, Bytes offset) const {
+  transfer(Call::kWrite, "write", from, offset, [&](const iovec* pieces, int count, Bytes at) {
+    return pwritev(fd_, pieces, count, at);
   });
 }
 
-void File::read(Span to, Bytes offset) const {
-  transfer(Call::kRead, "read", to, offset,
-           [&](std::byte* data, std::size_t size, Bytes at) { return pread(fd_, data, size, at); });
+void File::read(Spans to, Bytes offset) const {
+  transfer(Call::kRead, "read", to, offset, [&](const iovec* pieces, int count, Bytes at) {
+    return preadv(fd_, pieces, count, at);
+  });
 }
 
 Bytes File::read_some(Span to) const {

@@ -4,8 +4,10 @@
 
 #include <cstddef>
 #include <optional>
+#include <span>
 #include <string>
 #include <utility>
+#include <vector>
 
 #include "base/units.h"
 
@@ -23,6 +25,12 @@ struct Span {
   std::byte* end() const { return data + size; }
   Span part(Bytes offset, Bytes length) const { return {data + offset, length}; }
 };
+
+// Pieces of memory that are read or written as one sequence of bytes.
+using Spans = std::span<const Span>;
+Bytes total_size(Spans spans);
+// The sequence's bytes from `offset` on, at most `size` of them.
+std::vector<Span> slice(Spans spans, Bytes offset, Bytes size);
 
 // What the kernel offers, probed once. Each has a fallback, which naming it in EBBTIDE_DISABLE
 // forces. The file features are tried again on each spill folder.
@@ -92,8 +100,10 @@ class File {
   void clear() const noexcept;
   // Gives the range's disk space back, where the file system can.
   void punch(Bytes offset, Bytes size) const noexcept;
-  void write(Span from, Bytes offset) const;
-  void read(Span to, Bytes offset) const;
+  void write(Spans from, Bytes offset) const;
+  void read(Spans to, Bytes offset) const;
+  void write(Span from, Bytes offset) const { write(Spans(&from, 1), offset); }
+  void read(Span to, Bytes offset) const { read(Spans(&to, 1), offset); }
   // The file from its start, as far as it fits.
   Bytes read_some(Span to) const;
   // Writes the range's dirty cached pages, and waits for them.

@@ -66,12 +66,18 @@ bool PageBlock::restore_foreign() noexcept {
 }
 
 Bytes PageBlock::swap_out(SpillFile& file) {
-  const bool clean = guard_.hold() && extent_.has_value();
+  begin_swap_out();
+  return finish_swap_out(file);
+}
+
+void PageBlock::begin_swap_out() {
+  if (!guard_.hold()) extent_.reset();
+}
+
+Bytes PageBlock::finish_swap_out(SpillFile& file) {
+  const bool clean = extent_.has_value();
   try {
-    if (!clean) {
-      extent_.reset();
-      extent_.emplace(file.reserve(span_.size)).write(span_);
-    }
+    if (!clean) extent_.emplace(file.reserve(span_.size)).write(span_);
     replace_frames_with_view();
   } catch (...) {
     extent_.reset();
@@ -133,25 +139,31 @@ void PageBlock::refill(Block& from) {
   guard_.mark_open();
 }
 
-void PageBlock::swap_in() {
-  Frames frames = memory_.arena.take(span_.size);
-  bool was_armed = false;
+void PageBlock::swap_in() { finish_swap_in(begin_swap_in()); }
+
+PageBlock::Arrival PageBlock::begin_swap_in() {
+  Arrival arrival{.frames = memory_.arena.take(span_.size)};
   try {
-    was_armed = guard_.hold();
+    arrival.was_armed = guard_.hold();
   } catch (...) {
-    memory_.arena.give(std::move(frames));
+    memory_.arena.give(std::move(arrival.frames));
     throw;
   }
+  return arrival;
+}
+
+void PageBlock::finish_swap_in(Arrival arrival) {
+  Frames& frames = arrival.frames;
   try {
-    if (sharing_ == Sharing::kShared) {
-      extent_->read(frames.span());
-    } else {
+    if (sharing_ == Sharing::kPrivate) {
       copy_view_to(frames.span());
+    } else if (!arrival.filled) {
+      extent_->read(frames.span());
     }
     replace_view_with(std::exchange(frames, Frames()));
   } catch (...) {
     if (frames.size() > 0) memory_.arena.give(std::move(frames));
-    was_armed ? guard_.arm() : void(guard_.open());
+    arrival.was_armed ? guard_.arm() : void(guard_.open());
     throw;
   }
   resident_ = true;

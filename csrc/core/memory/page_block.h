@@ -1,7 +1,9 @@
 #pragma once
 
+#include <exception>
 #include <memory>
 #include <optional>
+#include <span>
 
 #include "memory/block.h"
 #include "memory/guard.h"
@@ -37,6 +39,20 @@ class PageBlock final : public Block {
   // Returns the bytes written.
   Bytes swap_out(SpillFile& file);
   void swap_in();
+
+  // One block's part in a grouped transfer. Each succeeds or fails as it would alone.
+  struct Move {
+    PageBlock* block = nullptr;
+    Bytes carried = 0;
+    std::exception_ptr error{};
+  };
+  // Those that need a write share one. Together they must fit the file's `largest_group`.
+  static void swap_out_together(std::span<Move> moves, SpillFile& file);
+  // Those that lie side by side in the file share a read.
+  static void swap_in_together(std::span<Move> moves);
+  // Of a swapped block: only those with the same value can share a read.
+  Bytes group() const { return extent_->group(); }
+
   // Of a resident block that is not exposed: frees the bytes and keeps the address.
   void drop() override;
   void refill(Block& donor) override;
@@ -58,8 +74,21 @@ class PageBlock final : public Block {
   [[nodiscard]] bool restore_foreign() noexcept;
 
  private:
+  // What a load holds between its two halves.
+  struct Arrival {
+    Frames frames;
+    bool was_armed = false;
+    bool filled = false;
+  };
+
   PageBlock(Memory& memory, os::Span span) : memory_(memory), span_(span), guard_(span) {}
   Bytes accounted() const { return resident_ ? span_.size - untouched_ : 0; }
+  // A move's first half holds the guard, and its second must follow. That does the copy, unless a
+  // group has done it in between.
+  void begin_swap_out();
+  Bytes finish_swap_out(SpillFile& file);
+  Arrival begin_swap_in();
+  void finish_swap_in(Arrival arrival);
   void replace_frames_with_view();
   // `cover` maps something else over the span, which must be inaccessible if `recycle` is set.
   template <typename Cover>

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cerrno>
+#include <stdexcept>
 
 #include "base/errors.h"
 #include "memory/frames.h"
@@ -9,8 +10,6 @@
 namespace ebbtide {
 namespace {
 
-// Extents start on multiples of the page cache's largest folio. A folio that spanned two extents,
-// dirtied through the mapping of one, would be written back over a direct write to the other.
 constexpr Bytes kStride = os::kHugePage;
 
 // Bounds the page cache that buffered I/O fills.
@@ -41,34 +40,15 @@ Extent::~Extent() {
   if (file_) file_->release(offset_);
 }
 
-void Extent::write(os::Span from) const try {
-  const Bytes chunk = file_->chunk();
-  for (Bytes done = 0; done < from.size; done += chunk) {
-    const Bytes size = std::min(chunk, from.size - done);
-    file_->throttle_.admit(size);
-    const BusyClock::Running busy(file_->io_clock_);
-    file_->file_.write(from.part(done, size), offset_ + done);
-    if (file_->direct_) continue;
-    file_->file_.flush(offset_ + done, size);
-    file_->file_.drop_cache(offset_ + done, size);
-  }
-} catch (const std::system_error& cause) {
-  file_->fail("write to", cause);
+Bytes Extent::group() const { return offset_ / kStride; }
+
+bool Extent::follows(const Extent& other) const {
+  return file_ == other.file_ && group() == other.group() && offset_ == other.offset_ + other.size_;
 }
 
-void Extent::read(os::Span to) const try {
-  file_->file_.flush(offset_, size_);
-  const Bytes chunk = file_->chunk();
-  for (Bytes done = 0; done < to.size; done += chunk) {
-    const Bytes size = std::min(chunk, to.size - done);
-    file_->throttle_.admit(size);
-    const BusyClock::Running busy(file_->io_clock_);
-    file_->file_.read(to.part(done, size), offset_ + done);
-    file_->file_.drop_cache(offset_ + done, size);
-  }
-} catch (const std::system_error& cause) {
-  file_->fail("read from", cause);
-}
+void Extent::write(os::Span from) const { file_->write(os::Spans(&from, 1), offset_); }
+
+void Extent::read(os::Spans to) const { file_->read(to, offset_); }
 
 void Extent::map(os::Span at, os::Sharing sharing, os::Access access) const try {
   file_->file_.map(at, offset_, sharing, access);
@@ -91,6 +71,39 @@ SpillFile::SpillFile(std::string folder, const DiskCaps& caps)
 
 Bytes SpillFile::chunk() const {
   return std::min(throttle_.chunk(), direct_ ? kUnlimited : kBufferedChunk);
+}
+
+// Under a cap on bandwidth, a larger group would be split, and only keep its first member waiting.
+Bytes SpillFile::largest_group() const { return std::min(chunk(), kStride); }
+
+void SpillFile::write(os::Spans from, Bytes offset) try {
+  for (Bytes done = 0, all = os::total_size(from); done < all; done += chunk()) {
+    const Bytes size = std::min(chunk(), all - done);
+    throttle_.admit(size);
+    const BusyClock::Running busy(io_clock_);
+    ++writes_;
+    file_.write(os::slice(from, done, size), offset + done);
+    if (direct_) continue;
+    file_.flush(offset + done, size);
+    file_.drop_cache(offset + done, size);
+  }
+} catch (const std::system_error& cause) {
+  fail("write to", cause);
+}
+
+void SpillFile::read(os::Spans to, Bytes offset) try {
+  const Bytes all = os::total_size(to);
+  file_.flush(offset, all);
+  for (Bytes done = 0; done < all; done += chunk()) {
+    const Bytes size = std::min(chunk(), all - done);
+    throttle_.admit(size);
+    const BusyClock::Running busy(io_clock_);
+    ++reads_;
+    file_.read(os::slice(to, done, size), offset + done);
+    file_.drop_cache(offset + done, size);
+  }
+} catch (const std::system_error& cause) {
+  fail("read from", cause);
 }
 
 // Some file systems accept the flag and then refuse the I/O.
@@ -118,98 +131,111 @@ void SpillFile::fail(const char* action, const std::system_error& cause) const {
 
 Extent SpillFile::reserve(Bytes size, Use use) {
   const std::lock_guard lock(mutex_);
+  return add_extent(claim(size, use), size);
+}
+
+std::vector<Extent> SpillFile::store(os::Spans spans) {
+  const Bytes size = os::total_size(spans);
+  if (size > largest_group()) throw std::logic_error("ebbtide: a group is too large for one copy");
+  std::vector<Extent> extents;
+  if (spans.empty()) return extents;
+  extents.reserve(spans.size());
+  {
+    const std::lock_guard lock(mutex_);
+    Bytes offset = claim(size, Use::kWrittenFirst);
+    for (const os::Span span : spans) {
+      extents.push_back(add_extent(offset, span.size));
+      offset += span.size;
+    }
+  }
+  write(spans, extents.front().offset());
+  return extents;
+}
+
+Bytes SpillFile::claim(Bytes size, Use use) {
   if (in_use_ + left_in_use_ + size > space_) {
     throw SpillError("ebbtide: the spill file in " + folder_ + " has reached its disk budget of " +
                          format_size(space_) + ". Raise disk_budget or the budget.",
                      EDQUOT);
   }
   const Bytes offset = find_space(round_up(size, kStride));
-  const auto backed = [&](Bytes done) -> Bytes& { return backed_[(offset + done) / kStride]; };
-  const auto wanted = [&](Bytes done) { return std::min(kStride, size - done); };
   try {
-    // fallocate waits for direct I/O in flight, so it is called only for new ground.
-    Bytes done = 0;
-    while (done < size && backed(done) >= wanted(done)) done += kStride;
-    if (done < size && all_backed_ + size - done > space_) {
-      give_back_unused();
-      done = 0;
-    }
-    if (done < size && file_.allocate(offset + done, size - done)) {
-      for (; done < size; done += kStride) {
-        all_backed_ += std::max<Bytes>(wanted(done) - backed(done), 0);
-        backed(done) = std::max(backed(done), wanted(done));
-      }
-    }
-    if (done < size && use == Use::kMappedFirst) {
+    if (!back(offset, size) && use == Use::kMappedFirst) {
       throw std::system_error(EOPNOTSUPP, std::generic_category());
     }
   } catch (const std::system_error& cause) {
-    add_free(offset, round_up(size, kStride));
+    free_.add(offset, round_up(size, kStride));
     fail("grow", cause);
   }
+  return offset;
+}
+
+Extent SpillFile::add_extent(Bytes offset, Bytes size) {
   live_[offset] = {.size = size};
   in_use_ += size;
   return {shared_from_this(), offset, size};
 }
 
 Bytes SpillFile::find_space(Bytes size) {
-  const auto first_fit = [&] {
-    return std::ranges::find_if(free_, [&](const auto& range) { return range.second >= size; });
-  };
-  auto range = first_fit();
-  if (range == free_.end()) {
-    reclaim_from_children();
-    range = first_fit();
-  }
-  if (range == free_.end()) {
-    add_free(std::ssize(backed_) * kStride, size);
-    backed_.resize(backed_.size() + size / kStride);
-    range = std::prev(free_.end());
-  }
-  const auto [offset, available] = *range;
-  free_.erase(range);
-  if (available > size) free_[offset + size] = available - size;
+  if (!free_.first_fit(size)) reclaim_from_children();
+  if (!free_.first_fit(size)) free_.add(std::exchange(end_, end_ + size), size);
+  const Bytes offset = *free_.first_fit(size);
+  free_.remove(offset, size);
   return offset;
 }
 
-void SpillFile::add_free(Bytes offset, Bytes size) {
-  if (const auto after = free_.find(offset + size); after != free_.end()) {
-    size += after->second;
-    free_.erase(after);
+// False if the file system cannot reserve space.
+bool SpillFile::back(Bytes offset, Bytes size) {
+  // fallocate waits for direct I/O in flight, so it is called only for new ground.
+  const Bytes missing = size - backed_.overlap(offset, size);
+  if (missing == 0) return true;
+  if (backed_.total() + missing > space_) give_back_unused();
+  while (true) {
+    try {
+      if (!file_.allocate(offset, size)) return false;
+      backed_.add(offset, size);
+      return true;
+    } catch (const std::system_error& cause) {
+      const int code = cause.code().value();
+      if ((code != ENOSPC && code != EDQUOT) || give_back_unused() == 0) throw;
+    }
   }
-  const auto next = free_.lower_bound(offset);
-  if (next != free_.begin() && std::prev(next)->first + std::prev(next)->second == offset) {
-    std::prev(next)->second += size;
-  } else {
-    free_[offset] = size;
-  }
+}
+
+// For an extent that is in neither table any more.
+void SpillFile::free_if_last(Bytes offset, Bytes size) {
+  const Bytes start = round_down(offset, kStride);
+  const auto occupies = [&](const auto& extents) {
+    const auto next = extents.lower_bound(start);
+    return next != extents.end() && next->first < start + kStride;
+  };
+  if (!occupies(live_) && !occupies(left_to_children_)) free_.add(start, round_up(size, kStride));
 }
 
 void SpillFile::reclaim_from_children() {
   if (!children_tracked_) return;
-  std::erase_if(left_to_children_, [&](const auto& range) {
-    if (file_.locked_by_another(range.first, range.second)) return false;
-    add_free(range.first, round_up(range.second, kStride));
-    left_in_use_ -= range.second;
-    return true;
-  });
+  for (auto next = left_to_children_.begin(); next != left_to_children_.end();) {
+    const auto [offset, size] = *next++;
+    if (file_.locked_by_another(offset, size)) continue;
+    left_to_children_.erase(offset);
+    left_in_use_ -= size;
+    free_if_last(offset, size);
+  }
 }
 
-// Strides stay backed for their next extent, which may be smaller, so the file outgrows its use.
-void SpillFile::give_back_unused() {
-  std::vector<Bytes> needed(backed_.size());
-  const auto need = [&](Bytes offset, Bytes size) {
-    for (Bytes done = 0; done < size; done += kStride) {
-      needed[(offset + done) / kStride] = std::min(kStride, size - done);
-    }
-  };
-  for (const auto& [offset, range] : live_) need(offset, range.size);
-  for (const auto& [offset, size] : left_to_children_) need(offset, size);
-  for (Bytes i = 0; i < std::ssize(backed_); ++i) {
-    if (backed_[i] <= needed[i]) continue;
-    file_.punch(i * kStride + needed[i], kStride - needed[i]);
-    all_backed_ -= std::exchange(backed_[i], needed[i]) - needed[i];
+// Strides stay backed for their next extent, which may be smaller, and a group's members die one by
+// one. So the file outgrows its use. Returns the bytes given back.
+Bytes SpillFile::give_back_unused() {
+  std::map<Bytes, Bytes> needed = left_to_children_;
+  for (const auto& [offset, range] : live_) needed[offset] = range.size;
+  needed[end_] = 0;
+  const Bytes before = backed_.total();
+  Bytes gap = 0;
+  for (const auto& [offset, size] : needed) {
+    if (backed_.remove(gap, offset - gap) > 0) file_.punch(gap, offset - gap);
+    gap = offset + size;
   }
+  return before - backed_.total();
 }
 
 void SpillFile::release(Bytes offset) noexcept {
@@ -220,7 +246,7 @@ void SpillFile::release(Bytes offset) noexcept {
     left_to_children_[offset] = range.size;
     left_in_use_ += range.size;
   } else {
-    add_free(offset, round_up(range.size, kStride));
+    free_if_last(offset, range.size);
   }
 }
 
@@ -237,13 +263,13 @@ Bytes SpillFile::taken() {
 
 void SpillFile::shrink() {
   const std::lock_guard lock(mutex_);
-  if (inherited_ || backed_.empty()) return;
+  if (inherited_ || end_ == 0) return;
   reclaim_from_children();
   if (!live_.empty() || !left_to_children_.empty()) return;
   file_.clear();
-  free_.clear();
-  backed_.clear();
-  all_backed_ = 0;
+  free_ = {};
+  backed_ = {};
+  end_ = 0;
 }
 
 void SpillFile::before_fork() noexcept {
@@ -253,7 +279,7 @@ void SpillFile::before_fork() noexcept {
   try {
     const os::File description = file_.reopen();
     for (const auto& [offset, range] : live_) {
-      description.lock_shared(offset, round_up(range.size, kStride));
+      description.lock_shared(round_down(offset, kStride), round_up(range.size, kStride));
     }
     // A mapping keeps the description, and so its locks, even in a child that closes every file.
     child_lock_ = os::reserve(os::page_size());

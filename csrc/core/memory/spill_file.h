@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <map>
 #include <memory>
 #include <mutex>
@@ -9,6 +10,7 @@
 
 #include "memory/busy_clock.h"
 #include "memory/os.h"
+#include "memory/range_set.h"
 #include "memory/throttle.h"
 
 namespace ebbtide {
@@ -20,6 +22,12 @@ struct DiskCaps {
   double bandwidth = std::numeric_limits<double>::infinity();  // bytes a second, both ways together
 };
 
+// The reads and writes that a file has asked of the system. Each may carry several extents.
+struct Copies {
+  std::int64_t writes = 0;
+  std::int64_t reads = 0;
+};
+
 // Space in the spill file, returned when the extent dies. Failures are SpillErrors.
 class Extent {
  public:
@@ -28,11 +36,18 @@ class Extent {
   ~Extent();
 
   const std::shared_ptr<SpillFile>& file() const { return file_; }
+  Bytes offset() const { return offset_; }
+  // The same for extents that were stored together.
+  Bytes group() const;
+  // Whether it was stored together with `other`, and directly after it.
+  bool follows(const Extent& other) const;
 
-  // The extent must not be mapped during a write.
+  // Only for an extent from `reserve`, which must not be mapped meanwhile.
   void write(os::Span from) const;
   // Includes what was written through a shared mapping.
-  void read(os::Span to) const;
+  void read(os::Span to) const { read(os::Spans(&to, 1)); }
+  // This extent and those that follow it, a span for each.
+  void read(os::Spans to) const;
   void map(os::Span at, os::Sharing sharing, os::Access access) const;
   // Whether another process may be reading it, since a fork.
   bool seen_by_child() const noexcept;
@@ -49,6 +64,11 @@ class Extent {
 
 // A sparse file with no name, read and written past the page cache where the file system allows.
 // Thread-safe.
+//
+// It is laid out in strides of the page cache's largest folio. A folio that spanned two extents,
+// dirtied through the mapping of one, would be written back over a direct write to the other. So
+// extents share a stride only if they were written together, before any was mapped, and nothing
+// else is written there until all of them have died.
 class SpillFile : public std::enable_shared_from_this<SpillFile> {
  public:
   explicit SpillFile(std::string folder, const DiskCaps& caps = {});
@@ -57,7 +77,12 @@ class SpillFile : public std::enable_shared_from_this<SpillFile> {
   // because a full disk answers a store to a mapped hole with SIGBUS.
   enum class Use { kWrittenFirst, kMappedFirst };
   Extent reserve(Bytes size, Use use = Use::kWrittenFirst);
+  // Writes the spans side by side, with one copy, and returns an extent for each. Together they
+  // must not exceed `largest_group`.
+  std::vector<Extent> store(os::Spans spans);
+  Bytes largest_group() const;
 
+  Copies copies() const { return {.writes = writes_, .reads = reads_}; }
   bool direct() const { return direct_; }
   Seconds io_seconds() { return io_clock_.read(); }  // without waits for the bandwidth cap
   Bytes in_use() const;
@@ -81,10 +106,15 @@ class SpillFile : public std::enable_shared_from_this<SpillFile> {
 
   bool probe_direct() const;
   Bytes chunk() const;  // of I/O
+  void write(os::Spans from, Bytes offset);
+  void read(os::Spans to, Bytes offset);
+  Bytes claim(Bytes size, Use use);
+  Extent add_extent(Bytes offset, Bytes size);
   Bytes find_space(Bytes size);
-  void add_free(Bytes offset, Bytes size);
+  bool back(Bytes offset, Bytes size);
+  void free_if_last(Bytes offset, Bytes size);
   void reclaim_from_children();
-  void give_back_unused();
+  Bytes give_back_unused();
   void release(Bytes offset) noexcept;
   [[noreturn]] void fail(const char* action, const std::system_error& cause) const;
 
@@ -94,13 +124,15 @@ class SpillFile : public std::enable_shared_from_this<SpillFile> {
   const Bytes space_;
   Throttle throttle_;
   BusyClock io_clock_;
+  std::atomic<std::int64_t> writes_ = 0;
+  std::atomic<std::int64_t> reads_ = 0;
 
   mutable std::mutex mutex_;
   std::map<Bytes, Range> live_;
-  std::map<Bytes, Bytes> free_;
   std::map<Bytes, Bytes> left_to_children_;
-  std::vector<Bytes> backed_;  // for each stride of the file, the bytes reserved on disk
-  Bytes all_backed_ = 0;
+  RangeSet free_;    // whole strides, up to `end_`
+  RangeSet backed_;  // reserved on disk
+  Bytes end_ = 0;
   Bytes in_use_ = 0;
   Bytes left_in_use_ = 0;         // by children
   os::Span child_lock_;           // between before_fork and after_fork

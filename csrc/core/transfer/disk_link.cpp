@@ -5,8 +5,20 @@
 
 namespace ebbtide {
 
+DiskLink::DiskLink(std::shared_ptr<SpillFile> file, Seconds linger)
+    : file_(std::move(file)),
+      largest_group_(file_ ? file_->largest_group() : 0),
+      out_("ebbtide-out",
+           batching(outbound_, linger,
+                    [this](Moves moves) { PageBlock::swap_out_together(moves, *file_); })),
+      in_("ebbtide-in", batching(inbound_, linger, PageBlock::swap_in_together)) {}
+
+bool DiskLink::is_small(const PageBlock& block) const {
+  return block.size() <= std::min(kLargestGrouped, largest_group_ / 2);
+}
+
 template <typename Move>
-void DiskLink::measure(Traffic& traffic, Move move) {
+void DiskLink::measure(Traffic& traffic, std::int64_t blocks, Move move) {
   const auto unthrottled = [] { return now() - Throttle::waited_on_this_thread(); };
   const Seconds start = unthrottled();
   const Seconds processor_start = os::thread_time();
@@ -19,23 +31,44 @@ void DiskLink::measure(Traffic& traffic, Move move) {
   const Seconds longest = 0.01 + static_cast<double>(bytes) / std::max(kSlowest, usual / 10);
   traffic.bytes += bytes;
   if (bytes > 0) traffic.seconds += std::min(unthrottled() - start, longest);
-  ++traffic.transfers;
+  traffic.transfers += blocks;
   traffic.processor_seconds += os::thread_time() - processor_start;
+}
+
+Stream::Batching DiskLink::batching(Traffic& traffic, Seconds linger,
+                                    std::function<void(Moves)> move) {
+  const auto run = [this, &traffic, move = std::move(move)](std::span<Stream::Item> items) {
+    std::vector<PageBlock::Move> moves;
+    moves.reserve(items.size());
+    for (const Stream::Item& item : items) moves.push_back({static_cast<PageBlock*>(item.subject)});
+    measure(traffic, std::ssize(moves), [&] {
+      move(moves);
+      Bytes carried = 0;
+      for (const PageBlock::Move& one : moves) carried += one.carried;
+      return carried;
+    });
+    for (std::size_t i = 0; i < items.size(); ++i) items[i].error = std::move(moves[i].error);
+  };
+  return {.size = largest_group_, .linger = linger, .run = run};
 }
 
 EventPtr DiskLink::swap_out(Block& pages) {
   auto& block = dynamic_cast<PageBlock&>(pages);
+  if (is_small(block)) return out_.submit({.subject = &block, .size = block.size()});
   return out_.submit(
-      [this, &block] { measure(outbound_, [&] { return block.swap_out(*file_); }); });
+      [this, &block] { measure(outbound_, 1, [&] { return block.swap_out(*file_); }); });
 }
 
 EventPtr DiskLink::swap_in(Block& pages, Stream::Urgency urgency) {
   auto& block = dynamic_cast<PageBlock&>(pages);
+  if (is_small(block)) {
+    return in_.submit({.subject = &block, .size = block.size(), .key = block.group()}, urgency);
+  }
   const auto load = [&block] {
     block.swap_in();
     return block.span().size;
   };
-  return in_.submit([this, load] { measure(inbound_, load); }, urgency);
+  return in_.submit([this, load] { measure(inbound_, 1, load); }, urgency);
 }
 
 Traffic DiskLink::outbound() const {

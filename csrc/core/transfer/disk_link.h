@@ -5,28 +5,39 @@
 
 namespace ebbtide {
 
-// RAM to a spill file and back.
+// RAM to a spill file and back. Small blocks that are queued together share a write, and later a
+// read. Each still has its own event, and counts as one of the traffic's transfers.
 class DiskLink final : public Link {
  public:
-  explicit DiskLink(std::shared_ptr<SpillFile> file) : file_(std::move(file)) {}
+  // Beside a larger block's bytes, the fixed cost of a copy is little.
+  static constexpr Bytes kLargestGrouped = kMiB;
+  static constexpr Seconds kLinger = 0.002;
+
+  // A small block waits up to `linger` for company, unless someone waits for the link.
+  explicit DiskLink(std::shared_ptr<SpillFile> file, Seconds linger = kLinger);
 
   EventPtr swap_out(Block& block) override;
   EventPtr swap_in(Block& block, Stream::Urgency urgency) override;
   Traffic outbound() const override;
   Traffic inbound() const override;
+  Copies copies() const { return file_ ? file_->copies() : Copies{}; }
 
  private:
+  using Moves = std::span<PageBlock::Move>;
+  bool is_small(const PageBlock& block) const;
   // `move` returns the bytes that it carried.
   template <typename Move>
-  void measure(Traffic& traffic, Move move);
+  void measure(Traffic& traffic, std::int64_t blocks, Move move);
+  Stream::Batching batching(Traffic& traffic, Seconds linger, std::function<void(Moves)> move);
 
   std::shared_ptr<SpillFile> file_;
+  const Bytes largest_group_;
   mutable std::mutex mutex_;
   Traffic outbound_;
   Traffic inbound_;
   // Last, so that their work ends before the rest dies.
-  Stream out_{"ebbtide-out"};
-  Stream in_{"ebbtide-in"};
+  Stream out_;
+  Stream in_;
 };
 
 struct DiskSpeed {

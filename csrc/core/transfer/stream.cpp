@@ -1,82 +1,171 @@
 #include "transfer/stream.h"
 
 #include <atomic>
+#include <condition_variable>
+#include <list>
+#include <mutex>
+#include <optional>
 
 #include "memory/os.h"
 
 namespace ebbtide {
+namespace {
+
+// How far down the queue a batch looks for members.
+constexpr int kLookAhead = 256;
+
+}  // namespace
+
+// The jobs that have not started. The mutex also covers their state.
+struct Stream::Queue {
+  using Place = std::list<std::shared_ptr<Job>>::iterator;
+  std::shared_ptr<Job> take(Place place);
+
+  std::mutex mutex;
+  std::condition_variable wake;
+  std::condition_variable finished;
+  std::list<std::shared_ptr<Job>> jobs;
+  Bytes size = 0;   // of the items
+  int hurried = 0;  // jobs that nothing may linger in front of
+  bool stopping = false;
+};
 
 class Stream::Job final : public Event {
  public:
-  explicit Job(std::function<void()> work) : work_(std::move(work)) {}
+  explicit Job(std::shared_ptr<Queue> queue) : queue_(std::move(queue)) {}
 
-  bool done() const override { return done_; }
+  bool done() const override { return ended; }
 
   void wait() override {
-    std::unique_lock lock(mutex_);
-    finished_.wait(lock, [&] { return done(); });
-    if (error_) std::rethrow_exception(std::exchange(error_, nullptr));
+    std::unique_lock lock(queue_->mutex);
+    if (place && !std::exchange(hurried, true) && queue_->hurried++ == 0) queue_->wake.notify_one();
+    queue_->finished.wait(lock, [&] { return done(); });
+    if (item.error) std::rethrow_exception(std::exchange(item.error, nullptr));
   }
 
   bool cancel() override {
-    if (claimed_.exchange(true)) return false;
-    done_ = true;
+    const std::lock_guard lock(queue_->mutex);
+    if (!place) return false;
+    queue_->take(*place);
+    ended = true;
+    queue_->finished.notify_all();
     return true;
   }
 
-  void run() {
-    if (claimed_.exchange(true)) return;
-    try {
-      work_();
-    } catch (...) {
-      error_ = std::current_exception();
-    }
-    const std::lock_guard lock(mutex_);
-    done_ = true;
-    finished_.notify_all();
-  }
+  std::function<void()> work;  // empty for an item
+  Item item;                   // holds the error of either kind
+  const Seconds submitted = now();
+  std::optional<Queue::Place> place;  // while it is queued
+  bool hurried = false;
+  std::atomic<bool> ended{false};
 
  private:
-  std::function<void()> work_;
-  std::atomic<bool> claimed_{false};
-  std::atomic<bool> done_{false};
-  std::exception_ptr error_;
-  std::mutex mutex_;
-  std::condition_variable finished_;
+  const std::shared_ptr<Queue> queue_;
 };
+
+std::shared_ptr<Stream::Job> Stream::Queue::take(Place place) {
+  std::shared_ptr<Job> job = std::move(*place);
+  jobs.erase(place);
+  job->place.reset();
+  size -= job->item.size;
+  if (job->hurried) --hurried;
+  return job;
+}
+
+Stream::Stream(const char* name) : Stream(name, {}) {}
+
+Stream::Stream(const char* name, Batching batching)
+    : name_(name), batching_(std::move(batching)), queue_(std::make_shared<Queue>()) {}
 
 Stream::~Stream() {
   {
-    const std::lock_guard lock(mutex_);
-    stopping_ = true;
+    const std::lock_guard lock(queue_->mutex);
+    queue_->stopping = true;
   }
-  wake_.notify_one();
+  queue_->wake.notify_one();
   if (thread_.joinable()) thread_.join();
 }
 
 EventPtr Stream::submit(std::function<void()> work, Urgency urgency) {
-  auto job = std::make_shared<Job>(std::move(work));
-  {
-    const std::lock_guard lock(mutex_);
-    if (!thread_.joinable()) thread_ = std::thread([this] { run(); });
-    queue_.insert(urgency == Urgency::kUrgent ? queue_.begin() : queue_.end(), job);
-  }
-  wake_.notify_one();
+  auto job = std::make_shared<Job>(queue_);
+  job->work = std::move(work);
+  job->hurried = true;
+  return enqueue(std::move(job), urgency);
+}
+
+EventPtr Stream::submit(Item item, Urgency urgency) {
+  auto job = std::make_shared<Job>(queue_);
+  job->item = std::move(item);
+  job->hurried = urgency == Urgency::kUrgent;
+  return enqueue(std::move(job), urgency);
+}
+
+EventPtr Stream::enqueue(std::shared_ptr<Job> job, Urgency urgency) {
+  Queue& queue = *queue_;
+  std::unique_lock lock(queue.mutex);
+  if (!thread_.joinable()) thread_ = std::thread([this] { run(); });
+  job->place =
+      queue.jobs.insert(urgency == Urgency::kUrgent ? queue.jobs.begin() : queue.jobs.end(), job);
+  queue.size += job->item.size;
+  if (job->hurried) ++queue.hurried;
+  // Each wake-up takes a core from the computation, so a lingering thread is left asleep.
+  const bool news = queue.jobs.size() == 1 || job->hurried || queue.size >= batching_.size;
+  lock.unlock();
+  if (news) queue.wake.notify_one();
   return job;
 }
 
 void Stream::run() {
   os::become_helper_thread(name_);
-  std::unique_lock lock(mutex_);
-  while (true) {
-    wake_.wait(lock, [&] { return stopping_ || !queue_.empty(); });
-    if (queue_.empty()) return;
-    const std::shared_ptr<Job> job = std::move(queue_.front());
-    queue_.pop_front();
-    lock.unlock();
-    job->run();
-    lock.lock();
+  for (Batch batch = await_batch(); !batch.empty(); batch = await_batch()) {
+    perform(batch);
+    {
+      const std::lock_guard lock(queue_->mutex);
+      for (const auto& job : batch) job->ended = true;
+    }
+    queue_->finished.notify_all();
+    batch.clear();
   }
+}
+
+// Empty once the stream has stopped.
+Stream::Batch Stream::await_batch() {
+  Queue& queue = *queue_;
+  std::unique_lock lock(queue.mutex);
+  while (true) {
+    queue.wake.wait(lock, [&] { return queue.stopping || !queue.jobs.empty(); });
+    if (queue.jobs.empty()) return {};
+    if (queue.stopping || queue.hurried > 0 || queue.size >= batching_.size) break;
+    const Seconds left = queue.jobs.front()->submitted + batching_.linger - now();
+    if (left <= 0) break;
+    queue.wake.wait_for(lock, std::chrono::duration<Seconds>(left));
+  }
+
+  Batch batch{queue.take(queue.jobs.begin())};
+  const Job& first = *batch.front();
+  if (first.work) return batch;
+  Bytes room = batching_.size - first.item.size;
+  auto next = queue.jobs.begin();
+  for (int seen = 0; seen < kLookAhead && next != queue.jobs.end(); ++seen) {
+    const auto place = next++;
+    const Job& job = **place;
+    if (job.work || job.item.key != first.item.key) continue;
+    if (job.item.size > room) break;
+    room -= job.item.size;
+    batch.push_back(queue.take(place));
+  }
+  return batch;
+}
+
+void Stream::perform(const Batch& batch) const noexcept try {
+  if (batch.front()->work) return batch.front()->work();
+  std::vector<Item> items;
+  items.reserve(batch.size());
+  for (const auto& job : batch) items.push_back(job->item);
+  batching_.run(items);
+  for (std::size_t i = 0; i < items.size(); ++i) batch[i]->item.error = std::move(items[i].error);
+} catch (...) {
+  for (const auto& job : batch) job->item.error = std::current_exception();
 }
 
 }  // namespace ebbtide
