@@ -127,14 +127,14 @@ void PageBlock::drop() {
   guard_.mark_absent();
 }
 
-void PageBlock::refill(Block& from) {
-  auto& donor = dynamic_cast<PageBlock&>(from);
-  donor.prepare_write();
-  if (donor.guard_.armed() || !donor.frames_.try_move_over(span_)) {
+void PageBlock::refill(Block& donor) {
+  auto& from = dynamic_cast<PageBlock&>(donor);
+  from.prepare_write();
+  if (from.guard_.armed() || !from.frames_.try_move_over(span_)) {
     throw std::system_error(ENOMEM, std::generic_category(), "mremap");
   }
-  frames_ = std::move(donor.frames_);
-  donor.donated_ = true;
+  frames_ = std::move(from.frames_);
+  from.donated_ = true;
   resident_ = true;
   guard_.mark_open();
 }

@@ -52,21 +52,21 @@ Stream::Batching DiskLink::batching(Traffic& traffic, Seconds linger,
   return {.size = largest_group_, .linger = linger, .run = run};
 }
 
-EventPtr DiskLink::swap_out(Block& pages) {
-  auto& block = dynamic_cast<PageBlock&>(pages);
-  if (is_small(block)) return out_.submit({.subject = &block, .size = block.size()});
+EventPtr DiskLink::swap_out(Block& block) {
+  auto& pages = dynamic_cast<PageBlock&>(block);
+  if (is_small(pages)) return out_.submit({.subject = &pages, .size = pages.size()});
   return out_.submit(
-      [this, &block] { measure(outbound_, 1, [&] { return block.swap_out(*file_); }); });
+      [this, &pages] { measure(outbound_, 1, [&] { return pages.swap_out(*file_); }); });
 }
 
-EventPtr DiskLink::swap_in(Block& pages, Stream::Urgency urgency) {
-  auto& block = dynamic_cast<PageBlock&>(pages);
-  if (is_small(block)) {
-    return in_.submit({.subject = &block, .size = block.size(), .key = block.group()}, urgency);
+EventPtr DiskLink::swap_in(Block& block, Stream::Urgency urgency) {
+  auto& pages = dynamic_cast<PageBlock&>(block);
+  if (is_small(pages)) {
+    return in_.submit({.subject = &pages, .size = pages.size(), .key = pages.group()}, urgency);
   }
-  const auto load = [&block] {
-    block.swap_in();
-    return block.span().size;
+  const auto load = [&pages] {
+    pages.swap_in();
+    return pages.span().size;
   };
   return in_.submit([this, load] { measure(inbound_, 1, load); }, urgency);
 }

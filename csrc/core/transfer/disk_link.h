@@ -11,7 +11,7 @@ class DiskLink final : public Link {
  public:
   // Beside a larger block's bytes, the fixed cost of a copy is little.
   static constexpr Bytes kLargestGrouped = kMiB;
-  static constexpr Seconds kLinger = 0.002;
+  static constexpr Seconds kLinger = 0.01;
 
   // A small block waits up to `linger` for company, unless someone waits for the link.
   explicit DiskLink(std::shared_ptr<SpillFile> file, Seconds linger = kLinger);
