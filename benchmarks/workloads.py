@@ -24,7 +24,7 @@ class Images:
 @dataclass(frozen=True, kw_only=True)
 class Workload:
     name: str
-    model_class: str  # A name in `transformers`.
+    model_class: str  # A name in `transformers`, or in `benchmarks.lstm`.
     config: Mapping[str, Any] = field(default_factory=dict)
     inputs: Tokens | Images
     has_checkpointing: bool = True
@@ -92,6 +92,15 @@ _ALL = (
         },
         inputs=Tokens(batch=4, lengths=(512,)),
         steps_vary=True,
+    ),
+    # Its memory is thousands of tensors of 64 to 256 KiB.
+    Workload(
+        name="lstm",
+        model_class="UnrolledLSTM",
+        config={"num_hidden_layers": 2, "hidden_size": 128, "vocab_size": 128},
+        inputs=Tokens(batch=128, lengths=(512,)),
+        has_checkpointing=False,
+        by_default=False,
     ),
     # Checks the harness in seconds. Too small for a share of its memory to mean anything.
     Workload(
