@@ -66,12 +66,18 @@ bool PageBlock::restore_foreign() noexcept {
 }
 
 Bytes PageBlock::swap_out(SpillFile& file) {
-  const bool clean = guard_.hold() && extent_.has_value();
+  begin_swap_out();
+  return finish_swap_out(file);
+}
+
+void PageBlock::begin_swap_out() {
+  if (!guard_.hold()) extent_.reset();
+}
+
+Bytes PageBlock::finish_swap_out(SpillFile& file) {
+  const bool clean = extent_.has_value();
   try {
-    if (!clean) {
-      extent_.reset();
-      extent_.emplace(file.reserve(span_.size)).write(span_);
-    }
+    if (!clean) extent_.emplace(file.reserve(span_.size)).write(span_);
     replace_frames_with_view();
   } catch (...) {
     extent_.reset();
@@ -121,37 +127,43 @@ void PageBlock::drop() {
   guard_.mark_absent();
 }
 
-void PageBlock::refill(Block& from) {
-  auto& donor = dynamic_cast<PageBlock&>(from);
-  donor.prepare_write();
-  if (donor.guard_.armed() || !donor.frames_.try_move_over(span_)) {
+void PageBlock::refill(Block& donor) {
+  auto& from = dynamic_cast<PageBlock&>(donor);
+  from.prepare_write();
+  if (from.guard_.armed() || !from.frames_.try_move_over(span_)) {
     throw std::system_error(ENOMEM, std::generic_category(), "mremap");
   }
-  frames_ = std::move(donor.frames_);
-  donor.donated_ = true;
+  frames_ = std::move(from.frames_);
+  from.donated_ = true;
   resident_ = true;
   guard_.mark_open();
 }
 
-void PageBlock::swap_in() {
-  Frames frames = memory_.arena.take(span_.size);
-  bool was_armed = false;
+void PageBlock::swap_in() { finish_swap_in(begin_swap_in()); }
+
+PageBlock::Arrival PageBlock::begin_swap_in() {
+  Arrival arrival{.frames = memory_.arena.take(span_.size)};
   try {
-    was_armed = guard_.hold();
+    arrival.was_armed = guard_.hold();
   } catch (...) {
-    memory_.arena.give(std::move(frames));
+    memory_.arena.give(std::move(arrival.frames));
     throw;
   }
+  return arrival;
+}
+
+void PageBlock::finish_swap_in(Arrival arrival) {
+  Frames& frames = arrival.frames;
   try {
-    if (sharing_ == Sharing::kShared) {
-      extent_->read(frames.span());
-    } else {
+    if (sharing_ == Sharing::kPrivate) {
       copy_view_to(frames.span());
+    } else if (!arrival.filled) {
+      extent_->read(frames.span());
     }
     replace_view_with(std::exchange(frames, Frames()));
   } catch (...) {
     if (frames.size() > 0) memory_.arena.give(std::move(frames));
-    was_armed ? guard_.arm() : void(guard_.open());
+    arrival.was_armed ? guard_.arm() : void(guard_.open());
     throw;
   }
   resident_ = true;
