@@ -12,7 +12,7 @@ from support import TESTS
 
 import ebbtide
 from ebbtide import PlanError, planning
-from ebbtide._trace_file import MAX_FILE_BYTES, VERSION, SavedTrace, read_trace, write_trace
+from ebbtide._trace_file import MAX_FILE_BYTES, VERSION, SavedTrace, load_trace, write_trace
 
 SAMPLE = TESTS / "traces" / "version-1.json"
 
@@ -54,7 +54,7 @@ def assert_holds(loaded, written):
 @pytest.mark.parametrize("version", range(1, VERSION + 1))
 def test_the_sample_of_each_version_opens_whole_and_can_be_planned(version):
     sample = TESTS / "traces" / f"version-{version}.json"
-    saved, document = read_trace(sample), json.loads(sample.read_text())
+    saved, document = load_trace(sample), json.loads(sample.read_text())
     assert document["version"] == version
     for name in ("device", "budget_bytes", "limits", "trace"):
         assert_holds(getattr(saved, name), document[name])
@@ -71,7 +71,7 @@ def test_a_trace_comes_back_exactly(path):
         trace=planning.Trace(operators=(operator,), storages=(planning.Storage(size=1, born=0),)),
     )
     save(str(path), saved)
-    assert read_trace(str(path)) == saved
+    assert load_trace(str(path)) == saved
     document = json.loads(path.read_bytes(), parse_constant=pytest.fail)
     assert (document["format"], document["version"]) == ("ebbtide-trace", 1)
     assert document["ebbtide_version"] == ebbtide.__version__
@@ -80,7 +80,7 @@ def test_a_trace_comes_back_exactly(path):
 
 
 def test_a_field_that_an_older_file_lacks_takes_its_default(path):
-    limits = read_trace(edited(path, "limits.write_speed", ...)).limits
+    limits = load_trace(edited(path, "limits.write_speed", ...)).limits
     assert limits.write_speed == planning.Limits(memory_bytes=0).write_speed
 
 
@@ -89,7 +89,7 @@ def test_a_file_saved_again_by_another_tool_is_the_same(path, encoding):
     document = json.loads(SAMPLE.read_text(), parse_int=float)
     text = json.dumps(document, indent="\t", sort_keys=True)
     path.write_text(text, encoding=encoding, newline="\r\n")
-    assert repr(read_trace(path)) == repr(read_trace(SAMPLE))
+    assert repr(load_trace(path)) == repr(load_trace(SAMPLE))
 
 
 @pytest.mark.parametrize(
@@ -114,7 +114,7 @@ def test_a_file_saved_again_by_another_tool_is_the_same(path, encoding):
 )
 def test_a_mistyped_value_is_named(path, place, value):
     with pytest.raises(PlanError, match=rf"step\.json.*: {re.escape(place)} must be") as error:
-        read_trace(edited(path, place, value))
+        load_trace(edited(path, place, value))
     assert len(str(error.value)) < len(str(path)) + 200
 
 
@@ -131,7 +131,7 @@ def test_a_mistyped_value_is_named(path, place, value):
 )
 def test_a_foreign_newer_or_incomplete_file_is_refused(path, place, value, reason):
     with pytest.raises(PlanError, match=reason):
-        read_trace(edited(path, place, value))
+        load_trace(edited(path, place, value))
 
 
 @pytest.mark.parametrize(
@@ -148,7 +148,7 @@ def test_a_foreign_newer_or_incomplete_file_is_refused(path, place, value, reaso
 def test_other_content_is_refused(path, data, reason):
     path.write_bytes(data)
     with pytest.raises(PlanError, match=reason):
-        read_trace(path)
+        load_trace(path)
 
 
 def test_a_file_cut_anywhere_is_refused(path):
@@ -156,21 +156,21 @@ def test_a_file_cut_anywhere_is_refused(path):
     for length in [*range(0, len(data), 37), len(data) - 1]:
         path.write_bytes(data[:length])
         with pytest.raises(PlanError, match="cut short"):
-            read_trace(path)
+            load_trace(path)
 
 
 def test_a_file_over_the_limit_is_refused_without_reading_it_all(path):
     with path.open("wb") as file:
         file.truncate(1000 * MAX_FILE_BYTES)
     with pytest.raises(PlanError, match=r"limit of 64\.00 MiB"):
-        read_trace(path)
+        load_trace(path)
 
 
 def test_a_failed_save_leaves_the_old_file_and_nothing_else(path, monkeypatch):
     def full(descriptor):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    saved = read_trace(SAMPLE)
+    saved = load_trace(SAMPLE)
     path.write_text("old")
     endless = dataclasses.replace(saved.limits, read_speed=float("inf"))
     with pytest.raises(PlanError, match=r"limits\.read_speed must be a finite number"):
@@ -184,16 +184,16 @@ def test_a_failed_save_leaves_the_old_file_and_nothing_else(path, monkeypatch):
 
 def test_a_missing_file_or_folder_is_named(path):
     with pytest.raises(FileNotFoundError, match=r"step\.json"):
-        read_trace(path)
+        load_trace(path)
     with pytest.raises(FileNotFoundError, match=r"step\.json/inner"):
-        save(path / "inner", read_trace(SAMPLE))
+        save(path / "inner", load_trace(SAMPLE))
 
 
 def test_a_link_and_a_pipe_are_written_through(path, tmp_path):
     (link := tmp_path / "link").symlink_to(path)
-    save(link, read_trace(SAMPLE))
+    save(link, load_trace(SAMPLE))
     assert link.is_symlink()
     os.mkfifo(pipe := tmp_path / "pipe")
     with open(os.open(pipe, os.O_RDONLY | os.O_NONBLOCK), "rb") as reader:
-        save(pipe, read_trace(SAMPLE))
+        save(pipe, load_trace(SAMPLE))
         assert reader.read() == path.read_bytes()

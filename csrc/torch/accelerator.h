@@ -25,6 +25,7 @@ struct Accelerator {
   // A foreach operator over more than this is run in parts.
   std::atomic<Bytes> largest_list{kLargestList};
   static constexpr Bytes kLargestList = 256 * kMiB;
+  std::atomic<bool> entered{false};  // by a session
 
  private:
   static inline std::atomic<Accelerator*> instance_{nullptr};

@@ -60,8 +60,9 @@ bool convolves_repeatably(const c10::Stack& arguments) {
 
 bool can_repeat(const Repeatable& how, const c10::Stack& arguments, const TorchDevice* device) {
   const c10::DeviceType type = device != nullptr ? device->id().type() : c10::kCPU;
+  const c10::DispatchKey dense = c10::computeDispatchKey(std::nullopt, std::nullopt, type);
   const c10::DispatchKeySet autocast =
-      c10::getAutocastRelatedKeySetFromBackend(c10::toBackendComponent(type));
+      c10::getAutocastRelatedKeySetFromBackend(c10::toBackendComponent(dense));
   if (how.obeys_autocast && !c10::impl::tls_is_dispatch_keyset_excluded(autocast)) return false;
   if (device == nullptr) return how.on_cpu && (!how.grouped || fills_every_row(arguments));
   return how.on_device && (!how.convolves || convolves_repeatably(arguments));

@@ -1,8 +1,9 @@
 #include "device_addresses.h"
 
-#include <c10/util/ScopeExit.h>
+#include <c10/util/FunctionRef.h>
 #include <pybind11/pybind11.h>
 
+#include "allocator_cap.h"
 #include "device_storages.h"
 #include "python_errors.h"
 #include "regions.h"
@@ -11,8 +12,6 @@ namespace ebbtide {
 namespace {
 
 namespace py = pybind11;
-
-py::handle cap_lifter;
 
 struct Loans {
   Loans() = default;
@@ -78,19 +77,14 @@ void lend_address(c10::StorageImpl* storage) {
     try {
       lend(false);
     } catch (const BudgetError&) {
-      if (!cap_lifter || current_device_operation != nullptr) throw;
-      {
-        const py::gil_scoped_acquire gil;
-        cap_lifter();
-      }
+      if (current_device_operation != nullptr) throw;
+      switch_cap(false);
       lend(true);
     }
   });
 }
 
 void take_back_addresses() { loans.take_back(); }
-
-void set_cap_lifter(PyObject* function) { cap_lifter = py::handle(function).inc_ref(); }
 
 void disown(std::span<c10::StorageImpl* const> storages, const char* reason) {
   static const auto* const info =

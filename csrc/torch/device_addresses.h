@@ -1,7 +1,6 @@
 // Addresses of device storages in the hands of code that no hook sees, such as a Triton kernel.
 #pragma once
 
-#include <Python.h>
 #include <c10/core/StorageImpl.h>
 
 #include <span>
@@ -12,8 +11,6 @@ namespace ebbtide {
 // operator on some tensor's bytes, or ends a step. That outranks the budget.
 void lend_address(c10::StorageImpl* storage);
 void take_back_addresses();
-// Keeps its own reference. It is called, with no arguments, before a loan passes the budget.
-void set_cap_lifter(PyObject* function);
 
 // Loads them, and leaves them alone from now on.
 void disown(std::span<c10::StorageImpl* const> storages, const char* reason);

@@ -1,5 +1,6 @@
 #include "device_hook.h"
 
+#include "allocator_cap.h"
 #include "capture.h"
 #include "device_addresses.h"
 #include "device_call.h"
@@ -29,6 +30,7 @@ class DeviceInterception {
   void run_outermost() {
     Operation operation(traits_.info);
     operation.context = device_context();
+    if (!accelerator_.entered) switch_cap(operation.context.backward_of_block);
     current_device_operation = &operation;
     std::exception_ptr failure;
     Operands results;

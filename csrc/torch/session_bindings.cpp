@@ -3,6 +3,7 @@
 #include <pybind11/stl.h>
 
 #include "allocator.h"
+#include "allocator_cap.h"
 #include "call.h"
 #include "compat.h"
 #include "device_addresses.h"
@@ -80,26 +81,36 @@ class BoundSession {
     });
   }
 
-  void enter(const Addresses& existing) {
+  void enter(const Addresses& existing, py::handle cap_switch) {
+    if (accelerator_ != nullptr) set_cap_switch(cap_switch.ptr());
     const std::vector<Operand> operands =
         accelerator_ != nullptr ? std::vector<Operand>() : cpu_operands(existing);
     without_gil([&] {
       if (accelerator_ != nullptr) take_over(existing);
       runtime_->enter(session_, operands);
     });
+    set_entered(true);
     enter_block();
   }
 
   void leave() {
     leave_block();
+    set_entered(false);
     act([&] { runtime_->leave(*session_); });
   }
 
-  Bytes end_step() {
-    return act([&] { return runtime_->end_step(*session_); });
+  std::pair<Bytes, Bytes> end_step() {
+    if (accelerator_ == nullptr) return {act([&] { return runtime_->end_step(*session_); }), 0};
+    // A loan of addresses may have lifted it.
+    switch_cap(accelerator_->entered);
+    return act([&] {
+      const Bytes peak = runtime_->end_step(*session_);
+      return std::pair(peak, runtime_->stats(*session_).pageable_bytes);
+    });
   }
 
   void close(Bytes room) {
+    if (accelerator_ != nullptr && !accelerator_->entered) set_cap_switch(Py_None);
     act([&] { runtime_->close(*session_, room); });
   }
 
@@ -134,6 +145,12 @@ class BoundSession {
       take_back_addresses();
       return function();
     });
+  }
+
+  void set_entered(bool entered) {
+    if (accelerator_ == nullptr) return;
+    accelerator_->entered = entered;
+    switch_cap(entered);
   }
 
   void take_over(const Addresses& existing) {
@@ -202,7 +219,7 @@ void bind_sessions(py::module_& module) {
   module.def("keep", &keep);
   module.def("allocate_below", &allocate_below);
   module.def("lend_address", [](std::uintptr_t address) { lend_address(storage_at(address)); });
-  module.def("set_cap_lifter", [](py::handle function) { set_cap_lifter(function.ptr()); });
+  module.def("manages_device", [] { return Accelerator::has_work(); });
   module.attr("watches_addresses") = compat::kHasMaterializer<>;
   module.attr("sees_capture") = compat::kSeesCapture<>;
 }

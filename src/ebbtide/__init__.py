@@ -8,18 +8,23 @@ __version__ = "0.1.0"
 if TYPE_CHECKING:
     from ebbtide._controls import keep, skip_offload
     from ebbtide._errors import BudgetError, PlanError, SpillError
+    from ebbtide._offload import OffloadConfig, OffloadSession
     from ebbtide._pool import PinnedMemoryPool
     from ebbtide._session import Session
     from ebbtide._stats import Counters, Stats
+    from ebbtide._swapped import empty_with_swapped_memory
 
 __all__ = [
     "BudgetError",
     "Counters",
+    "OffloadConfig",
+    "OffloadSession",
     "PinnedMemoryPool",
     "PlanError",
     "Session",
     "SpillError",
     "Stats",
+    "empty_with_swapped_memory",
     "keep",
     "skip_offload",
 ]
@@ -29,11 +34,14 @@ __all__ = [
 _HOMES = {
     "BudgetError": "_errors",
     "Counters": "_stats",
+    "OffloadConfig": "_offload",
+    "OffloadSession": "_offload",
     "PinnedMemoryPool": "_pool",
     "PlanError": "_errors",
     "Session": "_session",
     "SpillError": "_errors",
     "Stats": "_stats",
+    "empty_with_swapped_memory": "_swapped",
     "keep": "_controls",
     "skip_offload": "_controls",
 }

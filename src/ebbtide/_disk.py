@@ -28,7 +28,7 @@ def resolve_disk(
     disk_bandwidth: float | str | None,
 ) -> Disk:
     bandwidth = None if disk_bandwidth is None else parse_bandwidth(disk_bandwidth)
-    if parse_disk_budget(disk_budget, free=1 << 40) == 0:
+    if parse_disk_budget(disk_budget) == 0:
         return Disk(None, 0, 0, bandwidth)
     folder = resolve_spill_dir(spill_dir)
     free = free_bytes(folder)
@@ -36,8 +36,11 @@ def resolve_disk(
     return Disk(folder, parse_disk_budget(disk_budget, free=free), room, bandwidth)
 
 
-def parse_disk_budget(value: int | str, *, free: int | None) -> int | None:
-    """Return the cap in bytes, or None for ``"auto"``. A percentage is of the ``free`` space."""
+def parse_disk_budget(value: int | str, *, free: int | None = 1 << 40) -> int | None:
+    """Return the cap in bytes, or None for ``"auto"``. A percentage is of the ``free`` space.
+
+    The default serves to check the text before the folder is known.
+    """
     if isinstance(value, str):
         text = value.strip().lower()
         if text == "auto":

@@ -1,5 +1,6 @@
 """The compiled adapter (csrc/torch/bindings.cpp). Storages are addresses of live StorageImpls."""
 
+from collections.abc import Callable
 from typing import Any
 
 from ebbtide.planning import Limits, Plan, Trace
@@ -9,11 +10,16 @@ _Fields = dict[str, Any]
 class Invalid(Exception):
     """The bare reason why a trace, limits or a plan cannot be used."""
 
-class Session:
+watches_addresses: bool
+sees_capture: bool
+
+class Options:
     def __init__(
         self,
         *,
         budget: int,
+        own_cap: int | None,
+        host_budget: int,
         spill_folder: bytes,
         disk_cap: int | None,
         disk_room: int | None,
@@ -23,18 +29,23 @@ class Session:
         recompute: bool,
         plans_itself: bool,
     ) -> None: ...
-    def enter(self, existing_storages: list[int], /) -> None: ...
+
+class Session:
+    def __init__(self, device: str, options: Options, /) -> None: ...
+    def enter(self, storages: list[int], switch_cap: Callable[[bool], None] | None, /) -> None: ...
     def leave(self) -> None: ...
-    def end_step(self) -> int:
-        """Return the step's peak."""
+    def end_step(self) -> tuple[int, int]:
+        """Return the step's peak, and the host memory that could not be pinned."""
     def close(self, room: int, /) -> None:
         """Stop, and load up to ``room`` bytes of swapped storages."""
     def replaying(self) -> bool: ...
-    def unplanned_step(self) -> tuple[int, tuple[list[_Fields], list[_Fields]], _Fields] | None:
-        """Return the last step's structure, trace and limits, if it has no plan."""
+    def last_step(
+        self, *, only_unplanned: bool
+    ) -> tuple[int, tuple[list[_Fields], list[_Fields]], _Fields] | None:
+        """Return its structure, trace and limits."""
     def set_plan(self, structure: int, plan: Plan, /) -> None: ...
-    def stats(self) -> tuple[_Fields, _Fields, int, int, _Fields | None]:
-        """Return the totals, the last step, the resident and spilled bytes, and the prediction."""
+    def stats(self) -> tuple[_Fields, _Fields, _Fields, _Fields | None]:
+        """Return the totals, the last step, the bytes in each tier, and the prediction."""
 
 class Pool:
     def __init__(self, *, cap: int, largest_slab: int, device_type: str | None) -> None: ...
@@ -51,6 +62,9 @@ def make_plan(trace: Trace, limits: Limits, /) -> tuple[list[_Fields], list[_Fie
 def simulate(trace: Trace, limits: Limits, plan: Plan, /) -> _Fields: ...
 def set_error_types(budget_error: type, spill_error: type, /) -> None: ...
 def keep(storages: list[int], /) -> None: ...
+def allocate_below(empty_storage: int, size: int, options: Options, /) -> None: ...
+def lend_address(storage: int, /) -> None: ...
+def manages_device() -> bool: ...
 def enter_opaque() -> None: ...
 def leave_opaque() -> None: ...
 def kernel_features() -> dict[str, bool]: ...

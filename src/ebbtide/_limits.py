@@ -10,6 +10,9 @@ from ebbtide._sizes import parse_size
 
 # The rest is left for page tables, the page cache and the growth of other processes.
 _SAFE_SHARE = 0.9
+# The kernel cannot reclaim pinned pages, and data loading needs memory too.
+_PINNED_SHARE = 0.5
+_LEAST_HOST_BUDGET = 1 << 20
 # cgroup v1 spells "no limit" as a number just under 2**63.
 _UNLIMITED = 1 << 60
 
@@ -24,9 +27,32 @@ class Limit(NamedTuple):
 
 def resolve_budget(budget: int | str, *, root: Path = ROOT) -> int:
     """Turn ``"auto"`` or a size into bytes of whole-process peak resident memory."""
-    if isinstance(budget, str) and budget.strip().lower() == "auto":
+    if is_auto(budget):
         return _auto_budget(root)
     return parse_size(budget, total=total_bytes(root=root))
+
+
+def resolve_host_budget(budget: int | str, *, root: Path = ROOT) -> int:
+    """Turn ``"auto"`` or a size into bytes of pinned memory."""
+    if is_auto(budget):
+        free = min(limit.free // _claimants(limit) for limit in find_limits(root=root))
+        return max(int(free * _PINNED_SHARE), _LEAST_HOST_BUDGET)
+    size = parse_size(budget, total=total_bytes(root=root))
+    if size < _LEAST_HOST_BUDGET:
+        raise ValueError(
+            f"ebbtide: a host budget of {size} bytes is below the least, 1MiB, which copies to "
+            "the disk pass through. Check its unit."
+        )
+    return size
+
+
+def is_auto(size: int | str) -> bool:
+    return isinstance(size, str) and size.strip().lower() == "auto"
+
+
+def local_ranks() -> int:
+    ranks = os.environ.get("LOCAL_WORLD_SIZE", "").strip()
+    return max(int(ranks), 1) if ranks.isdecimal() else 1
 
 
 def total_bytes(*, root: Path = ROOT) -> int:
@@ -56,8 +82,7 @@ def _auto_budget(root: Path) -> int:
 
 
 def _claimants(limit: Limit) -> int:
-    ranks = os.environ.get("LOCAL_WORLD_SIZE", "").strip()
-    return max(int(ranks), 1) if limit.shared and ranks.isdecimal() else 1
+    return local_ranks() if limit.shared else 1
 
 
 def _machine_limit(root: Path, own_cache: int) -> Limit:

@@ -4,28 +4,40 @@ import os
 import threading
 import warnings
 import weakref
+from collections.abc import Callable
 from typing import Any, ClassVar, Literal, Self
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.hooks import RemovableHandle
 
-from ebbtide import _adapter, _storages, planning
+from ebbtide import _storages, planning
+from ebbtide._devices import (
+    Device,
+    cap_switch,
+    resolve_device,
+    resolve_device_budget,
+    total_device_bytes,
+)
 from ebbtide._disk import resolve_disk
-from ebbtide._limits import available_bytes, resolve_budget
+from ebbtide._limits import available_bytes, resolve_budget, resolve_host_budget
+from ebbtide._setup import Setup
 from ebbtide._sizes import format_size
 from ebbtide._stats import Counters, Stats
+from ebbtide._trace_file import write_trace
 
 
 class Session:
-    """Keeps the process within ``budget`` while it is entered, by swapping and recomputing.
+    """Keeps a device's memory within ``budget`` while it is entered, by swapping and recomputing.
 
     It may wrap the whole program or be entered once a step.
 
     Args:
-        budget: The whole process's peak resident memory: bytes, text such as ``"6GiB"`` or
-            ``"80%"``, or ``"auto"`` for a safe share of what is available.
-        device: The device whose memory is managed. Only the CPU is supported.
+        budget: On the CPU, the whole process's peak resident memory. On an accelerator, the peak
+            that its allocator reserves. Bytes, text such as ``"6GiB"`` or ``"80%"``, or ``"auto"``
+            for a safe share of what is available.
+        device: The default is the current accelerator, else the CPU.
+        host_budget: A cap on pinned host memory, for an accelerator. The rest goes on to disk.
         spill_dir: A folder on a fast disk. The default is ``EBBTIDE_SPILL_DIR``, else a temporary
             or cache folder.
         disk_budget: A cap on spill space. ``0`` means no disk, and ``"auto"`` what is free.
@@ -44,47 +56,53 @@ class Session:
         self,
         budget: int | str = "auto",
         *,
-        device: torch.device | str | None = None,
+        device: Device = None,
+        host_budget: int | str = "auto",
         spill_dir: str | os.PathLike[str] | None = None,
         disk_budget: int | str = "auto",
         disk_bandwidth: float | str | None = None,
         recompute: bool = True,
         planner: planning.Planner | None = None,
     ) -> None:
-        _check_device(device)
-        if not isinstance(recompute, bool):
-            raise TypeError(f"ebbtide: recompute is True or False, not {recompute!r}.")
-        if planner is not None and not callable(planner):
-            raise TypeError(
-                "ebbtide: a planner is a function from a trace and limits to a plan, "
-                f"not a {type(planner).__name__}."
+        resolved = resolve_device(device)
+        on_cpu = resolved.type == "cpu"
+        self._open(
+            Setup(
+                device=resolved,
+                budget=resolve_budget(budget)
+                if on_cpu
+                else resolve_device_budget(budget, resolved),
+                host_budget=resolve_host_budget(host_budget),
+                disk=resolve_disk(spill_dir, disk_budget, disk_bandwidth),
+                recompute=recompute,
+                planner=planner,
             )
-        self._budget = resolve_budget(budget)
-        disk = resolve_disk(spill_dir, disk_budget, disk_bandwidth)
-        _adapter.load()
+        )
+
+    def _open(self, setup: Setup) -> None:
+        options = setup.prepare_engine()
         from ebbtide import _engine
 
-        self._engine: _engine.Session | None = _engine.Session(
-            budget=self._budget,
-            spill_folder=os.fsencode(disk.folder or ""),
-            disk_cap=disk.cap,
-            disk_room=disk.room,
-            disk_bandwidth=disk.bandwidth,
-            threads=torch.get_num_threads(),
-            busy_cores=torch.get_num_threads() >= len(os.sched_getaffinity(0)),
-            recompute=recompute,
-            plans_itself=planner is None,
-        )
-        self._planner = planner
+        self._setup = setup
+        self._budget = setup.own_cap or setup.budget
+        self._warned: set[str] = set()
+        self._switch_cap: Callable[[bool], None] | None = None
+        if not setup.on_cpu and setup.own_cap is None:
+            self._switch_cap = cap_switch(setup.device, setup.budget)
+        self._engine: _engine.Session | None = _engine.Session(str(setup.device), options)
         self._process = os.getpid()
         self._final_stats: Stats | None = None
         self._step_hook: RemovableHandle | None = None
-        self._warned = False
 
     @staticmethod
     def get_active() -> "Session | None":
         """The session that is entered, on any thread, or ``None``."""
         return Session._active
+
+    @property
+    def device(self) -> torch.device:
+        """The device whose memory is managed."""
+        return self._setup.device
 
     @property
     def mode(self) -> Literal["warmup", "replay"]:
@@ -107,8 +125,11 @@ class Session:
             again = Session._last_entered is not None and Session._last_entered() is self
             existing = [] if again else _storages.live_storages()
             Session._last_entered = weakref.ref(self)
+            if not again and not self._setup.on_cpu:
+                # Any of the program's streams may still be at work on them.
+                torch.accelerator.synchronize(self.device)
             try:
-                engine.enter(_storages.addresses(existing))
+                engine.enter(_storages.addresses(existing), self._switch_cap)
                 self._step_hook = register_optimizer_step_post_hook(lambda *_: self.step())
                 Session._active = self
             except BaseException:  # Ctrl-C too, after which no __exit__ follows.
@@ -124,7 +145,7 @@ class Session:
     def step(self) -> None:
         """End a step. Only a loop that calls no optimizer's ``step()`` needs to."""
         if self._engine is not None:
-            self._warn_if_over(self._engine.end_step())
+            self._warn_of(*self._engine.end_step())
             self._ask_planner()
 
     def stats(self) -> Stats:
@@ -132,14 +153,32 @@ class Session:
         if self._engine is None:
             assert self._final_stats is not None
             return self._final_stats
-        total, last_step, resident, spilled, prediction = self._engine.stats()
+        total, last_step, present, prediction = self._engine.stats()
         return Stats(
             **self._with_overshoot(total),
             last_step=Counters(**self._with_overshoot(last_step)),
             budget_bytes=self._budget,
-            resident_bytes=resident,
-            spilled_bytes=spilled,
+            device=str(self.device),
+            **present,
             prediction=None if prediction is None else planning.Prediction(**prediction),
+        )
+
+    def save_trace(self, path: str | os.PathLike[str]) -> None:
+        """Write the last step's trace as versioned JSON, which ``planning.load_trace`` opens.
+
+        Raises:
+            RuntimeError: No step has ended yet, or the session is closed.
+        """
+        if self._engine is None:
+            raise RuntimeError("ebbtide: this session is closed. Save its trace before close().")
+        if (step := planning._last_step(self._engine)) is None:
+            raise RuntimeError(
+                "ebbtide: there is no trace to save, since no step that uses a tensor of 64 KiB "
+                "or more has ended. Run one first."
+            )
+        _, trace, limits = step
+        write_trace(
+            path, trace=trace, limits=limits, device=str(self.device), budget_bytes=self._budget
         )
 
     def close(self) -> None:
@@ -147,7 +186,13 @@ class Session:
 
         Swapped and dropped tensors come back into memory, as far as the machine's limits allow.
         """
-        self._close(room=available_bytes() * 3 // 4)
+        if self._engine is None:
+            return
+        if self._setup.on_cpu:
+            room = available_bytes()
+        else:
+            room = total_device_bytes(self.device) - torch.accelerator.memory_allocated(self.device)
+        self._close(room=room * 3 // 4)
 
     def _close(self, room: int) -> None:
         self._leave()
@@ -163,12 +208,13 @@ class Session:
                 return False
             self._deactivate()
             self._engine.leave()
-        self._warn_if_over(self.stats().peak_bytes)
+        stats = self.stats()
+        self._warn_of(stats.peak_bytes, stats.pageable_bytes)
         return True
 
     def _ask_planner(self) -> None:
-        if self._planner is not None and self._engine is not None:
-            planning._consult(self._planner, self._engine)
+        if self._setup.planner is not None and self._engine is not None:
+            planning._consult(self._setup.planner, self._engine)
 
     def _deactivate(self) -> None:
         Session._active = None
@@ -178,17 +224,31 @@ class Session:
     def _with_overshoot(self, counters: dict[str, Any]) -> dict[str, Any]:
         return {**counters, "over_budget_bytes": max(counters["peak_bytes"] - self._budget, 0)}
 
-    def _warn_if_over(self, peak: int) -> None:
-        if peak <= self._budget or self._warned:
-            return
-        self._warned = True
-        warnings.warn(
-            f"ebbtide: the process went {format_size(peak - self._budget)} over its budget of "
-            f"{format_size(self._budget)}, through memory that torch does not allocate and that "
-            "cannot be refused. See stats().unmanaged_bytes, and leave room for it.",
-            RuntimeWarning,
-            stacklevel=1,
-        )
+    def _warn_of(self, peak: int, pageable: int) -> None:
+        if peak > self._budget:
+            whole, cause = (
+                ("the process", "memory that torch does not allocate and that cannot be refused")
+                if self._setup.on_cpu
+                else (self.device, "memory that could be neither moved nor refused")
+            )
+            self._warn_once(
+                "budget",
+                f"{whole} went {format_size(peak - self._budget)} over its budget of "
+                f"{format_size(self._budget)}, through {cause}. See stats().unmanaged_bytes, and "
+                "leave room for it.",
+            )
+        if pageable > 0:
+            self._warn_once(
+                "pinning",
+                f"{format_size(pageable)} of the pinned host tier is pageable, because the system "
+                "refused to pin it. Copies there are slower, and make the host wait. Lower "
+                "host_budget, or raise the system's limit.",
+            )
+
+    def _warn_once(self, topic: str, message: str) -> None:
+        if topic not in self._warned:
+            self._warned.add(topic)
+            warnings.warn(f"ebbtide: {message}", RuntimeWarning, stacklevel=1)
 
     @staticmethod
     def _after_fork_in_child() -> None:
@@ -198,17 +258,3 @@ class Session:
 
 
 os.register_at_fork(after_in_child=Session._after_fork_in_child)
-
-
-def _check_device(device: torch.device | str | None) -> None:
-    if device is None:
-        return
-    try:
-        is_cpu = not isinstance(device, int) and torch.device(device).type == "cpu"
-    except RuntimeError:
-        is_cpu = False
-    if not is_cpu:
-        raise ValueError(
-            f"ebbtide: device {device!r} is not supported. This release manages only the CPU's "
-            'memory: pass device="cpu", or leave it out.'
-        )

@@ -15,6 +15,8 @@ class Counters:
     swapped_out_bytes: int = 0
     swapped_in_bytes: int = 0
     written_bytes: int = 0
+    host_written_bytes: int = 0
+    copies: int = 0
     dropped_bytes: int = 0
     recomputed_bytes: int = 0
     replay_seconds: float = 0.0
@@ -25,13 +27,15 @@ class Counters:
     over_budget_bytes: int = 0
     unmanaged_bytes: dict[str, int] = field(default_factory=dict)
 
-    def _rows(self) -> dict[str, str]:
+    def _rows(self, *, with_host: bool) -> dict[str, str]:
+        host = {"written to host": format_size(self.host_written_bytes)} if with_host else {}
         return {
             "steps": str(self.steps),
             "peak": format_size(self.peak_bytes),
             "over budget": format_size(self.over_budget_bytes),
             "swapped out": format_size(self.swapped_out_bytes),
             "swapped in": format_size(self.swapped_in_bytes),
+            **host,
             "written to disk": format_size(self.written_bytes),
             "dropped": format_size(self.dropped_bytes),
             "recomputed": format_size(self.recomputed_bytes),
@@ -52,12 +56,18 @@ class Stats(Counters):
     resident_bytes: int
     spilled_bytes: int
     prediction: Prediction | None = None
+    device: str = "cpu"
+    host_bytes: int = 0
+    pageable_bytes: int = 0
 
     def __str__(self) -> str:
-        last = self.last_step._rows()
+        with_host = self.device != "cpu"
+        totals, last = self._rows(with_host=with_host), self.last_step._rows(with_host=with_host)
         rows = [(f"budget {format_size(self.budget_bytes)}", "total", "last step")]
-        rows += [(name, total, last[name]) for name, total in self._rows().items()]
+        rows += [(name, total, last[name]) for name, total in totals.items()]
         lines = [f"{name:<20}{total:>12}{step:>12}" for name, total, step in rows]
+        if with_host:
+            lines.append(f"{self.device} holds {format_size(self.host_bytes)} of host memory")
         lines += [
             f"unmanaged: {format_size(size)} ({reason})"
             for reason, size in self.unmanaged_bytes.items()

@@ -77,7 +77,7 @@ def write_trace(
         raise OSError(error.errno, error.strerror, os.fspath(path)) from None
 
 
-def read_trace(path: str | os.PathLike[str]) -> SavedTrace:
+def load_trace(path: str | os.PathLike[str]) -> SavedTrace:
     """Open a file that ``Session.save_trace`` wrote, in this release or any earlier one.
 
     Raises:

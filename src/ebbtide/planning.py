@@ -11,6 +11,8 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from ebbtide import _adapter
 from ebbtide._errors import PlanError
+from ebbtide._trace_file import SavedTrace as SavedTrace
+from ebbtide._trace_file import load_trace as load_trace
 
 if TYPE_CHECKING:
     from ebbtide import _engine
@@ -143,13 +145,22 @@ def simulate(trace: Trace, limits: Limits, plan: Plan) -> Prediction:
 
 def _consult(planner: Planner, session: "_engine.Session") -> None:
     """Give the session's last step a plan, if it needs one."""
-    if (step := session.unplanned_step()) is None:
+    if (step := _last_step(session, only_unplanned=True)) is None:
         return
-    structure, (operators, storages), limits = step
-    trace = Trace(operators=_each(Operator, operators), storages=_each(Storage, storages))
-    plan = planner(trace, Limits(**limits))
+    structure, trace, limits = step
+    plan = planner(trace, limits)
     with _refusing("the planner's plan is invalid"):
         session.set_plan(structure, plan)
+
+
+def _last_step(
+    session: "_engine.Session", *, only_unplanned: bool = False
+) -> tuple[int, Trace, Limits] | None:
+    if (step := session.last_step(only_unplanned=only_unplanned)) is None:
+        return None
+    structure, (operators, storages), limits = step
+    trace = Trace(operators=_each(Operator, operators), storages=_each(Storage, storages))
+    return structure, trace, Limits(**limits)
 
 
 def _each(kind: Callable[..., _T], items: list[dict[str, Any]]) -> tuple[_T, ...]:

@@ -166,9 +166,9 @@ void Session::finish_trace() {
       tier_->end_step(schedule_.recorder().trace(), schedule_.repertoire().empty());
   const Limits limits{.memory = budget_->take_lowest_limit(),
                       .disk = tier_->space(),
+                      .host = tier_->host(),
                       .recompute = recompute_,
-                      .machine = tier_->machine(),
-                      .host = tier_->host()};
+                      .machine = tier_->machine()};
   schedule_.end_step(limits, stolen);
   mover_.end_step();
   step_serial_ = ++last_step_serial;

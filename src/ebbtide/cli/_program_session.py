@@ -23,7 +23,8 @@ class ProgramSession:
     It belongs to the process that made it: a forked child neither starts one nor reports.
     """
 
-    def __init__(self, **options: Any) -> None:
+    def __init__(self, *, device: str | None, **options: Any) -> None:
+        self._device = device
         self._options = options
         self._pid = os.getpid()
         self._session: Session | None = None
@@ -47,7 +48,10 @@ class ProgramSession:
         if os.getpid() != self._pid:
             return
         try:
-            self._session = ebbtide.Session(**self._options).__enter__()
+            from ebbtide._devices import device_of_rank
+
+            device = device_of_rank(self._device)
+            self._session = ebbtide.Session(device=device, **self._options).__enter__()
         except Exception as error:
             # Raising this from `import torch` would let the program catch it and run unbudgeted.
             print_error(error)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from ebbtide import _adapter
 from ebbtide._disk import parse_bandwidth, parse_disk_budget, resolve_disk
-from ebbtide._limits import resolve_budget
+from ebbtide._limits import resolve_budget, resolve_host_budget
 from ebbtide.cli._messages import unprefixed
 from ebbtide.cli._program import Program, run_as_main
 from ebbtide.cli._program_session import ProgramSession
@@ -38,10 +38,22 @@ def _parse(arguments: list[str]) -> tuple[argparse.Namespace, Program]:
             type=_checked(resolve_budget),
             default="auto",
             metavar="SIZE",
-            help="the whole process's peak resident memory, such as 6GiB, 500MB or 80%% "
-            "(default: auto, which fits the limits in force)",
+            help="the peak of the process's resident memory, or of what an accelerator's allocator "
+            "reserves, such as 6GiB, 500MB or 80%% (default: auto, which fits the limits in force)",
         ),
-        parser.add_argument("--device", choices=["cpu"], help="the device that the program uses"),
+        parser.add_argument(
+            "--device",
+            help="the device that the program uses, such as cpu or cuda:1 (default: the "
+            "accelerator, at the index LOCAL_RANK if that is set, else the CPU)",
+        ),
+        parser.add_argument(
+            "--host-budget",
+            type=_checked(resolve_host_budget),
+            default="auto",
+            metavar="SIZE",
+            help="a cap on pinned host memory, for an accelerator; the rest goes on to disk "
+            "(default: auto, which is half of what is available)",
+        ),
         parser.add_argument(
             "--spill-dir",
             metavar="DIR",
@@ -49,7 +61,7 @@ def _parse(arguments: list[str]) -> tuple[argparse.Namespace, Program]:
         ),
         parser.add_argument(
             "--disk-budget",
-            type=_checked(lambda text: parse_disk_budget(text, free=1 << 40)),
+            type=_checked(parse_disk_budget),
             default="auto",
             metavar="SIZE",
             help="a cap on spill space; 0 means no disk (default: auto, which is what is free)",

@@ -1,0 +1,106 @@
+"""Which device a session manages, what its memory allows, and the cap on its allocator."""
+
+import math
+import os
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ebbtide._limits import is_auto, local_ranks
+from ebbtide._sizes import parse_size
+
+Device = torch.device | str | int | None
+
+# The rest is left for what libraries take past the allocator, such as kernels' code.
+_SAFE_SHARE = 0.9
+
+
+def resolve_device(device: Device) -> torch.device:
+    """Return the CPU, or the process's accelerator with an index. ``None`` prefers the latter."""
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    try:
+        named = torch.device(accelerator or "cpu") if device is None else torch.device(device)
+    except (RuntimeError, TypeError):
+        named = None
+    if named is not None and named.type == "cpu":
+        return torch.device("cpu")
+    if accelerator is None:
+        raise ValueError(
+            f"ebbtide: device {device!r} is not available: torch finds no accelerator here, so "
+            'only the CPU can be managed. Pass device="cpu", or leave it out.'
+        )
+    count = torch.accelerator.device_count()
+    if named is None or named.type != accelerator.type or (named.index or 0) >= count:
+        known = ", ".join(f'"{accelerator.type}:{index}"' for index in range(count))
+        raise ValueError(f'ebbtide: device {device!r} is not available. Use "cpu", {known}.')
+    index = torch.accelerator.current_device_index() if named.index is None else named.index
+    return torch.device(named.type, index)
+
+
+def device_of_rank(device: str | None) -> torch.device:
+    """For a program that has yet to choose its device: with no index, the one of its local rank."""
+    resolved = resolve_device(device)
+    rank = os.environ.get("LOCAL_RANK", "").strip()
+    if resolved.type == "cpu" or ":" in (device or "") or not rank.isdecimal():
+        return resolved
+    return torch.device(resolved.type, int(rank) % torch.accelerator.device_count())
+
+
+def total_device_bytes(device: torch.device) -> int:
+    return torch.accelerator.get_memory_info(device)[1]
+
+
+def resolve_device_budget(budget: int | str, device: torch.device) -> int:
+    """Turn ``"auto"`` or a size into bytes that the device's allocator may reserve."""
+    free, total = torch.accelerator.get_memory_info(device)
+    sharers = math.ceil(local_ranks() / torch.accelerator.device_count())
+    if not is_auto(budget):
+        return parse_size(budget, total=total // sharers)
+    reachable = torch.accelerator.memory_reserved(device) + free // sharers
+    return int(min(reachable * _SAFE_SHARE, total * _present_fraction(device)))
+
+
+def check_allocator(device: torch.device) -> None:
+    backend = getattr(_module_of(device), "get_allocator_backend", lambda: "native")()
+    if backend != "native":
+        raise ValueError(
+            f"ebbtide: {device} uses the allocator {backend!r}, and a budget needs torch's own. "
+            "Take the backend out of PYTORCH_ALLOC_CONF."
+        )
+
+
+def cap_switch(device: torch.device, budget: int) -> Callable[[bool], None] | None:
+    """Return a function that caps the allocator at the budget, or puts its old cap back.
+
+    torch has no generic call for this, but the back ends that can do it agree on a name.
+    """
+    set_fraction = getattr(_module_of(device), "set_per_process_memory_fraction", None)
+    if set_fraction is None:
+        warnings.warn(
+            f"ebbtide: the allocator of {device} cannot be capped, so the budget is best effort. "
+            "stats().over_budget_bytes reports any excess.",
+            RuntimeWarning,
+            stacklevel=1,
+        )
+        return None
+    fraction = budget / total_device_bytes(device)
+    old = 1.0
+
+    def switch(on: bool) -> None:
+        nonlocal old
+        if on:
+            old = _present_fraction(device)
+        set_fraction(min(fraction, old) if on else old, device.index)
+
+    return switch
+
+
+def _present_fraction(device: torch.device) -> float:
+    getter = getattr(_module_of(device), "get_per_process_memory_fraction", None)
+    return 1.0 if getter is None else min(float(getter(device.index)), 1.0)
+
+
+def _module_of(device: torch.device) -> Any:
+    return getattr(torch, device.type, None)

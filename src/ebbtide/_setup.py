@@ -1,0 +1,60 @@
+"""A session's options, checked and turned into what the engine takes."""
+
+import os
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import torch
+
+from ebbtide import _adapter, _device_routes, planning
+from ebbtide._devices import check_allocator
+from ebbtide._disk import Disk
+
+if TYPE_CHECKING:
+    from ebbtide import _engine
+
+
+@dataclass(frozen=True, kw_only=True)
+class Setup:
+    device: torch.device
+    budget: int  # For the whole top tier.
+    own_cap: int | None = None  # With one, only the storages made in the session count.
+    host_budget: int
+    disk: Disk
+    recompute: bool = True
+    planner: planning.Planner | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.recompute, bool):
+            raise TypeError(f"ebbtide: recompute is True or False, not {self.recompute!r}.")
+        if self.planner is not None and not callable(self.planner):
+            raise TypeError(
+                "ebbtide: a planner is a function from a trace and limits to a plan, "
+                f"not a {type(self.planner).__name__}."
+            )
+
+    @property
+    def on_cpu(self) -> bool:
+        return self.device.type == "cpu"
+
+    def prepare_engine(self) -> "_engine.Options":
+        """Load the engine, make it ready for the device, and return these options in its form."""
+        _adapter.load()
+        from ebbtide import _engine
+
+        if not self.on_cpu:
+            check_allocator(self.device)
+            _device_routes.watch()
+        return _engine.Options(
+            budget=self.budget,
+            own_cap=self.own_cap,
+            host_budget=self.host_budget,
+            spill_folder=os.fsencode(self.disk.folder or ""),
+            disk_cap=self.disk.cap,
+            disk_room=self.disk.room,
+            disk_bandwidth=self.disk.bandwidth,
+            threads=torch.get_num_threads(),
+            busy_cores=torch.get_num_threads() >= len(os.sched_getaffinity(0)),
+            recompute=self.recompute,
+            plans_itself=self.planner is None,
+        )

@@ -1,0 +1,50 @@
+"""Tensors that live in the tier below their device."""
+
+from collections.abc import Sequence
+
+import torch
+
+from ebbtide import _storages
+from ebbtide._devices import Device, resolve_device, total_device_bytes
+from ebbtide._disk import resolve_disk
+from ebbtide._limits import resolve_host_budget, total_bytes
+from ebbtide._session import Session
+from ebbtide._setup import Setup
+
+
+def empty_with_swapped_memory(
+    size: int | Sequence[int], dtype: torch.dtype | None = None, device: Device = None
+) -> torch.Tensor:
+    """Return an uninitialised tensor that takes none of its device's memory while it is idle.
+
+    It lives in pinned host memory for an accelerator, and on disk for the CPU. ``device`` defaults
+    to the current accelerator, else the CPU. It works with or without a session.
+
+    Raises:
+        SpillError: The disk has no room for it.
+    """
+    resolved = resolve_device(device)
+    layout = torch.empty(size, dtype=dtype, device="meta")
+    tensor = torch.empty(0, dtype=layout.dtype, device=resolved)
+    if layout.numel() == 0:
+        return tensor.view(layout.shape)
+    options = _setup_for(resolved).prepare_engine()
+    from ebbtide import _engine
+
+    storages = _storages.storages_of([tensor])
+    _engine.allocate_below(*_storages.addresses(storages), layout.nbytes, options)
+    return tensor.as_strided_(layout.shape, layout.stride())
+
+
+def _setup_for(device: torch.device) -> Setup:
+    session = Session.get_active()
+    if session is not None and session.device == device:
+        if device.type != "cpu" or session._setup.disk.folder is not None:
+            return session._setup
+    on_cpu = device.type == "cpu"
+    return Setup(
+        device=device,
+        budget=total_bytes() if on_cpu else total_device_bytes(device),
+        host_budget=resolve_host_budget("auto"),
+        disk=resolve_disk(None, "auto" if on_cpu else 0, None),
+    )

@@ -1,0 +1,97 @@
+"""The device under test: the machine's accelerator if EBBTIDE_TEST_HARDWARE is set, else the
+simulator. Sizes are given for the simulator, and grow with the allocator's segments."""
+
+import contextlib
+import gc
+import os
+
+import pytest
+import simulator
+import torch
+from support import MiB, assert_bit_identical, evicted_bytes
+
+import ebbtide
+
+HARDWARE = bool(os.environ.get("EBBTIDE_TEST_HARDWARE"))
+# With EBBTIDE_TEST_FULL_SIZE, the simulator gets the sizes that hardware does.
+GROWTH = 16 if HARDWARE or os.environ.get("EBBTIDE_TEST_FULL_SIZE") else 1
+UNIT = GROWTH * MiB
+ROOM = 6 * UNIT
+
+if HARDWARE:
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    # Filling would add an operator to every allocation.
+    torch.utils.deterministic.fill_uninitialized_memory = False
+    sim = None
+else:
+    sim = simulator.install()
+    torch.set_num_threads(1)
+DEVICE = torch.device(torch.accelerator.current_accelerator(check_available=True).type, 0)
+
+simulated = pytest.mark.skipif(HARDWARE, reason="only the simulator can show this")
+
+
+def configure(**options):
+    if sim is not None:
+        sim.configure(scale=16 // GROWTH, **options)
+
+
+def warm_up():
+    """Makes the libraries take their workspaces, which no budget can move."""
+    weight = torch.ones(64, 64, device=DEVICE, requires_grad=True)
+    torch.nn.functional.linear(weight, weight, weight[0]).sum().backward()
+
+
+def reserved_at_rest():
+    gc.collect()
+    torch.accelerator.synchronize()
+    torch.accelerator.empty_cache()
+    torch.accelerator.reset_peak_memory_stats()
+    return torch.accelerator.memory_reserved()
+
+
+@contextlib.contextmanager
+def tight_session(room=ROOM, *, must_evict=True, **options):
+    """Also checks that the allocator saw the budget hold, and that memory was given up."""
+    budget = reserved_at_rest() + room
+    with contextlib.closing(ebbtide.Session(budget, **options)) as session:
+        with session:
+            yield session
+            assert torch.accelerator.max_memory_reserved() <= budget
+        assert session.stats().over_budget_bytes == 0
+        assert evicted_bytes(session.stats()) > 0 or not must_evict
+
+
+def on_cpu(value):
+    if isinstance(value, torch.Tensor):
+        return value.detach().cpu()
+    if isinstance(value, dict):
+        return {key: on_cpu(item) for key, item in value.items()}
+    return [on_cpu(item) for item in value] if isinstance(value, list | tuple) else value
+
+
+def run(program):
+    """Returns what the program gives and the random state that it leaves, on the CPU."""
+    torch.manual_seed(0)
+    return on_cpu(program()), torch.get_device_module(DEVICE).get_rng_state()
+
+
+def check_against_stock(program, room=ROOM, **options):
+    """Runs `program` with no session and then in a tight one. Returns the statistics."""
+    expected = run(program)
+    with tight_session(room, **options) as session:
+        actual = run(program)
+    assert_bit_identical(actual, expected)
+    return session.stats()
+
+
+def pattern(units=0.5, seed=0):
+    """Values on the CPU."""
+    return torch.rand(int(units * UNIT) // 4, generator=torch.Generator().manual_seed(seed))
+
+
+def squeeze(room=ROOM):
+    """Pushes every idle tensor out, by using newer ones that more than fill the room."""
+    newer = [torch.zeros(UNIT // 8, device=DEVICE) for _ in range(3 * room // UNIT)]
+    del newer
