@@ -23,6 +23,6 @@ def _digest(tensors: Iterable[torch.Tensor | None]) -> str:
             continue
         digest.update(f"{tensor.dtype}{tuple(tensor.shape)}".encode())
         # NumPy gets a short-lived copy: exporting the original would hold it in memory.
-        copy = tensor.detach().clone(memory_format=torch.contiguous_format)
+        copy = tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
         digest.update(copy.reshape(-1).view(torch.uint8).numpy().data)
     return digest.hexdigest()

@@ -58,7 +58,8 @@ py::dict as_dict(const Counters& counters) {
       "swapped_out_bytes"_a = counters.swapped_out_bytes,
       "swapped_in_bytes"_a = counters.swapped_in_bytes, "written_bytes"_a = counters.written_bytes,
       "host_written_bytes"_a = counters.host_written_bytes, "copies"_a = counters.copies,
-      "dropped_bytes"_a = counters.dropped_bytes, "recomputed_bytes"_a = counters.recomputed_bytes,
+      "compacted_bytes"_a = counters.compacted_bytes, "dropped_bytes"_a = counters.dropped_bytes,
+      "recomputed_bytes"_a = counters.recomputed_bytes,
       "replay_seconds"_a = counters.replay_seconds, "stall_seconds"_a = counters.stall_seconds,
       "demand_loads"_a = counters.demand_loads, "rescues"_a = counters.rescues,
       "plans_built"_a = counters.plans_built, "unmanaged_bytes"_a = counters.unmanaged_bytes);

@@ -171,6 +171,8 @@ void TorchDevice::copy_within(std::span<const Copy> copies, StreamId stream) {
     to.push_back(on_device(copy.to, copy.size));
     from.push_back(on_device(copy.from, copy.size));
   }
+  // A plain copy is the faster for one large block.
+  if (copies.size() == 1) return void(to.front().copy_(from.front(), /*non_blocking=*/true));
   at::_foreach_copy_(to, from, /*non_blocking=*/true);
 }
 
@@ -186,8 +188,10 @@ std::unique_ptr<Buffer> TorchDevice::allocate(Bytes size) {
 DeviceMemory TorchDevice::memory() const {
   const auto stats = allocator_->getDeviceStats(id_.index());
   const auto all = static_cast<std::size_t>(c10::CachingAllocator::StatType::AGGREGATE);
+  const auto small = static_cast<std::size_t>(c10::CachingAllocator::StatType::SMALL_POOL);
   return {.allocated = stats.allocated_bytes[all].current,
           .reserved = stats.reserved_bytes[all].current,
+          .small_reserved = stats.reserved_bytes[small].current,
           .peak_reserved = stats.reserved_bytes[all].peak,
           .ever_allocated = stats.allocated_bytes[all].allocated,
           .retries = stats.num_alloc_retries,

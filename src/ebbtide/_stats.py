@@ -17,6 +17,7 @@ class Counters:
     written_bytes: int = 0
     host_written_bytes: int = 0
     copies: int = 0
+    compacted_bytes: int = 0
     dropped_bytes: int = 0
     recomputed_bytes: int = 0
     replay_seconds: float = 0.0
@@ -28,14 +29,17 @@ class Counters:
     unmanaged_bytes: dict[str, int] = field(default_factory=dict)
 
     def _rows(self, *, with_host: bool) -> dict[str, str]:
-        host = {"written to host": format_size(self.host_written_bytes)} if with_host else {}
+        host = {
+            "compacted": format_size(self.compacted_bytes),
+            "written to host": format_size(self.host_written_bytes),
+        }
         return {
             "steps": str(self.steps),
             "peak": format_size(self.peak_bytes),
             "over budget": format_size(self.over_budget_bytes),
             "swapped out": format_size(self.swapped_out_bytes),
             "swapped in": format_size(self.swapped_in_bytes),
-            **host,
+            **(host if with_host else {}),
             "written to disk": format_size(self.written_bytes),
             "dropped": format_size(self.dropped_bytes),
             "recomputed": format_size(self.recomputed_bytes),

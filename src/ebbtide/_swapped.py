@@ -37,11 +37,10 @@ def empty_with_swapped_memory(
 
 
 def _setup_for(device: torch.device) -> Setup:
-    session = Session.get_active()
-    if session is not None and session.device == device:
-        if device.type != "cpu" or session._setup.disk.folder is not None:
-            return session._setup
     on_cpu = device.type == "cpu"
+    session = Session.get_active()
+    if session and session.device == device and (session._setup.disk.folder or not on_cpu):
+        return session._setup
     return Setup(
         device=device,
         budget=total_bytes() if on_cpu else total_device_bytes(device),

@@ -18,7 +18,11 @@ constexpr Bytes kSegment = 20 * kMiB;
 
 DeviceBudget::DeviceBudget(Bytes total, Bytes storage_cap, const Residency& residency,
                            Device& device)
-    : Budget(total, storage_cap, residency), device_(device), ceiling_(total), gaps_(kFirstGaps) {}
+    : Budget(total, storage_cap, residency),
+      device_(device),
+      ceiling_(total),
+      gaps_(kFirstGaps),
+      retries_before_(device.memory().retries) {}
 
 Bytes DeviceBudget::headroom() const {
   return static_cast<Bytes>(gaps_ * static_cast<double>(ceiling_));
@@ -43,6 +47,7 @@ Budget::Words DeviceBudget::words() const {
 void DeviceBudget::measure() {
   memory_ = device_.memory();
   peak_ = std::max(peak_, memory_.reserved);
+  most_small_ = std::max(most_small_, memory_.small_reserved);
   most_in_step_ = std::max(most_in_step_, memory_.allocated - residency().resident());
   const Bytes overhead = std::max(most_in_step_, most_in_last_step_);
   update(overhead, ceiling_ - headroom() - overhead);
@@ -60,15 +65,16 @@ void DeviceBudget::measure_fully() {
 void DeviceBudget::end_step(bool planned) {
   measure_fully();
   const bool retried = memory_.retries > std::exchange(retries_before_, memory_.retries);
-  if (planned && (retried || memory_.reserved > total())) {
-    gaps_ = std::min(gaps_ + kMoreGaps, kMostGaps);
-  }
+  cramped_ = retried || memory_.reserved > total();
+  if (planned && cramped_) gaps_ = std::min(gaps_ + kMoreGaps, kMostGaps);
   // Only an allocator that cannot be capped gets here.
   if (memory_.reserved > total()) device_.empty_cache();
   most_in_last_step_ = std::exchange(most_in_step_, 0);
   calls_ = 0;
   measure();
 }
+
+void DeviceBudget::reset_headroom() { gaps_ = kFirstGaps; }
 
 void DeviceBudget::restart() {
   record_ = device_.memory().peak_reserved;

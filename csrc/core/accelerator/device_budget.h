@@ -27,6 +27,11 @@ class DeviceBudget final : public Budget {
   // The budget, or what the device has to give if that is less.
   Bytes ceiling() const { return ceiling_; }
   const DeviceMemory& memory() const { return memory_; }
+  // The most that was reserved for small blocks.
+  Bytes most_small() const { return most_small_; }
+  // Whether the allocator met its cap in the last step. True once.
+  bool take_cramped() { return std::exchange(cramped_, false); }
+  void reset_headroom();
 
  private:
   Device& device_;
@@ -35,7 +40,9 @@ class DeviceBudget final : public Budget {
   double gaps_;  // the headroom, as a share of the ceiling
   Bytes most_in_step_ = 0;
   Bytes most_in_last_step_ = 0;
-  std::int64_t retries_before_ = 0;
+  std::int64_t retries_before_;
+  bool cramped_ = false;
+  Bytes most_small_ = 0;
   int calls_ = 0;
   Bytes peak_ = 0;
   Bytes record_ = 0;

@@ -26,6 +26,7 @@ void DeviceRuntime::launch(Operation& operation, const Launch& launch) {
   }
   const bool outermost = !operation.in_kernel;
   if (outermost && !operation.begun) operation.bound = bind(operation.context);
+  if (outermost && operation.bound) defragmenter_.merge_if_due(budget(), session_->mover());
   const std::shared_ptr<OperatorCost> cost = cost_of(launch);
   const bool large = operation.begun || cost->growth.value_or(kSmallest) >= kSmallest;
   if (outermost || launch.risk == Launch::Risk::kAdapts) clear_the_way(operation, launch, *cost);
@@ -66,6 +67,7 @@ void DeviceRuntime::clear_the_way(Operation& operation, const Launch& launch,
     operation.peak_allocated = room;
     throw refusal_of(operation, true);
   }
+  defragmenter_.make_hole(room);
   if (launch.risk == Launch::Risk::kNone || room <= 0) return;
   if (!cost.growth) {
     budget().measure_fully();
@@ -161,14 +163,14 @@ bool DeviceRuntime::rescue(Operation& operation, Rescue& progress, Bytes request
   const bool pending = residency_.leaving() > 0;
   const Bytes least = std::max({requested, budget().ceiling() / 64, kSmallest});
   shed_failure_ = session_->mover().shed(pending ? 0 : least << std::min(progress.attempts, 8));
+  defragmenter_.doubt();
+  defragmenter_.make_hole(std::max(requested, operation.peak_allocated));
   if (residency_.resident() < before || progress.attempts == 0) return true;
   if (operation.in_kernel || operation.replay || std::exchange(progress.compacted, true))
     return false;
   // Its own arguments may each be holding a large segment.
   const LiftedPins lifted(*this, operation);
-  session_->mover().evict_all();
-  device_.empty_cache();
-  return true;
+  return compact();
 }
 
 BudgetError DeviceRuntime::out_of_memory(Operation& operation, Bytes requested) {

@@ -130,6 +130,11 @@ Storage& DeviceRuntime::copy_of(Operation* operation, const Version& version) {
   return add_block(std::move(copy), State::kResident);
 }
 
+bool DeviceRuntime::compact() {
+  if (session_) defragmenter_.dissolve(session_->mover());
+  return session_ != nullptr;
+}
+
 void DeviceRuntime::load_now(Storage& storage) {
   residency_.start_in(storage, Reason::kAhead);
   if (const std::exception_ptr error = residency_.finish(storage)) std::rethrow_exception(error);

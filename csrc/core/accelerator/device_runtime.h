@@ -1,6 +1,6 @@
 #pragma once
 
-#include "accelerator/device_budget.h"
+#include "accelerator/defragmenter.h"
 #include "accelerator/host_tier.h"
 #include "device/operator_cost.h"
 #include "runtime/runtime.h"
@@ -93,6 +93,7 @@ class DeviceRuntime final : public Runtime {
   void after_operation() override;
   Storage& copy_of(Operation* operation, const Version& version) override;
   void load_now(Storage& storage) override;
+  bool compact() override;
   Storage& add_block(std::unique_ptr<DeviceBlock> block, State state);
   void give_back(Storage& storage);
 
@@ -108,6 +109,7 @@ class DeviceRuntime final : public Runtime {
   void run(Lock& lock, Operation& operation, const Launch& launch, OperatorCost* sampled);
 
   Device& device_;
+  Defragmenter defragmenter_{device_, residency_};
   std::atomic<bool> lingering_ = false;  // the session is closed, or was never entered
   std::vector<StorageId> awake_;         // loaded, but belonging below
   std::unordered_map<Hash, std::shared_ptr<OperatorCost>> costs_;

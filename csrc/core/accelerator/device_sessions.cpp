@@ -27,7 +27,10 @@ void DeviceRuntime::switch_to(std::shared_ptr<Session> session) {
   Runtime::switch_to(std::move(session));
   lingering_ = false;
   costs_.clear();
-  if (session_) budget().measure_fully();
+  defragmenter_.restart();
+  if (!session_) return;
+  budget().measure_fully();
+  link().before_allocating([this](Bytes size) { defragmenter_.make_hole(size); });
 }
 
 void DeviceRuntime::attend(const std::shared_ptr<Session>& session) {

@@ -42,6 +42,7 @@ class Buffer {
 struct DeviceMemory {
   Bytes allocated = 0;
   Bytes reserved = 0;
+  Bytes small_reserved = 0;  // the part that serves small blocks alone
   Bytes peak_reserved = 0;
   Bytes ever_allocated = 0;
   std::int64_t retries = 0;  // after it waited for the device and emptied its cache

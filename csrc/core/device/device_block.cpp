@@ -72,6 +72,16 @@ std::unique_ptr<DeviceBlock> DeviceBlock::clone() {
   return twin;
 }
 
+void DeviceBlock::move_to(std::unique_ptr<Buffer> buffer) {
+  prepare_read();
+  const Device::Copy copy{.to = buffer->data(), .from = data(), .size = length_};
+  device_.copy_within({&copy, 1}, user_);
+  free_buffer();
+  buffer_ = std::move(buffer);
+  replaced_ = true;
+  home_ = user_;
+}
+
 std::unique_ptr<Buffer> DeviceBlock::surrender() {
   prepare_write();
   // The program cannot know that another of its streams must wait for a load or a replay.

@@ -37,6 +37,8 @@ class DeviceBlock final : public Block {
 
   // Of a resident block. Throws NoRoom.
   std::unique_ptr<DeviceBlock> clone();
+  // Of a resident block. The buffer must be fresh from the current stream.
+  void move_to(std::unique_ptr<Buffer> buffer);
   // Of a resident block, which must then die: its bytes, ready for any stream. It may wait for
   // them.
   std::unique_ptr<Buffer> surrender();

@@ -153,6 +153,7 @@ void DeviceLink::send_group() {
 
 EventPtr DeviceLink::swap_in(Block& arriving, Stream::Urgency urgency) {
   auto& block = dynamic_cast<DeviceBlock&>(arriving);
+  if (observer_) observer_(block.size());
   block.take_buffer();
   std::shared_ptr<Arrival> arrival;
   try {

@@ -35,6 +35,8 @@ class DeviceLink final : public Link {
 
   // Call for each operator that is queued. It also moves on what the disk has read.
   void advance(Seconds seconds);
+  // It is told the size of each buffer that a load is about to take.
+  void before_allocating(std::function<void(Bytes)> observer) { observer_ = std::move(observer); }
   const Speed& speed() const { return speed_; }
 
  private:
@@ -54,6 +56,7 @@ class DeviceLink final : public Link {
 
   Device& device_;
   const std::shared_ptr<HostStore> store_;
+  std::function<void(Bytes)> observer_;
   Speed speed_;
   Bytes group_size_ = 0;
   std::unique_ptr<DeviceBlock> gathered_;

@@ -135,6 +135,12 @@ void Residency::refill(Storage& dropped, Storage& donor) {
   log_move("rebuild", dropped, "it is needed");
 }
 
+void Residency::note_moved(Storage& storage) {
+  if (storage.owner) storage.owner->set_resident(true);
+  counters_->compacted_bytes += storage.size();
+  log_move("move aside", storage, "a larger block needs its place");
+}
+
 void Residency::load_with(Storage& storage, const std::function<void()>& load) {
   transition(storage, State::kArriving);
   try {

@@ -45,6 +45,8 @@ class Residency {
   void drop(Storage& storage, Reason reason);
   // The donor is left without pages, to be removed.
   void refill(Storage& dropped, Storage& donor);
+  // Its block has been given another place in the top tier.
+  void note_moved(Storage& storage);
   // On the calling thread, with no link. If that fails, the storage stays swapped.
   void load_with(Storage& storage, const std::function<void()>& load);
   // Each of these leaves the storage resident or swapped, and returns its transfer's error.

@@ -82,6 +82,8 @@ class Runtime {
   // Returns whether another thread will rebuild the targets for this asker.
   virtual bool delegate_rebuild(const Operation& /*asker*/, Versions /*targets*/) { return false; }
   virtual void load_now(Storage& storage) = 0;
+  // Where the places of resident storages matter: moves them out of the way, and returns true.
+  virtual bool compact() { return false; }
   // Before a storage is removed. Returns whether the framework must then free its memory.
   virtual bool let_go(Storage& /*storage*/) { return false; }
 
@@ -141,6 +143,7 @@ class Runtime {
   // runtime_rebuild.cpp
   void rebuild(Lock& lock, Operation& asker, Versions targets);
   void replay_all(Lock& lock, const Operation& asker, Versions targets);
+  void replay_for(Lock& lock, const Operation& asker, const Recipe& recipe);
   void replay(Lock& lock, Operation& operation, const Recipe& recipe);
   void refill(Storage& dropped, Storage& donor);
 

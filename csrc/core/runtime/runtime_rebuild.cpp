@@ -70,25 +70,35 @@ void Runtime::replay_all(Lock& lock, const Operation& asker,
     // Another thread may have freed a target, and with it the need for an input.
     const auto present = [](const Recipe::Input& input) { return input.version->present(); };
     if (!std::ranges::all_of(order[i]->inputs, present)) return;
-    Operation operation(order[i]->replay->info());
-    operation.context = asker.context;
-    operation.bound = asker.bound;
-    operation.begun = operation.replay = true;
-    std::exception_ptr failure;
     try {
-      replay(lock, operation, *order[i]);
-    } catch (...) {
-      failure = std::current_exception();
+      replay_for(lock, asker, *order[i]);
+    } catch (const BudgetError&) {
+      const bool in_place = std::ranges::any_of(order[i]->inputs, &Recipe::Input::overwritten);
+      if (in_place || !std::ranges::all_of(order[i]->inputs, present) || !compact()) throw;
+      replay_for(lock, asker, *order[i]);
     }
-    if (!lock) lock.lock();
-    for_each_pinned(operation, [&](Storage& storage) {
-      storage.unpin();
-      storage.last_use = residency_.clock();
-    });
-    if (failure) std::rethrow_exception(failure);
     inputs[i].clear();
     discard_unneeded();
   }
+}
+
+void Runtime::replay_for(Lock& lock, const Operation& asker, const Recipe& recipe) {
+  Operation operation(recipe.replay->info());
+  operation.context = asker.context;
+  operation.bound = asker.bound;
+  operation.begun = operation.replay = true;
+  std::exception_ptr failure;
+  try {
+    replay(lock, operation, recipe);
+  } catch (...) {
+    failure = std::current_exception();
+  }
+  if (!lock) lock.lock();
+  for_each_pinned(operation, [&](Storage& storage) {
+    storage.unpin();
+    storage.last_use = residency_.clock();
+  });
+  if (failure) std::rethrow_exception(failure);
 }
 
 void Runtime::replay(Lock& lock, Operation& operation, const Recipe& recipe) {

@@ -18,6 +18,7 @@ struct Counters {
   Bytes written_bytes = 0;       // less than swapped out, where a clean copy was on disk already
   Bytes host_written_bytes = 0;  // likewise, from a device
   std::int64_t copies = 0;       // to and from the top tier
+  Bytes compacted_bytes = 0;     // moved within a device
   Bytes dropped_bytes = 0;
   Bytes recomputed_bytes = 0;
   Seconds replay_seconds = 0;  // dropping and rebuilding
@@ -36,6 +37,7 @@ struct Counters {
     written_bytes += later.written_bytes;
     host_written_bytes += later.host_written_bytes;
     copies += later.copies;
+    compacted_bytes += later.compacted_bytes;
     dropped_bytes += later.dropped_bytes;
     recomputed_bytes += later.recomputed_bytes;
     replay_seconds += later.replay_seconds;

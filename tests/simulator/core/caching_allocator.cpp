@@ -15,9 +15,10 @@ constexpr size_t kLargeRounding = 2;
 
 size_t round_up(size_t size, size_t unit) { return (size + unit - 1) / unit * unit; }
 
-std::array<Gauge*, 6> gauges(MemoryStats& stats) {
-  return {&stats.allocations,     &stats.segments,     &stats.requested_bytes,
-          &stats.allocated_bytes, &stats.active_bytes, &stats.reserved_bytes};
+std::array<Gauge*, 7> gauges(MemoryStats& stats) {
+  return {&stats.allocations,         &stats.segments,     &stats.requested_bytes,
+          &stats.allocated_bytes,     &stats.active_bytes, &stats.reserved_bytes,
+          &stats.small_reserved_bytes};
 }
 
 }  // namespace
@@ -106,6 +107,7 @@ void CachingAllocator::empty_cache() {
     driver_.free(Space::kDevice, block.data, block.size);
     stats_.segments.remove(1);
     stats_.reserved_bytes.remove(block.size);
+    if (block.small) stats_.small_reserved_bytes.remove(block.size);
     free_.erase(key(block));
     it = blocks_.erase(it);
   }
@@ -153,6 +155,7 @@ CachingAllocator::Block* CachingAllocator::add_segment(size_t size, StreamId str
   if (data == nullptr) return nullptr;
   stats_.segments.add(1);
   stats_.reserved_bytes.add(total);
+  if (small) stats_.small_reserved_bytes.add(total);
   const Block block{data, total, next_segment_++, total, stream, small};
   return &blocks_.emplace(data, block).first->second;
 }

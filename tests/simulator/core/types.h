@@ -118,6 +118,7 @@ struct MemoryStats {
   // Also counts freed blocks that wait for a recorded stream.
   Gauge active_bytes;
   Gauge reserved_bytes;
+  Gauge small_reserved_bytes;
   uint64_t num_alloc_retries = 0;
   uint64_t num_ooms = 0;
 };

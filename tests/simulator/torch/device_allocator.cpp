@@ -5,9 +5,12 @@ namespace {
 
 void free_device_block(void* data) { device().free(data); }
 
-// Only the aggregate is kept, not each pool's share.
-void fill(c10::CachingAllocator::StatArray& stats, const Gauge& gauge) {
-  c10::CachingAllocator::Stat& all = stats[0];
+using c10::CachingAllocator::StatType;
+
+// Of each pool's share, only what the small one reserves is kept.
+void fill(c10::CachingAllocator::StatArray& stats, const Gauge& gauge,
+          StatType pool = StatType::AGGREGATE) {
+  c10::CachingAllocator::Stat& all = stats[static_cast<size_t>(pool)];
   all.current = static_cast<int64_t>(gauge.current);
   all.peak = static_cast<int64_t>(gauge.peak);
   all.allocated = static_cast<int64_t>(gauge.added);
@@ -49,6 +52,7 @@ class DeviceAllocator final : public c10::DeviceAllocator {
     fill(stats.allocated_bytes, ours.allocated_bytes);
     fill(stats.active_bytes, ours.active_bytes);
     fill(stats.reserved_bytes, ours.reserved_bytes);
+    fill(stats.reserved_bytes, ours.small_reserved_bytes, StatType::SMALL_POOL);
     stats.num_alloc_retries = static_cast<int64_t>(ours.num_alloc_retries);
     stats.num_ooms = static_cast<int64_t>(ours.num_ooms);
     stats.num_device_alloc = static_cast<int64_t>(counters.device_mallocs);

@@ -1,0 +1,47 @@
+#pragma once
+
+#include "accelerator/device_budget.h"
+#include "accelerator/holes.h"
+#include "device/device_block.h"
+#include "runtime/mover.h"
+
+namespace ebbtide {
+
+// Keeps the free bytes of a caching allocator usable under a cap.
+//
+// Such an allocator never joins two segments, and one live block keeps a whole segment. So after a
+// step that met the cap, this replaces the cache by one segment of nearly all the room, in which
+// free neighbours join. From then on it knows where the holes are, and before an allocation that
+// would find none, it moves a few storages aside on the device. That is some fifty times faster
+// than evicting them.
+//
+// What it knows is only a hint: the allocator may hold blocks that it cannot see, or may have given
+// the segment back. Not thread-safe.
+class Defragmenter {
+ public:
+  Defragmenter(Device& device, Residency& residency) : device_(device), residency_(residency) {}
+
+  // Before an operator's kernel, with its arguments in place.
+  void merge_if_due(DeviceBudget& budget, Mover& mover);
+  // Before `size` bytes are allocated on the current stream. It may fail to, and evicts nothing.
+  void make_hole(Bytes size) noexcept;
+  // The allocator found none, so look again.
+  void doubt() { known_hole_ = 0; }
+  // Evicts all that can move, and empties the cache. The segment may have been in the way, so the
+  // next one leaves more room beside it.
+  void dissolve(Mover& mover);
+  void restart();
+
+ private:
+  void clear(std::vector<Storage*> storages, os::Span window);
+
+  Device& device_;
+  Residency& residency_;
+  os::Span segment_;
+  Bytes known_hole_ = 0;  // there is one of at least this size
+  std::optional<StreamId> stream_;
+  bool one_stream_ = true;  // a segment serves only the stream that it was made on
+  int dissolved_ = 0;
+};
+
+}  // namespace ebbtide
