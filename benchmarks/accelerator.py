@@ -26,14 +26,18 @@ import simulator
 from simulator.workloads import Llama
 
 GiB = 1 << 30
-WARMUP_STEPS = 5
+WARMUP_STEPS = 8
 LENGTH = 2048
 SHAPES = {
     "1b": {"layers": 22, "width": 2048, "heads": 32, "hidden": 5632, "words": 32000},
-    "3b": {"layers": 14, "width": 4096, "heads": 32, "hidden": 11008, "words": 32000},
+    "3b": {"layers": 28, "width": 3072, "heads": 24, "hidden": 8192, "words": 32000},
+    "7b": {"layers": 32, "width": 4096, "heads": 32, "hidden": 11008, "words": 32000},
 }
-# Swaps are taken to be hideable if they need this share of the link during the forward pass.
-HIDDEN_SHARE = 0.5
+# The largest powers of two at which a stock run fits in 80 GB.
+BATCHES = {"1b": 8, "3b": 4, "7b": 2}
+# The case of hidden swaps lacks what the link carries in this share of a forward pass. A session's
+# headroom comes on top.
+HIDDEN_SHARE = 0.4
 MAX_HIDDEN_RATIO = 1.02
 MIN_SPEEDUP = 1.15
 
@@ -42,6 +46,7 @@ MIN_SPEEDUP = 1.15
 class Run:
     seconds: float
     peak: int
+    allocated: int
     digest: dict[str, str] | None
     stats: ebbtide.Stats | None
 
@@ -85,6 +90,7 @@ class Bench:
             return Run(
                 seconds=seconds,
                 peak=torch.accelerator.max_memory_reserved(),
+                allocated=torch.accelerator.max_memory_allocated(),
                 stats=session and session.stats(),
                 digest=None if self.simulated else digest_state(model),
             )
@@ -133,7 +139,9 @@ def measure(bench: Bench, trace: Path | None) -> tuple[str, bool]:
         "stock": stock,
         "gradient checkpointing": checkpointing,
         "ebbtide, roomy": bench.run(budget=stock.peak * 9 // 8, **host),
-        "ebbtide, swaps only": bench.run(budget=stock.peak - hideable, recompute=False, **host),
+        "ebbtide, swaps only": bench.run(
+            budget=stock.allocated - hideable, recompute=False, **host
+        ),
         "ebbtide, half of stock's peak": bench.run(budget=stock.peak // 2, **host),
         "ebbtide, checkpointing's peak": bench.run(budget=checkpointing.peak, trace=trace, **host),
         # Last, because torch keeps what this pins.
@@ -171,8 +179,8 @@ def measure(bench: Bench, trace: Path | None) -> tuple[str, bool]:
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.accelerator", description=__doc__)
     parser.add_argument("--simulated", action="store_true", help="on the simulator, as an H100")
-    parser.add_argument("--model", choices=SHAPES, action="append", help="default: all")
-    parser.add_argument("--batch", type=int, help="default: 8 on a device of 80 GB")
+    parser.add_argument("--model", choices=SHAPES, action="append", help="default: all that fit")
+    parser.add_argument("--batch", type=int, help="default: one that a stock run fits")
     parser.add_argument("--steps", type=int, default=4, help="how many to time")
     parser.add_argument("--trace", type=Path, help="save the trace of the tightest run here")
     arguments = parser.parse_args(argv)
@@ -190,9 +198,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         parser.error("torch finds no accelerator here. Use --simulated, or another machine")
 
     total = torch.accelerator.get_memory_info()[1]
-    batch = arguments.batch or min(max((total - 12 * GiB) // (7 * GiB), 1), 8)
+    large = total >= 79 * 10**9
     kept = True
-    for name in arguments.model or SHAPES:
+    for name in arguments.model or (SHAPES if large else ["1b"]):
+        fitting = BATCHES[name] if large else max((total - 12 * GiB) // (7 * GiB), 1)
+        batch = arguments.batch or fitting
         bench = Bench(
             shape=SHAPES[name],
             batch=batch,

@@ -23,9 +23,11 @@ struct Loans {
     if (storages.empty()) return;
     if (Accelerator* accelerator = Accelerator::get()) accelerator->runtime.unhold(storages);
     storages.clear();
+    past_budget = false;
   }
 
   std::vector<StorageId> storages;
+  bool past_budget = false;
 };
 
 thread_local Loans loans;
@@ -75,16 +77,23 @@ void lend_address(c10::StorageImpl* storage) {
   };
   without_gil_if_held([&] {
     try {
-      lend(false);
+      lend(loans.past_budget);
     } catch (const BudgetError&) {
       if (current_device_operation != nullptr) throw;
       switch_cap(false);
+      loans.past_budget = true;
       lend(true);
     }
   });
 }
 
-void take_back_addresses() { loans.take_back(); }
+bool loans_pass_the_budget() { return loans.past_budget; }
+
+void take_back_addresses() {
+  const bool lifted = loans.past_budget;
+  loans.take_back();
+  if (lifted && Accelerator::get() != nullptr) switch_cap(Accelerator::get()->entered);
+}
 
 void disown(std::span<c10::StorageImpl* const> storages, const char* reason) {
   static const auto* const info =

@@ -10,6 +10,8 @@ namespace ebbtide {
 // Loads the storage, counts it as written, and holds it in place until this thread has run another
 // operator on some tensor's bytes, or ends a step. That outranks the budget.
 void lend_address(c10::StorageImpl* storage);
+// If so, the budget cannot bind the operator that ends them either.
+bool loans_pass_the_budget();
 void take_back_addresses();
 
 // Loads them, and leaves them alone from now on.

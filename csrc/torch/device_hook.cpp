@@ -30,7 +30,10 @@ class DeviceInterception {
   void run_outermost() {
     Operation operation(traits_.info);
     operation.context = device_context();
-    if (!accelerator_.entered) switch_cap(operation.context.backward_of_block);
+    operation.context.unbound = loans_pass_the_budget();
+    if (!accelerator_.entered && !operation.context.unbound) {
+      switch_cap(operation.context.backward_of_block);
+    }
     current_device_operation = &operation;
     std::exception_ptr failure;
     Operands results;

@@ -102,8 +102,6 @@ class BoundSession {
 
   std::pair<Bytes, Bytes> end_step() {
     if (accelerator_ == nullptr) return {act([&] { return runtime_->end_step(*session_); }), 0};
-    // A loan of addresses may have lifted it.
-    switch_cap(accelerator_->entered);
     return act([&] {
       const Bytes peak = runtime_->end_step(*session_);
       return std::pair(peak, runtime_->stats(*session_).pageable_bytes);

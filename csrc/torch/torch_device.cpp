@@ -194,6 +194,7 @@ DeviceMemory TorchDevice::memory() const {
           .small_reserved = stats.reserved_bytes[small].current,
           .peak_reserved = stats.reserved_bytes[all].peak,
           .ever_allocated = stats.allocated_bytes[all].allocated,
+          .ever_released = stats.reserved_bytes[all].freed,
           .retries = stats.num_alloc_retries,
           .failures = stats.num_ooms};
 }

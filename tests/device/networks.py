@@ -27,13 +27,13 @@ class DeepConvNet(nn.Module):
         return x.square().mean()
 
 
-def transformer(layers=10):
+def transformer(layers=11):
     side = 128 * int(GROWTH**0.5)
     model = Llama(layers=layers, width=side, heads=4, hidden=side, words=side, dropout=0.1)
     return model, torch.randint(side, (4 * side // 128, 64))
 
 
-def convolutional(blocks=28):
+def convolutional(blocks=31):
     return DeepConvNet(blocks), torch.randn(10 * GROWTH, 3, 32, 32)
 
 

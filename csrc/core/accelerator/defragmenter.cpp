@@ -20,6 +20,8 @@ void Defragmenter::merge_if_due(DeviceBudget& budget, Mover& mover) {
   if (!budget.take_cramped() || !one_stream_) return;
 
   const bool first = segment_.data == nullptr;
+  const Bytes released = budget.memory().ever_released - released_before_;
+  if (!first && released >= 0 && released < segment_.size) return;  // so it is still there
   device_.empty_cache();
   // Storages that outlive steps lie scattered over the old segments, and keep them.
   const DeviceMemory scattered = device_.memory();
@@ -39,6 +41,7 @@ void Defragmenter::merge_if_due(DeviceBudget& budget, Mover& mover) {
     return;
   }
   doubt();
+  released_before_ = budget.memory().ever_released;
   log_debug("merged the allocator's cache into one segment of ", format_size(size));
   if (first) budget.reset_headroom();
 }
@@ -47,37 +50,66 @@ void Defragmenter::make_hole(Bytes size) noexcept try {
   if (segment_.data == nullptr || !one_stream_ || size <= 0) return;
   if (std::exchange(known_hole_, known_hole_ - size) >= size) return;
 
-  std::vector<std::pair<Occupant, Storage*>> found;
-  for (Storage& storage : residency_.all()) {
-    const std::byte* data = block_of(storage).data();
-    if (!holds(segment_, data)) continue;
-    const bool movable = storage.movable() && storage.state == State::kResident;
-    found.push_back({{data - segment_.data, storage.size(), movable}, &storage});
-  }
-  std::ranges::sort(found, {}, [](const auto& entry) { return entry.first.offset; });
-  std::vector<Occupant> occupants(found.size());
-  std::ranges::transform(found, occupants.begin(), [](const auto& entry) { return entry.first; });
-  known_hole_ = largest_hole(occupants, segment_.size) - size;
-  if (known_hole_ >= 0) return;
+  const Survey now = survey({});
+  known_hole_ = largest_hole(now.occupants, segment_.size) - size;
+  if (known_hole_ >= 0 || open_hole(size, {})) return;
 
-  // The block before the window may be up to 1 MiB longer than was asked for.
-  const Bytes wanted = size + std::min(size / 4, kMiB);
-  const std::optional<Window> window = cheapest_window(occupants, segment_.size, wanted);
-  if (!window) return;
-  std::vector<Storage*> in_the_way;
-  for (std::size_t i = window->first; i < window->last; ++i) in_the_way.push_back(found[i].second);
-  clear(std::move(in_the_way), segment_.part(window->from, window->to - window->from));
+  // The holes are too small for what is in the way, so each such block first gets its own.
+  const std::optional<Clearing> clearing = choose(now, size, Fit::kInSum);
+  if (!clearing) return;
+  for (Storage* storage : clearing->storages) {
+    if (!open_hole(storage->size(), clearing->window)) return;
+    move_out({clearing->window, {storage}}, {});
+  }
 } catch (const std::exception& error) {
   log_debug("could not make a hole: ", error.what());
 }
 
-void Defragmenter::clear(std::vector<Storage*> storages, os::Span window) {
-  std::ranges::stable_sort(storages, std::greater(), &Storage::size);
-  // The allocator picks the place, so what it offers inside the window is held until the end.
+Defragmenter::Survey Defragmenter::survey(os::Span spared) const {
+  std::vector<std::pair<Occupant, Storage*>> found;
+  if (spared.size > 0) found.push_back({{spared.data - segment_.data, spared.size}, nullptr});
+  for (Storage& storage : residency_.all()) {
+    const std::byte* data = block_of(storage).data();
+    if (!holds(segment_, data) || holds(spared, data)) continue;
+    const bool movable = storage.movable() && storage.state == State::kResident;
+    found.push_back({{data - segment_.data, storage.size(), movable}, &storage});
+  }
+  std::ranges::sort(found, {}, [](const auto& entry) { return entry.first.offset; });
+  Survey survey;
+  for (const auto& [occupant, storage] : found) {
+    survey.occupants.push_back(occupant);
+    survey.storages.push_back(storage);
+  }
+  return survey;
+}
+
+std::optional<Defragmenter::Clearing> Defragmenter::choose(const Survey& survey, Bytes size,
+                                                           Fit fit) const {
+  // The block before the window may be up to 1 MiB longer than was asked for.
+  const Bytes wanted = size + std::min(size / 4, kMiB);
+  const auto window = cheapest_window(survey.occupants, segment_.size, wanted, fit);
+  if (!window) return std::nullopt;
+  Clearing clearing{segment_.part(window->from, window->to - window->from), {}};
+  clearing.storages.assign(survey.storages.begin() + window->first,
+                           survey.storages.begin() + window->last);
+  std::ranges::stable_sort(clearing.storages, std::greater(), &Storage::size);
+  return clearing;
+}
+
+bool Defragmenter::open_hole(Bytes size, os::Span spared) {
+  const Survey now = survey(spared);
+  if (largest_hole(now.occupants, segment_.size) >= size) return true;
+  const std::optional<Clearing> clearing = choose(now, size, Fit::kAtOnce);
+  if (clearing) move_out(*clearing, spared);
+  return clearing.has_value();
+}
+
+void Defragmenter::move_out(const Clearing& clearing, os::Span spared) {
+  // The allocator picks the place, so what it offers inside a window is held until the end.
   std::vector<std::unique_ptr<Buffer>> plugs;
-  for (Storage* storage : storages) {
+  for (Storage* storage : clearing.storages) {
     std::unique_ptr<Buffer> place = device_.allocate(storage->size());
-    while (holds(window, place->data())) {
+    while (holds(clearing.window, place->data()) || holds(spared, place->data())) {
       plugs.push_back(std::move(place));
       place = device_.allocate(storage->size());
     }

@@ -33,12 +33,26 @@ class Defragmenter {
   void restart();
 
  private:
-  void clear(std::vector<Storage*> storages, os::Span window);
+  struct Survey {
+    std::vector<Occupant> occupants;
+    std::vector<Storage*> storages;  // one for each
+  };
+  struct Clearing {
+    os::Span window;
+    std::vector<Storage*> storages;  // in it, the largest first
+  };
+
+  // These leave the part that is `spared` as it is.
+  Survey survey(os::Span spared) const;
+  bool open_hole(Bytes size, os::Span spared);
+  void move_out(const Clearing& clearing, os::Span spared);
+  std::optional<Clearing> choose(const Survey& survey, Bytes size, Fit fit) const;
 
   Device& device_;
   Residency& residency_;
   os::Span segment_;
-  Bytes known_hole_ = 0;  // there is one of at least this size
+  Bytes released_before_ = 0;  // by the allocator, when the segment was made
+  Bytes known_hole_ = 0;       // there is one of at least this size
   std::optional<StreamId> stream_;
   bool one_stream_ = true;  // a segment serves only the stream that it was made on
   int dissolved_ = 0;

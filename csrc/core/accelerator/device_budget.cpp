@@ -6,7 +6,7 @@
 namespace ebbtide {
 namespace {
 
-constexpr double kFirstGaps = 0.04;
+constexpr double kFirstGaps = 0.025;
 constexpr double kMoreGaps = 0.02;
 constexpr double kMostGaps = 0.3;
 constexpr int kCallsPerMeasurement = 32;
@@ -17,9 +17,10 @@ constexpr Bytes kSegment = 20 * kMiB;
 }  // namespace
 
 DeviceBudget::DeviceBudget(Bytes total, Bytes storage_cap, const Residency& residency,
-                           Device& device)
+                           Device& device, const int& kernels)
     : Budget(total, storage_cap, residency),
       device_(device),
+      kernels_(kernels),
       ceiling_(total),
       gaps_(kFirstGaps),
       retries_before_(device.memory().retries) {}
@@ -48,7 +49,9 @@ void DeviceBudget::measure() {
   memory_ = device_.memory();
   peak_ = std::max(peak_, memory_.reserved);
   most_small_ = std::max(most_small_, memory_.small_reserved);
-  most_in_step_ = std::max(most_in_step_, memory_.allocated - residency().resident());
+  if (kernels_ == 0) {
+    most_in_step_ = std::max(most_in_step_, memory_.allocated - residency().resident());
+  }
   const Bytes overhead = std::max(most_in_step_, most_in_last_step_);
   update(overhead, ceiling_ - headroom() - overhead);
 }

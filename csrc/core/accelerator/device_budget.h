@@ -10,7 +10,9 @@ namespace ebbtide {
 // headroom is for the gaps between blocks, and grows while the allocator finds too little.
 class DeviceBudget final : public Budget {
  public:
-  DeviceBudget(Bytes total, Bytes storage_cap, const Residency& residency, Device& device);
+  // While `kernels` run, their scratch and results are allocated too, but are no lasting overhead.
+  DeviceBudget(Bytes total, Bytes storage_cap, const Residency& residency, Device& device,
+               const int& kernels);
 
   void measure() override;
   // By a count of operators, not by time, for the same reason.
@@ -32,9 +34,12 @@ class DeviceBudget final : public Budget {
   // Whether the allocator met its cap in the last step. True once.
   bool take_cramped() { return std::exchange(cramped_, false); }
   void reset_headroom();
+  // Once storages that it has seen as overhead have been taken over.
+  void reset_overhead() { most_in_step_ = 0; }
 
  private:
   Device& device_;
+  const int& kernels_;
   DeviceMemory memory_;
   Bytes ceiling_;
   double gaps_;  // the headroom, as a share of the ceiling

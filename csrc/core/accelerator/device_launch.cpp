@@ -104,6 +104,7 @@ void DeviceRuntime::run(Lock& lock, Operation& operation, const Launch& launch,
   std::exception_ptr failure;
   std::optional<Bytes> lacked;
   const bool nested = std::exchange(operation.in_kernel, true);
+  ++kernels_;
   lock.unlock();
   try {
     launch.kernel();
@@ -114,6 +115,7 @@ void DeviceRuntime::run(Lock& lock, Operation& operation, const Launch& launch,
     failure = std::current_exception();
   }
   lock.lock();
+  --kernels_;
   operation.in_kernel = nested;
 
   const std::int64_t seen = failures_seen_ - seen_before + (lacked ? 1 : 0);

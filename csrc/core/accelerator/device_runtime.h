@@ -113,6 +113,7 @@ class DeviceRuntime final : public Runtime {
   std::atomic<bool> lingering_ = false;  // the session is closed, or was never entered
   std::vector<StorageId> awake_;         // loaded, but belonging below
   std::unordered_map<Hash, std::shared_ptr<OperatorCost>> costs_;
+  int kernels_ = 0;                  // that are running
   std::exception_ptr shed_failure_;  // in the last rescue
   std::int64_t failures_seen_ = 0;   // of the allocator, as NoRoom
 };

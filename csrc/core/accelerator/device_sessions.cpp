@@ -19,7 +19,8 @@ std::shared_ptr<Session> DeviceRuntime::open(const SessionOptions& options) {
 std::shared_ptr<Session> DeviceRuntime::make_session(const SessionOptions& options, bool tuned) {
   return std::make_shared<Session>(
       options, residency_, framework_,
-      std::make_unique<DeviceBudget>(options.budget, options.storage_cap, residency_, device_),
+      std::make_unique<DeviceBudget>(options.budget, options.storage_cap, residency_, device_,
+                                     kernels_),
       std::make_unique<HostTier>(device_, options, tuned));
 }
 
@@ -42,6 +43,7 @@ void DeviceRuntime::fit(Lock& lock, const std::shared_ptr<Session>& session,
                         std::span<const Operand> /*existing*/) {
   if (session != session_) switch_to(session);
   session->stop_watching();
+  budget().reset_overhead();
   budget().measure_fully();
   make_room_to_enter(lock, *session);
   // A cap binds only new reservations, and one block keeps its whole segment reserved.
@@ -66,6 +68,7 @@ void DeviceRuntime::close(Session& session, Bytes room) {
   session.stop_watching();
   residency_.finish_if([](const Storage&) { return true; });
   try {
+    link().stop_grouping();
     for (Storage& storage : residency_.all()) {
       if (storage.state != State::kSwapped || storage.anchor == Anchor::kBelow) continue;
       if (storage.size() > room) continue;

@@ -46,9 +46,13 @@ Bytes largest_hole(std::span<const Occupant> occupants, Bytes length) {
   return largest;
 }
 
-std::optional<Window> cheapest_window(std::span<const Occupant> occupants, Bytes length,
-                                      Bytes size) {
-  const Bytes largest = largest_hole(occupants, length);
+std::optional<Window> cheapest_window(std::span<const Occupant> occupants, Bytes length, Bytes size,
+                                      Fit fit) {
+  Bytes vacant = length;
+  for (const Occupant& occupant : occupants) vacant -= occupant.size;
+  if (vacant < size) return std::nullopt;
+  // A block as large as the window would only pass the problem on.
+  const Bytes largest = fit == Fit::kAtOnce ? largest_hole(occupants, length) : size / 2;
   std::vector<std::pair<Bytes, Window>> candidates;
   Bytes inside = 0;
   for (std::size_t first = 0, last = 0; first <= occupants.size(); ++first) {
@@ -67,7 +71,7 @@ std::optional<Window> cheapest_window(std::span<const Occupant> occupants, Bytes
   std::ranges::stable_sort(candidates, {}, [](const auto& candidate) { return candidate.first; });
   candidates.resize(std::min(candidates.size(), kMostTried));
   for (const auto& [bytes, window] : candidates) {
-    if (can_be_cleared(occupants, length, window)) return window;
+    if (fit == Fit::kInSum || can_be_cleared(occupants, length, window)) return window;
   }
   return std::nullopt;
 }

@@ -26,8 +26,13 @@ struct Window {
 
 // The occupants are in order, and lie within `length`.
 Bytes largest_hole(std::span<const Occupant> occupants, Bytes length);
-// A window of at least `size` with few bytes in it, all of which fit in the holes outside.
-std::optional<Window> cheapest_window(std::span<const Occupant> occupants, Bytes length,
-                                      Bytes size);
+
+enum class Fit {
+  kAtOnce,  // each occupant fits in a hole outside the window
+  kInSum,   // the holes outside are enough in sum
+};
+// A window of at least `size` with few bytes in it, all of them movable.
+std::optional<Window> cheapest_window(std::span<const Occupant> occupants, Bytes length, Bytes size,
+                                      Fit fit);
 
 }  // namespace ebbtide

@@ -1,5 +1,7 @@
 #include "accelerator/host_tier.h"
 
+#include <bit>
+
 namespace ebbtide {
 namespace {
 
@@ -9,7 +11,9 @@ Bytes group_size(Bytes budget) {
   return round_down(std::clamp(budget / 32, 256 * kKiB, 4 * kMiB), 64 * kKiB);
 }
 
-Bytes probe_size(Bytes budget) { return std::min(budget / 8, 16 * kMiB); }
+Bytes probe_size(Bytes budget) {
+  return static_cast<Bytes>(std::bit_floor<std::uint64_t>(std::min(budget / 8, 16 * kMiB)));
+}
 
 }  // namespace
 

@@ -50,7 +50,7 @@ Seconds DiskTier::end_step(const Trace& trace, bool cold) {
 
 Tier::Accounts DiskTier::accounts() {
   return {.written = link_.outbound().bytes,
-          .copies = link_.outbound().transfers + link_.inbound().transfers,
+          .copies = link_.copies().writes + link_.copies().reads,
           .spilled = file_ ? file_->in_use() : 0};
 }
 

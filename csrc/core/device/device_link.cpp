@@ -64,6 +64,13 @@ void DeviceLink::advance(Seconds seconds) {
   pump();
 }
 
+void DeviceLink::stop_grouping() {
+  send_group();
+  group_size_ = 0;
+  gathered_.reset();
+  scattered_.reset();
+}
+
 EventPtr DeviceLink::leave(Block& leaving, bool far) {
   auto& block = dynamic_cast<DeviceBlock&>(leaving);
   auto departure = std::make_shared<Departure>(*this, block, far);

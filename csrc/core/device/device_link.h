@@ -35,6 +35,8 @@ class DeviceLink final : public Link {
 
   // Call for each operator that is queued. It also moves on what the disk has read.
   void advance(Seconds seconds);
+  // Gives back what it took of the device.
+  void stop_grouping();
   // It is told the size of each buffer that a load is about to take.
   void before_allocating(std::function<void(Bytes)> observer) { observer_ = std::move(observer); }
   const Speed& speed() const { return speed_; }

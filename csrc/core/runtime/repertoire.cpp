@@ -30,6 +30,9 @@ bool still_good(const KnownStep& known, const Course& course, Bytes peak, const 
          peak >= course.roomy_peak / 10 * 9 &&
          similar(then.write_speed, limits.machine.write_speed) &&
          similar(then.read_speed, limits.machine.read_speed) &&
+         (!limits.has_far_tier() || course.prediction.far_written == 0 ||
+          (similar(then.far_write_speed, limits.machine.far_write_speed) &&
+           similar(then.far_read_speed, limits.machine.far_read_speed))) &&
          similar(then.cost(kTypicalSize), limits.machine.cost(kTypicalSize));
 }
 

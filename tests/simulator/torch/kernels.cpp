@@ -9,6 +9,7 @@
 #include "simulator/torch/flops.h"
 #include "simulator/torch/generator.h"
 #include "simulator/torch/launch.h"
+#include "simulator/torch/rms_norm.h"
 
 namespace ebbtide::sim {
 namespace {
@@ -56,7 +57,15 @@ class DeviceKernel final : public c10::OperatorKernel {
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::Stack* stack) const;
 
  private:
-  enum class Kind { kPlain, kForeach, kDropout, kConvolution, kConvolutionBackward };
+  enum class Kind {
+    kPlain,
+    kForeach,
+    kDropout,
+    kConvolution,
+    kConvolutionBackward,
+    kRmsNorm,
+    kRmsNormBackward
+  };
   struct Argument {
     Launch::Use use;
     bool is_generator;
@@ -83,6 +92,8 @@ DeviceKernel::DeviceKernel(const c10::OperatorHandle& op)
   if (name_ == "aten::native_dropout") kind_ = Kind::kDropout;
   if (name_ == "aten::convolution_overrideable") kind_ = Kind::kConvolution;
   if (name_ == "aten::convolution_backward_overrideable") kind_ = Kind::kConvolutionBackward;
+  if (name_ == "aten::_fused_rms_norm") kind_ = Kind::kRmsNorm;
+  if (name_ == "aten::_fused_rms_norm_backward") kind_ = Kind::kRmsNormBackward;
   gathers_ = is_one_of(
       name_, {"aten::index_select", "aten::index", "aten::gather", "aten::nll_loss_forward"});
   synchronizes_ = op.hasTag(at::Tag::data_dependent_output) ||
@@ -179,6 +190,10 @@ void DeviceKernel::compute(const c10::OperatorHandle& op, const Launch& launch,
   switch (kind_) {
     case Kind::kDropout:
       return drop_out(stack);
+    case Kind::kRmsNorm:
+      return rms_norm(stack);
+    case Kind::kRmsNormBackward:
+      return rms_norm_backward(stack);
     case Kind::kConvolution:
       return call_by_name("aten::convolution", stack);
     case Kind::kConvolutionBackward: {
@@ -215,7 +230,8 @@ bool needs_kernel(const c10::OperatorHandle& op) {
   if (!name.name.starts_with("aten::") || op.hasKernelForDispatchKey(kDispatchKey)) return false;
   if (name.name.starts_with("aten::_foreach_")) return !name.overload_name.ends_with("out");
   if (is_one_of(name.name,
-                {"aten::convolution_overrideable", "aten::convolution_backward_overrideable"})) {
+                {"aten::convolution_overrideable", "aten::convolution_backward_overrideable",
+                 "aten::_fused_rms_norm", "aten::_fused_rms_norm_backward"})) {
     return name.overload_name.empty();
   }
   return op.hasKernelForDispatchKey(c10::DispatchKey::CPU);

@@ -1,0 +1,132 @@
+"""Running out of memory where no plan foresaw it."""
+
+import contextlib
+
+import pytest
+import rig
+import torch
+from networks import convolutional, mlp, rows, trainer, transformer
+from rig import DEVICE, ROOM, UNIT, check_against_stock, pattern, sim, simulated, tight_session
+from support import assert_bit_identical
+
+import ebbtide
+
+
+def test_a_large_block_is_found_among_fragments():
+    def program():
+        pieces = [torch.full([UNIT // 32], float(i), device=DEVICE) for i in range(40)]
+        del pieces[::2]
+        large = torch.ones(UNIT, device=DEVICE)
+        return large.sum(), [piece[::1000].clone() for piece in pieces]
+
+    assert check_against_stock(program).rescues > 0
+
+
+def test_blocks_are_moved_aside_in_later_steps_and_keep_their_values():
+    def program():
+        sums = []
+        for _ in range(4):
+            pieces = [torch.rand(UNIT // 4 + UNIT // 16, device=DEVICE) for _ in range(10)]
+            del pieces[::2]
+            sums.append(torch.rand(5 * UNIT // 4, device=DEVICE)[::1000].clone())
+            sums += [piece[::1000].clone() for piece in pieces]
+            del pieces
+            if session := ebbtide.Session.get_active():
+                session.step()
+        return sums
+
+    stats = check_against_stock(program, 15 * UNIT, must_evict=False)
+    assert stats.last_step.compacted_bytes > 0
+    assert stats.last_step.swapped_out_bytes == 0
+
+
+@simulated
+@pytest.mark.parametrize("when", range(3))
+def test_another_process_takes_memory_that_the_budget_counted_on(when):
+    def program(intrude):
+        model = mlp(12)
+        optimizer = torch.optim.SGD(model.parameters())
+        for step in range(4):
+            optimizer.zero_grad()
+            hidden = model[:3](rows(8 if step < when else 512))
+            if intrude and step == when:
+                assert sim.take_memory(12 * UNIT) == 12 * UNIT
+            model[3:](hidden).square().mean().backward()
+            optimizer.step()
+        return model.state_dict()
+
+    expected = rig.run(lambda: program(False))
+    rig.configure(capacity=22 * UNIT)
+    with contextlib.closing(ebbtide.Session(22 * UNIT)) as session, session:
+        assert_bit_identical(rig.run(lambda: program(True)), expected)
+    assert session.stats().rescues > 0
+
+
+@simulated
+def test_a_failure_at_any_allocation_is_survived_or_reported():
+    def program():
+        model = mlp(2)
+        model(rows()).square().mean().backward()
+        return [parameter.grad for parameter in model.parameters()]
+
+    expected = rig.run(program)
+    for nth in range(1, 40):
+        with tight_session(3 * UNIT, must_evict=False):
+            sim.fail_allocation(nth)
+            assert_bit_identical(rig.run(program), expected)
+            sim.fail_allocation(0)
+
+
+@simulated
+def test_a_convolution_never_runs_without_its_workspace():
+    expected = rig.run(trainer(lambda: convolutional(6), 2))
+    passed = 0
+    for eighths in range(12, 36, 2):
+        rig.configure()
+        with contextlib.suppress(ebbtide.BudgetError), tight_session(eighths * UNIT // 8):
+            assert_bit_identical(rig.run(trainer(lambda: convolutional(6), 2)), expected)
+            assert sim.counters().workspace_failures == 0
+            passed += 1
+    assert passed >= 6
+
+
+def test_a_refusal_names_the_operator_and_a_budget_that_works_and_loses_nothing():
+    values = pattern(2.5)
+    with tight_session(must_evict=False) as session:
+        x, y = values.to(DEVICE), values.to(DEVICE)
+        with pytest.raises(ebbtide.BudgetError, match=r"device budget.*aten::add") as caught:
+            x + y
+        assert isinstance(caught.value, torch.OutOfMemoryError)
+        assert_bit_identical([x.cpu(), y.cpu()], [values, values])
+        budget = session.stats().budget_bytes
+    del x, y
+    assert caught.value.needed_bytes > budget
+    with tight_session(caught.value.needed_bytes - budget + ROOM, must_evict=False):
+        assert_bit_identical((values.to(DEVICE) + values.to(DEVICE)).cpu(), values + values)
+
+
+def test_full_lower_tiers_are_named_and_the_session_stays_usable():
+    with tight_session(host_budget=2 * UNIT, disk_budget=2 * UNIT):
+        held = []
+        with pytest.raises(ebbtide.BudgetError, match="host or disk budget"):
+            for seed in range(40):
+                held.append(pattern(seed=seed).to(DEVICE))
+        del held[-4:]
+        for seed, tensor in enumerate(held):
+            assert_bit_identical(tensor.cpu(), pattern(seed=seed))
+
+
+def test_an_exception_in_mid_step_leaves_the_next_steps_right():
+    def program():
+        model, batch = transformer(4)
+        model.to(DEVICE)
+
+        def interrupt(*_):
+            raise KeyboardInterrupt
+
+        for register in ("register_forward_hook", "register_full_backward_hook"):
+            with getattr(model.layers[2], register)(interrupt), pytest.raises(KeyboardInterrupt):
+                model(batch.to(DEVICE)).backward()
+        return trainer(lambda: (model, batch))()
+
+    check_against_stock(program)

@@ -1,0 +1,129 @@
+"""Tensors of an accelerator that live in host memory."""
+
+import contextlib
+import copy
+import io
+import weakref
+
+import pytest
+import rig
+import torch
+from rig import DEVICE, UNIT, pattern, sim, simulated
+from support import assert_bit_identical
+
+import ebbtide
+
+
+@pytest.fixture
+def at_rest():
+    rig.reserved_at_rest()
+    return torch.accelerator.memory_allocated()
+
+
+@pytest.fixture(autouse=True, params=["no session", "session"])
+def session(request, at_rest):
+    if request.param == "no session":
+        yield None
+        return
+    made = ebbtide.Session(rig.reserved_at_rest() + rig.ROOM, host_budget=16 * UNIT)
+    with contextlib.closing(made), made:
+        yield made
+
+
+def swapped(values):
+    return ebbtide.empty_with_swapped_memory(values.shape, values.dtype).copy_(values)
+
+
+def test_it_is_a_tensor_of_the_device_that_takes_none_of_it_while_idle():
+    before = torch.accelerator.memory_allocated()
+    tensors = [swapped(pattern(1, seed)) for seed in range(12)]
+    assert torch.accelerator.memory_allocated() == before
+    assert (tensors[0].device, type(tensors[0])) == (DEVICE, torch.Tensor)
+    assert_bit_identical(rig.on_cpu(tensors), [pattern(1, seed) for seed in range(12)])
+    assert torch.accelerator.memory_allocated() == before
+
+
+@pytest.mark.parametrize("shape", [(), (0,), (3, 0, 2), (5,), (300, 301)])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.int64, torch.bool])
+def test_shapes_and_types(shape, dtype):
+    tensor = ebbtide.empty_with_swapped_memory(shape, dtype, DEVICE.type).fill_(1)
+    assert_bit_identical(tensor.cpu(), torch.ones(shape, dtype=dtype))
+
+
+def test_chains_of_in_place_and_out_of_place_operators():
+    def chain(x, y):
+        x.mul_(3).add_(y).sin_()
+        z = (x * y).cos() + x
+        y[::3].copy_(z[::3])
+        torch.sub(z, y, out=x)
+        torch._foreach_mul_([x, y], 2)
+        return rig.on_cpu([x, y, z])
+
+    expected = chain(pattern().to(DEVICE), pattern(seed=1).to(DEVICE))
+    assert_bit_identical(chain(swapped(pattern()), swapped(pattern(seed=1))), expected)
+
+
+def test_printing_copying_and_saving():
+    tensor, plain = swapped(pattern()), pattern().to(DEVICE)
+    assert str(tensor) == str(plain)
+    file = io.BytesIO()
+    torch.save(tensor, file)
+    file.seek(0)
+    for result in (torch.load(file), copy.deepcopy(tensor), tensor.clone()):
+        assert_bit_identical(result.cpu(), pattern())
+
+
+def test_it_serves_as_a_parameter_and_as_optimizer_state():
+    def train(place):
+        weight = torch.nn.Parameter(place(pattern()))
+        optimizer = torch.optim.SGD([weight], 0.1, momentum=0.9)
+        optimizer.state[weight]["momentum_buffer"] = place(pattern(seed=1))
+        for _ in range(3):
+            optimizer.zero_grad()
+            weight.sin().sum().backward()
+            optimizer.step()
+        return rig.on_cpu([weight, optimizer.state[weight]["momentum_buffer"]])
+
+    assert_bit_identical(train(swapped), train(lambda values: values.to(DEVICE)))
+
+
+def test_allocation_and_release_in_a_loop_with_work_still_queued(session):
+    before = torch.accelerator.memory_allocated()
+    first = swapped(pattern())
+    sums = []
+    for number in range(200):
+        tensor = ebbtide.empty_with_swapped_memory([UNIT // 4]).fill_(number)
+        sums.append(tensor.add_(1)[-1:].clone())
+        reference = weakref.ref(tensor)
+        del tensor
+        assert reference() is None
+    assert torch.cat(sums).tolist() == list(range(1, 201))
+    assert_bit_identical(first.cpu(), pattern())
+    assert rig.HARDWARE or sim.counters().peak_pinned_bytes <= 8 * UNIT
+    del first, sums
+    assert torch.accelerator.memory_allocated() == before
+    assert session is None or session.stats().written_bytes == 0
+
+
+@simulated
+def test_releasing_it_does_not_wait_for_the_device_and_its_bytes_return(session):
+    tensor = ebbtide.empty_with_swapped_memory([UNIT // 4]).fill_(2)
+    result = tensor.sum()
+    waits = sim.counters().host_waits
+    del tensor
+    assert sim.counters().host_waits == waits
+    assert result.item() == UNIT // 2
+    assert session is not None or sim.counters().pinned_bytes == 0
+
+
+def test_it_outlives_a_session_and_enters_the_next(at_rest, session):
+    tensor = swapped(pattern())
+    if session is not None:
+        session.close()
+    assert torch.accelerator.memory_allocated() == at_rest
+    with rig.tight_session(must_evict=False):
+        tensor.add_(1)
+    with contextlib.closing(ebbtide.OffloadSession()) as other, other:
+        tensor.add_(1)
+    assert_bit_identical(tensor.cpu(), pattern() + 1 + 1)
+    assert torch.accelerator.memory_allocated() == at_rest

@@ -1,0 +1,166 @@
+"""Training in far less memory than it needs."""
+
+import contextlib
+import functools
+import os
+
+import pytest
+import rig
+import torch
+from networks import convolutional, mlp, rows, trainer, transformer
+from rig import DEVICE, UNIT, check_against_stock, sim, simulated, tight_session
+from support import assert_bit_identical, needs_address_watching
+
+import ebbtide
+
+MODELS = [transformer, convolutional]
+CAPACITY = 4 * UNIT
+SMALL_HOST = 2 * UNIT
+SEEDS = int(os.environ.get("EBBTIDE_TEST_SEEDS", "100"))
+
+
+@functools.cache
+def stock(build):
+    """The results, and the most that was allocated."""
+    rig.configure()
+    rig.reserved_at_rest()
+    before = torch.accelerator.memory_allocated()
+    return rig.run(trainer(build)), torch.accelerator.max_memory_allocated() - before
+
+
+@simulated
+@pytest.mark.parametrize("host_budget", ["auto", SMALL_HOST])
+@pytest.mark.parametrize("build", MODELS)
+def test_eight_times_the_capacity_trains_identically_under_seeded_schedules(build, host_budget):
+    expected, need = stock(build)
+    assert need >= 8 * CAPACITY
+    for seed in range(SEEDS):
+        rig.configure(capacity=CAPACITY, schedule="random", seed=seed)
+        session = ebbtide.Session(CAPACITY, host_budget=host_budget)
+        with contextlib.closing(session), session:
+            actual = rig.run(trainer(build))
+        assert sim.races() == [], f"seed {seed}"
+        assert_bit_identical(actual, expected)
+        assert (session.stats().written_bytes > 0) == (host_budget != "auto")
+        assert host_budget == "auto" or sim.counters().peak_pinned_bytes <= host_budget
+
+
+@pytest.mark.parametrize("schedule", ["latest"] if rig.HARDWARE else ["eager", "latest", "timed"])
+@pytest.mark.parametrize("host_budget", ["auto", SMALL_HOST])
+@pytest.mark.parametrize("build", MODELS)
+def test_a_budget_far_below_the_capacity_holds(build, host_budget, schedule):
+    expected, need = stock(build)
+    rig.configure(schedule=schedule)
+    # cuDNN's workspaces are beyond the simulator's.
+    with tight_session(need // (3 if rig.HARDWARE else 7), host_budget=host_budget) as session:
+        assert_bit_identical(rig.run(trainer(build)), expected)
+        assert host_budget == "auto" or 0 < session.stats().host_bytes <= host_budget
+
+
+@needs_address_watching
+def test_with_no_disk_and_little_host_memory_it_recomputes():
+    def program():
+        weight = rows().requires_grad_()
+        x = rows()
+        for _ in range(32):
+            x = torch.nn.functional.dropout(x @ weight, 0.1).tanh()
+        x.sum().backward()
+        return weight.grad
+
+    stats = check_against_stock(program, 5 * UNIT, host_budget="1MiB", disk_budget=0)
+    assert stats.recomputed_bytes > 4 * UNIT
+    assert stats.written_bytes == 0
+
+
+def test_autocast_with_the_backward_pass_outside_it():
+    def program():
+        model = mlp()
+        with torch.autocast(DEVICE.type, torch.bfloat16):
+            loss = model(rows()).float().square().mean()
+        loss.backward()
+        return [parameter.grad for parameter in model.parameters()]
+
+    check_against_stock(program)
+
+
+def test_gradient_checkpointing_works_inside():
+    def build():
+        model, batch = transformer()
+        model.checkpointed = True
+        return model, batch
+
+    check_against_stock(trainer(build))
+
+
+def steady_training(session, model, steps):
+    optimizer = torch.optim.SGD([each for each in model.parameters() if each.requires_grad], 0.1)
+    batch = rows()
+    for _ in range(steps):
+        optimizer.zero_grad()
+        model(batch).square().mean().backward()
+        optimizer.step()
+        yield session.stats().last_step
+
+
+@simulated
+@pytest.mark.parametrize("schedule", ["latest", "timed"])
+def test_in_a_planned_step_the_host_never_waits_and_nothing_is_rescued(schedule):
+    rig.configure(schedule=schedule)
+    with tight_session(12 * UNIT, planner=ebbtide.planning.make_plan) as session:
+        steps = [(sim.counters(), last) for last in steady_training(session, mlp(24), 12)]
+        assert session.mode == "replay"
+    (before, _), (after, last) = steps[-4], steps[-1]
+    assert after.host_waits == before.host_waits
+    assert (after.pinned_mallocs, after.device_mallocs) == (
+        before.pinned_mallocs,
+        before.device_mallocs,
+    )
+    assert last.rescues == 0
+    assert last.swapped_out_bytes > 0
+
+
+@needs_address_watching
+def test_a_frozen_weight_is_written_once():
+    with tight_session(3 * UNIT, recompute=False) as session:
+        model = mlp(32).requires_grad_(False).eval()
+        batch = rows(1)
+        for _ in range(4):
+            model(batch)
+            session.step()
+    stats = session.stats()
+    assert stats.swapped_in_bytes > 2 * 8 * UNIT
+    assert stats.host_written_bytes <= 8 * UNIT + UNIT // 8
+    assert stats.last_step.host_written_bytes == 0
+
+
+def test_small_storages_share_copies():
+    def program():
+        x = torch.rand(16384, device=DEVICE, requires_grad=True)  # 64 KiB
+        optimizer = torch.optim.SGD([x])
+        for _ in range(4):
+            y = x
+            for _ in range(384 * rig.GROWTH):
+                y = y.sin()
+            y.sum().backward()
+            optimizer.step()
+        return x
+
+    options = {"recompute": False, "planner": ebbtide.planning.make_plan}
+    last = check_against_stock(program, 12 * UNIT, **options).last_step
+    moved = (last.swapped_out_bytes + last.swapped_in_bytes) // 65536
+    assert 0 < last.copies < moved / 3
+
+
+def test_over_eight_budgets_each_run_fits_or_is_refused():
+    expected = rig.run(trainer(lambda: transformer(3)))
+    outcomes = []
+    for units in [0.5, 1, 1.5, 2, 3, 5, 8, 12]:
+        try:
+            with tight_session(int(units * UNIT), must_evict=False):
+                assert_bit_identical(rig.run(trainer(lambda: transformer(3))), expected)
+            outcomes.append(True)
+        except ebbtide.BudgetError as error:
+            assert "device budget" in str(error)
+            assert error.needed_bytes > units * UNIT
+            outcomes.append(False)
+    assert (outcomes[0], outcomes[-2], outcomes[-1]) == (False, True, True)
