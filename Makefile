@@ -10,13 +10,16 @@ BIN := $(VENV)/bin
 REQUIRE := PYTHON=$(PYTHON) scripts/require
 CMAKE := $(BIN)/cmake -G Ninja -DCMAKE_MAKE_PROGRAM=$(abspath $(BIN))/ninja --log-level=WARNING
 CXX_FILES = $(shell find csrc tests benchmarks -name '*.cpp' -o -name '*.h' | sort)
+# Clang before 16 cannot parse torch's header for host allocators.
+TIDY_FILES = $(filter-out %/host_allocator.cpp,$(filter %.cpp,$(CXX_FILES)))
 TORCH_DIR = $(shell $(BIN)/python -c \
   'from ebbtide._adapter import find_target; print(find_target().torch_dir)')
 
 # Tests measure memory and time, and each build already uses every core.
 .NOTPARALLEL:
 .PHONY: help demo bench test lint lint-python lint-format lint-tidy format test-core test-asan \
-  test-tsan test-python test-torch-oldest adapter clean
+  test-tsan test-python test-device test-mutants test-torch-oldest bench-simulated gpu-check \
+  adapter clean
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  %-18s %s\n", $$1, $$2 }' Makefile
@@ -27,7 +30,13 @@ demo: adapter ## Fine-tune a small model, stock and then in a fraction of the me
 bench: $(VENV)/.installed-bench adapter ## Run the benchmarks; ARGS are passed on
 	$(BIN)/python -m benchmarks $(ARGS)
 
-test: lint test-core test-python ## Run every check, as CI does
+bench-simulated: adapter ## Time Llama-shaped models on a simulated H100
+	$(BIN)/python -m benchmarks.accelerator --simulated $(ARGS)
+
+gpu-check: ## On a GPU, with the installed torch and no network: build, test and benchmark
+	PYTHON=$(PYTHON) scripts/gpu-check $(ARGS)
+
+test: lint test-core test-python test-device ## Run every check, as CI does
 
 lint: lint-python lint-format lint-tidy ## ruff, mypy, clang-format and clang-tidy
 
@@ -44,7 +53,7 @@ lint-tidy: $(VENV)/.installed
 	@$(REQUIRE) compiler googletest clang-tidy
 	$(CMAKE) -S . -B build/tidy -DEBBTIDE_TESTS=ON -DEBBTIDE_TORCH_DIR=$(TORCH_DIR) \
 	  -DPython_EXECUTABLE=$(abspath $(BIN))/python
-	@echo clang-tidy; printf '%s\n' $(filter %.cpp,$(CXX_FILES)) | \
+	@echo clang-tidy; printf '%s\n' $(TIDY_FILES) | \
 	  xargs -P $(JOBS) -n 1 clang-tidy -p build/tidy --quiet --extra-arg=-fno-caret-diagnostics
 
 format: $(VENV)/.installed ## Reformat all Python and C++
@@ -68,8 +77,15 @@ test-asan test-tsan: $(VENV)/.installed
 test-python: adapter ## pytest; ARGS are passed on
 	$(BIN)/python -m pytest $(ARGS)
 
+test-device: adapter ## The device suite, on the simulator
+	$(BIN)/python -m pytest tests/device $(ARGS)
+
+test-mutants: $(VENV)/.installed ## Take out each of the engine's waits, and see a test fail
+	@$(REQUIRE) compiler googletest
+	$(BIN)/python scripts/mutate_waits.py $(CMAKE)
+
 test-torch-oldest: ## pytest against the oldest supported torch, in a second environment
-	$(MAKE) test-python VENV=.venv-oldest PIN='$(OLDEST_TORCH)'
+	$(MAKE) test-python test-device VENV=.venv-oldest PIN='$(OLDEST_TORCH)'
 
 adapter: $(VENV)/.installed ## Set up the environment and compile the adapter
 	@$(REQUIRE) compiler

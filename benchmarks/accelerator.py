@@ -72,6 +72,9 @@ class Bench:
         **options: Any,
     ) -> Run:
         """With `options`, in a session that has them."""
+        # The libraries' workspaces must not be cut from a large segment, which they would keep.
+        weight = torch.ones(64, 64, dtype=torch.bfloat16, device=self.device, requires_grad=True)
+        (weight @ weight).sum().backward()
         gc.collect()
         torch.accelerator.empty_cache()
         torch.accelerator.reset_peak_memory_stats()
@@ -191,6 +194,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         clock, where = sim.now, "SIMULATED H100"
     elif torch.accelerator.is_available():
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        os.environ.setdefault("TORCH_CUBLAS_WORKSPACE_CACHE", "1")
         torch.use_deterministic_algorithms(True)
         torch.utils.deterministic.fill_uninitialized_memory = False
         clock, where = time.perf_counter, torch.get_device_module().get_device_name()

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import transformers
 
+from benchmarks import lstm
 from benchmarks.workloads import Images, Workload
 
 _SEED = 0
@@ -16,7 +17,7 @@ def import_model_class(workload: Workload) -> Any:
     """Import all that training needs, so that lazy imports do not count as its growth."""
     importlib.import_module("torch._dynamo")  # Optimizers import it when first constructed.
     transformers.logging.set_verbosity(logging.ERROR)
-    return getattr(transformers, workload.model_class)
+    return getattr(lstm, workload.model_class, None) or getattr(transformers, workload.model_class)
 
 
 class Training:

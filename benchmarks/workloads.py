@@ -93,12 +93,12 @@ _ALL = (
         inputs=Tokens(batch=4, lengths=(512,)),
         steps_vary=True,
     ),
-    # Its memory is thousands of tensors of 64 to 256 KiB.
+    # Its memory is thousands of tensors of 192 to 768 KiB.
     Workload(
         name="lstm",
         model_class="UnrolledLSTM",
         config={"num_hidden_layers": 2, "hidden_size": 128, "vocab_size": 128},
-        inputs=Tokens(batch=128, lengths=(512,)),
+        inputs=Tokens(batch=384, lengths=(256,)),
         has_checkpointing=False,
         by_default=False,
     ),

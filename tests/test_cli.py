@@ -242,7 +242,7 @@ def test_a_budget_too_small_to_start_can_not_be_caught_and_ignored():
         (["run", "--budget", "6", "train.py"], 2, "has no unit"),
         (["run", "--budget", "1,500MB", "train.py"], 2, "ambiguous"),
         (["run", "--bugdet", "6G", "train.py"], 2, "--bugdet"),
-        (["run", "--device", "cuda", "train.py"], 2, "cpu"),
+        (["run", "--host-budget", "5kB", "train.py"], 2, "below the least"),
         (["run", "--spill-dir", "absent", "train.py"], 1, "absent does not exist"),
     ],
 )
@@ -250,6 +250,13 @@ def test_a_bad_command_fails_before_the_program_starts(arguments, code, phrase):
     write("print('started')")
     result = call(*EBBTIDE, *arguments)
     assert_fails_clearly(result, code, phrase)
+    assert result.stdout == ""
+
+
+def test_a_device_that_is_not_there_stops_the_program_where_it_imports_torch():
+    write("import torch; print('started')")
+    result = call(*EBBTIDE, "run", "--device", "cuda:99", "train.py")
+    assert_fails_clearly(result, 1, '"cpu"')
     assert result.stdout == ""
 
 

@@ -53,8 +53,9 @@ def test_a_closed_session_keeps_its_statistics_and_cannot_be_entered(session):
         session.__enter__()
 
 
+@pytest.mark.skipif(torch.accelerator.is_available(), reason="there is one")
 @pytest.mark.parametrize("device", ["cuda", torch.device("meta"), "nonsense", 0])
-def test_devices_other_than_the_cpu_are_refused(device):
+def test_with_no_accelerator_other_devices_are_refused(device):
     with pytest.raises(ValueError, match="only the CPU"):
         ebbtide.Session(device=device)
 

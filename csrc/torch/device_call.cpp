@@ -1,6 +1,7 @@
 // What a call's arguments say about its needs on the accelerator.
 #include "device_call.h"
 
+#include <ATen/Context.h>
 #include <ATen/SparseCsrTensorImpl.h>
 #include <ATen/SparseTensorImpl.h>
 
@@ -12,6 +13,7 @@ namespace {
 // A library may ask for a workspace of many times its arguments.
 constexpr Bytes kWorkspaceShare = 8;
 constexpr Bytes kLeastWorkspace = 256 * kMiB;
+constexpr Bytes kProductWorkspace = 32 * kMiB;  // cuBLAS's
 
 void add_storages(const at::Tensor& tensor, c10::Device device, Storages& storages) {
   if (!tensor.defined()) return;
@@ -82,7 +84,8 @@ Launch describe_launch(const OperatorTraits& traits, c10::ArrayRef<c10::IValue> 
   Launch launch{.signature = traits.info.kind, .risk = Launch::Risk::kNone, .kernel = {}};
   for (const c10::IValue& value : arguments) digest(value, launch);
   if (traits.adapts) {
-    launch.risk = Launch::Risk::kAdapts;
+    // A search for the fastest algorithm runs out of memory on purpose, and is not repeatable.
+    if (!at::globalContext().benchmarkCuDNN()) launch.risk = Launch::Risk::kAdapts;
     launch.guess = kWorkspaceShare * launch.touched + kLeastWorkspace;
     return launch;
   }
@@ -92,6 +95,7 @@ Launch describe_launch(const OperatorTraits& traits, c10::ArrayRef<c10::IValue> 
   const Bytes item = has_self ? static_cast<Bytes>(arguments[0].toTensor().itemsize()) : 4;
   launch.guess = item * elements_asked_for(arguments, traits.size_argument);
   if (!traits.in_place_elementwise) launch.guess = std::max(launch.guess, launch.touched);
+  if (traits.writes && traits.multiplies) launch.guess += kProductWorkspace;
   return launch;
 }
 

@@ -132,8 +132,8 @@ class DeviceInterception {
     }
     try {
       run_(stack_);
-    } catch (const c10::OutOfMemoryError& error) {
-      throw_no_room(error);
+    } catch (const c10::Error& error) {
+      rethrow_as_no_room(error);
     }
   }
 

@@ -116,6 +116,7 @@ OperatorTraits::OperatorTraits(const c10::OperatorHandle& op)
   writes = writes_any;
   loops = name.starts_with("aten::_foreach_");
   adapts = trusted && name.find("convolution") != std::string::npos;
+  multiplies = trusted && (name.ends_with("mm") || name.ends_with("mm_"));
   splits = can_split(schema);
   fused = is_fused_optimizer(schema);
   size_argument = schema.argumentIndexWithName("size").value_or(-1);

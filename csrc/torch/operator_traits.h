@@ -32,7 +32,8 @@ struct OperatorTraits {
   std::optional<Repeatable> repeatable;
 
   // These matter on an accelerator.
-  bool adapts = false;  // its library answers a shortage of memory with another algorithm
+  bool adapts = false;      // its library answers a shortage of memory with another algorithm
+  bool multiplies = false;  // matrices
   bool in_place_elementwise = false;
   bool splits = false;  // each index of its lists is independent
   bool fused = false;   // an optimizer's whole step

@@ -21,6 +21,8 @@ c10::Stream stream_on(c10::Device device, StreamId stream) {
   return c10::Stream(c10::Stream::UNSAFE, device, static_cast<c10::StreamId>(stream));
 }
 
+// A thread that has set no device, such as the disk's, would start a context on the first one. So
+// it is waited for and destroyed under a guard.
 class TorchMark final : public Mark {
  public:
   TorchMark(c10::Device device, StreamId stream, bool timed)
@@ -29,11 +31,19 @@ class TorchMark final : public Mark {
     event_.record(stream_on(device, stream));
   }
 
+  ~TorchMark() override {
+    try {
+      const c10::DeviceGuard here(device_);
+      const c10::Event dying = std::move(event_);
+    } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch)
+      // The driver has shut down.
+    }
+  }
+
   bool reached() const override { return event_.query(); }
   void stall(StreamId stream) const override { event_.block(stream_on(device_, stream)); }
 
   void synchronize() const override {
-    // A new thread would otherwise start a context on the first device.
     const c10::DeviceGuard here(device_);
     event_.synchronize();
   }
@@ -80,9 +90,13 @@ c10::impl::LocalDispatchKeySet direct_keys() {
 
 Undisturbed::Undisturbed() : direct_(direct_keys()) {}
 
-// The caching allocators all say "Tried to allocate 20.00 MiB".
-void throw_no_room(const c10::OutOfMemoryError& error) {
+void rethrow_as_no_room(const c10::Error& error) {
   const std::string message = error.what_without_backtrace();
+  // Where NVML refuses it, as under MIG, an older CUDA allocator fails while it writes its report.
+  const bool unreported = message.find("NVML_SUCCESS") != std::string::npos &&
+                          message.find("CUDACachingAllocator") != std::string::npos;
+  if (!unreported && dynamic_cast<const c10::OutOfMemoryError*>(&error) == nullptr) throw;
+  // The caching allocators all say "Tried to allocate 20.00 MiB".
   constexpr std::string_view kLead = "Tried to allocate ";
   double size = 0;
   if (const std::size_t lead = message.find(kLead); lead != std::string::npos) {
@@ -180,8 +194,8 @@ std::unique_ptr<Buffer> TorchDevice::allocate(Bytes size) {
   const c10::DeviceGuard here(id_);
   try {
     return take(allocator_->allocate(size));
-  } catch (const c10::OutOfMemoryError& error) {
-    throw_no_room(error);
+  } catch (const c10::Error& error) {
+    rethrow_as_no_room(error);
   }
 }
 

@@ -1,4 +1,4 @@
-"""torch's own ways to a device storage's address that pass no operator.
+"""torch's own ways to a device's memory that pass no operator.
 
 A storage that is away has no address on the device, so each of these must tell the engine first.
 """
@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.utils.dlpack
 
 from ebbtide import _adapter, _storages
 
@@ -24,17 +25,24 @@ def watch() -> None:
         _call_first(storage, name, engine.lend_address)
     # These hand the address out for good.
     _call_first(storage, "_share_cuda_", lambda address: engine.keep([address]))
-    for name in ("__dlpack__", "__cuda_array_interface__"):
-        _call_first(tensor, name, lambda address: engine.keep([address]))
+    for owner, name in [
+        (tensor, "__dlpack__"),
+        (tensor, "__cuda_array_interface__"),
+        (torch, "to_dlpack"),
+        (torch.utils.dlpack, "to_dlpack"),
+    ]:
+        _call_first(owner, name, lambda address: engine.keep([address]))
+    _call_first(tensor, "const_data_ptr", engine.lend_address)
     if not engine.watches_addresses:
-        for owner in (storage, tensor):
-            _call_first(owner, "data_ptr", engine.lend_address)
+        _call_first(storage, "data_ptr", engine.lend_address)
+        _call_first(tensor, "data_ptr", engine.lend_address)
+    _make_room_for_storages()
     _spare_saving()
     if not engine.sees_capture:
         _refuse_capture(engine.manages_device)
 
 
-def _call_first(owner: type, name: str, action: Callable[[int], None]) -> None:
+def _call_first(owner: object, name: str, action: Callable[[int], None]) -> None:
     original = getattr(owner, name, None)
     if original is None:
         return
@@ -42,13 +50,41 @@ def _call_first(owner: type, name: str, action: Callable[[int], None]) -> None:
 
     @functools.wraps(original.fget if isinstance(original, property) else original)  # type: ignore[arg-type]
     def watched(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if not torch.compiler.is_compiling():
+        if isinstance(self, torch.Tensor | torch.UntypedStorage):
             storages = _storages.storages_of([self]) if isinstance(self, torch.Tensor) else [self]
             for address in _storages.addresses([each for each in storages if _on_device(each)]):
                 action(address)
         return method(self, *args, **kwargs)
 
     setattr(owner, name, property(watched) if isinstance(original, property) else watched)
+
+
+def _make_room_for_storages() -> None:
+    """A bare storage, as torch.load and deepcopy make, comes straight from the allocator."""
+    make: _Method = torch.UntypedStorage.__new__
+    resize: _Method = torch.UntypedStorage.resize_
+
+    def new(kind: type, *args: Any, **kwargs: Any) -> Any:
+        size = args[0] if args else None
+        return _with_room(lambda: make(kind, *args, **kwargs), size, kwargs.get("device"))
+
+    @functools.wraps(resize)
+    def resize_(self: torch.UntypedStorage, size: int) -> Any:
+        return _with_room(lambda: resize(self, size), size, self.device)
+
+    torch.UntypedStorage.__new__ = staticmethod(new)  # type: ignore[assignment, method-assign]
+    torch.UntypedStorage.resize_ = resize_  # type: ignore[method-assign]
+
+
+def _with_room(allocate: Callable[[], Any], size: object, device: Any) -> Any:
+    try:
+        return allocate()
+    except torch.OutOfMemoryError:
+        if not isinstance(size, int) or device is None:
+            raise
+    # An operator gets its room made, and leaves it in the allocator's cache.
+    torch.empty(size, dtype=torch.uint8, device=device)
+    return allocate()
 
 
 def _spare_saving() -> None:

@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -15,6 +16,8 @@ Device = torch.device | str | int | None
 
 # The rest is left for what libraries take past the allocator, such as kernels' code.
 _SAFE_SHARE = 0.9
+# An expandable segment may pass the cap by up to one of these.
+_EXPANDABLE_PAGE = 20 << 20
 
 
 def resolve_device(device: Device) -> torch.device:
@@ -85,7 +88,11 @@ def cap_switch(device: torch.device, budget: int) -> Callable[[bool], None] | No
             stacklevel=1,
         )
         return None
-    fraction = budget / total_device_bytes(device)
+    settings = " ".join(value for name, value in os.environ.items() if name.endswith("ALLOC_CONF"))
+    if re.search(r"expandable_segments *: *True", settings):
+        budget = max(budget - _EXPANDABLE_PAGE, 0)
+    # The allocator multiplies it back and rounds down.
+    fraction = (budget + 0.5) / total_device_bytes(device)
     old = 1.0
 
     def switch(on: bool) -> None:

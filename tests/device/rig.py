@@ -20,7 +20,8 @@ ROOM = 6 * UNIT
 
 if HARDWARE:
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-    torch.use_deterministic_algorithms(True, warn_only=True)
+    os.environ.setdefault("TORCH_CUBLAS_WORKSPACE_CACHE", "1")
+    torch.use_deterministic_algorithms(True)
     # Filling would add an operator to every allocation.
     torch.utils.deterministic.fill_uninitialized_memory = False
     sim = None

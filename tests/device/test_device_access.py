@@ -69,6 +69,13 @@ def test_saving_more_than_the_budget_stays_within_it():
     assert_bit_identical(torch.load(file, "cpu"), [pattern(seed=seed) for seed in range(32)])
 
 
+@pytest.mark.parametrize("route", ["save", "deepcopy", "storage resize"])
+def test_bare_storages_get_room_on_a_full_device(route):
+    with tight_session():
+        results = [ROUTES[route](pattern(seed=seed).to(DEVICE)) for seed in range(24)]
+        assert_bit_identical(rig.on_cpu(results), [pattern(seed=seed) for seed in range(24)])
+
+
 @simulated
 def test_a_kernel_that_takes_an_address_reads_and_writes_the_tensor():
     rig.configure(schedule="eager")
@@ -105,6 +112,18 @@ def test_a_kept_tensor_keeps_its_address_and_is_reported():
         assert tensor.data_ptr() == address
         assert_bit_identical(tensor.cpu(), pattern())
         assert session.stats().unmanaged_bytes["kept"] == tensor.nbytes
+
+
+@pytest.mark.skipif(not rig.HARDWARE, reason="the simulator has no DLPack type")
+@pytest.mark.parametrize("export", [lambda x: x, lambda x: torch.utils.dlpack.to_dlpack(x)])
+def test_an_exported_tensor_stays_shared(export):
+    with tight_session():
+        tensor = pattern().to(DEVICE)
+        squeeze()
+        imported = torch.from_dlpack(export(tensor))
+        squeeze()
+        imported.add_(1)
+        assert_bit_identical(tensor.cpu(), pattern() + 1)
 
 
 def test_a_tensor_that_is_recorded_on_another_stream_is_left_alone():

@@ -47,6 +47,15 @@ def test_a_model_built_before_is_evicted_on_entering_and_comes_back_on_closing()
     assert_bit_identical(rig.on_cpu(tensors), [pattern(seed=seed) for seed in range(32)])
 
 
+def test_entering_waits_for_work_on_the_programs_other_streams():
+    side = torch.Stream(DEVICE)
+    budget = rig.reserved_at_rest() + ROOM
+    with side:
+        tensors = [torch.full([UNIT // 4], float(i), device=DEVICE) for i in range(12)]
+    with contextlib.closing(ebbtide.Session(budget)) as session, session:
+        assert [tensor.min().item() for tensor in tensors] == list(range(12))
+
+
 def test_entered_once_a_step_with_the_backward_pass_after_the_block():
     def program(session):
         with session:

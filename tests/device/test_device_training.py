@@ -106,8 +106,8 @@ def steady_training(session, model, steps):
 @pytest.mark.parametrize("schedule", ["latest", "timed"])
 def test_in_a_planned_step_the_host_never_waits_and_nothing_is_rescued(schedule):
     rig.configure(schedule=schedule)
-    with tight_session(12 * UNIT, planner=ebbtide.planning.make_plan) as session:
-        steps = [(sim.counters(), last) for last in steady_training(session, mlp(24), 12)]
+    with tight_session(12 * UNIT) as session:
+        steps = [(sim.counters(), last) for last in steady_training(session, mlp(24), 16)]
         assert session.mode == "replay"
     (before, _), (after, last) = steps[-4], steps[-1]
     assert after.host_waits == before.host_waits
@@ -143,10 +143,13 @@ def test_small_storages_share_copies():
                 y = y.sin()
             y.sum().backward()
             optimizer.step()
+        if session := ebbtide.Session.get_active():
+            steps.append(session.stats().last_step)
         return x
 
-    options = {"recompute": False, "planner": ebbtide.planning.make_plan}
-    last = check_against_stock(program, 12 * UNIT, **options).last_step
+    steps = []
+    check_against_stock(program, 12 * UNIT, recompute=False)
+    (last,) = steps
     moved = (last.swapped_out_bytes + last.swapped_in_bytes) // 65536
     assert 0 < last.copies < moved / 3
 

@@ -9,6 +9,7 @@ namespace {
 constexpr double kFirstGaps = 0.025;
 constexpr double kMoreGaps = 0.02;
 constexpr double kMostGaps = 0.3;
+constexpr int kFewRetries = 2;
 constexpr int kCallsPerMeasurement = 32;
 
 // CUDA's allocator reserves this much for a block of 1 to 10 MiB.
@@ -67,9 +68,10 @@ void DeviceBudget::measure_fully() {
 
 void DeviceBudget::end_step(bool planned) {
   measure_fully();
-  const bool retried = memory_.retries > std::exchange(retries_before_, memory_.retries);
-  cramped_ = retried || memory_.reserved > total();
-  if (planned && cramped_) gaps_ = std::min(gaps_ + kMoreGaps, kMostGaps);
+  const std::int64_t retries = memory_.retries - std::exchange(retries_before_, memory_.retries);
+  cramped_ = retries > 0 || memory_.reserved > total();
+  const double more = retries > kFewRetries ? 2 * kMoreGaps : kMoreGaps;
+  if (planned && cramped_) gaps_ = std::min(gaps_ + more, kMostGaps);
   // Only an allocator that cannot be capped gets here.
   if (memory_.reserved > total()) device_.empty_cache();
   most_in_last_step_ = std::exchange(most_in_step_, 0);

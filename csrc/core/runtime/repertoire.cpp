@@ -15,7 +15,9 @@ constexpr OpIndex kMostCourses = 16;
 constexpr Bytes kTypicalSize = 8 * kMiB;
 
 // A plan aims this far under the limit, so that it survives the limit's small drifts.
-Bytes drift(Bytes limit) { return 2 * kMiB + std::max<Bytes>(limit, 0) / 128; }
+Bytes drift(Bytes limit) {
+  return std::clamp<Bytes>(limit / 16, 0, 2 * kMiB) + std::max<Bytes>(limit, 0) / 128;
+}
 
 bool similar(double one, double other) { return one < 2 * other && other < 2 * one; }
 

@@ -1,0 +1,259 @@
+// `make test-mutants` checks that these fail without any one of the engine's waits.
+#include "device/device_link.h"
+
+#include <random>
+
+#include "device/operator_cost.h"
+#include "simulated_device.h"
+
+namespace ebbtide {
+namespace {
+
+// A block, and what it should hold.
+struct Tracked {
+  std::unique_ptr<DeviceBlock> block;
+  Bytes size = 0;
+  std::uint64_t seed = 0;
+  EventPtr transfer{};
+  bool away = false;  // or on its way
+};
+
+class Rig {
+ public:
+  Rig(sim::Schedule schedule, std::uint64_t seed, Bytes host, bool disk = true)
+      : device({.schedule = schedule, .seed = seed, .scale = 16}),
+        store(std::make_shared<HostStore>(
+            device, host, disk ? std::make_shared<SpillFile>(kFolder) : nullptr, kUnlimited)),
+        link(std::make_unique<DeviceLink>(device, store, 128 * kKiB, 64 * kKiB)) {}
+
+  ~Rig() {
+    link.reset();
+    store.reset();
+    device.expect_no_fault();
+  }
+
+  Tracked make(Bytes size) {
+    Tracked made{std::make_unique<DeviceBlock>(device, device.allocate(size), size, true), size};
+    write(made);
+    return made;
+  }
+
+  void write(Tracked& tracked) {
+    load(tracked);
+    tracked.block->prepare_write();
+    device.write({tracked.block->data(), tracked.size}, tracked.seed = ++last_seed_);
+  }
+
+  void check(Tracked& tracked) {
+    load(tracked);
+    tracked.block->prepare_read();
+    device.check({tracked.block->data(), tracked.size}, tracked.seed);
+  }
+
+  // Starts it on its way, out or in.
+  void move(Tracked& tracked, bool far = false) {
+    finish(tracked);
+    Block& block = *tracked.block;
+    tracked.transfer = tracked.away ? link->swap_in(block, Stream::Urgency::kInOrder)
+                       : far        ? link->swap_far(block)
+                                    : link->swap_out(block);
+    tracked.away = !tracked.away;
+  }
+
+  static void finish(Tracked& tracked) {
+    if (const EventPtr transfer = std::move(tracked.transfer)) transfer->wait();
+  }
+
+  static void withdraw(Tracked& tracked) {
+    if (tracked.transfer && tracked.transfer->cancel()) tracked.away = !tracked.away;
+    finish(tracked);
+  }
+
+  void load(Tracked& tracked) {
+    if (tracked.away) withdraw(tracked);
+    if (tracked.away) move(tracked);
+    finish(tracked);
+  }
+
+  SimulatedDevice device;
+  std::shared_ptr<HostStore> store;
+  std::unique_ptr<DeviceLink> link;
+
+ private:
+  std::uint64_t last_seed_ = 0;
+};
+
+// As a program would go on with it: on another stream, behind the work that it queued itself.
+void surrender(Rig& rig, Tracked& tracked, StreamId other) {
+  rig.load(tracked);
+  const StreamId user = SimulatedDevice::current;
+  const std::unique_ptr<Buffer> buffer = tracked.block->surrender();
+  rig.device.mark(user)->stall(other);
+  SimulatedDevice::current = other;
+  rig.device.check({buffer->data(), tracked.size}, tracked.seed);
+  rig.device.mark(other)->stall(user);
+  SimulatedDevice::current = user;
+}
+
+void shuffle_blocks(Rig& rig, std::uint64_t seed) {
+  constexpr std::array kSizes = {8 * kKiB, 20 * kKiB, 32 * kKiB, 96 * kKiB, 300 * kKiB};
+  std::mt19937 random(seed);
+  const auto make = [&] { return rig.make(kSizes[random() % kSizes.size()]); };
+  const std::array streams = {StreamId{0}, seed % 2 == 0 ? StreamId{0} : rig.device.new_stream()};
+  std::vector<Tracked> blocks(32);
+  std::ranges::generate(blocks, make);
+  for (int action = 0; action < 1500; ++action) {
+    Tracked& tracked = blocks[random() % blocks.size()];
+    const auto choice = random() % 32;
+    if (choice < 14) {
+      rig.move(tracked, choice == 0);
+    } else if (choice < 17) {
+      Rig::finish(tracked);
+    } else if (choice < 19) {
+      Rig::withdraw(tracked);
+    } else if (choice < 22) {
+      rig.check(tracked);
+    } else if (choice < 25) {
+      rig.write(tracked);
+    } else if (choice < 27) {
+      Rig::withdraw(tracked);
+      tracked = make();
+    } else if (choice == 27) {
+      rig.load(tracked);
+      tracked.block->move_to(rig.device.allocate(tracked.size));
+    } else if (choice == 28) {
+      rig.load(tracked);
+      tracked.block = tracked.block->clone();
+    } else if (choice == 29) {
+      SimulatedDevice::current = streams[random() % 2];
+    } else if (choice == 30) {
+      rig.link->advance(60e-6);
+    } else if (action % 8 == 0) {
+      surrender(rig, tracked, streams[random() % 2]);
+      tracked = make();
+    }
+  }
+  for (Tracked& tracked : blocks) rig.check(tracked);
+}
+
+TEST(DeviceLink, KeepsEveryBlockUnderRandomUseAndEverySchedule) {
+  for (const auto schedule : {sim::Schedule::kLatest, sim::Schedule::kRandom}) {
+    for (std::uint64_t seed = 0; seed < 8 && !HasFailure(); ++seed) {
+      const Bytes host = seed < 6 ? kMiB : 64 * kMiB;
+      Rig rig(schedule, seed, host);
+      shuffle_blocks(rig, seed);
+      EXPECT_EQ(rig.store->read().bytes > 0, host == kMiB);
+      EXPECT_LE(rig.store->pool().held(), host);
+    }
+  }
+}
+
+TEST(DeviceLink, NeverMakesTheHostWaitWhileTheHostTierHasRoom) {
+  Rig rig(sim::Schedule::kLatest, 0, 64 * kMiB);
+  Tracked tracked = rig.make(kMiB);
+  const std::uint64_t waits = rig.device.sim.counters().host_waits;
+  for (int round = 0; round < 100; ++round) {
+    rig.move(tracked);
+    Rig::finish(tracked);
+    EXPECT_EQ(tracked.block->data(), nullptr);
+    rig.check(tracked);
+    rig.write(tracked);
+  }
+  EXPECT_EQ(rig.device.sim.counters().host_waits, waits);
+}
+
+TEST(DeviceLink, WritesAnUnchangedBlockOnce) {
+  Rig rig(sim::Schedule::kLatest, 0, 64 * kMiB);
+  Tracked tracked = rig.make(kMiB);
+  for (int round = 0; round < 3; ++round) {
+    rig.move(tracked);
+    Rig::finish(tracked);
+    rig.check(tracked);
+  }
+  EXPECT_EQ(rig.link->outbound().bytes, kMiB);
+  EXPECT_EQ(rig.link->inbound().bytes, 3 * kMiB);
+}
+
+TEST(DeviceLink, GivesSmallBlocksOneCopyEachWay) {
+  Rig rig(sim::Schedule::kLatest, 0, 64 * kMiB);
+  std::vector<Tracked> blocks(16);
+  std::ranges::generate(blocks, [&] { return rig.make(8 * kKiB); });
+  for (int way = 0; way < 2; ++way) {
+    for (Tracked& tracked : blocks) rig.move(tracked);
+    for (Tracked& tracked : blocks) Rig::finish(tracked);
+  }
+  for (Tracked& tracked : blocks) rig.check(tracked);
+  EXPECT_EQ(rig.link->outbound().transfers, 1);
+  EXPECT_EQ(rig.link->inbound().transfers, 1);
+}
+
+TEST(DeviceLink, LeavesABlockWhereItIsIfTheTiersBelowAreFullOrFail) {
+  for (const bool disk : {false, true}) {
+    Rig rig(sim::Schedule::kLatest, 0, kMiB, disk);
+    Tracked tracked = rig.make(2 * kMiB);
+    {
+      const Fault fault(os::Call::kWrite, EIO);
+      EXPECT_ANY_THROW(rig.move(tracked));
+    }
+    rig.check(tracked);
+  }
+}
+
+TEST(DeviceLink, LoadsABlockOnceItsDiskReadsAgain) {
+  Rig rig(sim::Schedule::kLatest, 0, kMiB);
+  Tracked tracked = rig.make(4 * kMiB);
+  rig.move(tracked);
+  Rig::finish(tracked);
+  {
+    const Fault fault(os::Call::kRead, EIO);
+    rig.move(tracked);
+    EXPECT_THROW(Rig::finish(tracked), SpillError);
+    tracked.away = true;
+  }
+  rig.check(tracked);
+}
+
+TEST(DeviceLink, OutlastsTheCopiesThatAreStillQueuedEachWay) {
+  for (const int moves : {1, 2}) {
+    Rig rig(sim::Schedule::kLatest, 0, 64 * kMiB);
+    Tracked tracked = rig.make(kMiB);
+    for (int i = 0; i < moves; ++i) rig.move(tracked);
+    Rig::finish(tracked);
+  }
+}
+
+TEST(DeviceBlock, IsReadyForAnyStreamOnceItIsSurrendered) {
+  Rig rig(sim::Schedule::kLatest, 0, 64 * kMiB);
+  Tracked tracked = rig.make(kMiB);
+  rig.device.sim.synchronize();
+  rig.move(tracked);
+  Rig::finish(tracked);
+  rig.load(tracked);
+  const std::unique_ptr<Buffer> buffer = tracked.block->surrender();
+  SimulatedDevice::current = rig.device.new_stream();
+  rig.device.check({buffer->data(), tracked.size}, tracked.seed);
+  rig.device.sim.synchronize();
+}
+
+TEST(DeviceBlock, IsNotReusedUnderTheStreamThatItWasSurrenderedOn) {
+  Rig rig(sim::Schedule::kLatest, 0, 64 * kMiB);
+  Tracked tracked = rig.make(kMiB);
+  SimulatedDevice::current = rig.device.new_stream();
+  rig.check(tracked);
+  tracked.block->surrender();
+}
+
+TEST(OperatorCost, SettlesOnTheShortestSampleWhateverHasRun) {
+  SimulatedDevice device({});
+  OperatorCost cost(9);
+  for (const Seconds seconds : {2.0, 1.0}) {
+    const MarkPtr start = device.mark(StreamId{0});
+    device.sim.launch(sim::kDefaultStream, {.seconds = seconds});
+    cost.add_sample(start, device.mark(StreamId{0}));
+  }
+  EXPECT_EQ(cost.seconds(), 9);
+  EXPECT_NEAR(cost.settled_seconds(), 1, 0.01);
+}
+
+}  // namespace
+}  // namespace ebbtide
