@@ -2,6 +2,7 @@
 
 #include <c10/util/FunctionRef.h>
 #include <pybind11/pybind11.h>
+#include <torch/csrc/autograd/graph_task.h>
 
 #include "allocator_cap.h"
 #include "device_storages.h"
@@ -13,24 +14,44 @@ namespace {
 
 namespace py = pybind11;
 
+// One thread's. Those of a backward pass belong to a thread that may never run an operator again,
+// so the end of the step takes them back.
 struct Loans {
-  Loans() = default;
-  Loans(const Loans&) = delete;
-  Loans& operator=(const Loans&) = delete;
-  ~Loans() { take_back(); }
-
-  void take_back() noexcept {
-    if (storages.empty()) return;
-    if (Accelerator* accelerator = Accelerator::get()) accelerator->runtime.unhold(storages);
-    storages.clear();
-    past_budget = false;
+  void take_back() {
+    if (!any.exchange(false)) return;
+    std::vector<StorageId> lent;
+    {
+      const std::lock_guard lock(mutex);
+      lent.swap(storages);
+    }
+    Accelerator* accelerator = Accelerator::get();
+    if (accelerator == nullptr) return;
+    accelerator->runtime.unhold(lent);
+    if (past_budget.exchange(false)) switch_cap(accelerator->entered);
   }
 
+  std::atomic<bool> any{false};
+  std::atomic<bool> past_budget{false};
+  std::mutex mutex;
   std::vector<StorageId> storages;
-  bool past_budget = false;
 };
 
-thread_local Loans loans;
+// Autograd has one thread for the device.
+Loans& backward_loans() {
+  static auto* const instance = new Loans;
+  return *instance;
+}
+
+Loans& current_loans() {
+  struct UntilThreadEnds : Loans {
+    ~UntilThreadEnds() {
+      if (any && Accelerator::get() != nullptr) Accelerator::get()->runtime.unhold(storages);
+      if (past_budget) backward_loans().past_budget = backward_loans().any = true;
+    }
+  };
+  thread_local UntilThreadEnds own;
+  return torch::autograd::get_current_graph_task_id() >= 0 ? backward_loans() : own;
+}
 
 // Loads the operands, as part of the operator in progress if there is one.
 void with_resident(const OperatorInfo& info, std::span<const Operand> operands, bool unbound,
@@ -70,9 +91,13 @@ void lend_address(c10::StorageImpl* storage) {
   static const auto* const info = new OperatorInfo{.name = "data_ptr", .kind = 3};
   const std::optional<Operand> operand = as_device_operand(storage, true);
   if (!operand || Accelerator::get() == nullptr) return;
+  Loans& loans = current_loans();
   const auto lend = [&](bool unbound) {
     with_resident(*info, {&*operand, 1}, unbound, [&](Operation&) {
-      loans.storages.push_back(Accelerator::get()->runtime.hold(*operand));
+      const StorageId held = Accelerator::get()->runtime.hold(*operand);
+      const std::lock_guard lock(loans.mutex);
+      loans.storages.push_back(held);
+      loans.any = true;
     });
   };
   without_gil_if_held([&] {
@@ -81,18 +106,19 @@ void lend_address(c10::StorageImpl* storage) {
     } catch (const BudgetError&) {
       if (current_device_operation != nullptr) throw;
       switch_cap(false);
-      loans.past_budget = true;
+      loans.past_budget = loans.any = true;
       lend(true);
     }
   });
 }
 
-bool loans_pass_the_budget() { return loans.past_budget; }
+bool loans_pass_the_budget() { return current_loans().past_budget; }
 
-void take_back_addresses() {
-  const bool lifted = loans.past_budget;
-  loans.take_back();
-  if (lifted && Accelerator::get() != nullptr) switch_cap(Accelerator::get()->entered);
+void take_back_addresses() { current_loans().take_back(); }
+
+void take_back_addresses_of_the_step() {
+  current_loans().take_back();
+  backward_loans().take_back();
 }
 
 void disown(std::span<c10::StorageImpl* const> storages, const char* reason) {

@@ -13,6 +13,8 @@ void lend_address(c10::StorageImpl* storage);
 // If so, the budget cannot bind the operator that ends them either.
 bool loans_pass_the_budget();
 void take_back_addresses();
+// Also those of its backward passes.
+void take_back_addresses_of_the_step();
 
 // Loads them, and leaves them alone from now on.
 void disown(std::span<c10::StorageImpl* const> storages, const char* reason);

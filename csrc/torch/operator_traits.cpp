@@ -51,10 +51,12 @@ bool is_fused_optimizer(const c10::FunctionSchema& schema) {
   return schema.name().starts_with("aten::_fused_") && schema.argumentIndexWithName("lr");
 }
 
-// _foreach_max pads with zeros on some torch, so its result depends on the rest of its list.
+// _foreach_max pads with zeros on some torch, so its result depends on the rest of its list, and
+// _foreach_mm may pick its kernel by the list.
 bool can_split(const c10::FunctionSchema& schema) {
   const std::string& name = schema.name();
-  const bool by_index = (name.starts_with("aten::_foreach_") && name != "aten::_foreach_max") ||
+  const bool by_index = (name.starts_with("aten::_foreach_") && name != "aten::_foreach_max" &&
+                         name != "aten::_foreach_mm") ||
                         name.starts_with("aten::_amp_foreach_") || is_fused_optimizer(schema);
   return by_index && std::ranges::all_of(schema.returns(), [](const c10::Argument& result) {
            return result.type()->kind() == c10::TypeKind::ListType;

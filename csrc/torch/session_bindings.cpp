@@ -141,7 +141,7 @@ class BoundSession {
   template <typename Function>
   std::invoke_result_t<Function> act(Function function) {
     return without_gil([&] {
-      take_back_addresses();
+      take_back_addresses_of_the_step();
       return function();
     });
   }
@@ -218,6 +218,9 @@ void bind_sessions(py::module_& module) {
   module.def("keep", &keep);
   module.def("allocate_below", &allocate_below);
   module.def("lend_address", [](std::uintptr_t address) { lend_address(storage_at(address)); });
+  module.def("take_over", [](std::uintptr_t address) {
+    without_gil([&] { manage(storage_at(address), false, {}); });
+  });
   module.def("manages_device", [] { return Accelerator::has_work(); });
   module.attr("watches_addresses") = compat::kHasMaterializer<>;
   module.attr("sees_capture") = compat::kSeesCapture<>;

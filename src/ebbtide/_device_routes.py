@@ -70,7 +70,10 @@ def _make_room_for_storages() -> None:
 
     @functools.wraps(resize)
     def resize_(self: torch.UntypedStorage, size: int) -> Any:
-        return _with_room(lambda: resize(self, size), size, self.device)
+        result = _with_room(lambda: resize(self, size), size, self.device)
+        if _on_device(self) and _adapter.load().manages_device():
+            _adapter.load().take_over(*_storages.addresses([self]))
+        return result
 
     torch.UntypedStorage.__new__ = staticmethod(new)  # type: ignore[assignment, method-assign]
     torch.UntypedStorage.resize_ = resize_  # type: ignore[method-assign]

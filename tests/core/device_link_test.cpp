@@ -20,10 +20,10 @@ struct Tracked {
 
 class Rig {
  public:
-  Rig(sim::Schedule schedule, std::uint64_t seed, Bytes host, bool disk = true)
+  Rig(sim::Schedule schedule, std::uint64_t seed, Bytes host, Bytes disk = kUnlimited)
       : device({.schedule = schedule, .seed = seed, .scale = 16}),
         store(std::make_shared<HostStore>(
-            device, host, disk ? std::make_shared<SpillFile>(kFolder) : nullptr, kUnlimited)),
+            device, host, disk > 0 ? std::make_shared<SpillFile>(kFolder) : nullptr, disk)),
         link(std::make_unique<DeviceLink>(device, store, 128 * kKiB, 64 * kKiB)) {}
 
   ~Rig() {
@@ -188,7 +188,7 @@ TEST(DeviceLink, GivesSmallBlocksOneCopyEachWay) {
 }
 
 TEST(DeviceLink, LeavesABlockWhereItIsIfTheTiersBelowAreFullOrFail) {
-  for (const bool disk : {false, true}) {
+  for (const Bytes disk : {Bytes{0}, kUnlimited}) {
     Rig rig(sim::Schedule::kLatest, 0, kMiB, disk);
     Tracked tracked = rig.make(2 * kMiB);
     {
@@ -241,6 +241,40 @@ TEST(DeviceBlock, IsNotReusedUnderTheStreamThatItWasSurrenderedOn) {
   SimulatedDevice::current = rig.device.new_stream();
   rig.check(tracked);
   tracked.block->surrender();
+}
+
+TEST(DeviceBlock, IsNotReusedUnderItsFirstStreamAfterALoadOnAnother) {
+  Rig rig(sim::Schedule::kLatest, 0, 64 * kMiB);
+  Tracked tracked = rig.make(kMiB);
+  rig.move(tracked);
+  Rig::finish(tracked);
+  SimulatedDevice::current = rig.device.new_stream();
+  rig.load(tracked);
+  const std::unique_ptr<Buffer> buffer = tracked.block->surrender();
+  SimulatedDevice::current = StreamId{0};
+  rig.device.check({buffer->data(), tracked.size}, tracked.seed);
+}
+
+TEST(DeviceLink, ReadsEverythingBackFromADiskThatIsFullOrAtItsCap) {
+  for (const bool capped : {false, true}) {
+    Rig rig(sim::Schedule::kLatest, 0, kMiB, capped ? 2 * kMiB : kUnlimited);
+    std::vector<Tracked> blocks(48);
+    std::ranges::generate(blocks, [&] { return rig.make(100 * kKiB); });
+    const Fault fault(os::Call::kAllocate, ENOSPC, capped ? 1 << 20 : 12);
+    blocks.push_back(rig.make(64 * kMiB));
+    int refused = 0;
+    for (Tracked& tracked : blocks) {
+      try {
+        rig.move(tracked);
+        Rig::finish(tracked);
+      } catch (const std::runtime_error&) {
+        ++refused;
+      }
+    }
+    EXPECT_GT(refused, 0);
+    for (Tracked& tracked : blocks) rig.check(tracked);
+    EXPECT_GT(rig.store->read().bytes, 0);
+  }
 }
 
 TEST(OperatorCost, SettlesOnTheShortestSampleWhateverHasRun) {

@@ -333,5 +333,12 @@ INSTANTIATE_TEST_SUITE_P(Fallbacks, GroupTest,
                          testing::Values(nullptr, &os::Features::dontunmap,
                                          &os::Features::direct_io, &os::Features::fallocate));
 
+TEST(DiskProbe, ReportsAWriteOrAReadThatFails) {
+  for (const os::Call call : {os::Call::kWrite, os::Call::kRead}) {
+    const Fault fault(call, EIO);
+    EXPECT_THROW(probe_disk(kFolder, 16 * kMiB), SpillError);
+  }
+}
+
 }  // namespace
 }  // namespace ebbtide

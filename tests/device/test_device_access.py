@@ -91,6 +91,35 @@ def test_a_kernel_that_takes_an_address_reads_and_writes_the_tensor():
         assert tensor[0].item() == 7
 
 
+@simulated
+def test_a_custom_operator_writes_a_tensor_that_is_not_its_argument():
+    @torch.library.custom_op("ebbtide_test::poke", mutates_args=())
+    def poke(x: torch.Tensor) -> torch.Tensor:
+        total = hidden.sum()
+        ctypes.c_float.from_address(hidden.data_ptr()).value = 7
+        return x + total
+
+    rig.configure(schedule="eager")
+    with tight_session():
+        hidden = pattern().to(DEVICE)
+        squeeze()
+        poke(torch.ones(1, device=DEVICE))
+        squeeze()
+        assert hidden[0].item() == 7
+
+
+def test_addresses_that_a_backward_pass_took_last_are_free_again_after_the_step():
+    class Raw(torch.autograd.Function):
+        forward = staticmethod(lambda context, x: x.sum())
+        backward = staticmethod(lambda context, _: large.data_ptr() and None)
+
+    with tight_session() as session:
+        large = pattern(4).to(DEVICE)
+        Raw.apply(torch.ones(1, device=DEVICE, requires_grad=True)).backward()
+        session.step()
+        assert torch.ones(UNIT, device=DEVICE).min().item() == 1
+
+
 def test_addresses_outrank_the_budget_and_the_excess_is_reported():
     with (
         pytest.warns(RuntimeWarning, match="over its budget"),

@@ -43,6 +43,11 @@ void DeviceRuntime::launch(Operation& operation, const Launch& launch) {
   link().advance(large ? cost->seconds() : 0);
 }
 
+// An allocation that failed in here would be taken for one that a running kernel had swallowed.
+void DeviceRuntime::make_hole(Bytes size) {
+  kernels_ == 0 ? defragmenter_.make_hole(size) : defragmenter_.doubt();
+}
+
 std::shared_ptr<OperatorCost> DeviceRuntime::cost_of(const Launch& launch) {
   if (costs_.size() >= kMostCosts) costs_.clear();
   std::shared_ptr<OperatorCost>& cost = costs_[launch.signature];
@@ -62,12 +67,12 @@ void DeviceRuntime::clear_the_way(Operation& operation, const Launch& launch,
     room = std::min(room, budget().limit() - residency_.anchored() - operation.argument_bytes);
   }
   if (operation.bound && !session_->mover().make_room(room)) session_->mover().evict_all();
-  if (operation.bound && cost.growth && session_->counts_only_its_own() &&
+  if (operation.bound && cost.growth && !cost.wants_sample() && session_->counts_only_its_own() &&
       residency_.resident() + room > budget().limit()) {
     operation.peak_allocated = room;
     throw refusal_of(operation, true);
   }
-  defragmenter_.make_hole(room);
+  make_hole(room);
   if (launch.risk == Launch::Risk::kNone || room <= 0) return;
   if (!cost.growth) {
     budget().measure_fully();
@@ -166,7 +171,7 @@ bool DeviceRuntime::rescue(Operation& operation, Rescue& progress, Bytes request
   const Bytes least = std::max({requested, budget().ceiling() / 64, kSmallest});
   shed_failure_ = session_->mover().shed(pending ? 0 : least << std::min(progress.attempts, 8));
   defragmenter_.doubt();
-  defragmenter_.make_hole(std::max(requested, operation.peak_allocated));
+  make_hole(std::max(requested, operation.peak_allocated));
   if (residency_.resident() < before || progress.attempts == 0) return true;
   if (operation.in_kernel || operation.replay || std::exchange(progress.compacted, true))
     return false;

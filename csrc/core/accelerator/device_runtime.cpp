@@ -93,7 +93,10 @@ void DeviceRuntime::secure(Lock& lock, Operation& operation, Bytes extra) {
     for_each_pinned(operation, [&](const Storage& storage) {
       if (storage.must_load()) needed += storage.size();
     });
-    if (needed > budget().limit() + (session_->counts_only_its_own() ? 0 : budget().headroom())) {
+    budget().measure();
+    const Bytes others = budget().memory().allocated - residency_.resident();
+    if (needed >
+        (session_->counts_only_its_own() ? budget().limit() : budget().ceiling() - others)) {
       throw refusal_of(operation, false);
     }
   }
@@ -101,6 +104,20 @@ void DeviceRuntime::secure(Lock& lock, Operation& operation, Bytes extra) {
     if (storage.anchor == Anchor::kBelow) awake_.push_back(storage.id());
   });
   if (session_) persist(operation, [&] { start_loads(operation); });
+}
+
+// A kernel from outside the framework may write whatever its own operators have pinned.
+void DeviceRuntime::prepare(Storage& storage, const Operation& operation, bool writes) {
+  Runtime::prepare(storage, operation, writes || !operation.info.builtin);
+}
+
+// Another thread may have handed it to its own stream before this kernel was queued.
+void DeviceRuntime::after_use(Lock& /*lock*/, const Operation& /*operation*/, Storage& storage) {
+  try {
+    if (storage.state == State::kResident) storage.block->prepare_read();
+  } catch (const std::exception& error) {
+    log_debug("the device has failed: ", error.what());
+  }
 }
 
 void DeviceRuntime::after_operation() {

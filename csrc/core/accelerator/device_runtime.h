@@ -90,6 +90,8 @@ class DeviceRuntime final : public Runtime {
 
   // device_runtime.cpp
   void secure(Lock& lock, Operation& operation, Bytes extra) override;
+  void prepare(Storage& storage, const Operation& operation, bool writes) override;
+  void after_use(Lock& lock, const Operation& operation, Storage& storage) override;
   void after_operation() override;
   Storage& copy_of(Operation* operation, const Version& version) override;
   void load_now(Storage& storage) override;
@@ -103,6 +105,7 @@ class DeviceRuntime final : public Runtime {
   void persist(Operation& operation, const std::function<void()>& work);
   bool rescue(Operation& operation, Rescue& progress, Bytes requested);
   BudgetError out_of_memory(Operation& operation, Bytes requested);
+  void make_hole(Bytes size);
   std::shared_ptr<OperatorCost> cost_of(const Launch& launch);
   void clear_the_way(Operation& operation, const Launch& launch, const OperatorCost& cost);
   void restore_arguments(Operation& operation);

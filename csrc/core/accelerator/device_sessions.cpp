@@ -31,7 +31,7 @@ void DeviceRuntime::switch_to(std::shared_ptr<Session> session) {
   defragmenter_.restart();
   if (!session_) return;
   budget().measure_fully();
-  link().before_allocating([this](Bytes size) { defragmenter_.make_hole(size); });
+  link().before_allocating([this](Bytes size) { make_hole(size); });
 }
 
 void DeviceRuntime::attend(const std::shared_ptr<Session>& session) {

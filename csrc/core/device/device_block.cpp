@@ -13,7 +13,11 @@ constexpr Bytes kAllocatorUnit = 512;
 
 DeviceBlock::DeviceBlock(Device& device, std::unique_ptr<Buffer> buffer, Bytes length,
                          bool allocated_here)
-    : device_(device), length_(length), buffer_(std::move(buffer)), user_(device.current_stream()) {
+    : device_(device),
+      length_(length),
+      buffer_(std::move(buffer)),
+      user_(device.current_stream()),
+      first_user_(user_) {
   if (allocated_here) home_ = user_;
 }
 
@@ -87,6 +91,7 @@ std::unique_ptr<Buffer> DeviceBlock::surrender() {
   // The program cannot know that another of its streams must wait for a load or a replay.
   if (replaced_) device_.mark(user_)->synchronize();
   if (home_ != user_) buffer_->share_with(user_);
+  if (replaced_ && home_ != first_user_) buffer_->share_with(first_user_);
   return std::move(buffer_);
 }
 

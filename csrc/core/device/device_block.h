@@ -66,6 +66,7 @@ class DeviceBlock final : public Block {
   std::unique_ptr<Buffer> buffer_;
   std::optional<StreamId> home_;  // where the buffer was allocated, if that is known
   StreamId user_{};               // the last stream that computed with it
+  StreamId first_user_{};         // which the program takes to be its home
   MarkPtr arrival_;               // of a load that `user_` does not wait for yet
   MarkPtr departure_;             // likewise, of a copy to the host
   std::vector<Part> copy_;

@@ -75,6 +75,9 @@ EventPtr DeviceLink::leave(Block& leaving, bool far) {
   auto& block = dynamic_cast<DeviceBlock&>(leaving);
   auto departure = std::make_shared<Departure>(*this, block, far);
   if (block.has_clean_copy()) {
+    Bytes spare = 0;
+    for (const DeviceBlock::Part& part : block.copy_) spare += part.piece->spare_size();
+    store_->admit(spare);
     block.depend_on_copy(true);
     // A copy that was withdrawn may still be on its way.
     departure->end = block.departure_ ? out_free_ : clock_;

@@ -9,6 +9,7 @@ namespace ebbtide {
 namespace {
 
 constexpr Bytes kLargestPiece = 64 * kMiB;
+constexpr const char* kUsedUp = "the host budget and the disk budget are used up";
 
 Bytes largest_piece_for(Bytes cap) {
   return std::min(kLargestPiece, static_cast<Bytes>(std::bit_floor<std::uint64_t>(cap / 8)));
@@ -35,22 +36,36 @@ HostStore::HostStore(Device& device, Bytes cap, std::shared_ptr<SpillFile> file,
                  }},
             device.pinned_memory()) {}
 
+void HostStore::admit(Bytes size) const {
+  if (file_ && size > 0 && depended_on_ + size - (cap_ - staging()) > disk_cap_) {
+    throw NoRoom(kUsedUp, size);
+  }
+}
+
+void HostStore::depend(Entry& entry, int change) {
+  depended_on_ -= entry.dependents > 0 ? entry.size : 0;
+  entry.dependents += change;
+  depended_on_ += entry.dependents > 0 ? entry.size : 0;
+}
+
 std::shared_ptr<Piece> HostStore::new_piece(Bytes size) {
   size = round_up(size, os::page_size());
-  const os::Span host = acquire(size);
-  const auto place = in_host_.insert(in_host_.end(), {.size = size, .host = host, .dependents = 1});
+  admit(size);
+  const os::Span host = acquire(size, For::kWrite);
+  const auto place = in_host_.insert(in_host_.end(), {.size = size, .host = host});
+  depend(*place, 1);
   return std::make_shared<Piece>(shared_from_this(), place);
 }
 
-os::Span HostStore::acquire(Bytes size) {
+os::Span HostStore::acquire(Bytes size, For purpose) {
   while (true) {
     if (const std::optional<os::Span> host = pool_.try_acquire(size)) return *host;
-    if (!reclaim()) throw NoRoom("the host budget and the disk budget are used up", size);
+    if (!reclaim(purpose)) throw NoRoom(kUsedUp, size);
   }
 }
 
 // Frees one piece's pinned memory, in the cheapest way that is left.
-bool HostStore::reclaim() {
+bool HostStore::reclaim(For purpose) {
   const auto idle = [](const Entry& entry) { return !entry.job || entry.job->done(); };
   auto place = std::ranges::find_if(
       in_host_, [&](const Entry& entry) { return entry.extent && idle(entry) && !entry.awaited; });
@@ -58,7 +73,13 @@ bool HostStore::reclaim() {
     place = std::ranges::find_if(
         in_host_, [&](const Entry& entry) { return entry.dependents == 0 && idle(entry); });
   }
-  if (place == in_host_.end() || place->dependents > 0) spill_ahead();
+  try {
+    if (place == in_host_.end() || place->dependents > 0) spill_ahead();
+  } catch (const SpillError&) {
+    // On a full disk, what is left of the staging room is kept for reading.
+    const auto on_disk = [](const Entry& entry) { return entry.extent.has_value(); };
+    if (purpose == For::kWrite || std::ranges::none_of(in_host_, on_disk)) throw;
+  }
   for (const bool awaited : {false, true}) {
     if (place != in_host_.end()) break;
     place = std::ranges::find_if(
@@ -93,12 +114,17 @@ bool HostStore::start_write(Entry& entry) {
   }
   if (!fits()) return false;
   entry.extent.emplace(file_->reserve(entry.size));
+  try {
+    entry.job = writer_.submit(
+        [this, &extent = *entry.extent, host = entry.host, filled = entry.filled.mark] {
+          if (filled) filled->synchronize();
+          count(written_, host.size, [&] { extent.write(host); });
+        });
+  } catch (...) {
+    entry.extent.reset();
+    throw;
+  }
   entry.reading = false;
-  entry.job = writer_.submit(
-      [this, &extent = *entry.extent, host = entry.host, filled = entry.filled.mark] {
-        if (filled) filled->synchronize();
-        count(written_, host.size, [&] { extent.write(host); });
-      });
   return true;
 }
 
@@ -106,7 +132,7 @@ void HostStore::start_read(Place place) {
   // Even if nothing depends on it yet, making room must not take its extent.
   ++place->dependents;
   try {
-    place->host = acquire(place->size);
+    place->host = acquire(place->size, For::kRead);
   } catch (...) {
     --place->dependents;
     throw;
@@ -115,13 +141,18 @@ void HostStore::start_read(Place place) {
   in_host_.splice(in_host_.end(), elsewhere_, place);
   place->reading = place->awaited = true;
   awaited_ += place->size;
-  // NOLINTNEXTLINE(bugprone-unchecked-optional-access): it is not lost
-  place->job = reader_.submit([this, &extent = *place->extent, host = place->host,
-                               filled = freed_filled_.mark, copied = freed_copied_.mark] {
-    if (filled) filled->synchronize();
-    if (copied) copied->synchronize();
-    count(read_, host.size, [&] { extent.read(host); });
-  });
+  try {
+    // NOLINTNEXTLINE(bugprone-unchecked-optional-access): it is not lost
+    place->job = reader_.submit([this, &extent = *place->extent, host = place->host,
+                                 filled = freed_filled_.mark, copied = freed_copied_.mark] {
+      if (filled) filled->synchronize();
+      if (copied) copied->synchronize();
+      count(read_, host.size, [&] { extent.read(host); });
+    });
+  } catch (...) {
+    leave_host(place);
+    throw;
+  }
 }
 
 // After a failure the bytes are where they were before the job.
@@ -149,7 +180,7 @@ void HostStore::leave_host(Place place) {
 
 // A running job may be waiting for the device, so it is left to end by itself.
 void HostStore::forget(Place place) noexcept {
-  place->dependents = 0;
+  depend(*place, -place->dependents);
   place->dead = true;
   if (std::exchange(place->awaited, false)) awaited_ -= place->size;
   if (place->job && !place->job->cancel() && !place->job->done()) {

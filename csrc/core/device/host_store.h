@@ -30,6 +30,8 @@ class HostStore : public std::enable_shared_from_this<HostStore> {
   Traffic written() const;  // to the disk
   Traffic read() const;
 
+  // Throws NoRoom if that much more, which storages depend on, would take the staging room.
+  void admit(Bytes size) const;
   // Throws NoRoom or SpillError.
   std::shared_ptr<Piece> new_piece(Bytes size);
   // Frees the pieces that died during a job which has ended since.
@@ -56,8 +58,11 @@ class HostStore : public std::enable_shared_from_this<HostStore> {
   };
   using Place = std::list<Entry>::iterator;
 
-  os::Span acquire(Bytes size);
-  bool reclaim();
+  enum class For { kWrite, kRead };
+
+  void depend(Entry& entry, int change);
+  os::Span acquire(Bytes size, For purpose);
+  bool reclaim(For purpose);
   void spill_ahead();
   bool start_write(Entry& entry);
   void start_read(Place place);
@@ -79,6 +84,7 @@ class HostStore : public std::enable_shared_from_this<HostStore> {
   std::list<Entry> in_host_;  // least recently used first
   std::list<Entry> elsewhere_;
   Bytes awaited_ = 0;
+  Bytes depended_on_ = 0;
   bool any_dead_ = false;
   mutable std::mutex traffic_mutex_;
   Traffic written_;
@@ -98,7 +104,9 @@ class Piece {
   ~Piece() { store_->forget(place_); }
 
   // A new piece has one dependent. With none it is a spare copy, which the store may discard.
-  void depend(int change) { place_->dependents += change; }
+  void depend(int change) { store_->depend(*place_, change); }
+  // What it adds to the store's load by gaining a dependent.
+  Bytes spare_size() const { return place_->dependents == 0 ? place_->size : 0; }
   bool lost() const { return place_->host.data == nullptr && !place_->extent; }
 
   // On the out stream, which must already wait for the bytes. Returns the copy's end.

@@ -60,6 +60,8 @@ class DeviceLink::Arrival final : public Event {
     }
     leave_queue();
     link_.wait_until(end);
+    // Its address is about to be published, and code that no hook sees may read it at once.
+    block.hand_to(block.user_);
     block.depend_on_copy(false);
   }
 

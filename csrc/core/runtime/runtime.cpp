@@ -60,7 +60,8 @@ void Runtime::use(Operation& operation, std::span<const Operand> operands) {
   if (outermost) begin(operation, arguments, operands);
   if (lost_ && !operation.context.worker_thread) std::rethrow_exception(std::exchange(lost_, {}));
   const auto look_ahead = [&] {
-    if (session_ && operation.bound && !operation.refused && !operation.replay) {
+    if (session_ && operation.bound && !operation.refused && !operation.replay &&
+        !operation.in_kernel) {
       session_->mover().look_ahead();
     }
   };
