@@ -10,8 +10,6 @@ BIN := $(VENV)/bin
 REQUIRE := PYTHON=$(PYTHON) scripts/require
 CMAKE := $(BIN)/cmake -G Ninja -DCMAKE_MAKE_PROGRAM=$(abspath $(BIN))/ninja --log-level=WARNING
 CXX_FILES = $(shell find csrc tests benchmarks -name '*.cpp' -o -name '*.h' | sort)
-# Clang before 16 cannot parse torch's header for host allocators.
-TIDY_FILES = $(filter-out %/host_allocator.cpp,$(filter %.cpp,$(CXX_FILES)))
 TORCH_DIR = $(shell $(BIN)/python -c \
   'from ebbtide._adapter import find_target; print(find_target().torch_dir)')
 
@@ -53,7 +51,7 @@ lint-tidy: $(VENV)/.installed
 	@$(REQUIRE) compiler googletest clang-tidy
 	$(CMAKE) -S . -B build/tidy -DEBBTIDE_TESTS=ON -DEBBTIDE_TORCH_DIR=$(TORCH_DIR) \
 	  -DPython_EXECUTABLE=$(abspath $(BIN))/python
-	@echo clang-tidy; printf '%s\n' $(TIDY_FILES) | \
+	@echo clang-tidy; printf '%s\n' $(filter %.cpp,$(CXX_FILES)) | \
 	  xargs -P $(JOBS) -n 1 clang-tidy -p build/tidy --quiet --extra-arg=-fno-caret-diagnostics
 
 format: $(VENV)/.installed ## Reformat all Python and C++

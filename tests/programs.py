@@ -76,7 +76,7 @@ def _run_step(chance, weights, length, outcomes):
         match chance.choices(["function", "view", "write", "read", "loss"], [14, 2, 5, 1, 1])[0]:
             case "function":
                 function, saves_inputs, saves_result = chance.choice(FUNCTIONS)
-                with torch.autocast("cpu", enabled=chance.random() < 0.1):
+                with torch.autocast(x.tensor.device.type, enabled=chance.random() < 0.1):
                     pool.append(Value(function(x.tensor, y.tensor).float(), [1] * saves_result))
                 x.saved += [1] * saves_inputs
                 y.saved += [1] * saves_inputs

@@ -1,6 +1,7 @@
 #include "pinned_slabs.h"
 
 #include <ATen/Context.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
 #include <torch/headeronly/version.h>
 
 // Clang before 16 cannot parse the host allocator's header in torch 2.16.
@@ -30,6 +31,9 @@ class TorchSlab {
     try {
       // This only moves it to torch's cache, where it would stay pinned.
       memory_.clear();
+      // That records events, and the cache keeps it until they pass. Unpinning waits anyway.
+      const c10::impl::VirtualGuardImpl backend(type_);
+      backend.synchronizeDevice(backend.getDevice().index());
       empty_host_cache(type_);
     } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch)
       // The device has failed, which its next use reports, or the driver has shut down.

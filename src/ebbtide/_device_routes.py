@@ -76,7 +76,7 @@ def _make_room_for_storages() -> None:
         return result
 
     torch.UntypedStorage.__new__ = staticmethod(new)  # type: ignore[assignment, method-assign]
-    torch.UntypedStorage.resize_ = resize_  # type: ignore[method-assign]
+    torch.UntypedStorage.resize_ = resize_  # type: ignore[assignment, method-assign]
 
 
 def _with_room(allocate: Callable[[], Any], size: object, device: Any) -> Any:
@@ -101,7 +101,7 @@ def _spare_saving() -> None:
             return _storages.addresses([self])[0]
         return original(self)
 
-    torch.UntypedStorage.data_ptr = data_ptr  # type: ignore[method-assign]
+    torch.UntypedStorage.data_ptr = data_ptr  # type: ignore[assignment, method-assign]
 
 
 def _refuse_capture(manages_device: Callable[[], bool]) -> None:

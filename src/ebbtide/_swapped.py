@@ -31,8 +31,8 @@ def empty_with_swapped_memory(
     options = _setup_for(resolved).prepare_engine()
     from ebbtide import _engine
 
-    storages = _storages.storages_of([tensor])
-    _engine.allocate_below(*_storages.addresses(storages), layout.nbytes, options)
+    (storage,) = _storages.addresses(_storages.storages_of([tensor]))
+    _engine.allocate_below(storage, layout.nbytes, options)
     return tensor.as_strided_(layout.shape, layout.stride())
 
 

@@ -106,6 +106,7 @@ def test_a_custom_operator_writes_a_tensor_that_is_not_its_argument():
         poke(torch.ones(1, device=DEVICE))
         squeeze()
         assert hidden[0].item() == 7
+        hidden = None  # The operator outlives the test.
 
 
 def test_addresses_that_a_backward_pass_took_last_are_free_again_after_the_step():
@@ -207,6 +208,8 @@ def test_inference_mode_first():
 
 @simulated
 def test_graph_capture_is_refused():
+    if not ebbtide._adapter.load().sees_capture:
+        pytest.skip("this torch cannot ask a stream, so only CUDA's graphs are refused")
     with tight_session(must_evict=False):
         tensor = pattern().to(DEVICE)
         sim.set_capturing(True)

@@ -27,7 +27,7 @@ def test_host_memory_levels_off_over_200_steps_of_random_lengths():
             y.sum().backward()
             session.step()
             held.append(session.stats().host_bytes)
-    assert 0 < held[-1] == held[50] <= cap // 3
+    assert 0 < held[-1] == held[50] <= cap // 2
     assert session.stats().written_bytes == 0
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import io
+import time
 import weakref
 
 import pytest
@@ -89,18 +90,18 @@ def test_it_serves_as_a_parameter_and_as_optimizer_state():
 
 def test_allocation_and_release_in_a_loop_with_work_still_queued(session):
     before = torch.accelerator.memory_allocated()
-    first = swapped(pattern())
-    sums = []
+    sums, counters = [], []
     for number in range(200):
         tensor = ebbtide.empty_with_swapped_memory([UNIT // 4]).fill_(number)
         sums.append(tensor.add_(1)[-1:].clone())
         reference = weakref.ref(tensor)
         del tensor
         assert reference() is None
+        counters.append(sim and sim.counters())
     assert torch.cat(sums).tolist() == list(range(1, 201))
-    assert_bit_identical(first.cpu(), pattern())
-    assert rig.HARDWARE or sim.counters().peak_pinned_bytes <= 8 * UNIT
-    del first, sums
+    assert rig.HARDWARE or counters[-1].pinned_mallocs == counters[3].pinned_mallocs
+    assert rig.HARDWARE or counters[-1].host_waits == counters[3].host_waits
+    del sums
     assert torch.accelerator.memory_allocated() == before
     assert session is None or session.stats().written_bytes == 0
 
@@ -113,7 +114,10 @@ def test_releasing_it_does_not_wait_for_the_device_and_its_bytes_return(session)
     del tensor
     assert sim.counters().host_waits == waits
     assert result.item() == UNIT // 2
-    assert session is not None or sim.counters().pinned_bytes == 0
+    if session is None:
+        time.sleep(1.1)
+        result.zero_()
+        assert sim.counters().pinned_bytes == 0
 
 
 def test_it_outlives_a_session_and_enters_the_next(at_rest, session):

@@ -36,13 +36,14 @@ def test_eight_times_the_capacity_trains_identically_under_seeded_schedules(buil
     assert need >= 8 * CAPACITY
     for seed in range(SEEDS):
         rig.configure(capacity=CAPACITY, schedule="random", seed=seed)
+        pinned = sim.counters().pinned_bytes
         session = ebbtide.Session(CAPACITY, host_budget=host_budget)
         with contextlib.closing(session), session:
             actual = rig.run(trainer(build))
         assert sim.races() == [], f"seed {seed}"
         assert_bit_identical(actual, expected)
         assert (session.stats().written_bytes > 0) == (host_budget != "auto")
-        assert host_budget == "auto" or sim.counters().peak_pinned_bytes <= host_budget
+        assert host_budget == "auto" or sim.counters().peak_pinned_bytes <= pinned + host_budget
 
 
 @pytest.mark.parametrize("schedule", ["latest"] if rig.HARDWARE else ["eager", "latest", "timed"])

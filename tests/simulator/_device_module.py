@@ -27,6 +27,10 @@ def is_initialized():
     return True
 
 
+def _lazy_init():
+    """Without one, torch 2.11 never counts the device as started, and does not synchronise it."""
+
+
 def _is_in_bad_fork():
     return False
 

@@ -82,6 +82,8 @@ void DeviceRuntime::clear_the_way(Operation& operation, const Launch& launch,
   try {
     persist(operation, [&] {
       if (std::exchange(moved, true)) restore_arguments(operation);
+      // Small blocks come from segments of their own, and a kernel may want both kinds.
+      const auto small = room > kSmallest ? device_.allocate(kSmallest) : nullptr;
       device_.allocate(room);
     });
   } catch (const BudgetError&) {

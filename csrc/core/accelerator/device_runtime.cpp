@@ -44,6 +44,7 @@ DeviceBlock& DeviceRuntime::allocate_below(Bytes length, const SessionOptions& o
   }
   Storage& storage = add_block(std::make_unique<DeviceBlock>(device_, length), State::kSwapped);
   residency_.set_anchor(storage, Anchor::kBelow);
+  last_needed_ = now();
   return block(storage);
 }
 

@@ -86,7 +86,8 @@ class DeviceRuntime final : public Runtime {
   void switch_to(std::shared_ptr<Session> session) override;
   void fit(Lock& lock, const std::shared_ptr<Session>& session,
            std::span<const Operand> existing) override;
-  void stop_lingering_if_idle();
+  // Unpinning waits for the device, which a loop of short-lived tensors must not do each time.
+  void stop_lingering_if_idle(Seconds patience = 1);
 
   // device_runtime.cpp
   void secure(Lock& lock, Operation& operation, Bytes extra) override;
@@ -114,6 +115,7 @@ class DeviceRuntime final : public Runtime {
   Device& device_;
   Defragmenter defragmenter_{device_, residency_};
   std::atomic<bool> lingering_ = false;  // the session is closed, or was never entered
+  Seconds last_needed_ = 0;              // while it lingers
   std::vector<StorageId> awake_;         // loaded, but belonging below
   std::unordered_map<Hash, std::shared_ptr<OperatorCost>> costs_;
   int kernels_ = 0;                  // that are running

@@ -87,11 +87,16 @@ void DeviceRuntime::close(Session& session, Bytes room) {
     // A recipe's input must stay watched.
     if (idle && residency_.dropped() == 0 && !storage.retained) give_back(storage);
   }
-  stop_lingering_if_idle();
+  stop_lingering_if_idle(0);
 }
 
-void DeviceRuntime::stop_lingering_if_idle() {
-  if (lingering_ && residency_.count() == 0 && running_ == 0) switch_to(nullptr);
+void DeviceRuntime::stop_lingering_if_idle(Seconds patience) {
+  if (!lingering_) return;
+  if (residency_.count() > 0 || running_ > 0) {
+    last_needed_ = now();
+  } else if (now() - last_needed_ >= patience) {
+    switch_to(nullptr);
+  }
 }
 
 }  // namespace ebbtide

@@ -133,6 +133,8 @@ at::Tensor Launch::adopt(const at::Tensor& result) {
   if (fresh) {
     storage = new_storage(computed.nbytes(), device_allocator());
     if (!hollow() && computed.nbytes() != 0) {
+      // Another thread may have just freed these bytes, and their poison be queued.
+      device().catch_up(stream_);
       std::memcpy(storage.mutable_data(), computed.data(), computed.nbytes());
     }
   }
