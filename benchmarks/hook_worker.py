@@ -41,7 +41,7 @@ def _session(in_session: bool) -> contextlib.AbstractContextManager[Any]:
         return contextlib.nullcontext()
     import ebbtide  # Here, because the baseline must never load it.
 
-    return ebbtide.Session()
+    return ebbtide.Session(device="cpu")
 
 
 def main() -> None:

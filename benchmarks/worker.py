@@ -75,7 +75,7 @@ def _session(arguments: argparse.Namespace) -> contextlib.AbstractContextManager
     import ebbtide  # Here, because the other cases must never load it.
 
     budget = int(arguments.budget) if arguments.budget.isdigit() else arguments.budget
-    return ebbtide.Session(budget, **arguments.session_options)
+    return ebbtide.Session(budget, device="cpu", **arguments.session_options)
 
 
 def _counters(stats: object) -> dict[str, float]:

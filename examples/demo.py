@@ -92,7 +92,7 @@ def main() -> int:
     with tempfile.TemporaryDirectory(prefix="ebbtide-demo-") as folder:
         stock = finetune([], Path(folder, "stock"), options)
         budget_mib = int(base_bytes + arguments.share * (stock.peak_bytes - base_bytes)) // MIB
-        launcher = ["-m", "ebbtide", "run", "--budget", f"{budget_mib}MiB"]
+        launcher = ["-m", "ebbtide", "run", "--device", "cpu", "--budget", f"{budget_mib}MiB"]
         managed = finetune(launcher, Path(folder, "ebbtide"), options)
         identical = same_bits(stock.weights, managed.weights)
 

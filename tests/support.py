@@ -33,7 +33,7 @@ def budget_with_room(room):
     """A budget that leaves about `room` bytes for tensors in this process as it is now."""
     gc.collect()
     ctypes.CDLL(None).malloc_trim(0)
-    with contextlib.closing(ebbtide.Session("1024GiB")) as probe, probe:
+    with contextlib.closing(ebbtide.Session("1024GiB", device="cpu")) as probe, probe:
         fixed = sum(probe.stats().unmanaged_bytes.values())
     headroom = (20 + 2 * torch.get_num_threads()) * MiB
     return fixed + headroom + room
@@ -47,7 +47,7 @@ def reset_kernel_peak():
 def tight_session(room=ROOM, *, must_evict=True, **options):
     """Also checks that the kernel saw the budget hold, and that memory was given up."""
     budget = budget_with_room(room)
-    with contextlib.closing(ebbtide.Session(budget, **options)) as session:
+    with contextlib.closing(ebbtide.Session(budget, device="cpu", **options)) as session:
         with session:
             reset_kernel_peak()
             yield session

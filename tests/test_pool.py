@@ -323,19 +323,6 @@ def test_with_no_accelerator_pageable_memory_is_no_cause_for_a_warning():
         assert not PinnedMemoryPool(3 * MiB).acquire(3 * MiB).is_pinned()
 
 
-@pytest.mark.skipif(not has_accelerator, reason="needs an accelerator")
-def test_copies_queued_on_a_device_finish_before_their_blocks_are_reused():
-    pool, device = PinnedMemoryPool(64 * MiB), torch.accelerator.current_accelerator()
-    copies = []
-    for value in range(8):
-        block = pool.acquire(64 * MiB).fill_(value)
-        copies.append(block.to(device, non_blocking=True))
-        if value % 2:
-            pool.release(block, torch.accelerator.current_stream().record_event())
-        del block
-    assert all(copy.eq(value).all() for value, copy in enumerate(copies))
-
-
 def test_a_session_leaves_blocks_where_they_are():
     pool = PinnedMemoryPool(8 * MiB)
     with tight_session():

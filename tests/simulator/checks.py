@@ -5,6 +5,7 @@ import copy
 import io
 import json
 import traceback
+from unittest import mock
 
 import pytest
 import torch
@@ -94,7 +95,21 @@ def every_schedule_trains_to_the_same_bits(sim):
 def it_computes_what_the_cpu_does(sim):
     for options in [{"foreach": True}, {"fused": True}]:
         assert same_bits(train_conv_net(**options), train_conv_net("cpu", **options))
-        assert same_bits(train_llama("sim", 0, **options), train_llama("cpu", 0, **options))
+        # The CPU has no fused kernel for RMS normalisation, and so rounds differently.
+        with mock.patch.object(torch.nn, "RMSNorm", torch.nn.LayerNorm):
+            assert same_bits(train_llama("sim", 0, **options), train_llama("cpu", 0, **options))
+
+
+@check
+def its_fused_rms_norm_is_close_to_the_cpus_composite(sim):
+    def results(device):
+        torch.manual_seed(0)
+        x, weight = (torch.randn(shape).to(device).requires_grad_() for shape in [(5, 3, 8), 8])
+        y = F.rms_norm(x, [8], weight)
+        y.sin().sum().backward()
+        return [each.detach().cpu() for each in (y, x.grad, weight.grad)]
+
+    torch.testing.assert_close(results("sim"), results("cpu"))
 
 
 @check

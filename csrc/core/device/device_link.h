@@ -28,7 +28,7 @@ class DeviceLink final : public Link {
   // These throw NoRoom or SpillError at once if the far side has no room.
   EventPtr swap_out(Block& block) override { return leave(block, false); }
   EventPtr swap_far(Block& block) override { return leave(block, true); }
-  EventPtr swap_in(Block& block, Stream::Urgency urgency) override;
+  EventPtr swap_in(Block& arriving, Stream::Urgency urgency) override;
   Traffic outbound() const override { return outbound_; }
   Traffic inbound() const override { return inbound_; }
   Seconds take_stall() override { return std::exchange(stall_, 0); }

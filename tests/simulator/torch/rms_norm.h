@@ -1,7 +1,8 @@
 // CUDA has one kernel each way for RMS normalisation, which saves no float copy. The CPU has none.
 #pragma once
 
-#include <ATen/core/stack.h>
+#include <ATen/core/boxing/BoxedKernel.h>
+#include <ATen/core/ivalue.h>
 
 namespace ebbtide::sim {
 

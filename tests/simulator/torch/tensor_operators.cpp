@@ -2,6 +2,7 @@
 #include <ATen/Dispatch_v2.h>
 #include <ATen/EmptyTensor.h>
 #include <ATen/core/dispatch/Dispatcher.h>
+#include <c10/util/Load.h>
 #include <torch/library.h>
 
 #include "simulator/torch/backend.h"
