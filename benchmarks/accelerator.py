@@ -55,6 +55,8 @@ class Run:
 class Bench:
     shape: dict[str, int]
     batch: int
+    length: int = LENGTH
+    probe_bytes: int = 256 << 20
     steps: int
     clock: Callable[[], float]
     simulated: bool
@@ -100,7 +102,7 @@ class Bench:
 
     def _train(self, model: Llama, on_cpu: bool) -> float:
         optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
-        tokens = torch.randint(self.shape["words"], (self.batch, LENGTH)).to(self.device)
+        tokens = torch.randint(self.shape["words"], (self.batch, self.length)).to(self.device)
         offload = torch.autograd.graph.save_on_cpu(pin_memory=True, device_type=self.device.type)
 
         def step() -> None:
@@ -118,7 +120,7 @@ class Bench:
         return (self._now() - start) / self.steps
 
     def link_speed(self) -> float:
-        host = torch.empty(256 << 20, dtype=torch.uint8, pin_memory=True)
+        host = torch.empty(self.probe_bytes, dtype=torch.uint8, pin_memory=True)
         there = host.to(self.device)
         start = self._now()
         host.copy_(there, non_blocking=True)

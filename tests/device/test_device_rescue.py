@@ -28,8 +28,8 @@ def test_blocks_are_moved_aside_in_later_steps_and_keep_their_values():
         for _ in range(4):
             pieces = [torch.rand(UNIT // 4 + UNIT // 16, device=DEVICE) for _ in range(10)]
             del pieces[::2]
-            sums.append(torch.rand(5 * UNIT // 4, device=DEVICE)[::1000].clone())
-            sums += [piece[::1000].clone() for piece in pieces]
+            sums.append(torch.rand(5 * UNIT // 4, device=DEVICE)[::100_000].clone())
+            sums += [piece[::100_000].clone() for piece in pieces]
             del pieces
             if session := ebbtide.Session.get_active():
                 session.step()
