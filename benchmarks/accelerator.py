@@ -47,6 +47,7 @@ class Run:
     seconds: float
     peak: int
     allocated: int
+    rescues: int  # In the timed steps.
     digest: dict[str, str] | None
     stats: ebbtide.Stats | None
 
@@ -89,18 +90,19 @@ class Bench:
             with self.device:
                 model = Llama(**self.shape).bfloat16()
             model.checkpointed = checkpointed
-            seconds = self._train(model, on_cpu)
+            seconds, rescues = self._train(model, on_cpu)
             if session is not None and trace is not None:
                 session.save_trace(trace)
             return Run(
                 seconds=seconds,
+                rescues=rescues,
                 peak=torch.accelerator.max_memory_reserved(),
                 allocated=torch.accelerator.max_memory_allocated(),
                 stats=session and session.stats(),
                 digest=None if self.simulated else digest_state(model),
             )
 
-    def _train(self, model: Llama, on_cpu: bool) -> float:
+    def _train(self, model: Llama, on_cpu: bool) -> tuple[float, int]:
         optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
         tokens = torch.randint(self.shape["words"], (self.batch, self.length)).to(self.device)
         offload = torch.autograd.graph.save_on_cpu(pin_memory=True, device_type=self.device.type)
@@ -114,10 +116,10 @@ class Bench:
 
         for _ in range(WARMUP_STEPS):
             step()
-        start = self._now()
+        start, rescues = self._now(), _rescues()
         for _ in range(self.steps):
             step()
-        return (self._now() - start) / self.steps
+        return (self._now() - start) / self.steps, _rescues() - rescues
 
     def link_speed(self) -> float:
         host = torch.empty(self.probe_bytes, dtype=torch.uint8, pin_memory=True)
@@ -130,6 +132,11 @@ class Bench:
         # Copies on other streams run on into the next step, as the last step's did into the first.
         torch.accelerator.current_stream().synchronize()
         return self.clock()
+
+
+def _rescues() -> int:
+    session = ebbtide.Session.get_active()
+    return 0 if session is None else session.stats().rescues
 
 
 def measure(bench: Bench, trace: Path | None) -> tuple[str, bool]:
@@ -164,7 +171,7 @@ def measure(bench: Bench, trace: Path | None) -> tuple[str, bool]:
         if run.stats is not None:
             last = run.stats.last_step
             row += [f"{size / GiB:.2f}" for size in (last.swapped_out_bytes, last.recomputed_bytes)]
-            row.append(str(last.rescues))
+            row.append(str(run.rescues))
             kept &= run.peak <= run.stats.budget_bytes and same
         rows.append(row)
     header = ["case", "peak, GiB", "step, ms", "over stock", "identical"]
@@ -186,7 +193,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--simulated", action="store_true", help="on the simulator, as an H100")
     parser.add_argument("--model", choices=SHAPES, action="append", help="default: all that fit")
     parser.add_argument("--batch", type=int, help="default: one that a stock run fits")
-    parser.add_argument("--steps", type=int, default=4, help="how many to time")
+    parser.add_argument("--steps", type=int, default=20, help="how many to time")
     parser.add_argument("--trace", type=Path, help="save the trace of the tightest run here")
     arguments = parser.parse_args(argv)
 
