@@ -335,8 +335,9 @@ INSTANTIATE_TEST_SUITE_P(Fallbacks, GroupTest,
 
 TEST(DiskProbe, ReportsAWriteOrAReadThatFails) {
   for (const os::Call call : {os::Call::kWrite, os::Call::kRead}) {
-    const Fault fault(call, EIO);
-    EXPECT_THROW(probe_disk(kFolder, 16 * kMiB), SpillError);
+    // Past the calls that opening the file makes.
+    const Fault fault(call, EIO, 3, 1);
+    EXPECT_THROW(probe_disk(kFolder, 96 * kMiB), SpillError);
   }
 }
 
