@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from ebbtide._limits import is_auto, local_ranks
+from ebbtide._limits import is_auto, local_ranks, resolve_budget, total_bytes
 from ebbtide._sizes import parse_size
 
 Device = torch.device | str | int | None
@@ -22,14 +22,13 @@ _EXPANDABLE_PAGE = 20 << 20
 
 def resolve_device(device: Device) -> torch.device:
     """Return the CPU, or the process's accelerator with an index. ``None`` prefers the latter."""
-    accelerator = torch.accelerator.current_accelerator(check_available=True)
     try:
-        named = torch.device(accelerator or "cpu") if device is None else torch.device(device)
+        named = torch.device((_accelerator() or "cpu") if device is None else device)
     except (RuntimeError, TypeError):
         named = None
     if named is not None and named.type == "cpu":
         return torch.device("cpu")
-    if accelerator is None:
+    if (accelerator := _accelerator()) is None:
         raise ValueError(
             f"ebbtide: device {device!r} is not available: torch finds no accelerator here, so "
             'only the CPU can be managed. Pass device="cpu", or leave it out.'
@@ -52,11 +51,13 @@ def device_of_rank(device: str | None) -> torch.device:
 
 
 def total_device_bytes(device: torch.device) -> int:
-    return torch.accelerator.get_memory_info(device)[1]
+    return total_bytes() if device.type == "cpu" else torch.accelerator.get_memory_info(device)[1]
 
 
 def resolve_device_budget(budget: int | str, device: torch.device) -> int:
-    """Turn ``"auto"`` or a size into bytes that the device's allocator may reserve."""
+    """Turn ``"auto"`` or a size into bytes: resident on the CPU, else reserved by the allocator."""
+    if device.type == "cpu":
+        return resolve_budget(budget)
     free, total = torch.accelerator.get_memory_info(device)
     sharers = math.ceil(local_ranks() / torch.accelerator.device_count())
     if not is_auto(budget):
@@ -102,6 +103,11 @@ def cap_switch(device: torch.device, budget: int) -> Callable[[bool], None] | No
         set_fraction(min(fraction, old) if on else old, device.index)
 
     return switch
+
+
+def _accelerator() -> torch.device | None:
+    """Asking starts the driver, which a program that names the CPU has no use for."""
+    return torch.accelerator.current_accelerator(check_available=True)
 
 
 def _present_fraction(device: torch.device) -> float:

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from ebbtide import planning
 from ebbtide._devices import Device, resolve_device, total_device_bytes
 from ebbtide._disk import resolve_disk
-from ebbtide._limits import total_bytes
 from ebbtide._session import Session
 from ebbtide._setup import Setup
 
@@ -60,7 +59,7 @@ class OffloadSession(Session):
         self._open(
             Setup(
                 device=resolved,
-                budget=total_bytes() if on_cpu else total_device_bytes(resolved),
+                budget=total_device_bytes(resolved),
                 own_cap=resident,
                 host_budget=0 if on_cpu else offload,
                 disk=resolve_disk(spill_dir, offload if on_cpu else 0, None),

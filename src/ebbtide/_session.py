@@ -20,7 +20,7 @@ from ebbtide._devices import (
     total_device_bytes,
 )
 from ebbtide._disk import resolve_disk
-from ebbtide._limits import available_bytes, resolve_budget, resolve_host_budget
+from ebbtide._limits import available_bytes, resolve_host_budget
 from ebbtide._setup import Setup
 from ebbtide._sizes import format_size
 from ebbtide._stats import Counters, Stats
@@ -65,13 +65,10 @@ class Session:
         planner: planning.Planner | None = None,
     ) -> None:
         resolved = resolve_device(device)
-        on_cpu = resolved.type == "cpu"
         self._open(
             Setup(
                 device=resolved,
-                budget=resolve_budget(budget)
-                if on_cpu
-                else resolve_device_budget(budget, resolved),
+                budget=resolve_device_budget(budget, resolved),
                 host_budget=resolve_host_budget(host_budget),
                 disk=resolve_disk(spill_dir, disk_budget, disk_bandwidth),
                 recompute=recompute,

@@ -7,7 +7,7 @@ import torch
 from ebbtide import _storages
 from ebbtide._devices import Device, resolve_device, total_device_bytes
 from ebbtide._disk import resolve_disk
-from ebbtide._limits import resolve_host_budget, total_bytes
+from ebbtide._limits import resolve_host_budget
 from ebbtide._session import Session
 from ebbtide._setup import Setup
 
@@ -43,7 +43,7 @@ def _setup_for(device: torch.device) -> Setup:
         return session._setup
     return Setup(
         device=device,
-        budget=total_bytes() if on_cpu else total_device_bytes(device),
+        budget=total_device_bytes(device),
         host_budget=resolve_host_budget("auto"),
         disk=resolve_disk(None, "auto" if on_cpu else 0, None),
     )

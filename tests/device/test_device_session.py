@@ -54,6 +54,7 @@ def test_entering_waits_for_work_on_the_programs_other_streams():
         tensors = [torch.full([UNIT // 4], float(i), device=DEVICE) for i in range(12)]
     with contextlib.closing(ebbtide.Session(budget)) as session, session:
         assert [tensor.min().item() for tensor in tensors] == list(range(12))
+    assert session.stats().swapped_out_bytes > 0
 
 
 def test_entered_once_a_step_with_the_backward_pass_after_the_block():

@@ -52,7 +52,8 @@ void Defragmenter::make_hole(Bytes size) noexcept try {
 
   const Survey now = survey({});
   known_hole_ = largest_hole(now.occupants, segment_.size) - size;
-  if (known_hole_ >= 0 || open_hole(size, {})) return;
+  if (known_hole_ >= 0) return;
+  if (const auto at_once = choose(now, size, Fit::kAtOnce)) return move_out(*at_once, {});
 
   // The holes are too small for what is in the way, so each such block first gets its own.
   const std::optional<Clearing> clearing = choose(now, size, Fit::kInSum);
