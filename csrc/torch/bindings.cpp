@@ -3,6 +3,7 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include "order_bindings.h"
 #include "plan_bindings.h"
 #include "pool_bindings.h"
 #include "python_errors.h"
@@ -31,6 +32,7 @@ PYBIND11_MODULE(_engine, module) {
   bind_sessions(module);
   bind_planning(module);
   bind_pool(module);
+  bind_orders(module);
   module.def("set_error_types", [](py::handle budget_error, py::handle spill_error) {
     set_error_types(budget_error.ptr(), spill_error.ptr());
   });

@@ -41,6 +41,7 @@ class TorchDeviceOwner final : public DeviceOwner {
   const void* identity() const override { return storage_; }
   bool attached() const override { return pointer_of(storage_).get_context() == block_; }
   bool lent() const override { return false; }
+  std::int64_t holders() const override { return holders_of(weak_); }
   bool watchable() const override { return compat::kHasMaterializer<>; }
 
   void set_watched(bool watched) override {

@@ -43,16 +43,23 @@ std::optional<Value> unless(Value none, Value value) {
   return value == none ? std::nullopt : std::optional(value);
 }
 
+// For each wish.
+constexpr std::array<const char*, 4> kPolicies = {nullptr, "PREFER_SAVE", "MUST_SWAP", "MUST_SAVE"};
+
 using Objects = std::vector<py::object>;
 
 Trace trace_from(py::handle source) {
   Trace trace;
   for (const py::object& storage : field<Objects>(source, "storages")) {
-    trace.slots.push_back({.storage = {.size = field<Bytes>(storage, "size")},
-                           .born = field_or(storage, "born", kBeforeStep),
-                           .end = field_or(storage, "freed", kAfterStep),
-                           .plannable = field<bool>(storage, "movable"),
-                           .droppable = field<bool>(storage, "droppable")});
+    trace.slots.push_back(
+        {.storage = {.size = field<Bytes>(storage, "size")},
+         .born = field_or(storage, "born", kBeforeStep),
+         .end = field_or(storage, "freed", kAfterStep),
+         .plannable = field<bool>(storage, "movable"),
+         .droppable = field<bool>(storage, "droppable"),
+         .wish = wish_from(py::hasattr(storage, "policy")
+                               ? field<std::optional<std::string>>(storage, "policy")
+                               : std::nullopt)});
   }
   for (const py::object& source_op : field<Objects>(source, "operators")) {
     Op& op = trace.ops.emplace_back();
@@ -134,9 +141,19 @@ py::tuple as_fields(const Trace& trace) {
   for (const Slot& slot : trace.slots) {
     storages.append(py::dict("size"_a = slot.size(), "born"_a = unless(kBeforeStep, slot.born),
                              "freed"_a = unless(kAfterStep, slot.end), "movable"_a = slot.plannable,
-                             "droppable"_a = slot.droppable));
+                             "droppable"_a = slot.droppable,
+                             "policy"_a = kPolicies[static_cast<int>(slot.wish)]));
   }
   return py::make_tuple(operators, storages);
+}
+
+Wish wish_from(const std::optional<std::string>& policy) {
+  if (!policy) return Wish::kNone;
+  const auto* found = std::find(kPolicies.begin() + 1, kPolicies.end(), *policy);
+  if (found == kPolicies.end()) {
+    throw PlanError("a storage's policy must be MUST_SAVE, PREFER_SAVE, MUST_SWAP or nothing");
+  }
+  return static_cast<Wish>(found - kPolicies.begin());
 }
 
 py::dict as_fields(const Limits& limits) {

@@ -12,6 +12,8 @@ pybind11::tuple as_fields(const Trace& trace);  // the operators' and the storag
 pybind11::dict as_fields(const Limits& limits);
 pybind11::dict as_fields(const Prediction& prediction);
 
+// From a policy's name. Throws PlanError for another.
+Wish wish_from(const std::optional<std::string>& policy);
 // Throws PlanError for a field of the wrong type.
 Plan plan_from(pybind11::handle source);
 

@@ -9,7 +9,6 @@
 
 #include "pinned_slabs.h"
 #include "python_errors.h"
-#include "transfer/pinned_pool.h"
 
 namespace ebbtide {
 namespace {
@@ -56,6 +55,7 @@ class PythonEvent final : public Event {
   }
 
   bool cancel() override { return false; }
+  bool foreign() const override { return true; }
 
  private:
   static std::unordered_map<PyObject*, std::weak_ptr<Event>>& wrappers() {
@@ -141,6 +141,11 @@ class TensorPool {
         PoolOptions{.cap = cap, .largest_slab = largest_slab, .alignment = kAlignment}, source);
   }
 
+  TensorPool(const TensorPool&) = delete;
+  TensorPool& operator=(const TensorPool&) = delete;
+  // The engine may be the last to let go of it, and cannot wait for Python's events.
+  ~TensorPool() { pool_->drain(); }
+
   void acquire(std::uintptr_t empty_storage, Bytes size) {
     std::byte* data = without_gil([&] { return pool_->acquire(size).data; });
     auto* lease = new Lease{pool_, data, pool_->keep_alive(data), if_dropped_};
@@ -171,7 +176,7 @@ class TensorPool {
     pool_->release(lease->data, wrapped);
   }
 
-  PinnedPool& blocks() { return *pool_; }
+  const std::shared_ptr<PinnedPool>& blocks() { return pool_; }
 
  private:
   std::shared_ptr<PinnedPool> pool_;
@@ -180,15 +185,20 @@ class TensorPool {
 
 }  // namespace
 
+std::shared_ptr<PinnedPool> blocks_of(py::handle pool) {
+  return pool.is_none() ? nullptr : pool.cast<TensorPool&>().blocks();
+}
+
 void bind_pool(py::module_& module) {
   py::class_<TensorPool>(module, "Pool")
       .def(py::init<Bytes, Bytes, const std::optional<std::string>&>(), py::kw_only(), "cap"_a,
            "largest_slab"_a, "device_type"_a)
       .def("acquire", &TensorPool::acquire)
       .def("release", &TensorPool::release)
-      .def("trim", [](TensorPool& pool) { without_gil([&] { pool.blocks().trim(); }); })
-      .def("held", [](TensorPool& pool) { return pool.blocks().held(); })
-      .def("pageable", [](TensorPool& pool) { return pool.blocks().pageable(); });
+      .def("trim", [](TensorPool& pool) { without_gil([&] { pool.blocks()->trim(); }); })
+      .def("poll", [](TensorPool& pool) { without_gil([&] { pool.blocks()->poll(); }); })
+      .def("held", [](TensorPool& pool) { return pool.blocks()->held(); })
+      .def("pageable", [](TensorPool& pool) { return pool.blocks()->pageable(); });
 }
 
 }  // namespace ebbtide

@@ -3,8 +3,12 @@
 
 #include <pybind11/pybind11.h>
 
+#include "transfer/pinned_pool.h"
+
 namespace ebbtide {
 
 void bind_pool(pybind11::module_& module);
+// Of an `_engine.Pool`, or null for None.
+std::shared_ptr<PinnedPool> blocks_of(pybind11::handle pool);
 
 }  // namespace ebbtide

@@ -14,8 +14,6 @@
 namespace ebbtide {
 namespace {
 
-using NodeNumber = std::uint64_t;
-
 // The newest few ranges of one thread's node numbers. A CPU backward pass runs on the thread that
 // asks for it, which as a rule made the graph.
 class NodeRanges {
@@ -81,9 +79,10 @@ void change_regions(Change change) {
 Context context_in(const Regions& made) {
   Context context;
   const int task = torch::autograd::get_current_graph_task_id();
-  if (const auto node = torch::autograd::get_current_node()) {
-    if (made.blocks.find(node->sequence_nr()) != 0) bound_backward = task;
-    context.opaque_region = made.opaque.find(node->sequence_nr());
+  context.node = current_node();
+  if (context.node) {
+    if (made.blocks.find(*context.node) != 0) bound_backward = task;
+    context.opaque_region = made.opaque.find(*context.node);
   }
   context.backward_of_block = task >= 0 && bound_backward == task;
   if (opaque_depth > 0) context.opaque_region = ~opaque_calls;
@@ -114,6 +113,12 @@ void enter_opaque() {
 
 void leave_opaque() {
   if (--opaque_depth == 0) change_regions([](Regions& all) { all.opaque.close(); });
+}
+
+// A node that accumulates a gradient runs as soon as it can, and so has the highest number.
+std::optional<NodeNumber> current_node() {
+  const auto node = torch::autograd::get_current_node();
+  return node ? std::optional(node->sequence_nr()) : std::nullopt;
 }
 
 Context current_context() {

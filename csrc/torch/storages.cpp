@@ -32,6 +32,8 @@ class TorchOwner final : public Owner {
 
   bool lent() const override { return !storage_->resizable(); }  // the mark that numpy() leaves
 
+  std::int64_t holders() const override { return holders_of(weak_); }
+
   bool watchable() const override {
     return compat::kHasMaterializer<> && is_managed(pointer_of(storage_));
   }

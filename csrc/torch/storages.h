@@ -26,6 +26,12 @@ inline WeakStorage weak_storage(c10::StorageImpl* storage) {
   return WeakStorage(c10::intrusive_ptr<c10::StorageImpl>::reclaim_copy(storage));
 }
 
+// Its Python object, once it has one, holds it too, but for nobody.
+inline std::int64_t holders_of(const WeakStorage& storage) {
+  const bool wrapped = storage._unsafe_get_target()->pyobj_slot()->load_pyobj() != nullptr;
+  return static_cast<std::int64_t>(storage.use_count()) - (wrapped ? 1 : 0);
+}
+
 // The checked accessors would count as taking the address.
 inline c10::DataPtr& pointer_of(c10::StorageImpl* storage) {
   return storage->_mutable_data_ptr_no_checks();

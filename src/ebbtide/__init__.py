@@ -8,6 +8,16 @@ __version__ = "0.1.0"
 if TYPE_CHECKING:
     from ebbtide._controls import keep, skip_offload
     from ebbtide._errors import BudgetError, PlanError, SpillError
+    from ebbtide._manual.checkpointing import checkpoint
+    from ebbtide._manual.manager import SwapManager
+    from ebbtide._manual.policy import CheckpointPolicy
+    from ebbtide._manual.selective import create_selective_checkpoint_contexts
+    from ebbtide._manual.swapping import async_save_on_cpu, swap, swap_tensor_wrapper
+    from ebbtide._manual.wrappers import (
+        checkpoint_exclude_wrapper,
+        checkpoint_wrapper,
+        swap_wrapper,
+    )
     from ebbtide._offload import OffloadConfig, OffloadSession
     from ebbtide._pool import PinnedMemoryPool
     from ebbtide._session import Session
@@ -16,6 +26,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "BudgetError",
+    "CheckpointPolicy",
     "Counters",
     "OffloadConfig",
     "OffloadSession",
@@ -24,15 +35,25 @@ __all__ = [
     "Session",
     "SpillError",
     "Stats",
+    "SwapManager",
+    "async_save_on_cpu",
+    "checkpoint",
+    "checkpoint_exclude_wrapper",
+    "checkpoint_wrapper",
+    "create_selective_checkpoint_contexts",
     "empty_with_swapped_memory",
     "keep",
     "skip_offload",
+    "swap",
+    "swap_tensor_wrapper",
+    "swap_wrapper",
 ]
 
 # Imported on first use, so that `ebbtide run` leaves importing torch to the script, which may
 # first set variables such as OMP_NUM_THREADS.
 _HOMES = {
     "BudgetError": "_errors",
+    "CheckpointPolicy": "_manual.policy",
     "Counters": "_stats",
     "OffloadConfig": "_offload",
     "OffloadSession": "_offload",
@@ -41,9 +62,18 @@ _HOMES = {
     "Session": "_session",
     "SpillError": "_errors",
     "Stats": "_stats",
+    "SwapManager": "_manual.manager",
+    "async_save_on_cpu": "_manual.swapping",
+    "checkpoint": "_manual.checkpointing",
+    "checkpoint_exclude_wrapper": "_manual.wrappers",
+    "checkpoint_wrapper": "_manual.wrappers",
+    "create_selective_checkpoint_contexts": "_manual.selective",
     "empty_with_swapped_memory": "_swapped",
     "keep": "_controls",
     "skip_offload": "_controls",
+    "swap": "_manual.swapping",
+    "swap_tensor_wrapper": "_manual.swapping",
+    "swap_wrapper": "_manual.wrappers",
 }
 
 if not TYPE_CHECKING:

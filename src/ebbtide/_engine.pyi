@@ -53,8 +53,58 @@ class Pool:
         """Give the storage a block's memory."""
     def release(self, storage: int, offset: int, event: object, /) -> None: ...
     def trim(self) -> None: ...
+    def poll(self) -> None: ...
     def held(self) -> int: ...
     def pageable(self) -> int: ...
+
+class Order:
+    """See csrc/core/runtime/order.h."""
+
+    def __init__(
+        self,
+        *,
+        policy: str | None,
+        region: int,
+        group: int,
+        for_replay: bool,
+        even_if_shared: bool,
+        lapses: bool,
+        packed: bool,
+        pool: Pool | None,
+    ) -> None: ...
+
+class Hold:
+    """Orders that last as long as this does, and the tensors that it holds for them."""
+
+    def __init__(self, tensor: object, /) -> None: ...
+    @property
+    def tensor(self) -> Any: ...
+    def take(self) -> Any: ...
+    def give(self, tensor_impl: int, order: Order, /) -> bool:
+        """Return False if the tensor's device has no session."""
+    def unchanged(self) -> bool: ...
+    def reach(self) -> None:
+        """Start the loads that the running backward node is due."""
+
+class Command:
+    launch_offload: Command
+    wait_offload: Command
+    launch_load: Command
+    wait_load: Command
+    abort_group: Command
+
+def command(group: int, command: Command, /) -> None: ...
+def end_region(region: int, first_node: int, /) -> None: ...
+def call_from_here(first_node: int, last_node: int, /) -> None:
+    """Load what those nodes need once a backward pass reaches the newest node."""
+
+def report_failed_orders() -> None: ...
+def stand_by(device: str, options: Options, /) -> None: ...
+def grant(tensor_impl: int, /) -> bool:
+    """Whether the entered session has room to spare for it."""
+
+def rest() -> bool:
+    """Unpin idle memory. Return whether the device still has a session standing by."""
 
 def make_plan(trace: Trace, limits: Limits, /) -> tuple[list[_Fields], list[_Fields]]:
     """Return the swaps and the drops."""

@@ -34,6 +34,10 @@ class PinnedMemoryPool:
         )
         self._warned = threading.Lock()  # Taken once, by the thread that warns.
 
+    def __deepcopy__(self, memo: object) -> "PinnedMemoryPool":
+        """A copy of a model that swaps into this pool does so too."""
+        return self
+
     @property
     def max_host_bytes(self) -> int:
         return self._max_host_bytes

@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING
 import torch
 
 from ebbtide import _adapter, _device_routes, planning
-from ebbtide._devices import check_allocator
-from ebbtide._disk import Disk
+from ebbtide._devices import check_allocator, total_device_bytes
+from ebbtide._disk import Disk, resolve_disk
+from ebbtide._limits import resolve_host_budget
 
 if TYPE_CHECKING:
     from ebbtide import _engine
@@ -58,3 +59,14 @@ class Setup:
             recompute=self.recompute,
             plans_itself=self.planner is None,
         )
+
+
+def setup_without_budget(device: torch.device) -> Setup:
+    """For what is swapped outside any session: to disk from the CPU, else to host memory."""
+    return Setup(
+        device=device,
+        budget=total_device_bytes(device),
+        host_budget=resolve_host_budget("auto"),
+        disk=resolve_disk(None, "auto" if device.type == "cpu" else 0, None),
+        recompute=False,
+    )

@@ -1,7 +1,8 @@
-"""Finding the storages behind tensors. All use of torch's private Python interface is here."""
+"""Finding the storages behind tensors. It uses torch's private Python interface."""
 
 import gc
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 import torch
 
@@ -9,7 +10,7 @@ import torch
 def storages_of(tensors: Iterable[torch.Tensor]) -> list[torch.UntypedStorage]:
     """The storages that hold the tensors' values, inside wrapper subclasses too."""
     with torch._C.DisableTorchFunction():
-        return [storage for tensor in tensors for storage in _storages(tensor)]
+        return [part.untyped_storage() for tensor in tensors for part in parts_of(tensor)]
 
 
 def live_storages() -> list[torch.UntypedStorage]:
@@ -26,13 +27,44 @@ def addresses(storages: list[torch.UntypedStorage]) -> list[int]:
     return [storage._cdata for storage in storages]
 
 
-def _storages(tensor: torch.Tensor) -> Iterator[torch.UntypedStorage]:
-    if flatten := getattr(tensor, "__tensor_flatten__", None):
-        for inner in (getattr(tensor, name) for name in flatten()[0]):
-            if isinstance(inner, torch.Tensor):
-                yield from _storages(inner)
+def tensor_address(tensor: torch.Tensor) -> int:
+    """How the engine is told of a tensor."""
+    return tensor._cdata
+
+
+def identity(tensor: torch.Tensor) -> int:
+    """The same for tensors with one storage, while it lives."""
+    return int(torch._C._storage_address(tensor))  # type: ignore[attr-defined]
+
+
+def parts_of(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
+    """The tensors with storages that hold its values: itself, or those that it wraps."""
+    if hasattr(tensor, "__tensor_flatten__"):
+        for inner in take_apart(tensor)[0].values():
+            yield from parts_of(inner)
     elif _has_storage(tensor):
-        yield tensor.untyped_storage()
+        yield tensor
+
+
+def take_apart(
+    wrapper: Any,
+) -> tuple[dict[str, torch.Tensor], Callable[[dict[str, torch.Tensor]], torch.Tensor]]:
+    """The tensors in a wrapper subclass, and a function that wraps others like them."""
+    names, context = wrapper.__tensor_flatten__()
+    values = {name: getattr(wrapper, name) for name in names}
+    tensors = {name: value for name, value in values.items() if isinstance(value, torch.Tensor)}
+    others = {name: value for name, value in values.items() if name not in tensors}
+    unflatten, layout = type(wrapper).__tensor_unflatten__, (wrapper.size(), wrapper.stride())
+    return tensors, lambda parts: unflatten({**others, **parts}, context, *layout)
+
+
+def await_collectives(tensor: Any) -> None:
+    """A functional collective's result is waited for by the first operator that uses it."""
+    if hasattr(tensor, "trigger_wait"):
+        tensor.trigger_wait()
+    elif hasattr(tensor, "__tensor_flatten__"):
+        for inner in take_apart(tensor)[0].values():
+            await_collectives(inner)
 
 
 def _has_storage(tensor: torch.Tensor) -> bool:

@@ -5,11 +5,9 @@ from collections.abc import Sequence
 import torch
 
 from ebbtide import _storages
-from ebbtide._devices import Device, resolve_device, total_device_bytes
-from ebbtide._disk import resolve_disk
-from ebbtide._limits import resolve_host_budget
+from ebbtide._devices import Device, resolve_device
 from ebbtide._session import Session
-from ebbtide._setup import Setup
+from ebbtide._setup import Setup, setup_without_budget
 
 
 def empty_with_swapped_memory(
@@ -41,9 +39,4 @@ def _setup_for(device: torch.device) -> Setup:
     session = Session.get_active()
     if session and session.device == device and (session._setup.disk.folder or not on_cpu):
         return session._setup
-    return Setup(
-        device=device,
-        budget=total_device_bytes(device),
-        host_budget=resolve_host_budget("auto"),
-        disk=resolve_disk(None, "auto" if on_cpu else 0, None),
-    )
+    return setup_without_budget(device)

@@ -25,7 +25,10 @@ void DeviceRuntime::launch(Operation& operation, const Launch& launch) {
     return launch.kernel();
   }
   const bool outermost = !operation.in_kernel;
-  if (outermost && !operation.begun) operation.bound = bind(operation.context);
+  if (outermost && !operation.begun) {
+    operation.bound = bind(operation.context);
+    follow_orders(operation);
+  }
   if (outermost && operation.bound) defragmenter_.merge_if_due(budget(), session_->mover());
   const std::shared_ptr<OperatorCost> cost = cost_of(launch);
   const bool large = operation.begun || cost->growth.value_or(kSmallest) >= kSmallest;
@@ -41,6 +44,16 @@ void DeviceRuntime::launch(Operation& operation, const Launch& launch) {
   operation.peak_allocated = cost->growth.value_or(0);
   if (operation.replay) session_->count_replay(cost->seconds());
   link().advance(large ? cost->seconds() : 0);
+}
+
+// With no budget, the runtime has only the ordered storages, so most operators never begin.
+void DeviceRuntime::follow_orders(const Operation& operation) {
+  last_active_ = now();
+  if (orders_.empty() || operation.replay) return;
+  orders_.before(operation);
+  if (!lingering_) return;
+  orders_.after(operation);
+  if (!operation.context.node) dismiss_released();
 }
 
 // An allocation that failed in here would be taken for one that a running kernel had swallowed.

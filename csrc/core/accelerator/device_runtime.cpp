@@ -10,7 +10,8 @@ void DeviceRuntime::take_over(void* handle, Bytes length, Origin origin,
                               const std::function<void(DeviceBlock&)>& bind) {
   const Lock lock(mutex_);
   Operation* maker = origin.maker;
-  if (!(maker != nullptr && maker->replay) && (!session_ || lingering_)) return;
+  if (!(maker != nullptr && maker->replay) && (!session_ || (lingering_ && !origin.ordered)))
+    return;
   std::unique_ptr<Buffer> buffer = surrender();
   if (!buffer) return;
   if (maker != nullptr && !maker->begun) begin(*maker, {}, {});
@@ -37,14 +38,9 @@ Storage& DeviceRuntime::add_block(std::unique_ptr<DeviceBlock> block, State stat
 
 DeviceBlock& DeviceRuntime::allocate_below(Bytes length, const SessionOptions& options) {
   const Lock lock(mutex_);
-  if (!session_) {
-    switch_to(make_session(options, false));
-    lingering_ = true;
-    recomputes_ = false;
-  }
+  linger(options);
   Storage& storage = add_block(std::make_unique<DeviceBlock>(device_, length), State::kSwapped);
   residency_.set_anchor(storage, Anchor::kBelow);
-  last_needed_ = now();
   return block(storage);
 }
 
@@ -64,6 +60,25 @@ void DeviceRuntime::give_back(Storage& storage) {
   owner->restore(block(storage).surrender());
   if (session_) session_->trace_free(storage);
   remove(storage);
+}
+
+// A recipe's input must stay watched.
+bool DeviceRuntime::may_give_back(const Storage& storage) const {
+  return storage.pins == 0 && storage.awaited == 0 && storage.state == State::kResident &&
+         !storage.retained && residency_.dropped() == 0;
+}
+
+// It returns what it has of the program's pool. With no budget, it becomes an ordinary tensor, but
+// an aborted group, which may be any size, is not loaded just for that.
+void DeviceRuntime::dismiss(Storage& storage, const Orders::Released& how) noexcept {
+  if (storage.pins > 0 || (!how.pooled && !lingering_)) return;
+  try {
+    if (how.pooled || !how.aborted) session_->mover().fetch(storage, session_->watching());
+    residency_.finish(storage);
+    if (lingering_ && may_give_back(storage)) give_back(storage);
+  } catch (const std::exception& error) {
+    log_debug("the device has failed: ", error.what());
+  }
 }
 
 StorageId DeviceRuntime::hold(const Operand& operand) {

@@ -48,6 +48,11 @@ class DeviceRuntime final : public Runtime {
   // them on demand.
   void close(Session& session, Bytes room) override;
 
+  void stand_by(const SessionOptions& options) override;
+  // Gives back the pinned memory that a lingering session has not needed lately. Any thread may
+  // call it. Returns whether a session lingers.
+  bool rest();
+
   // Whether a session is current that has not been closed.
   bool takes_over() const { return has_work() && !lingering_; }
 
@@ -55,6 +60,7 @@ class DeviceRuntime final : public Runtime {
   struct Origin {
     Operation* maker = nullptr;  // if the storage is its result
     bool on_this_stream = false;
+    bool ordered = false;  // then even a lingering session takes it
   };
   // `surrender` gives the storage's memory, or null if it must be left alone; `bind` must then
   // arrange that freeing it calls `release` with that name. Both run under the lock.
@@ -83,6 +89,7 @@ class DeviceRuntime final : public Runtime {
 
   // device_sessions.cpp
   std::shared_ptr<Session> make_session(const SessionOptions& options, bool tuned);
+  void linger(const SessionOptions& options);
   void switch_to(std::shared_ptr<Session> session) override;
   void fit(Lock& lock, const std::shared_ptr<Session>& session,
            std::span<const Operand> existing) override;
@@ -97,6 +104,8 @@ class DeviceRuntime final : public Runtime {
   Storage& copy_of(Operation* operation, const Version& version) override;
   void load_now(Storage& storage) override;
   bool compact() override;
+  void dismiss(Storage& storage, const Orders::Released& how) noexcept override;
+  bool may_give_back(const Storage& storage) const;
   Storage& add_block(std::unique_ptr<DeviceBlock> block, State state);
   void give_back(Storage& storage);
 
@@ -108,6 +117,7 @@ class DeviceRuntime final : public Runtime {
   BudgetError out_of_memory(Operation& operation, Bytes requested);
   void make_hole(Bytes size);
   std::shared_ptr<OperatorCost> cost_of(const Launch& launch);
+  void follow_orders(const Operation& operation);
   void clear_the_way(Operation& operation, const Launch& launch, const OperatorCost& cost);
   void restore_arguments(Operation& operation);
   void run(Lock& lock, Operation& operation, const Launch& launch, OperatorCost* sampled);

@@ -34,6 +34,29 @@ void DeviceRuntime::switch_to(std::shared_ptr<Session> session) {
   link().before_allocating([this](Bytes size) { make_hole(size); });
 }
 
+void DeviceRuntime::stand_by(const SessionOptions& options) {
+  const Lock lock(mutex_);
+  linger(options);
+}
+
+void DeviceRuntime::linger(const SessionOptions& options) {
+  if (!session_) {
+    switch_to(make_session(options, false));
+    lingering_ = true;
+    recomputes_ = false;
+  }
+  last_needed_ = last_active_ = now();
+}
+
+bool DeviceRuntime::rest() {
+  constexpr Seconds kIdleAfter = 0.5;
+  const Lock lock(mutex_);
+  if (lingering_ && running_ == 0 && kernels_ == 0 && now() - last_active_ > kIdleAfter) {
+    static_cast<HostTier&>(session_->tier()).trim();
+  }
+  return lingering_;
+}
+
 void DeviceRuntime::attend(const std::shared_ptr<Session>& session) {
   const Lock lock(mutex_);
   if (session != session_) switch_to(session);
@@ -82,10 +105,7 @@ void DeviceRuntime::close(Session& session, Bytes room) {
   if (&session != session_.get()) return;
   for (auto next = residency_.all().begin(); next != residency_.all().end();) {
     Storage& storage = *next++;
-    const bool idle =
-        storage.pins == 0 && storage.awaited == 0 && storage.state == State::kResident;
-    // A recipe's input must stay watched.
-    if (idle && residency_.dropped() == 0 && !storage.retained) give_back(storage);
+    if (may_give_back(storage)) give_back(storage);
   }
   stop_lingering_if_idle(0);
 }

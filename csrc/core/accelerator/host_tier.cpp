@@ -7,8 +7,8 @@ namespace {
 
 constexpr Bytes kLeastMeasured = 16 * kMiB;
 
-Bytes group_size(Bytes budget) {
-  return round_down(std::clamp(budget / 32, 256 * kKiB, 4 * kMiB), 64 * kKiB);
+Bytes group_size(Bytes budget, Bytes most) {
+  return round_down(std::clamp(budget / 32, 256 * kKiB, most), 64 * kKiB);
 }
 
 Bytes probe_size(Bytes budget) {
@@ -22,8 +22,8 @@ HostTier::HostTier(Device& device, const SessionOptions& options, bool tuned)
       host_(std::max(options.host_budget, HostStore::kLeastCap)),
       file_(disk_.open()),
       store_(std::make_shared<HostStore>(device, host_, file_, disk_.caps.space)),
-      link_(device, store_, tuned ? group_size(options.budget) : 0,
-            tuned ? probe_size(options.budget) : 0) {}
+      link_(device, store_, tuned ? group_size(options.budget, 4 * kMiB) : 0,
+            tuned ? probe_size(options.budget) : 0, group_size(options.budget, 64 * kMiB)) {}
 
 bool HostTier::make_room(const Storage& storage, Residency& residency) const {
   return storage.block->has_clean_copy() ||

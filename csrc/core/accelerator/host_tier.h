@@ -16,12 +16,14 @@ class HostTier final : public Tier {
   Bytes space() const override { return with_disk(std::min(disk_.caps.space, disk_.comfortable)); }
   Bytes host() const override { return host_; }
   bool make_room(const Storage& storage, Residency& residency) const override;
+  Bytes window() const override { return kUnlimited; }
   Machine machine() const override;
   Accounts accounts() override;
+  void trim() { store_->trim(); }
 
  private:
   Bytes with_disk(Bytes disk) const {
-    return std::min(host_ - store_->staging() + disk, kUnlimited);
+    return std::min(host_ - store_->staging() + store_->borrowed() + disk, kUnlimited);
   }
 
   const DiskOptions disk_;

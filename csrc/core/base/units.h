@@ -12,6 +12,7 @@
 //   gap       the operators between two uses of a slot
 //   plan      which gaps are spent swapped out or dropped, and when each load starts
 //   rescue    an unplanned eviction, to make room now
+//   order     what the program says by hand about a storage: keep it, or swap it
 #pragma once
 
 #include <chrono>

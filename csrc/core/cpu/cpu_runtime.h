@@ -19,6 +19,7 @@ class CpuRuntime final : public Runtime {
   // cpu_sessions.cpp
   std::shared_ptr<Session> open(const SessionOptions& options);
   void close(Session& session, Bytes room) override;
+  void stand_by(const SessionOptions& options) override;
   void before_fork() noexcept;
   void after_fork(bool in_child) noexcept;
 
@@ -40,6 +41,7 @@ class CpuRuntime final : public Runtime {
   }
 
   // cpu_sessions.cpp
+  std::shared_ptr<Session> make_session(const SessionOptions& options);
   void switch_to(std::shared_ptr<Session> session) override;
   void fit(Lock& lock, const std::shared_ptr<Session>& session,
            std::span<const Operand> existing) override;
@@ -79,6 +81,7 @@ class CpuRuntime final : public Runtime {
   std::vector<std::shared_ptr<SpillFile>> files_in_fork_;
   std::weak_ptr<SpillFile> below_;  // for `allocate_below`
   std::string below_folder_;
+  Seconds last_release_ = 0;  // of unneeded pages
   bool forked_ = false;
   bool stopping_ = false;  // the thread that serves demands
   std::unique_ptr<std::thread> demand_thread_;

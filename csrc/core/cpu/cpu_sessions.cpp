@@ -21,6 +21,10 @@ constexpr Bytes kRoomForMappedPages = 64 * kMiB;
 
 // Outside the block, memory and disk space that stay unused this long go back to the system.
 constexpr Seconds kIdleAfter = 0.5;
+// Likewise pages that a busy program has done without. A page may see two such periods.
+constexpr Seconds kUnneededAfter = 0.35;
+// After this long with no operator, ordered swaps no longer wait for those who hold the storages.
+constexpr Seconds kRestAfter = 0.2;
 
 }  // namespace
 
@@ -33,6 +37,18 @@ CpuRuntime::~CpuRuntime() {
 
 std::shared_ptr<Session> CpuRuntime::open(const SessionOptions& options) {
   const Lock lock(mutex_);
+  return make_session(options);
+}
+
+void CpuRuntime::stand_by(const SessionOptions& options) {
+  const Lock lock(mutex_);
+  if (session_) return;
+  switch_to(make_session(options));
+  session_->budget().measure();
+  last_active_ = now();
+}
+
+std::shared_ptr<Session> CpuRuntime::make_session(const SessionOptions& options) {
   auto disk = std::make_unique<DiskTier>(options.disk);
   std::erase_if(files_, [](const auto& file) { return file.expired(); });
   std::erase_if(sessions_, [](const auto& other) { return other.expired(); });
@@ -100,13 +116,20 @@ Seconds CpuRuntime::check(bool pages_were_shed) {
   // A library that installs its own handler would take the fault on a dropped storage for a crash.
   if (residency_.dropped() > 0) Guard::install_handler();
   const Seconds idle = running_ > 0 ? 0 : now() - last_active_;
+  if (idle > kRestAfter) orders_.rest();
   if (!inside_ && idle > kIdleAfter) {
     session_->stop_watching();
     residency_.reap();
     memory_.arena.release_idle();
     if (SpillFile* file = file_of(*session_)) file->shrink();
   }
-  if (!session_->watching()) return kPauseUnbound;
+  if (!session_->watching()) {
+    if (now() - last_release_ > kUnneededAfter) {
+      memory_.arena.release_unneeded();
+      last_release_ = now();
+    }
+    return kPauseUnbound;
+  }
 
   session_->budget().measure();
   if (inside_ || running_bound_ > 0) {
@@ -142,6 +165,8 @@ void CpuRuntime::after_fork(bool in_child) noexcept {
     std::ignore = watchdog_.release();
     for (const auto& session : std::exchange(sessions_, {})) abandoned_.push_back(session.lock());
     session_ = nullptr;
+    orders_.connect(nullptr);
+    has_session_ = false;
     new (&operation_ended_) std::condition_variable;
     residency_.connect(nullptr, nullptr);
     memory_.arena.set_cap(0);

@@ -18,6 +18,7 @@ class DiskTier final : public Tier {
   Bytes cap() const override { return options_.caps.space; }
   Bytes space() const override { return std::min(options_.caps.space, options_.comfortable); }
   bool make_room(const Storage& storage, Residency& residency) const override;
+  Bytes window() const override { return 64 * kMiB; }
   Machine machine() const override;
   Seconds io_seconds() const override { return file_ ? file_->io_seconds() : 0; }
   Seconds end_step(const Trace& trace, bool cold) override;

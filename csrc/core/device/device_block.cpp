@@ -120,6 +120,10 @@ void DeviceBlock::depend_on_copy(bool depends) {
   for (const Part& part : copy_) part.piece->depend(depends ? 1 : -1);
 }
 
+void DeviceBlock::keep_copy_as_spare() {
+  !copy_.empty() && copy_.front().piece->borrowed() ? forget_copy() : depend_on_copy(false);
+}
+
 void DeviceBlock::forget_copy() {
   depend_on_copy(false);
   copy_.clear();

@@ -60,6 +60,8 @@ class DeviceBlock final : public Block {
   // While it does, the store keeps the copy.
   void depend_on_copy(bool depends);
   void forget_copy();
+  // Of a block that is resident again. The program's pool holds no spare copies.
+  void keep_copy_as_spare();
 
   Device& device_;
   const Bytes length_;

@@ -1,5 +1,7 @@
 #include "device/device_link.h"
 
+#include <bit>
+
 #include "base/errors.h"
 #include "device/transfers.h"
 
@@ -13,20 +15,32 @@ constexpr Seconds kLinger = 100e-6;
 
 }  // namespace
 
-DeviceLink::DeviceLink(Device& device, std::shared_ptr<HostStore> store, Bytes group, Bytes probe)
-    : device_(device), store_(std::move(store)) {
-  group = std::min(group, store_->largest_piece());
+DeviceLink::DeviceLink(Device& device, std::shared_ptr<HostStore> store, Bytes group, Bytes probe,
+                       Bytes pack)
+    : device_(device), store_(std::move(store)), largest_pack_(pack) {
   try {
     if (probe > 0) measure(std::min(probe, store_->largest_piece()));
-    if (group == 0) return;
-    gathered_ = std::make_unique<DeviceBlock>(device, device.allocate(group), group, true);
-    scattered_ = std::make_unique<DeviceBlock>(device, device.allocate(group), group, true);
-    // From here on, each is used by one side stream alone.
-    gathered_->hand_to(device.out_stream());
-    scattered_->hand_to(device.in_stream());
-    group_size_ = group;
   } catch (const NoRoom&) {
-    // The device is full. The link works without either.
+    // The device is full. The link works with a guess.
+  }
+  widen(std::min(group, store_->largest_piece()));
+  usual_group_ = staged_;
+}
+
+void DeviceLink::widen(Bytes size) {
+  if (size <= staged_) return;
+  send_group();
+  try {
+    auto gathered = std::make_unique<DeviceBlock>(device_, device_.allocate(size), size, true);
+    auto scattered = std::make_unique<DeviceBlock>(device_, device_.allocate(size), size, true);
+    // From here on, each is used by one side stream alone.
+    gathered->hand_to(device_.out_stream());
+    scattered->hand_to(device_.in_stream());
+    gathered_ = std::move(gathered);
+    scattered_ = std::move(scattered);
+    staged_ = size;
+  } catch (const NoRoom&) {
+    // The device is full. The link works with smaller groups, or none.
   }
 }
 
@@ -56,22 +70,26 @@ void DeviceLink::measure(Bytes size) {
 void DeviceLink::advance(Seconds seconds) {
   clock_ += seconds;
   store_->reap();
+  if (group_piece_ && clock_ >= group_since_ + kLinger) try_send_group();
+  pump();
+}
+
+void DeviceLink::try_send_group() {
   try {
-    if (group_piece_ && clock_ >= group_since_ + kLinger) send_group();
+    send_group();
   } catch (const std::exception&) {
     // It is tried again, and reported, when a member is waited for.
   }
-  pump();
 }
 
 void DeviceLink::stop_grouping() {
   send_group();
-  group_size_ = 0;
+  usual_group_ = staged_ = 0;
   gathered_.reset();
   scattered_.reset();
 }
 
-EventPtr DeviceLink::leave(Block& leaving, bool far) {
+EventPtr DeviceLink::leave(Block& leaving, bool far, const Lender& lender, Bytes pack) {
   auto& block = dynamic_cast<DeviceBlock&>(leaving);
   auto departure = std::make_shared<Departure>(*this, block, far);
   if (block.has_clean_copy()) {
@@ -84,23 +102,27 @@ EventPtr DeviceLink::leave(Block& leaving, bool far) {
     return departure;
   }
   block.forget_copy();
-  if (block.size() <= std::min(group_size_ / 2, kLargestGrouped) && join_group(departure)) {
+  const bool small = !lender && block.size() <= std::min(usual_group_ / 2, kLargestGrouped);
+  if (pack > 0 ? join_pack(departure, lender, pack)
+               : small && join_group(departure, nullptr, usual_group_)) {
+    if (pack == block.size()) try_send_group();
     return departure;
   }
   send_group();
-  copy_out(block, far);
+  copy_out(block, far, lender);
   departure->end = out_free_;
   return departure;
 }
 
-void DeviceLink::copy_out(DeviceBlock& block, bool far) {
+void DeviceLink::copy_out(DeviceBlock& block, bool far, const Lender& lender) {
   block.precede(device_.out_stream());
   block.depend_on_copy(true);
   try {
     for (Bytes done = 0; done < block.length_;) {
-      const Bytes size = std::min(block.length_ - done, store_->largest_piece());
+      const Bytes size = std::min(block.length_ - done, store_->largest_piece(lender.get()));
       Piece& piece =
-          *block.copy_.emplace_back(DeviceBlock::Part{store_->new_piece(size), 0, size}).piece;
+          *block.copy_.emplace_back(DeviceBlock::Part{store_->new_piece(size, lender), 0, size})
+               .piece;
       block.departure_ = piece.fill(block.data() + done, size);
       if (far) piece.send_to_disk();
       occupy(out_free_, outbound_, size, speed_.out);
@@ -112,15 +134,30 @@ void DeviceLink::copy_out(DeviceBlock& block, bool far) {
   }
 }
 
-bool DeviceLink::join_group(const std::shared_ptr<Departure>& departure) {
+bool DeviceLink::join_pack(const std::shared_ptr<Departure>& departure, const Lender& lender,
+                           Bytes pack) {
   const Bytes size = departure->block.size();
-  if (group_bytes_ + size > group_size_) send_group();
+  if (pack == size && group_.empty()) return false;
+  const Bytes room = std::min({pack, largest_pack_, store_->largest_piece(lender.get())});
+  if (size > room) return false;
+  // In steps, so that packs of many sizes do not each leave two holes.
+  widen(std::min(static_cast<Bytes>(std::bit_ceil<std::uint64_t>(room)), largest_pack_));
+  return size <= staged_ && join_group(departure, lender, std::min(room, staged_));
+}
+
+// `room` is the size of the group, if this block is its first.
+bool DeviceLink::join_group(const std::shared_ptr<Departure>& departure, const Lender& lender,
+                            Bytes room) {
+  const Bytes size = departure->block.size();
+  if (group_bytes_ + size > group_room_ || lender != group_lender_) send_group();
   if (!group_piece_) {
     try {
-      group_piece_ = store_->new_piece(group_size_);
+      group_piece_ = store_->new_piece(room, lender);
     } catch (const NoRoom&) {
       return false;
     }
+    group_lender_ = lender;
+    group_room_ = room;
     group_since_ = clock_;
   }
   group_.push_back(departure);
@@ -131,6 +168,7 @@ bool DeviceLink::join_group(const std::shared_ptr<Departure>& departure) {
 void DeviceLink::send_group() {
   group_piece_.reset();
   if (group_.empty()) {
+    group_lender_.reset();
     group_bytes_ = 0;
     return;
   }
@@ -142,7 +180,7 @@ void DeviceLink::send_group() {
     member->block.precede(device_.out_stream());
   }
   // It fits in the room that was just given back.
-  const std::shared_ptr<Piece> piece = store_->new_piece(size);
+  const std::shared_ptr<Piece> piece = store_->new_piece(size, group_lender_);
   const bool alone = copies.size() == 1;
   if (!alone) device_.copy_within(copies, device_.out_stream());
   const MarkPtr end = alone ? piece->fill(copies.front().from, copies.front().size)
@@ -158,6 +196,7 @@ void DeviceLink::send_group() {
   piece->depend(-1);
   if (std::ranges::all_of(group_, &Departure::far)) piece->send_to_disk();
   group_.clear();
+  group_lender_.reset();
   group_bytes_ = 0;
 }
 
@@ -228,7 +267,7 @@ bool DeviceLink::copy_in_with_neighbours(const Arrival& arrival) {
     first = std::min(first, part.offset);
     last = std::max(last, part.offset + part.size);
   }
-  if (members.size() < 2 || last - first > group_size_) return false;
+  if (members.size() < 2 || last - first > staged_) return false;
   piece.copy(first, scattered_->data(), last - first);
   std::vector<Device::Copy> copies;
   for (const Arrival* member : members) {

@@ -22,12 +22,17 @@ class DeviceLink final : public Link {
     Seconds latency = 10e-6;
   };
 
-  // It takes twice `group` of the device, and measures itself with a copy of up to `probe`.
-  DeviceLink(Device& device, std::shared_ptr<HostStore> store, Bytes group, Bytes probe);
+  // It takes twice `group` of the device, and measures itself with a copy of up to `probe`. For
+  // the program's packs, it widens its groups to at most `pack`.
+  DeviceLink(Device& device, std::shared_ptr<HostStore> store, Bytes group, Bytes probe,
+             Bytes pack = 0);
 
   // These throw NoRoom or SpillError at once if the far side has no room.
   EventPtr swap_out(Block& block) override { return leave(block, false); }
   EventPtr swap_far(Block& block) override { return leave(block, true); }
+  EventPtr swap_by(Block& block, const Route& route, Bytes pack) override {
+    return leave(block, false, route.pool, pack);
+  }
   EventPtr swap_in(Block& arriving, Stream::Urgency urgency) override;
   Traffic outbound() const override { return outbound_; }
   Traffic inbound() const override { return inbound_; }
@@ -44,12 +49,16 @@ class DeviceLink final : public Link {
  private:
   class Departure;
   class Arrival;
+  using Lender = std::shared_ptr<PinnedPool>;
 
   void measure(Bytes size);
-  EventPtr leave(Block& leaving, bool far);
-  void copy_out(DeviceBlock& block, bool far);
-  bool join_group(const std::shared_ptr<Departure>& departure);
+  void widen(Bytes size);
+  EventPtr leave(Block& leaving, bool far, const Lender& lender = nullptr, Bytes pack = 0);
+  void copy_out(DeviceBlock& block, bool far, const Lender& lender);
+  bool join_pack(const std::shared_ptr<Departure>& departure, const Lender& lender, Bytes pack);
+  bool join_group(const std::shared_ptr<Departure>& departure, const Lender& lender, Bytes room);
   void send_group();
+  void try_send_group();
   bool copy_in(Arrival& arrival, bool wait);
   bool copy_in_with_neighbours(const Arrival& arrival);
   void pump();
@@ -60,12 +69,16 @@ class DeviceLink final : public Link {
   const std::shared_ptr<HostStore> store_;
   std::function<void(Bytes)> observer_;
   Speed speed_;
-  Bytes group_size_ = 0;
+  Bytes usual_group_ = 0;
+  const Bytes largest_pack_;
+  Bytes staged_ = 0;  // the size of each of these two
   std::unique_ptr<DeviceBlock> gathered_;
   std::unique_ptr<DeviceBlock> scattered_;
 
   std::vector<std::shared_ptr<Departure>> group_;
   std::shared_ptr<Piece> group_piece_;  // room that is set aside for it
+  Lender group_lender_;
+  Bytes group_room_ = 0;
   Bytes group_bytes_ = 0;
   Seconds group_since_ = 0;
   std::list<std::shared_ptr<Arrival>> waiting_;  // for the disk, or for company

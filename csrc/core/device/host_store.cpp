@@ -15,6 +15,19 @@ Bytes largest_piece_for(Bytes cap) {
   return std::min(kLargestPiece, static_cast<Bytes>(std::bit_floor<std::uint64_t>(cap / 8)));
 }
 
+// The program may take a block from its pool and use it at once, so stream order is not enough.
+class CopiesEnded final : public Event {
+ public:
+  explicit CopiesEnded(MarkPtr last) : last_(std::move(last)) {}
+
+  bool done() const override { return last_->reached(); }
+  void wait() override { last_->synchronize(); }
+  bool cancel() override { return false; }
+
+ private:
+  const MarkPtr last_;
+};
+
 }  // namespace
 
 HostStore::HostStore(Device& device, Bytes cap, std::shared_ptr<SpillFile> file, Bytes disk_cap)
@@ -36,6 +49,10 @@ HostStore::HostStore(Device& device, Bytes cap, std::shared_ptr<SpillFile> file,
                  }},
             device.pinned_memory()) {}
 
+Bytes HostStore::largest_piece(const PinnedPool* lender) const {
+  return lender == nullptr ? largest_piece_ : kLargestPiece;
+}
+
 void HostStore::admit(Bytes size) const {
   if (file_ && size > 0 && depended_on_ + size - (cap_ - staging()) > disk_cap_) {
     throw NoRoom(kUsedUp, size);
@@ -43,18 +60,41 @@ void HostStore::admit(Bytes size) const {
 }
 
 void HostStore::depend(Entry& entry, int change) {
-  depended_on_ -= entry.dependents > 0 ? entry.size : 0;
+  const Bytes size = entry.lender ? 0 : entry.size;
+  depended_on_ -= entry.dependents > 0 ? size : 0;
   entry.dependents += change;
-  depended_on_ += entry.dependents > 0 ? entry.size : 0;
+  depended_on_ += entry.dependents > 0 ? size : 0;
 }
 
-std::shared_ptr<Piece> HostStore::new_piece(Bytes size) {
+std::shared_ptr<Piece> HostStore::new_piece(Bytes size, const std::shared_ptr<PinnedPool>& lender) {
+  if (lender) return borrow(size, lender);
   size = round_up(size, os::page_size());
   admit(size);
   const os::Span host = acquire(size, For::kWrite);
   const auto place = in_host_.insert(in_host_.end(), {.size = size, .host = host});
   depend(*place, 1);
   return std::make_shared<Piece>(shared_from_this(), place);
+}
+
+std::shared_ptr<Piece> HostStore::borrow(Bytes size, const std::shared_ptr<PinnedPool>& lender) {
+  os::Span host;
+  try {
+    host = lender->acquire(size, PinnedPool::Events::kNotForeign);
+  } catch (const BudgetError& error) {
+    throw NoRoom(error.what(), size);
+  }
+  borrowed_bytes_ += size;
+  const auto place = borrowed_.insert(
+      borrowed_.end(), {.size = size, .host = host, .dependents = 1, .lender = lender});
+  return std::make_shared<Piece>(shared_from_this(), place);
+}
+
+// A copy from a piece follows the one to it, and the earlier ones from it.
+void HostStore::repay(Place place) noexcept {
+  const MarkPtr& last = place->copied.mark ? place->copied.mark : place->filled.mark;
+  place->lender->release(place->host.data, last ? std::make_shared<CopiesEnded>(last) : nullptr);
+  borrowed_bytes_ -= place->size;
+  borrowed_.erase(place);
 }
 
 os::Span HostStore::acquire(Bytes size, For purpose) {
@@ -103,7 +143,7 @@ void HostStore::spill_ahead() {
 }
 
 bool HostStore::start_write(Entry& entry) {
-  if (!file_ || entry.extent || !(entry.filled.mark || entry.reading)) return false;
+  if (!file_ || entry.lender || entry.extent || !(entry.filled.mark || entry.reading)) return false;
   const auto fits = [&] {
     return disk_cap_ == kUnlimited || file_->taken() + entry.size <= disk_cap_;
   };
@@ -180,6 +220,7 @@ void HostStore::leave_host(Place place) {
 
 // A running job may be waiting for the device, so it is left to end by itself.
 void HostStore::forget(Place place) noexcept {
+  if (place->lender) return repay(place);
   depend(*place, -place->dependents);
   place->dead = true;
   if (std::exchange(place->awaited, false)) awaited_ -= place->size;

@@ -23,7 +23,7 @@ class HostStore : public std::enable_shared_from_this<HostStore> {
   // `file` is null with no disk.
   HostStore(Device& device, Bytes cap, std::shared_ptr<SpillFile> file, Bytes disk_cap);
 
-  Bytes largest_piece() const { return largest_piece_; }
+  Bytes largest_piece(const PinnedPool* lender = nullptr) const;
   // What passes to and from the disk goes through this much of the cap.
   Bytes staging() const { return file_ ? cap_ / 4 : 0; }
   const PinnedPool& pool() const { return pool_; }
@@ -32,8 +32,12 @@ class HostStore : public std::enable_shared_from_this<HostStore> {
 
   // Throws NoRoom if that much more, which storages depend on, would take the staging room.
   void admit(Bytes size) const;
-  // Throws NoRoom or SpillError.
-  std::shared_ptr<Piece> new_piece(Bytes size);
+  // Throws NoRoom or SpillError. With a `lender`, the program's own pool, the piece lies there,
+  // outside the cap, and never goes to disk.
+  std::shared_ptr<Piece> new_piece(Bytes size, const std::shared_ptr<PinnedPool>& lender = nullptr);
+  Bytes borrowed() const { return borrowed_bytes_; }
+  // Gives idle pinned memory back to the system, which waits for the device.
+  void trim() { pool_.trim(); }
   // Frees the pieces that died during a job which has ended since.
   void reap();
 
@@ -55,6 +59,7 @@ class HostStore : public std::enable_shared_from_this<HostStore> {
     int dependents = 0;    // storages whose only bytes these are
     Fence filled{};
     Fence copied{};
+    std::shared_ptr<PinnedPool> lender{};
   };
   using Place = std::list<Entry>::iterator;
 
@@ -69,6 +74,8 @@ class HostStore : public std::enable_shared_from_this<HostStore> {
   void finish_job(Place place);
   void leave_host(Place place);
   void forget(Place place) noexcept;
+  std::shared_ptr<Piece> borrow(Bytes size, const std::shared_ptr<PinnedPool>& lender);
+  void repay(Place place) noexcept;
   void count(Traffic& traffic, Bytes size, const std::function<void()>& work);
 
   Device& device_;
@@ -83,6 +90,8 @@ class HostStore : public std::enable_shared_from_this<HostStore> {
   PinnedPool pool_;
   std::list<Entry> in_host_;  // least recently used first
   std::list<Entry> elsewhere_;
+  std::list<Entry> borrowed_;
+  Bytes borrowed_bytes_ = 0;
   Bytes awaited_ = 0;
   Bytes depended_on_ = 0;
   bool any_dead_ = false;
@@ -107,6 +116,7 @@ class Piece {
   void depend(int change) { store_->depend(*place_, change); }
   // What it adds to the store's load by gaining a dependent.
   Bytes spare_size() const { return place_->dependents == 0 ? place_->size : 0; }
+  bool borrowed() const { return place_->lender != nullptr; }
   bool lost() const { return place_->host.data == nullptr && !place_->extent; }
 
   // On the out stream, which must already wait for the bytes. Returns the copy's end.

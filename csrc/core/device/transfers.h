@@ -29,7 +29,8 @@ class DeviceLink::Departure final : public Event {
   // A copy that is queued goes on, and serves a later eviction.
   bool cancel() override {
     std::erase_if(link_.group_, [&](const auto& member) { return member.get() == this; });
-    block.depend_on_copy(false);
+    if (link_.group_.empty()) link_.send_group();  // which gives its room back
+    block.keep_copy_as_spare();
     return cancelled_ = true;
   }
 
@@ -62,7 +63,7 @@ class DeviceLink::Arrival final : public Event {
     link_.wait_until(end);
     // Its address is about to be published, and code that no hook sees may read it at once.
     block.hand_to(block.user_);
-    block.depend_on_copy(false);
+    block.keep_copy_as_spare();
   }
 
   bool cancel() override {

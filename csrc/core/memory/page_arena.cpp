@@ -24,6 +24,7 @@ Frames PageArena::take(Bytes size) {
   Frames frames = first != last ? remove(std::prev(last)->second) : assemble(size);
   in_use_ += size;
   most_in_use_ = std::max(most_in_use_, in_use_);
+  lately_in_use_ = std::max(lately_in_use_, in_use_);
   return frames;
 }
 
@@ -49,6 +50,12 @@ void PageArena::release_idle() {
   const std::lock_guard lock(mutex_);
   shrink_to(0);
   most_in_use_ = in_use_;
+}
+
+void PageArena::release_unneeded() {
+  const std::lock_guard lock(mutex_);
+  most_in_use_ = std::max(std::exchange(lately_in_use_, in_use_), in_use_);
+  shrink_to(most_in_use_);
 }
 
 Bytes PageArena::in_use() const {

@@ -25,6 +25,8 @@ class PageArena {
   // caller's to limit.
   void set_cap(Bytes cap);
   void release_idle();
+  // Releases as many idle pages as have not been needed since the last call.
+  void release_unneeded();
 
   // Accounts for pages that enter or leave by another way than `take` and `give`. `change` does
   // the mapping or unmapping.
@@ -57,6 +59,7 @@ class PageArena {
   Bytes cap_ = 0;
   Bytes in_use_ = 0;
   Bytes most_in_use_ = 0;
+  Bytes lately_in_use_ = 0;  // the most since `release_unneeded`
   Bytes idle_ = 0;
   std::list<Frames> by_age_;  // oldest first
   std::multimap<Bytes, std::list<Frames>::iterator> by_size_;

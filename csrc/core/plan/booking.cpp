@@ -77,7 +77,7 @@ class Booker {
       const Gap& gap = gaps_[id];
       const Seconds length =
           pace_[gap.to] - pace_[gap.from] + (gap.twin < 0 ? 0 : pace_[gaps_[gap.twin].to]);
-      if (gap.twin > id ||
+      if (gap.twin > id || trace_.slots[gap.slot].wanted() ||
           (gap.ends_in_use && length < near_.link.read_time(trace_.slots[gap.slot].size())))
         continue;
       // Prices within a power of two count as equal.

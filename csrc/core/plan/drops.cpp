@@ -38,7 +38,8 @@ DropPlanner::DropPlanner(const Trace& trace, const TraceIndex& index, const Repl
     }
     // What is never used again is rebuilt only if another drop asks for it.
     const Seconds seconds = gap.ends_in_use ? cost->seconds : cost->seconds / 16;
-    prices_.back() = seconds / static_cast<double>(std::max<Bytes>(slot.size(), 1));
+    prices_.back() = (slot.wanted() ? kPriceOfPreference : 1) * seconds /
+                     static_cast<double>(std::max<Bytes>(slot.size(), 1));
     candidates_.push_back({.gap = static_cast<int>(prices_.size()) - 1,
                            .slot = gap.slot,
                            .from = gap.from,

@@ -1,8 +1,19 @@
 #include "plan/gaps.h"
 
 #include <algorithm>
+#include <span>
 
 namespace ebbtide {
+namespace {
+
+// One at the step's start comes before the order.
+void mark_longest(std::span<Gap> gaps) {
+  const auto length = [](const Gap& gap) { return gap.from > 0 ? gap.to - gap.from : 0; };
+  const auto longest = std::ranges::max_element(gaps, {}, length);
+  if (longest != gaps.end()) longest->ordered = longest->from > 0;
+}
+
+}  // namespace
 
 std::vector<Gap> find_gaps(const Trace& trace, const TraceIndex& index,
                            const std::vector<bool>& spared) {
@@ -13,6 +24,7 @@ std::vector<Gap> find_gaps(const Trace& trace, const TraceIndex& index,
     const std::vector<OpIndex>& uses = index.uses[id];
     if (!slot.plannable || (uses.empty() && !slot.carried())) continue;
     if (!spared.empty() && spared[id]) continue;
+    const std::size_t first = gaps.size();
     OpIndex from = slot.carried() ? 0 : uses.front();
     for (const OpIndex use : uses) {
       if (from < use) {
@@ -20,6 +32,7 @@ std::vector<Gap> find_gaps(const Trace& trace, const TraceIndex& index,
       }
       from = use + 1;
     }
+    if (slot.wish == Wish::kSwap) mark_longest(std::span(gaps).subspan(first));
     const OpIndex to = std::min(slot.end, size);
     const bool lasting = slot.carried() && slot.survives();
     const OpIndex horizon = !lasting ? to : size + (uses.empty() ? size : uses.front());

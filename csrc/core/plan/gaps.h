@@ -15,6 +15,7 @@ struct Gap {
   // A storage that outlives steps idles from its last use in one to its first use in the next.
   // Those two gaps name each other, and are swapped together or not at all.
   int twin = -1;
+  bool ordered = false;  // the longest of a slot that the program wants swapped
 };
 
 // The gaps of all plannable slots that are not spent dropped, ordered by their start.

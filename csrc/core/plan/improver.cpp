@@ -69,7 +69,7 @@ class Improver {
       if (choice.dropped[i]) plan.drops.push_back(options_[i]);
     }
     const Folded step = replays_.fold(plan.drops);
-    if (limits_.disk > 0 && step.index.peak() > limits_.memory) {
+    if (has_swaps(step, limits_)) {
       plan.swaps =
           choose_swaps(step.trace, step.index, find_gaps(step.trace, step.index, choice.spared),
                        limits_, {.slack = choice.slack});

@@ -56,6 +56,9 @@ struct Machine {
   }
 };
 
+// Evicting a storage that the program would rather keep counts as this many times as dear.
+inline constexpr double kPriceOfPreference = 8;
+
 struct Limits {
   Bytes memory = 0;         // on resident storages
   Bytes disk = kUnlimited;  // all the space below the top tier, the host's included

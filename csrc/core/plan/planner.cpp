@@ -38,11 +38,14 @@ class Search {
     settings_.swaps.slack = limits.memory / 16;
   }
 
+  bool fits() const { return best_.fits(); }
+
   Plan run() {
     if (limits_.disk > 0) {
       try_drops(settings_);
       vary_swaps();
     }
+    if (peak_ <= limits_.memory) return best_.plan();
     if (drops_) {
       vary_share();
       vary_drops();
@@ -115,7 +118,7 @@ class Search {
     std::vector<Drop> drops;
     if (drops_ && settings.dropped_share > 0) drops = drops_->choose(target, settings.drops);
     const Folded step = replays_.fold(drops);
-    const bool swap = limits_.disk > 0 && step.index.peak() > limits_.memory;
+    const bool swap = has_swaps(step, limits_);
     const std::vector<Gap> gaps = swap ? find_gaps(step.trace, step.index) : std::vector<Gap>();
     try_swaps(settings, drops, step, gaps);
     // On a link that is full, slack only adds to the queue.
@@ -147,7 +150,16 @@ class Search {
 
 Plan make_plan(const Trace& trace, const Limits& limits, const std::stop_token& stop) {
   const TraceIndex index(trace);
-  if (trace.ops.empty() || index.peak() <= limits.memory) return {};
+  if (trace.ops.empty() || (index.peak() <= limits.memory && trace.count(Wish::kSwap) == 0)) {
+    return {};
+  }
+  // What the program keeps is moved only if no plan fits without that.
+  if (trace.count(Wish::kKeep) > 0) {
+    Trace bound = trace;
+    for (Slot& slot : bound.slots) slot.plannable = slot.plannable && slot.wish != Wish::kKeep;
+    Search search(bound, index, limits, stop);
+    if (Plan plan = search.run(); search.fits()) return plan;
+  }
   return Search(trace, index, limits, stop).run();
 }
 

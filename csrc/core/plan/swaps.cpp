@@ -24,13 +24,19 @@ class Draft {
     Bytes all = 0;
     for (const Slot& slot : trace.slots) all += slot.size();
     if (space_ < all) on_disk_.emplace(std::vector<Bytes>(trace.size() + 1));
+    for (int id = 0; id < std::ssize(gaps); ++id) {
+      if (gaps[id].ordered && (!on_disk_ || fits(gaps[id], *on_disk_, space_)))
+        set_chosen(id, true);
+    }
   }
 
   std::vector<Gap> make(Bytes spared_below) {
     if (spared_below > 0) {
-      choose(target_, [&](const Gap& gap) { return can_hide(gap) && size(gap) >= spared_below; });
+      choose(target_, [&](const Gap& gap) { return is_cheap(gap) && size(gap) >= spared_below; });
     }
-    choose(target_, [&](const Gap& gap) { return can_hide(gap); });
+    choose(target_, [&](const Gap& gap) { return is_cheap(gap); });
+    choose(limits_.memory,
+           [&](const Gap& gap) { return can_hide(gap) && wish(gap) == Wish::kPreferKeep; });
     return finish();
   }
 
@@ -43,6 +49,7 @@ class Draft {
 
  private:
   std::vector<Gap> finish() {
+    choose(limits_.memory, [&](const Gap& gap) { return wish(gap) != Wish::kKeep; });
     choose(limits_.memory, [](const Gap&) { return true; });
     prune();
     std::vector<Gap> chosen;
@@ -53,6 +60,9 @@ class Draft {
   }
 
   Bytes size(const Gap& gap) const { return trace_.slots[gap.slot].size(); }
+
+  Wish wish(const Gap& gap) const { return trace_.slots[gap.slot].wish; }
+  bool is_cheap(const Gap& gap) const { return can_hide(gap) && !trace_.slots[gap.slot].wanted(); }
 
   Seconds length(const Gap& gap) const {
     const auto own = [&](const Gap& part) {

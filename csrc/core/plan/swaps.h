@@ -1,6 +1,7 @@
 #pragma once
 
 #include "plan/loads.h"
+#include "plan/replays.h"
 
 namespace ebbtide {
 
@@ -13,7 +14,13 @@ struct SwapStyle {
   Bytes spared_below = 0;
 };
 
-// The swaps that keep the step within the limits, or as near as they can. O(n log n).
+inline bool has_swaps(const Folded& step, const Limits& limits) {
+  return limits.disk > 0 &&
+         (step.index.peak() > limits.memory || step.trace.count(Wish::kSwap) > 0);
+}
+
+// The ordered swaps, and those that keep the step within the limits, or as near as they can. O(n
+// log n).
 std::vector<Swap> choose_swaps(const Trace& trace, const TraceIndex& index,
                                const std::vector<Gap>& gaps, const Limits& limits,
                                const SwapStyle& style);

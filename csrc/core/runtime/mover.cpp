@@ -17,6 +17,9 @@ constexpr std::int64_t kPause = 8;
 // A rescue usually costs more than waiting this long for the plan that is being made.
 constexpr Seconds kPatienceForPlan = 0.5;
 
+// One by one, as a plan would move them, they would each take a copy.
+bool travels_in_packs(const Storage& storage) { return storage.route.packed; }
+
 }  // namespace
 
 // What must still be evicted, beyond the writes under way, for `size` more bytes to fit.
@@ -79,7 +82,8 @@ void Mover::evict(Victims victims, Bytes size, Reason reason, bool spare_lent) {
     const std::optional<Victims::Victim> victim = victims.next();
     if (!victim) return;
     Storage& storage = *victim->storage;
-    if (storage.state == State::kArriving && reason != Reason::kRescue) continue;
+    const bool last_resort = storage.state == State::kArriving || storage.wish == Wish::kKeep;
+    if (last_resort && reason != Reason::kRescue) continue;
     if (spare_lent && storage.lent()) continue;
     residency_.interrupt(storage);
     if (storage.state == State::kSwapped) {
@@ -103,6 +107,14 @@ bool Mover::try_evict(Storage& storage, bool drop, Reason reason, bool far) {
 }
 
 bool Mover::try_swap_out(Storage& storage, Reason reason, bool far) {
+  if (storage.route.pool) {
+    try {
+      send(storage, 0, reason);
+      return true;
+    } catch (const NoRoom&) {
+      // The budget comes before the program's choice of pool.
+    }
+  }
   if (!tier_.make_room(storage, residency_)) return false;
   try {
     residency_.start_out(storage, reason, far);
@@ -116,7 +128,35 @@ bool Mover::try_swap_out(Storage& storage, Reason reason, bool far) {
   return true;
 }
 
+void Mover::send(Storage& storage, Bytes pack, Reason reason) {
+  if (!storage.route.pool && !tier_.make_room(storage, residency_)) {
+    throw NoRoom(std::string("ebbtide: the session's ") + budget_.words().below +
+                     " budget has no room for " + format_size(storage.size()) +
+                     ". Raise it, or swap less.",
+                 storage.size());
+  }
+  residency_.start_out_by_route(storage, reason, pack);
+  expect_load(storage);
+}
+
+void Mover::fetch(Storage& storage, bool bound) noexcept {
+  if (storage.state == State::kLeaving) residency_.interrupt(storage);
+  const Bytes needed = storage.size() + schedule_.growth_until(schedule_.position() + 1);
+  if (!storage.must_load() || (bound && residency_.resident() + needed > budget_.limit())) return;
+  try {
+    residency_.start_in(storage, Reason::kOrder);
+  } catch (const std::exception& error) {
+    log_debug("left to be loaded on demand: ", error.what());
+  }
+}
+
+bool Mover::will_load(const Storage& storage) const {
+  const auto use = schedule_.next_use(storage.id(), storage.size());
+  return schedule_.on_track() && use && use->in_this_step && !travels_in_packs(storage);
+}
+
 void Mover::expect_load(const Storage& storage) {
+  if (travels_in_packs(storage)) return;
   const auto use = schedule_.next_use(storage.id(), storage.size());
   if (!use || !use->in_this_step) return;
   loads_.insert({use->position, storage.id(), use->load_at, use->planned});
@@ -135,7 +175,9 @@ void Mover::follow_plan(Seconds patience) { start_evictions(schedule_.take_up_pl
 void Mover::start_evictions(bool overdue) {
   if (overdue) reconsider_loads();
   for (const auto& [id, drop, far] : schedule_.due_out(overdue)) {
-    if (Storage* storage = residency_.find(id)) try_evict(*storage, drop, Reason::kPlan, far);
+    Storage* storage = residency_.find(id);
+    if (storage == nullptr || travels_in_packs(*storage)) continue;
+    try_evict(*storage, drop, Reason::kPlan, far);
   }
 }
 

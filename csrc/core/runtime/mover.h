@@ -33,6 +33,13 @@ class Mover {
   // Starts the loads that are due and fit. Once a step has needed a rescue, the plan is no guide,
   // so it also keeps some room free ahead of need.
   void look_ahead();
+
+  // For orders. Throws NoRoom or SpillError. `pack` is as for a link.
+  void send(Storage& storage, Bytes pack, Reason reason = Reason::kOrder);
+  // Starts its load, unless that fails, or it is `bound` by the limit and does not fit.
+  void fetch(Storage& storage, bool bound) noexcept;
+  bool will_load(const Storage& storage) const;
+
   void end_step() { rescued_ = waited_for_plan_ = false; }
 
  private:

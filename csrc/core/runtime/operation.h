@@ -33,13 +33,18 @@ struct Operand {
   os::Span touched{};  // a part that the tensor covers without gaps, if it has one
 };
 
+// Autograd numbers its nodes as it makes them.
+using NodeNumber = std::uint64_t;
+inline constexpr NodeNumber kAnyNode = std::numeric_limits<NodeNumber>::max();
+
 // Where a call comes from.
 struct Context {
-  bool worker_thread = false;      // inside another operator's parallel loop
-  bool backward_of_block = false;  // in the backward pass of a graph made under the budget
-  bool unbound = false;            // it outranks the budget
-  bool for_trainer = false;        // on a thread that runs the training thread's backward pass
-  Hash opaque_region = 0;          // inside a function that is not planned, or its backward
+  bool worker_thread = false;        // inside another operator's parallel loop
+  bool backward_of_block = false;    // in the backward pass of a graph made under the budget
+  bool unbound = false;              // it outranks the budget
+  bool for_trainer = false;          // on a thread that runs the training thread's backward pass
+  Hash opaque_region = 0;            // inside a function that is not planned, or its backward
+  std::optional<NodeNumber> node{};  // in a backward pass; kAnyNode if it has no place in the order
 };
 
 struct Pin {

@@ -1,5 +1,7 @@
 #include "runtime/repertoire.h"
 
+#include <array>
+
 #include "plan/check.h"
 #include "plan/planner.h"
 
@@ -20,6 +22,11 @@ Bytes drift(Bytes limit) {
 }
 
 bool similar(double one, double other) { return one < 2 * other && other < 2 * one; }
+
+bool same_wishes(const Trace& one, const Trace& other) {
+  return std::ranges::all_of(std::array{Wish::kPreferKeep, Wish::kSwap, Wish::kKeep},
+                             [&](Wish wish) { return one.count(wish) == other.count(wish); });
+}
 
 bool still_good(const KnownStep& known, const Course& course, Bytes peak, const Limits& limits) {
   const Bytes limit = limits.memory;
@@ -70,7 +77,7 @@ void Repertoire::learn(Trace trace, const Limits& limits, const Course* followed
       steps_, trace.structure(), [](const KnownStep& known) { return known.trace.structure(); });
   if (same != steps_.end()) {
     const bool surprised = same->scaling.learn(same->trace, trace);
-    if (!surprised && followed != nullptr &&
+    if (!surprised && followed != nullptr && same_wishes(same->trace, trace) &&
         still_good(*same, *followed, TraceIndex(trace).peak(), limits)) {
       steps_.splice(steps_.begin(), steps_, same);
       return;

@@ -36,6 +36,8 @@ const char* describe(Reason reason) {
       return "rescue";
     case Reason::kDemand:
       return "on demand";
+    case Reason::kOrder:
+      return "ordered by hand";
   }
   return "";
 }
@@ -98,6 +100,15 @@ void Residency::connect(Link* link, Counters* counters) {
 
 void Residency::start_out(Storage& storage, Reason reason, bool far) {
   storage.transfer = far ? link_->swap_far(*storage.block) : link_->swap_out(*storage.block);
+  note_leaving(storage, reason);
+}
+
+void Residency::start_out_by_route(Storage& storage, Reason reason, Bytes pack) {
+  storage.transfer = link_->swap_by(*storage.block, storage.route, pack);
+  note_leaving(storage, reason);
+}
+
+void Residency::note_leaving(Storage& storage, Reason reason) {
   transition(storage, State::kLeaving);
   leaving_.push_back(&storage);
   if (reason == Reason::kRescue) ++counters_->rescues;
@@ -182,6 +193,7 @@ std::exception_ptr Residency::settle(Storage& storage, bool withdrawn) {
   } catch (const std::exception& cause) {
     log_move("could not move", storage, cause.what());
     error = std::current_exception();
+    if (outbound && storage.wish == Wish::kSwap) failed_order_ = error;
   }
   if (start > 0) counters_->stall_seconds += now() - start + link_->take_stall();
   if (withdrawn) log_move("leave", storage, "its transfer was withdrawn");

@@ -13,7 +13,7 @@
 namespace ebbtide {
 
 // Why a storage moves.
-enum class Reason { kPlan, kAhead, kRescue, kDemand };
+enum class Reason { kPlan, kAhead, kRescue, kDemand, kOrder };
 
 // Every managed storage, the only code that changes their states, and the sums that the budget is
 // checked against. It has no policy. Not thread-safe: the runtime's lock covers it.
@@ -38,8 +38,9 @@ class Residency {
 
   // Moves go over `link` and are counted in `counters`. Nothing may be in flight.
   void connect(Link* link, Counters* counters);
-  // If one of these two throws, nothing has changed.
+  // If one of these three throws, nothing has changed.
   void start_out(Storage& storage, Reason reason, bool far = false);
+  void start_out_by_route(Storage& storage, Reason reason, Bytes pack);
   void start_in(Storage& storage, Reason reason);
   // At once. The storage must have a version.
   void drop(Storage& storage, Reason reason);
@@ -65,6 +66,9 @@ class Residency {
     }
   }
 
+  // The error of the last write that failed a wish to swap, since the last call.
+  std::exception_ptr take_failed_order() { return std::exchange(failed_order_, nullptr); }
+
   void count_stall(Seconds seconds) { counters_->stall_seconds += seconds; }
 
   Bytes resident() const { return resident_; }  // with the bytes in flight
@@ -79,6 +83,7 @@ class Residency {
   bool idle() const { return leaving_.empty() && arriving_.empty(); }
 
  private:
+  void note_leaving(Storage& storage, Reason reason);
   void transition(Storage& storage, State next);
   void tally(const Storage& storage, Bytes sign);
   std::exception_ptr settle(Storage& storage, bool withdrawn);
@@ -98,6 +103,7 @@ class Residency {
   Bytes anchored_ = 0;
   Bytes outside_ = 0;
   Bytes peak_ = 0;
+  std::exception_ptr failed_order_;
   Link* link_ = nullptr;
   Counters* counters_ = nullptr;
 };

@@ -35,6 +35,7 @@ Runtime::Released Runtime::release(const std::byte* data, Operation* operation) 
 
 bool Runtime::remove(Storage& storage) {
   if (storage.version) give_up(*storage.version);
+  orders_.forget(storage);
   residency_.interrupt(storage);
   const bool give_back = let_go(storage);
   residency_.remove(storage);
@@ -79,6 +80,7 @@ void Runtime::use(Operation& operation, std::span<const Operand> operands) {
   }
   secure(lock, operation, 0);
   if (dropped.empty()) look_ahead();
+  if (outermost && !orders_.empty()) orders_.before(operation);
   await_loads(operation);
   for (const Operand& operand : operands) {
     if (Storage* storage = residency_.find(operand.bytes.data)) {
@@ -154,6 +156,10 @@ void Runtime::end(Operation& operation, std::span<const Operand> results, Record
     if (pin.allocated && storage->anchor == Anchor::kNone) created.push_back(storage);
   }
   if (session_) session_->trace_end(operation, created, replay_seconds);
+  if (!orders_.empty()) {
+    orders_.after(operation);
+    if (!operation.replay && !operation.context.node) dismiss_released();
+  }
   after_operation();
   if (refused) throw BudgetError(*refused);
 }

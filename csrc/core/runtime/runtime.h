@@ -5,6 +5,7 @@
 #include <span>
 
 #include "base/errors.h"
+#include "runtime/orders.h"
 #include "runtime/recipes.h"
 #include "runtime/session.h"
 
@@ -34,6 +35,8 @@ class Runtime {
   Bytes end_step(Session& session);  // returns the step's peak
   // Brings back up to `room` bytes of storages. The rest stay valid where they are.
   virtual void close(Session& session, Bytes room) = 0;
+  // Orders need a session's tiers. With none current, this makes one that is never entered.
+  virtual void stand_by(const SessionOptions& options) = 0;
   Stats stats(Session& session);
   bool replaying(Session& session);
   // The kind of step that ran last, if there is one and, with `only_unplanned`, it has no plan.
@@ -51,6 +54,24 @@ class Runtime {
   void end(Operation& operation, std::span<const Operand> results, Recording* recording = nullptr);
   // Notes that the operands are tensors, without using them.
   void claim(std::span<const Operand> operands);
+
+  // The program's own orders (runtime_orders.cpp); orders.h describes them.
+  bool takes_orders() const { return has_session_.load(std::memory_order_relaxed); }
+  // kNone if the storage cannot be moved, or no session is current.
+  OrderId give(const Operand& operand, const Order& order);
+  // Unless it is `at_once`, storages that live on are seen to after the next operator outside a
+  // backward pass.
+  void withdraw(std::span<const OrderId> orders, bool at_once) noexcept;
+  bool unchanged(OrderId order);
+  void end_region(RegionId region, NodeNumber first, NodeNumber last);
+  void call_at(NodeNumber first, NodeNumber last, NodeNumber when);
+  // For a node that may run no operator that the runtime sees.
+  void reach(NodeNumber node);
+  void command(GroupId group, Orders::Command command);
+  // Throws NoRoom or SpillError if an ordered swap has failed since the last call.
+  void report_failed_orders();
+  // Whether the budget has room to keep a result that the program would rather recompute.
+  bool grant(Bytes size);
 
  protected:
   using Lock = std::unique_lock<std::mutex>;
@@ -84,6 +105,8 @@ class Runtime {
   virtual void load_now(Storage& storage) = 0;
   // Where the places of resident storages matter: moves them out of the way, and returns true.
   virtual bool compact() { return false; }
+  // It has lost its last order, and lives on.
+  virtual void dismiss(Storage& /*storage*/, const Orders::Released& /*how*/) noexcept {}
   // Before a storage is removed. Returns whether the framework must then free its memory.
   virtual bool let_go(Storage& /*storage*/) { return false; }
 
@@ -122,6 +145,9 @@ class Runtime {
   // Rebuilds the dropped storages that fit in `room`, as far as it can.
   void rebuild_all(Lock& lock, Bytes room);
 
+  // runtime_orders.cpp
+  void dismiss_released() noexcept;
+
   // runtime_room.cpp
   bool make_room(Lock& lock, Bytes extra, Operation& operation);
   void start_loads(Operation& operation);
@@ -155,9 +181,11 @@ class Runtime {
   std::condition_variable operation_ended_;
   RecipeBook recipes_;
   Residency residency_;
+  Orders orders_{residency_};
   std::vector<Storage*> retained_;
   std::shared_ptr<Session> session_;
   std::atomic<bool> has_work_{false};
+  std::atomic<bool> has_session_{false};
   std::atomic<bool> recomputes_{false};
   bool rebuilding_ = false;
   std::exception_ptr lost_;  // why a tensor that was read outside any operator got wrong bytes

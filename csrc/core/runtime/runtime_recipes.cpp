@@ -111,6 +111,7 @@ void Runtime::before_write(Lock& lock, Operation& operation, const Operand& oper
   }
   Storage* storage = residency_.find(operand.bytes.data);
   if (storage == nullptr) return;
+  ++storage->writes;
   const auto pin = std::ranges::find(operation.pinned, storage->id(), &Pin::storage);
   if (pin == operation.pinned.end() || pin->allocated || std::exchange(pin->written, true)) return;
   const std::shared_ptr<Version> version = operation.overwritten.emplace_back(storage->version);

@@ -24,6 +24,8 @@ void Runtime::switch_to(std::shared_ptr<Session> session) {
     }
   }
   if (session_) session_->connect();
+  orders_.connect(session_.get());
+  has_session_ = session_ != nullptr;
   recomputes_ = session_ && session_->recomputes();
   has_work_ = session_ || residency_.count() > 0;
   operation_ended_.notify_all();

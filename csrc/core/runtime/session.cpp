@@ -138,7 +138,14 @@ void Session::trace_end(const Operation& operation, std::span<Storage* const> cr
 }
 
 void Session::trace_droppable(const Storage& storage) {
-  schedule_.recorder().note_droppable(storage.facts, storage.activation && storage.watched());
+  const bool droppable = storage.activation && storage.watched() && storage.wish < Wish::kSwap;
+  schedule_.recorder().note_droppable(storage.facts, droppable);
+}
+
+void Session::trace_wish(const Storage& storage, Wish wish) {
+  if (!watching_ || !storage.traced()) return;
+  schedule_.recorder().note_wish(storage.facts, wish);
+  trace_droppable(storage);
 }
 
 void Session::trace_free(const Storage& storage) {
@@ -169,6 +176,10 @@ void Session::finish_trace() {
                       .host = tier_->host(),
                       .recompute = recompute_,
                       .machine = tier_->machine()};
+  if (leeway_.matters()) {
+    leeway_.end_step(limits.memory - TraceIndex(schedule_.recorder().trace()).peak(),
+                     limits.memory);
+  }
   schedule_.end_step(limits, stolen);
   mover_.end_step();
   step_serial_ = ++last_step_serial;

@@ -2,6 +2,7 @@
 
 #include <thread>
 
+#include "runtime/leeway.h"
 #include "runtime/mover.h"
 #include "runtime/operation.h"
 
@@ -34,6 +35,7 @@ class Session {
   // surprise.
   bool may_drop() const;
   Mover& mover() { return mover_; }
+  Leeway& leeway() { return leeway_; }
   std::int64_t clock() { return schedule_.recorder().clock(); }
   // Stops during stalls and replays.
   Seconds work_clock() const {
@@ -57,6 +59,7 @@ class Session {
   void trace_end(const Operation& operation, std::span<Storage* const> created,
                  std::optional<Seconds> replay_seconds);
   void trace_droppable(const Storage& storage);
+  void trace_wish(const Storage& storage, Wish wish);
   void trace_free(const Storage& storage);
   bool between_steps() const { return !step_started_; }
   bool step_has_operators() { return !schedule_.recorder().trace().ops.empty(); }
@@ -79,6 +82,7 @@ class Session {
   const std::unique_ptr<Budget> budget_;
   Schedule schedule_;
   Mover mover_;
+  Leeway leeway_;
 
   bool watching_ = false;
   std::thread::id trainer_;

@@ -22,6 +22,8 @@ class Owner {
   virtual bool watchable() const = 0;
   // False once the storage has begun to die, or its memory was moved to another.
   virtual bool attached() const { return true; }
+  // The tensors and others that refer to it.
+  virtual std::int64_t holders() const { return kUnlimited; }
   // Where a block has no lasting address, the framework must be told when it comes and goes.
   virtual void set_resident(bool /*resident*/) {}
 };
@@ -67,6 +69,9 @@ struct Storage {
   bool activation = false;           // part of an autograd graph
   bool retained = false;             // it belongs to no tensor: only replays need it
   bool counted = true;               // by a session that counts only its own
+  std::int64_t writes = 0;           // by operators, since it was made
+  Wish wish = Wish::kNone;           // these two sum up its orders
+  Route route;
 
   StorageId id() const { return facts.id; }
   Bytes size() const { return facts.size; }

@@ -42,6 +42,8 @@ class Tier {
   // Whether the storage's write may find space. Copies of resident storages make way for it.
   virtual bool make_room(const Storage& storage, Residency& residency) const = 0;
 
+  // The bytes that keep the link busy. With no plan, more are not worth having on their way.
+  virtual Bytes window() const = 0;
   virtual Machine machine() const = 0;
   // How long the disk has been busy, if that slows operators down.
   virtual Seconds io_seconds() const { return 0; }

@@ -9,6 +9,13 @@ namespace {
 constexpr double kExposedShare = 0.5;
 constexpr double kPriceOfFullDisk = 1e6;
 
+// What the program keeps goes last, since only the budget outranks it. What it swaps goes first.
+double markup(Wish wish) {
+  if (wish == Wish::kKeep) return kPriceOfFullDisk * kPriceOfFullDisk;
+  if (wish == Wish::kPreferKeep) return kPriceOfPreference;
+  return wish == Wish::kSwap ? 1 / kPriceOfPreference : 1;
+}
+
 bool dearer(const Victims::Victim& a, const Victims::Victim& b) {
   return std::pair(a.price, a.storage->id()) > std::pair(b.price, b.storage->id());
 }
@@ -19,7 +26,8 @@ bool can_drop(const Storage& storage) {
   const Version* version = storage.version.get();
   return storage.activation && version != nullptr && version->recipe && version->defined &&
          version->wanted == 0 && storage.movable() && storage.awaited == 0 && !storage.retained &&
-         storage.state == State::kResident && storage.watched() && !storage.lent();
+         storage.state == State::kResident && storage.watched() && !storage.lent() &&
+         storage.wish != Wish::kKeep;
 }
 
 Victims::Victims(Residency& residency, const Schedule& schedule, const Tier& tier,
@@ -52,13 +60,15 @@ std::optional<Victims::Victim> Victims::priced(Storage& storage, std::int64_t di
   }
   std::optional<Seconds> drop;
   // The search is not worth its time where the operator alone costs more.
-  if (can_drop(storage) && (!swap || storage.version->recipe->seconds < *swap)) {
+  if (can_drop(storage) &&
+      (!swap || (storage.wish != Wish::kSwap && storage.version->recipe->seconds < *swap))) {
     drop = machine_.cost_per_drop + RecipeBook::drop_cost(*storage.version);
   }
   if (!swap && !drop) return std::nullopt;
   const bool dropping = !swap || (drop && *drop < *swap);
   const double freed = static_cast<double>(size) * static_cast<double>(distance + 1);
-  return Victim{&storage, distance, dropping, (dropping ? *drop : *swap) / freed};
+  return Victim{&storage, distance, dropping,
+                markup(storage.wish) * (dropping ? *drop : *swap) / freed};
 }
 
 // Each eviction makes its neighbours and the disk dearer, so a price is checked before it is paid.

@@ -35,6 +35,10 @@ void Recorder::note_droppable(const StorageFacts& storage, bool droppable) {
   if (entry != slots_.end()) trace_.slots[entry->second].droppable = droppable;
 }
 
+void Recorder::note_wish(const StorageFacts& storage, Wish wish) {
+  trace_.slots[slot_of(storage)].wish = wish;
+}
+
 void Recorder::note_hidden_use(const StorageFacts& storage) {
   trace_.slots[slot_of(storage)].plannable = false;
 }

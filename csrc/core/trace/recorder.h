@@ -23,6 +23,7 @@ class Recorder {
   void retime(OpIndex op, Seconds seconds);
   void note_io(double io) { trace_.ops.back().io = io; }
   void note_droppable(const StorageFacts& storage, bool droppable);
+  void note_wish(const StorageFacts& storage, Wish wish);
   void note_hidden_use(const StorageFacts& storage);
   void note_free(const StorageFacts& storage);
   // Call for every live storage before `finish`. Returns its lineage.

@@ -4,6 +4,10 @@
 
 namespace ebbtide {
 
+int Trace::count(Wish wish) const {
+  return static_cast<int>(std::ranges::count(slots, wish, &Slot::wish));
+}
+
 TraceIndex::TraceIndex(const Trace& trace)
     : uses(trace.slots.size()),
       start(trace.size() + 1),

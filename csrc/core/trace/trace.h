@@ -21,6 +21,10 @@ constexpr Hash mix(Hash seed, Hash value) {
   return sum ^ (sum >> 29U);
 }
 
+// What the program wants for a storage between the forward and the backward pass. Of several
+// wishes, the last in this list holds.
+enum class Wish { kNone, kPreferKeep, kSwap, kKeep };
+
 // What a trace knows of a storage.
 struct StorageFacts {
   StorageId id = StorageId::kNone;
@@ -37,9 +41,11 @@ struct Slot {
   OpIndex end = kAfterStep;
   bool plannable = true;   // false if it is also used where the trace cannot see
   bool droppable = false;  // an activation whose address nobody has
+  Wish wish = Wish::kNone;
 
   Bytes size() const { return storage.size; }
   bool carried() const { return born == kBeforeStep; }
+  bool wanted() const { return wish == Wish::kKeep || wish == Wish::kPreferKeep; }  // resident
   bool survives() const { return end == kAfterStep; }
 };
 
@@ -77,6 +83,7 @@ struct Trace {
   std::vector<Hole> holes{};  // only where replays were folded in
 
   OpIndex size() const { return static_cast<OpIndex>(ops.size()); }
+  int count(Wish wish) const;  // of its slots
   // Equal for steps that run the same operators, whatever their sizes.
   Hash structure() const { return ops.empty() ? 0 : ops.back().prefix; }
 };

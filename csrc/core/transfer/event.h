@@ -14,6 +14,8 @@ class Event {
   virtual void wait() = 0;
   // Withdraws work that has not started. Returns whether it did.
   virtual bool cancel() = 0;
+  // Whether it calls into the program, and so may not be touched under the engine's locks.
+  virtual bool foreign() const { return false; }
 };
 
 using EventPtr = std::shared_ptr<Event>;

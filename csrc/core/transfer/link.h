@@ -13,6 +13,14 @@ struct Traffic {
   Seconds processor_seconds = 0;
 };
 
+class PinnedPool;
+
+// How the program wants a block to leave. A link heeds what means something to it.
+struct Route {
+  std::shared_ptr<PinnedPool> pool{};  // holds it, in place of the link's own memory
+  bool packed = false;                 // it may wait for others, to share their copy
+};
+
 // Moves blocks between the top tier and the one below, with one stream a direction. A block
 // belongs to the link until its event is done; only then do its top-tier bytes count as free.
 class Link {
@@ -22,6 +30,10 @@ class Link {
   virtual EventPtr swap_out(Block& block) = 0;
   // For a block that should go on to the tier after that, where there is one.
   virtual EventPtr swap_far(Block& block) { return swap_out(block); }
+  // `pack` is the size of this block and of those that follow it at once to share its copy, or 0.
+  virtual EventPtr swap_by(Block& block, const Route& /*route*/, Bytes /*pack*/) {
+    return swap_out(block);
+  }
   virtual EventPtr swap_in(Block& block, Stream::Urgency urgency) = 0;
   virtual Traffic outbound() const = 0;
   virtual Traffic inbound() const = 0;

@@ -37,25 +37,32 @@ PinnedPool::PinnedPool(PoolOptions options, std::shared_ptr<SlabSource> source)
     : options_(checked(std::move(options))), source_(std::move(source)) {}
 
 PinnedPool::~PinnedPool() {
-  for (const auto& entry : pending_) ignoring_errors([&] { entry.second.event->wait(); });
+  drain();
   if (held_ > 0 && options_.before_free) ignoring_errors(options_.before_free);
 }
 
-std::optional<os::Span> PinnedPool::try_acquire(Bytes size) {
+void PinnedPool::drain() noexcept {
+  for (const auto& batch : pending(Events::kAll)) {
+    ignoring_errors([&] { batch.second->wait(); });
+    retire(batch.first);
+  }
+}
+
+std::optional<os::Span> PinnedPool::try_acquire(Bytes size, Events events) {
   if (size <= 0) throw std::invalid_argument("ebbtide: a host block needs at least one byte.");
   if (size > options_.cap) return std::nullopt;
   {
     const std::lock_guard lock(mutex_);
     if (const auto span = take(size)) return span;
   }
-  poll();
+  poll(events);
   return take_or_grow(size);
 }
 
-os::Span PinnedPool::acquire(Bytes size) {
-  std::optional<os::Span> span = try_acquire(size);
+os::Span PinnedPool::acquire(Bytes size, Events events) {
+  std::optional<os::Span> span = try_acquire(size, events);
   for (bool waited = true; !span && waited;) {
-    waited = wait_for_oldest(size);
+    waited = wait_for_oldest(size, events);
     // Also when nothing is pending: another thread may just have freed the last batch.
     span = take_or_grow(size);
   }
@@ -179,13 +186,17 @@ void PinnedPool::give_back(std::vector<SlabPtr> slabs) {
   }
 }
 
-void PinnedPool::poll() {
-  std::vector<std::pair<Ticket, EventPtr>> events;
-  {
-    const std::lock_guard lock(mutex_);
-    for (const auto& [ticket, batch] : pending_) events.emplace_back(ticket, batch.event);
+std::vector<std::pair<PinnedPool::Ticket, EventPtr>> PinnedPool::pending(Events events) const {
+  std::vector<std::pair<Ticket, EventPtr>> found;
+  const std::lock_guard lock(mutex_);
+  for (const auto& [ticket, batch] : pending_) {
+    if (batch.among(events)) found.emplace_back(ticket, batch.event);
   }
-  for (const auto& [ticket, event] : events) {
+  return found;
+}
+
+void PinnedPool::poll(Events events) {
+  for (const auto& [ticket, event] : pending(events)) {
     try {
       if (event->done()) retire(ticket);
     } catch (...) {
@@ -197,11 +208,13 @@ void PinnedPool::poll() {
   }
 }
 
-bool PinnedPool::wait_for_oldest(Bytes size) {
+bool PinnedPool::wait_for_oldest(Bytes size, Events events) {
   std::unique_lock lock(mutex_);
-  if (pending_.empty() || size > options_.cap - in_use_) return false;
-  const Ticket ticket = pending_.begin()->first;
-  const EventPtr event = pending_.begin()->second.event;
+  const auto oldest =
+      std::ranges::find_if(pending_, [&](const auto& entry) { return entry.second.among(events); });
+  if (oldest == pending_.end() || size > options_.cap - in_use_) return false;
+  const Ticket ticket = oldest->first;
+  const EventPtr event = oldest->second.event;
   lock.unlock();
   try {
     event->wait();

@@ -31,12 +31,19 @@ class PinnedPool {
   // With no source the memory is pageable. So is a slab that the source refuses, or for which no
   // power of two fits under the cap.
   PinnedPool(PoolOptions options, std::shared_ptr<SlabSource> source);
-  // Waits for the pending events.
+  // It drains first.
   ~PinnedPool();
 
   // A block has the size asked for, and may be accessed up to the next multiple of the alignment.
-  std::optional<os::Span> try_acquire(Bytes size);  // never waits for an event
-  os::Span acquire(Bytes size);  // waits for pending blocks, or else throws BudgetError
+  enum class Events { kAll, kNotForeign };  // that a call may poll or wait for
+  // Never waits for an event.
+  std::optional<os::Span> try_acquire(Bytes size, Events events = Events::kAll);
+  // Waits for pending blocks, or else throws BudgetError.
+  os::Span acquire(Bytes size, Events events = Events::kAll);
+  // Frees the pending blocks whose events have passed.
+  void poll(Events events = Events::kAll);
+  // Waits for every pending block.
+  void drain() noexcept;
   // The block is reused only after the event. Throws std::invalid_argument unless it is in use.
   void release(const std::byte* data, EventPtr event = nullptr);
   // Keeps the memory of a block in use valid, even once the pool has given its slab back.
@@ -44,6 +51,7 @@ class PinnedPool {
   // Gives back the slabs that have no block in use or pending.
   void trim();
 
+  Bytes cap() const { return options_.cap; }
   Bytes held() const;
   Bytes in_use() const;    // acquired and not released, with padding
   Bytes pageable() const;  // held but not pinned, although there is a source
@@ -75,6 +83,8 @@ class PinnedPool {
     EventPtr event;
     std::vector<const std::byte*> blocks;
     bool poll_failed = false;
+
+    bool among(Events events) const { return events == Events::kAll || !event->foreign(); }
   };
   using Ticket = std::int64_t;
 
@@ -82,8 +92,8 @@ class PinnedPool {
   std::optional<os::Span> take_or_grow(Bytes size);
   Slab make_slab(Bytes size, Bytes room);
   void give_back(std::vector<SlabPtr> slabs);
-  void poll();
-  bool wait_for_oldest(Bytes size);
+  std::vector<std::pair<Ticket, EventPtr>> pending(Events events) const;
+  bool wait_for_oldest(Bytes size, Events events);
   void retire(Ticket ticket);
   std::string refusal(Bytes size) const;
 

@@ -1,0 +1,120 @@
+#pragma once
+
+#include "runtime/agenda.h"
+#include "runtime/session.h"
+
+namespace ebbtide {
+
+// Carries out the program's orders, through the current session's mover. A storage that is to be
+// swapped leaves as soon as only its orders hold it, or else once it has been idle for a while. It
+// comes back when the agenda calls for it. Not thread-safe: the runtime's lock covers it.
+class Orders {
+ public:
+  explicit Orders(Residency& residency) : residency_(residency) {}
+
+  // Orders outlive sessions. With none, nothing moves.
+  void connect(Session* session) { session_ = session; }
+  bool empty() const { return wards_.empty() && released_.empty(); }
+  bool has(const Storage& storage) const { return wards_.contains(storage.id()); }
+
+  // orders.cpp
+  OrderId add(Storage& storage, const Order& order);
+  void withdraw(OrderId order);
+  void forget(const Storage& storage);  // it is about to be removed
+  // Its nodes are those in [first, last].
+  void end_region(RegionId region, NodeNumber first, NodeNumber last);
+  // Whether the storage is certain to be as it was when the order was given.
+  bool unchanged(OrderId order) const;
+  // The storages that have lost their last order since the last call.
+  struct Released {
+    StorageId storage;
+    bool pooled;
+    bool aborted;
+  };
+  std::vector<Released> take_released() { return std::exchange(released_, {}); }
+  // Why a storage that should have left has stayed, if one has since the last call.
+  std::exception_ptr take_failure();
+
+  // orders_moves.cpp
+  void before(const Operation& operation) noexcept;  // once its own loads have started
+  void after(const Operation& operation) noexcept;
+  void reach(NodeNumber node) noexcept;
+  // The program has stopped running operators.
+  void rest() noexcept { send_due(Urge::kAll); }
+  void call_at(NodeNumber first, NodeNumber last, NodeNumber when) {
+    agenda_.call_at(first, last, when);
+  }
+  enum class Command { kLaunchOffload, kWaitOffload, kLaunchLoad, kWaitLoad, kAbort };
+  void command(GroupId group, Command command);
+
+ private:
+  // Smaller storages may be packed, and a pack leaves once it is this large.
+  static constexpr Bytes kPack = 32 * kMiB;
+
+  // A storage with orders.
+  struct Ward {
+    Storage* storage = nullptr;
+    std::vector<OrderId> orders{};
+    int references = 0;
+    bool even_if_shared = false;
+    RegionId region{};  // these two are its newest order's to swap
+    GroupId group = GroupId::kNone;
+    bool launched = false;  // its group is
+    int calls = 0;          // by the agenda
+    bool sent = false;      // and not used since
+    std::int64_t idle_since = 0;
+    std::int64_t patience = 0;
+    std::shared_ptr<std::vector<StorageId>> pack{};  // those that left with it
+
+    bool may_leave() const {
+      return storage->wish == Wish::kSwap && calls == 0 && (group == GroupId::kNone || launched);
+    }
+  };
+  struct Entry {
+    StorageId storage;
+    Order order;
+    std::int64_t writes = 0;  // the storage's, when it was given
+    bool called = false;
+  };
+  struct Region {
+    Bytes bytes = 0;
+    std::vector<OrderId> for_replay{};
+  };
+  enum class Urge {
+    kNone,
+    kPacks,   // small ones wait no longer for company
+    kLaunch,  // nor does anything wait for room in flight
+    kAll,     // nor for others to be done with it
+  };
+
+  // orders.cpp
+  Ward* ward_of(StorageId storage);
+  void summarise(Ward& ward);
+  void erase(OrderId order, bool aborted);
+  void apply(const Agenda::Change& change);
+
+  // orders_moves.cpp
+  bool is_ready(const Ward& ward, Urge urge) const;
+  void send_due(Urge urge, GroupId only = GroupId::kNone) noexcept;
+  void send(std::span<Ward* const> wards, bool throttled);
+  void fetch(Ward& ward, bool by_hand);
+  Bytes window() const;
+
+  Residency& residency_;
+  Session* session_ = nullptr;
+  Agenda agenda_;
+  std::unordered_map<OrderId, Entry> entries_;
+  std::unordered_map<StorageId, Ward> wards_;
+  std::unordered_map<RegionId, Region> open_;
+  std::set<StorageId> due_;  // resident, and may have to leave
+  std::vector<Released> released_;
+  std::exception_ptr failure_;
+  std::uint64_t last_id_ = 0;
+  std::int64_t clock_ = 0;  // in operators
+  std::int64_t patience_ = 0;
+  std::int64_t pack_since_ = 0;
+  Bytes last_region_bytes_ = 0;
+  bool backward_ = false;
+};
+
+}  // namespace ebbtide

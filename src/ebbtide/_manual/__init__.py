@@ -1,0 +1,1 @@
+"""The manual controls. They decide which tensors are saved; the engine moves them."""

@@ -1,0 +1,99 @@
+"""An operator's results, kept from the forward pass for a replay."""
+
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+from torch.utils.checkpoint import CheckpointError
+
+from ebbtide._manual import nesting, private
+from ebbtide._manual.draws import Draws
+from ebbtide._manual.policy import CheckpointPolicy
+from ebbtide._manual.region import Region
+from ebbtide._session import Session
+
+if TYPE_CHECKING:
+    from ebbtide._engine import Hold
+
+
+class _Index(NamedTuple):
+    place: int
+
+
+class Cached:
+    """With no ``policy`` it is optional: if it is no longer good, the operator runs again."""
+
+    def __init__(
+        self,
+        results: Any,
+        *,
+        signature: object,
+        policy: CheckpointPolicy | None,
+        region: Region,
+        draws: Draws | None,
+    ) -> None:
+        self.signature = signature
+        self._policy = policy
+        self._region = region
+        self._draws = draws
+        self._hold: Hold | None = None
+        tensors: list[torch.Tensor] = []
+
+        def note(tensor: torch.Tensor) -> _Index:
+            tensors.append(private.detach(tensor))
+            return _Index(len(tensors) - 1)
+
+        self._shape = nesting.replace(results, torch.Tensor, note)
+        self._keep(tensors)
+
+    def _keep(self, tensors: list[torch.Tensor]) -> None:
+        self._tensors: list[torch.Tensor] | None = None
+        self._versions = [private.version(tensor) for tensor in tensors]
+        self._aliases: list[torch.Tensor] = []
+        in_session = Session.get_active() is not None
+        if self._region.takes_orders and (in_session or self._policy is CheckpointPolicy.MUST_SWAP):
+            self._hold = self._region.order(
+                tensors, self._policy, holder=tensors, for_replay=True, even_if_shared=True
+            )
+        else:
+            self._hold, self._tensors = None, tensors
+
+    def peek(self) -> list[torch.Tensor]:
+        return (self._tensors if self._hold is None else self._hold.tensor) or []
+
+    def watch(self, alias: torch.Tensor) -> None:
+        """For a new view that does not share its base's version counter."""
+        counter = private.detach(alias)
+        counter.data = counter.new_empty(0)
+        self._aliases.append(counter)
+
+    def copy_before_write(self) -> None:
+        self._keep([tensor.clone() for tensor in self.peek()])
+
+    def is_good(self, op: object, *, may_be_mutated: bool) -> bool:
+        """Whether a replay can use it. If it must and cannot, this raises."""
+        if not (tensors := self.peek()) and self._versions:
+            return False  # An earlier backward pass has used it up.
+        changed = [private.version(tensor) for tensor in tensors] != self._versions
+        changed = changed or any(private.version(alias) != 0 for alias in self._aliases)
+        if self._policy is None:
+            return not changed and self._hold is not None and self._hold.unchanged()
+        if changed and not may_be_mutated:
+            raise CheckpointError(
+                f"ebbtide: a tensor cached during selective activation checkpoint has been "
+                f"mutated: the result of {op} was changed in place. Have the policy recompute "
+                "that operator, or make the change out of place, or pass "
+                "allow_cache_entry_mutation=True to create_selective_checkpoint_contexts."
+            )
+        return True
+
+    def replay(self, *, may_be_mutated: bool) -> Any:
+        tensors = self.peek()
+        if not private.keeps_graph():
+            self._tensors = None
+            if self._hold is not None:
+                self._hold.take()
+        elif may_be_mutated:
+            tensors = [tensor.clone() for tensor in tensors]
+        if self._draws is not None:
+            self._draws.skip()
+        return nesting.replace(self._shape, _Index, lambda at: private.detach(tensors[at.place]))

@@ -1,0 +1,74 @@
+"""An excluded call's results, kept for the replay."""
+
+from typing import Any
+
+import torch
+from torch.utils.checkpoint import CheckpointError
+
+from ebbtide._manual import private
+from ebbtide._manual.excluded_saves import Inputs
+from ebbtide._manual.nesting import Place
+
+
+class Result:
+    """One tensor. If it is an input, or a view of one, it is taken from the replay's."""
+
+    def __init__(self, tensor: torch.Tensor, inputs: Inputs) -> None:
+        self._requires_grad = tensor.requires_grad
+        self._tensor: torch.Tensor | None = None
+        self._view = None
+        self.place = next((at for at, given in inputs.tensors.items() if given is tensor), None)
+        if self.place is not None:
+            return
+        source = inputs.source_of(tensor)
+        if source is not None and _can_stride(inputs.tensors[source.place], tensor):
+            self.place, self._view = source.place, source.view
+        else:
+            self._tensor = tensor if tensor.is_leaf else tensor.detach()
+            self._version = private.version(tensor)
+
+    def replay(self, inputs: dict[Place, torch.Tensor], name: str) -> torch.Tensor:
+        if self.place is not None:
+            given = inputs[self.place]
+            if self._view is None:
+                return given
+            offset = given.storage_offset() + self._view.start // given.element_size()
+            given = given if self._requires_grad else given.detach()
+            return given.as_strided(self._view.layout.shape, self._view.layout.strides, offset)
+        assert self._tensor is not None
+        if private.version(self._tensor) != self._version:
+            raise CheckpointError(
+                f"ebbtide: a tensor cached for the replay has been mutated: the result of the "
+                f"excluded {name} was changed in place. Make that change out of place, or exclude "
+                "it too."
+            )
+        if self._tensor.requires_grad == self._requires_grad:
+            return self._tensor
+        return with_history(self._tensor)
+
+
+def with_history(tensor: torch.Tensor) -> torch.Tensor:
+    """What an operator saves depends on which of its inputs need gradients."""
+    with torch.enable_grad():
+        anchor = torch.empty(0, device="cpu", requires_grad=True)
+        result: torch.Tensor = _Replayed.apply(anchor, tensor)
+    return result
+
+
+class _Replayed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, anchor: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.detach()
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Any) -> Any:
+        raise CheckpointError(
+            "ebbtide: a checkpointed function takes a gradient through an excluded part, which "
+            "its replay skips. Exclude the gradient's computation too, or nothing."
+        )
+
+
+def _can_stride(base: torch.Tensor, view: torch.Tensor) -> bool:
+    same_bits = (base.is_conj(), base.is_neg()) == (view.is_conj(), view.is_neg())
+    same_kind = type(base) is torch.Tensor and base.dtype == view.dtype and same_bits
+    return same_kind and (base.requires_grad or not view.requires_grad)

@@ -1,0 +1,48 @@
+"""The checkpointed functions that a thread is in, each in its forward pass or in a replay."""
+
+import contextlib
+import dataclasses
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+from ebbtide._manual.private import Hooks
+from ebbtide._manual.saving import Swapper
+
+
+@dataclasses.dataclass(kw_only=True)
+class Pass:
+    hooks: Hooks | None  # The checkpoint's own.
+    swapper: Swapper | None  # Of a region that swaps, around the checkpoint.
+    excluded: list[Any]  # The calls that its forward pass made, in order.
+    replayed: Iterator[Any] | None  # In a replay, those that are still to come.
+
+
+class _Stack(threading.local):
+    def __init__(self) -> None:
+        self.passes: list[Pass | None] = []
+
+
+_stack = _Stack()
+
+
+@contextlib.contextmanager
+def entered(current: Pass | None) -> Iterator[None]:
+    """``None`` hides those around it."""
+    _stack.passes.append(current)
+    try:
+        yield
+    finally:
+        _stack.passes.pop()
+
+
+def enclosing() -> list[Pass]:
+    """From the innermost out to the first replay, whose calls those beyond it never see."""
+    found = []
+    for each in reversed(_stack.passes):
+        if each is None:
+            break
+        found.append(each)
+        if each.replayed is not None:
+            break
+    return found

@@ -1,0 +1,112 @@
+"""One run of a stretch of the program that gives the engine orders."""
+
+import itertools
+import warnings
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, NamedTuple
+
+import torch
+
+from ebbtide import _adapter, _storages
+from ebbtide._errors import SpillError
+from ebbtide._manual import groups, private
+from ebbtide._manual.policy import CheckpointPolicy
+from ebbtide._manual.standby import stand_by
+from ebbtide._pool import PinnedMemoryPool
+
+if TYPE_CHECKING:
+    from ebbtide._engine import Hold
+
+_numbers = itertools.count(1)
+
+
+class Route(NamedTuple):
+    """How swapped tensors travel."""
+
+    group_swap: bool = False
+    cpu_pool: PinnedMemoryPool | None = None
+
+    def checked(self) -> "Route":
+        check_flag("group_swap", self.group_swap)
+        if self.cpu_pool is not None and not isinstance(self.cpu_pool, PinnedMemoryPool):
+            raise TypeError(
+                "ebbtide: cpu_pool is an ebbtide.PinnedMemoryPool or None, not a "
+                f"{type(self.cpu_pool).__name__}."
+            )
+        return self
+
+
+def check_flag(name: str, value: object) -> None:
+    if not isinstance(value, bool):
+        raise TypeError(f"ebbtide: {name} is True or False, not {value!r}.")
+
+
+def check_callable(name: str, value: object) -> None:
+    if not callable(value):
+        raise TypeError(
+            f"ebbtide: {name} takes a module or a function, not a {type(value).__name__}."
+        )
+
+
+class Region:
+    """Leaving it ends it. Within a backward pass, as in a replay, it takes no orders."""
+
+    def __init__(self, route: Route) -> None:
+        self.takes_orders = not private.in_backward()
+        self._route = route
+        self._number = next(_numbers)
+        self._first_node = private.next_node()
+        self._swaps = False
+
+    def __enter__(self) -> "Region":
+        return self
+
+    def __exit__(self, error_type: object, *_: object) -> None:
+        self.takes_orders = False
+        if not self._swaps:
+            return
+        engine = _adapter.load()
+        engine.end_region(self._number, self._first_node)
+        try:
+            engine.report_failed_orders()
+        except (SpillError, torch.OutOfMemoryError) as failure:
+            if error_type is None:
+                message = f"{failure} A tensor that was to be swapped stays in memory."
+                warnings.warn(message, RuntimeWarning, stacklevel=1)
+
+    def order(
+        self,
+        tensors: Iterable[torch.Tensor],
+        policy: CheckpointPolicy | None,
+        *,
+        holder: object = None,
+        for_replay: bool = False,
+        even_if_shared: bool = False,
+        lapses: bool = False,
+    ) -> "Hold":
+        """The orders last as long as the result. It keeps ``holder``, which has the tensors."""
+        engine = _adapter.load()
+        swaps = policy is CheckpointPolicy.MUST_SWAP
+        pool = None if self._route.cpu_pool is None else self._route.cpu_pool._pool
+        if swaps and not self._swaps:
+            self._swaps = True
+            if pool is not None:
+                pool.poll()  # The engine cannot ask the program's own events.
+        order = engine.Order(
+            policy=None if policy is None else policy.name,
+            region=self._number,
+            group=groups.current.number,
+            for_replay=for_replay,
+            even_if_shared=even_if_shared,
+            lapses=lapses,
+            packed=self._route.group_swap,
+            pool=pool,
+        )
+        hold: Hold = engine.Hold(holder)
+        for tensor in tensors:
+            for part in _storages.parts_of(tensor):
+                address = _storages.tensor_address(part)
+                if not hold.give(address, order) and swaps:
+                    stand_by(part.device)
+                    hold.give(address, order)
+        return hold

@@ -1,0 +1,70 @@
+"""Saving a tensor for backward in autograd's place."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, NamedTuple
+
+import torch
+
+from ebbtide._manual import policy, private
+from ebbtide._manual.policy import CheckpointPolicy
+from ebbtide._manual.region import Region
+from ebbtide._manual.selective import unselected
+
+if TYPE_CHECKING:
+    from ebbtide._engine import Hold
+
+TensorPolicy = Callable[[torch.Tensor], object]
+
+
+class Saved(NamedTuple):
+    value: "torch.Tensor | Hold"
+    version: int
+
+    @staticmethod
+    def in_place(tensor: torch.Tensor) -> "Saved":
+        # A node that held its own output would never be freed.
+        return Saved(tensor if tensor.is_leaf else tensor.detach(), private.version(tensor))
+
+    def unpack(self) -> torch.Tensor:
+        tensor = self.value
+        if not isinstance(tensor, torch.Tensor):
+            tensor.reach()
+            tensor = tensor.tensor
+        check_unchanged(tensor, self.version)
+        return tensor
+
+
+def check_unchanged(tensor: torch.Tensor, version: int) -> None:
+    """Hooks switch off autograd's own check."""
+    if private.version(tensor) != version:
+        raise RuntimeError(
+            "ebbtide: one of the variables needed for gradient computation has been modified by "
+            f"an inplace operation: a {tensor.dtype} tensor of shape {list(tensor.shape)} is at "
+            f"version {private.version(tensor)}; expected version {version} instead. Make that "
+            "operation out of place."
+        )
+
+
+class Swapper:
+    """The pack hook of one run of a region that swaps."""
+
+    def __init__(self, region: Region, policy_fn: TensorPolicy | None) -> None:
+        self._region = region
+        self._policy_fn = policy_fn
+
+    @staticmethod
+    def on_top() -> "Swapper | None":
+        hooks = private.top_hooks()
+        return hooks.pack if hooks is not None and isinstance(hooks.pack, Swapper) else None
+
+    def __call__(self, tensor: torch.Tensor) -> Saved:
+        if not self._region.takes_orders or private.is_parameter(tensor):
+            return Saved.in_place(tensor)
+        answer = CheckpointPolicy.MUST_SWAP
+        if self._policy_fn is not None:
+            with unselected():  # A replay does not ask again.
+                answer = policy.for_tensor(self._policy_fn(tensor))
+        alias = tensor.detach()
+        # Leaves that others hold are weights, buffers and batches, which they will soon use again.
+        hold = self._region.order([alias], answer, holder=alias, even_if_shared=not tensor.is_leaf)
+        return Saved(hold, private.version(tensor))
