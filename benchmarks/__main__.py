@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.cases import Case, Entry, Forecast, Race, cases_of
+from benchmarks.copies import GROUP_SWAP, count_copies
 from benchmarks.hook import HOOK, measure_hook
 from benchmarks.job import ROOT
 from benchmarks.machine import describe_machine
@@ -27,7 +28,7 @@ from benchmarks.suite import ENTRIES, GROUPS, QUARTER, defaults_for, entries_nam
 from benchmarks.targets import judge
 from benchmarks.workloads import WORKLOADS
 
-_WITHOUT_MODEL = (HOOK, PLANNING_TIME, PLAN_QUALITY)
+_WITHOUT_MODEL = (HOOK, GROUP_SWAP, PLANNING_TIME, PLAN_QUALITY)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -52,6 +53,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     for name in dict.fromkeys(arguments.case or (() if arguments.workload else _WITHOUT_MODEL)):
         if name == HOOK:
             results.append(measure_hook(progress))
+        elif name == GROUP_SWAP:
+            results.append(count_copies(progress))
         elif name in _WITHOUT_MODEL:
             results += measure_planner(name, progress)
 

@@ -17,6 +17,8 @@ class Case:
     peak_of: "Case | None" = None
     session_options: Mapping[str, Any] = field(default_factory=dict)
 
+    # One of ebbtide's, by name, which goes around every layer.
+    wrapper: str | None = None
     checkpointing: bool = False
     activation_memory_budget: float | None = None
 
@@ -35,10 +37,14 @@ class Case:
     def has_session(self) -> bool:
         return self.share is not None or self.peak_of is not None
 
+    @property
+    def is_ours(self) -> bool:
+        return self.has_session or self.wrapper is not None
+
     def applies_to(self, workload: Workload) -> bool:
         if self.peak_of is not None:
             return self.peak_of.applies_to(workload)
-        return workload.has_checkpointing or not self.checkpointing
+        return workload.has_checkpointing or not (self.checkpointing or self.wrapper)
 
     def ratio_target(self, workload: Workload) -> float | None:
         if workload.steps_vary and self.max_ratio_if_steps_vary is not None:

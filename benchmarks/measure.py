@@ -198,6 +198,8 @@ class Bench:
         if budget is not None:
             options = json.dumps(dict(case.session_options))
             arguments += [f"--budget={budget}", f"--session-options={options}"]
+        if case.wrapper is not None:
+            arguments.append(f"--wrapper={case.wrapper}")
         if case.checkpointing:
             arguments.append("--checkpointing")
         if case.activation_memory_budget is not None:

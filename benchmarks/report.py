@@ -12,6 +12,7 @@ from benchmarks.planner_report import (
 )
 from benchmarks.results import (
     WARMUP_STEPS,
+    CopyCounts,
     Failure,
     ForecastResult,
     HookCost,
@@ -84,6 +85,7 @@ class Summary:
             describe_plan_qualities(only(PlanQuality, self.results)),
             describe_outliers(only(PlanQuality, self.results)),
             *(_describe_hook(cost) for cost in self.results if isinstance(cost, HookCost)),
+            *map(_describe_copies, only(CopyCounts, self.results)),
             *(
                 f"{failure.workload} {failure.case} failed in {failure.error}"
                 for failure in self.results
@@ -194,6 +196,17 @@ def _case_cells(row: Row | Failure) -> list[str]:
         f"{row.first_step_seconds:.2f} s",
         "no" if row.differences else "yes",
     ]
+
+
+def _describe_copies(counts: CopyCounts) -> str:
+    return section(
+        "Simulated: a step's copies of small tensors, to the host and back.",
+        ["group_swap", "copies", "bytes"],
+        [
+            ["False", str(counts.single), mebibytes(counts.single_bytes)],
+            ["True", str(counts.grouped), mebibytes(counts.grouped_bytes)],
+        ],
+    )
 
 
 def _describe_hook(cost: HookCost) -> str:

@@ -175,13 +175,28 @@ class HookCost:
 
 
 @dataclass(frozen=True, kw_only=True)
+class CopyCounts:
+    """A step's copies between the simulated device and the host, without and with `group_swap`."""
+
+    single: int
+    grouped: int
+    single_bytes: int
+    grouped_bytes: int
+    identical: bool
+
+    @property
+    def reduction(self) -> float:
+        return self.single / self.grouped
+
+
+@dataclass(frozen=True, kw_only=True)
 class Failure:
     workload: str
     case: str
     error: str
 
 
-Result = Row | RaceResult | ForecastResult | PlanningTime | PlanQuality | HookCost | Failure
+Result = Row | RaceResult | ForecastResult | PlanningTime | PlanQuality | HookCost | CopyCounts | Failure
 
 _Kind = TypeVar("_Kind")
 

@@ -51,6 +51,16 @@ _PREDICTION = (
     Forecast(name="predict-no-disk", subject=_NO_DISK, roomy=ROOMY),
 )
 
+_MANUAL = (
+    Race(
+        name="wrapper-versus-checkpoint",
+        subject=Case(name="checkpoint-wrapper", wrapper="checkpoint_wrapper", is_peer=True),
+        rivals=(CHECKPOINT,),
+        max_ratio=1.02,
+    ),
+    Case(name="swap-wrapper", wrapper="swap_wrapper", max_ratio=1.10),
+)
+
 _CURVES = (
     Case(name="share-0.15", share=0.15),
     QUARTER,
@@ -61,13 +71,14 @@ _CURVES = (
 )
 
 _BASICS = (STOCK, QUARTER, ROOMY, CHECKPOINT, COMPILE)
-_ALL = (*_BASICS, _VERSUS_CHECKPOINT, *SWEEP, *_PREDICTION, *_CURVES)
+_ALL = (*_BASICS, _VERSUS_CHECKPOINT, *SWEEP, *_PREDICTION, *_MANUAL, *_CURVES)
 
 CASES = {case.name: case for entry in _ALL for case in cases_of(entry)}
 ENTRIES: dict[str, Entry] = {**CASES, **{entry.name: entry for entry in _ALL}}
 GROUPS: dict[str, Sequence[Entry]] = {
     "sweep": SWEEP,
     "prediction": _PREDICTION,
+    "manual": _MANUAL,
     "plot": (*_CURVES, ROOMY, STOCK, CHECKPOINT, COMPILE),
 }
 

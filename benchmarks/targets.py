@@ -6,8 +6,10 @@ from functools import partial
 
 from benchmarks import planner
 from benchmarks.cases import Case, Entry, Forecast, Race
+from benchmarks.copies import GROUP_SWAP, MIN_REDUCTION
 from benchmarks.hook import HOOK, MAX_ADDED_MICROSECONDS
 from benchmarks.results import (
+    CopyCounts,
     Failure,
     ForecastResult,
     HookCost,
@@ -39,6 +41,8 @@ def judge(results: Sequence[Result], entries: Mapping[str, Entry]) -> list[Verdi
     for result in results:
         if isinstance(result, HookCost):
             verdicts.append(_judge_hook(result))
+        elif isinstance(result, CopyCounts):
+            verdicts += _judge_copies(result)
         elif not isinstance(result, PlanningTime | PlanQuality):
             verdicts += _judge_entry(result, entries.get(result.case))
     verdicts += _judge_sweeps(only(RaceResult, results))
@@ -57,20 +61,21 @@ def _judge_entry(
             yield _judge_race(outcome, race)
         case ForecastResult() as figures, Forecast() as forecast:
             yield from _judge_forecast(figures, forecast)
-        case Failure(), _ if not isinstance(entry, Case) or entry.has_session:
+        case Failure(), _ if not isinstance(entry, Case) or entry.is_ours:
             subject = f"{result.workload} {result.case}"
             yield Verdict(subject=subject, target="runs", figure="failed", met=False)
 
 
 def _judge_row(row: Row, case: Case) -> Iterator[Verdict]:
-    if row.budget_bytes is None:
+    if not case.is_ours:
         return
     verdict = partial(Verdict, subject=f"{row.workload} {row.case}")
-    yield verdict(
-        target=f"peak at most {mebibytes(row.budget_bytes)}",
-        figure=mebibytes(row.peak_bytes),
-        met=row.peak_bytes <= row.budget_bytes,
-    )
+    if row.budget_bytes is not None:
+        yield verdict(
+            target=f"peak at most {mebibytes(row.budget_bytes)}",
+            figure=mebibytes(row.peak_bytes),
+            met=row.peak_bytes <= row.budget_bytes,
+        )
     same = "losses identical, left out" if row.run.left_out else "identical"
     yield verdict(
         target="bit-identical",
@@ -190,6 +195,18 @@ def _judge_plan_qualities(results: Sequence[PlanQuality]) -> Iterator[Verdict]:
             met=within == len(gaps),
             is_advisory=True,
         )
+
+
+def _judge_copies(counts: CopyCounts) -> Iterator[Verdict]:
+    verdict = partial(Verdict, subject=f"{GROUP_SWAP} (simulated)")
+    same = "identical" if counts.identical else "differ"
+    yield verdict(target="bit-identical", figure=same, met=counts.identical)
+    yield verdict(
+        target=f"at least {MIN_REDUCTION}x fewer copies",
+        figure=f"{counts.reduction:.1f}x",
+        met=counts.reduction >= MIN_REDUCTION,
+        is_advisory=True,
+    )
 
 
 def _judge_hook(cost: HookCost) -> Verdict:

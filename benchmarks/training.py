@@ -20,13 +20,30 @@ def import_model_class(workload: Workload) -> Any:
     return getattr(lstm, workload.model_class, None) or getattr(transformers, workload.model_class)
 
 
+def _wrap_layers(model: Any, wrapper: str) -> None:
+    wrap = getattr(importlib.import_module("ebbtide"), wrapper)
+    for name, module in list(model.named_modules()):
+        if isinstance(module, transformers.GradientCheckpointingLayer):
+            model.set_submodule(name, wrap(module))
+    if wrapper == "checkpoint_wrapper":
+        # A replay would append to the cache again. The model's own checkpointing turns it off too.
+        model.config.use_cache = False
+
+
 class Training:
     def __init__(
-        self, workload: Workload, *, checkpointing: bool, activation_memory_budget: float | None
+        self,
+        workload: Workload,
+        *,
+        wrapper: str | None,
+        checkpointing: bool,
+        activation_memory_budget: float | None,
     ) -> None:
         torch.manual_seed(_SEED)
         model_class = import_model_class(workload)
         self.model = model_class(model_class.config_class(**workload.config)).train()
+        if wrapper is not None:
+            _wrap_layers(self.model, wrapper)
         if checkpointing:
             self.model.gradient_checkpointing_enable({"use_reentrant": False})
         self._forward = self.model

@@ -43,6 +43,7 @@ def train(arguments: argparse.Namespace) -> Iterator[Report]:
     with _session(arguments) as session:
         training = Training(
             workload,
+            wrapper=arguments.wrapper,
             checkpointing=arguments.checkpointing,
             activation_memory_budget=arguments.activation_memory_budget,
         )
@@ -96,6 +97,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=5)
     parser.add_argument("--budget", metavar="SIZE", help="train in a session with this budget")
     parser.add_argument("--session-options", type=json.loads, default={}, metavar="JSON")
+    parser.add_argument("--wrapper", choices=["checkpoint_wrapper", "swap_wrapper"])
     parser.add_argument("--checkpointing", action="store_true")
     parser.add_argument("--activation-memory-budget", type=float, metavar="FRACTION")
     add_protocol_argument(parser)

@@ -1,9 +1,12 @@
 """A stack of blocks under each of the manual controls, for any device."""
 
+import collections
 import functools
+import itertools
 
 import torch
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import ebbtide
 from ebbtide import CheckpointPolicy as Policy
@@ -36,6 +39,18 @@ class Stack(nn.Sequential):
         for index, block in enumerate(self):
             self[index] = wrapper(block, **options)
         return self
+
+
+class Calls(TorchDispatchMode):
+    """Counts the operators that really run."""
+
+    def __init__(self):
+        super().__init__()
+        self.counts = collections.Counter()
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        self.counts[op] += 1
+        return op(*args, **(kwargs or {}))
 
 
 def products(answer, otherwise=Policy.MUST_RECOMPUTE):
@@ -74,7 +89,7 @@ def marked(stack, **route):
 
 def wired(stack, **route):
     stack.wrap(ebbtide.swap_wrapper, **route)
-    for first, second in zip(stack, stack[1:], strict=False):
+    for first, second in itertools.pairwise(stack):
         ebbtide.SwapManager().set_forward_prefetch_layer(first, second)
     return stack
 

@@ -4,9 +4,11 @@ import contextlib
 import ctypes
 import gc
 import os
+import re
 import subprocess
 import sys
 import textwrap
+import time
 from pathlib import Path
 
 import pytest
@@ -87,6 +89,13 @@ def _mapping_of(tensor):
     raise AssertionError("the tensor's address is not mapped")
 
 
+def soon(condition):
+    deadline = time.monotonic() + 20
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
 def swapped_out(*tensors):
     squeeze()
     assert all(is_swapped(tensor) for tensor in tensors)
@@ -144,3 +153,11 @@ def run_python(source, *, before=(), check=True, **variables):
     )
     assert result.returncode == 0 or not check, result.stderr
     return result
+
+
+def run_examples(page, setup=""):
+    """Run a page's Python blocks in order, in one fresh process."""
+    text = (TESTS.parent / "docs" / page).read_text()
+    blocks = re.findall(r"^```python\n(.*?)^```", text, re.DOTALL | re.MULTILINE)
+    assert blocks
+    run_python("\n".join([setup, *blocks]), PYTHONWARNINGS="error::RuntimeWarning")

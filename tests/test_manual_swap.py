@@ -18,6 +18,7 @@ from support import (
     pattern,
     reset_kernel_peak,
     run_python,
+    soon,
     status_bytes,
 )
 from torch import nn
@@ -33,13 +34,6 @@ def resident():
     gc.collect()
     ctypes.CDLL(None).malloc_trim(0)
     return status_bytes("VmRSS")
-
-
-def soon(condition):
-    deadline = time.monotonic() + 20
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
 
 
 @functools.cache

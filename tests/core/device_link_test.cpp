@@ -24,7 +24,7 @@ class Rig {
       : device({.schedule = schedule, .seed = seed, .scale = 16}),
         store(std::make_shared<HostStore>(
             device, host, disk > 0 ? std::make_shared<SpillFile>(kFolder) : nullptr, disk)),
-        link(std::make_unique<DeviceLink>(device, store, 128 * kKiB, 64 * kKiB)) {}
+        link(std::make_unique<DeviceLink>(device, store, 128 * kKiB, 64 * kKiB, 4 * kMiB)) {}
 
   ~Rig() {
     link.reset();
@@ -58,6 +58,17 @@ class Rig {
                        : far        ? link->swap_far(block)
                                     : link->swap_out(block);
     tracked.away = !tracked.away;
+  }
+
+  // Starts them on their way out, as the program has ordered.
+  void send(std::span<Tracked> blocks, const Route& route) {
+    Bytes pack = 0;
+    for (const Tracked& tracked : blocks) pack += tracked.block->size();
+    for (Tracked& tracked : blocks) {
+      tracked.transfer = link->swap_by(*tracked.block, route, route.packed ? pack : 0);
+      tracked.away = true;
+      pack -= tracked.block->size();
+    }
   }
 
   static void finish(Tracked& tracked) {
@@ -185,6 +196,41 @@ TEST(DeviceLink, GivesSmallBlocksOneCopyEachWay) {
   for (Tracked& tracked : blocks) rig.check(tracked);
   EXPECT_EQ(rig.link->outbound().transfers, 1);
   EXPECT_EQ(rig.link->inbound().transfers, 1);
+}
+
+TEST(DeviceLink, WidensItsGroupsForAPack) {
+  Rig rig(sim::Schedule::kLatest, 0, 64 * kMiB);
+  std::vector<Tracked> blocks(12);
+  std::ranges::generate(blocks, [&] { return rig.make(300 * kKiB); });
+  rig.send(blocks, {.packed = true});
+  for (Tracked& tracked : blocks) Rig::finish(tracked);
+  for (Tracked& tracked : blocks) rig.move(tracked);
+  for (Tracked& tracked : blocks) rig.check(tracked);
+  EXPECT_EQ(rig.link->outbound().transfers, 1);
+  EXPECT_EQ(rig.link->inbound().transfers, 1);
+}
+
+TEST(DeviceLink, ReturnsBorrowedMemoryOnlyOnceItsCopiesHaveEnded) {
+  for (const bool packed : {false, true}) {
+    for (const bool loaded : {false, true}) {
+      Rig rig(sim::Schedule::kLatest, 0, kMiB);
+      const auto pool =
+          std::make_shared<PinnedPool>(PoolOptions{.cap = kMiB}, rig.device.pinned_memory());
+      std::vector<Tracked> blocks(4);
+      std::ranges::generate(blocks, [&] { return rig.make(256 * kKiB); });
+      rig.send(blocks, {pool, packed});
+      for (Tracked& tracked : blocks) Rig::finish(tracked);
+      EXPECT_EQ(pool->in_use(), kMiB);
+      for (Tracked& tracked : blocks) loaded ? rig.load(tracked) : void(tracked = rig.make(kKiB));
+      EXPECT_EQ(pool->in_use(), 0);
+      const os::Span host = pool->acquire(kMiB);
+      std::memset(host.data, 0xab, host.size);
+      for (Tracked& tracked : blocks) rig.check(tracked);
+      rig.device.mark(SimulatedDevice::current)->synchronize();
+      EXPECT_EQ(std::count(host.data, host.data + host.size, std::byte{0xab}), kMiB);
+      pool->release(host.data);
+    }
+  }
 }
 
 TEST(DeviceLink, LeavesABlockWhereItIsIfTheTiersBelowAreFullOrFail) {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <random>
+#include <set>
 
 #include "base/errors.h"
 #include "plan/calendar.h"
@@ -64,6 +65,34 @@ TEST(Simulator, CountsBytesInFlightAndStalls) {
   EXPECT_EQ(outcome.peak, 400);
   EXPECT_DOUBLE_EQ(outcome.stall, 2 + 1);
   EXPECT_DOUBLE_EQ(outcome.seconds, trace.size() + 3);
+}
+
+// The first activations, which a plan would evict first, and the longest.
+Trace wishing(Wish wish, int count) {
+  Trace trace = Chain{.repeatable = true}.record();
+  for (Slot& slot : trace.slots) {
+    if (slot.carried() || count-- <= 0) continue;
+    slot.wish = wish;
+    slot.droppable = slot.droppable && wish < Wish::kSwap;
+  }
+  return trace;
+}
+
+int evicted_wishes(const Trace& trace, Bytes memory) {
+  const Plan plan = make_plan(trace, {.memory = memory});
+  EXPECT_LE(predict(trace, plan, {.memory = memory}).peak, memory);
+  std::set<SlotIndex> evicted;
+  for (const Swap& swap : plan.swaps) evicted.insert(swap.slot);
+  for (const Drop& drop : plan.drops) evicted.insert(drop.slot);
+  return static_cast<int>(std::ranges::count_if(
+      evicted, [&](SlotIndex slot) { return trace.slots[slot].wish != Wish::kNone; }));
+}
+
+TEST(Planner, HeedsTheProgramsWishesAsFarAsTheLimitAllows) {
+  EXPECT_EQ(evicted_wishes(wishing(Wish::kSwap, 4), kGiB), 4);
+  EXPECT_EQ(evicted_wishes(wishing(Wish::kPreferKeep, 4), 300 * kMiB), 0);
+  EXPECT_EQ(evicted_wishes(wishing(Wish::kKeep, 4), 160 * kMiB), 0);
+  EXPECT_GT(evicted_wishes(wishing(Wish::kKeep, 20), 160 * kMiB), 0);
 }
 
 TEST(Planner, MovesNothingWhenTheStepFits) {

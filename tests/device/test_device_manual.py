@@ -1,0 +1,245 @@
+"""The manual controls on a device: its memory, its streams and the program's pool."""
+
+import contextlib
+import functools
+import gc
+
+import by_hand
+import pytest
+import rig
+import torch
+from by_hand import CONTROLS, SWAPS, Policy
+from rig import DEVICE, GROWTH, UNIT, sim, simulated, tight_session
+from support import assert_bit_identical, soon
+
+import ebbtide
+
+ACTIVATION = UNIT // 4
+DEPTH = 12
+MODEL = {"shape": (1024 * GROWTH, 64), "depth": DEPTH, "device": DEVICE}
+POOL = 32 * UNIT
+manager = ebbtide.SwapManager()
+
+
+def train(control=None, **options):
+    return rig.run(functools.partial(by_hand.train, control, **{**MODEL, **options}))
+
+
+stock = functools.cache(train)
+
+
+def allocated():
+    torch.accelerator.synchronize()
+    return torch.accelerator.memory_allocated()
+
+
+def assert_whole(pool):
+    """A block that was never returned would leave no room for this."""
+    gc.collect()
+    assert pool.total_allocated > 0
+    pool.release(pool.acquire(pool.max_host_bytes))
+
+
+def held_after_forward(control, **options):
+    """In activations, in the second step, so without the link's own buffers."""
+    held = []
+    train(control, depth=1, **options)
+    actual = train(control, after_forward=lambda: held.append(allocated()), **options)
+    base = allocated()
+    assert_bit_identical(actual, stock())
+    return (held[-1] - base) / ACTIVATION
+
+
+def test_stock_holds_what_the_controls_free():
+    assert held_after_forward(None) >= 6 * DEPTH
+
+
+@pytest.mark.parametrize("control", CONTROLS)
+def test_each_control_gives_the_same_bits_and_frees_memory(control):
+    # The weights come to two activations, and the last region's may still be on their way.
+    assert held_after_forward(control) <= CONTROLS[control][1] * DEPTH + 16
+
+
+@pytest.mark.parametrize("control", SWAPS)
+@pytest.mark.parametrize("group_swap", [False, True])
+def test_so_does_each_swap_into_a_pool_which_gets_every_block_back(control, group_swap):
+    pool = ebbtide.PinnedMemoryPool(POOL)
+    held = held_after_forward(control, group_swap=group_swap, cpu_pool=pool)
+    assert held <= SWAPS[control][1] * DEPTH + 16
+    assert_whole(pool)
+
+
+@simulated
+@pytest.mark.parametrize("control", SWAPS)
+def test_no_schedule_finds_a_race(control):
+    pool = ebbtide.PinnedMemoryPool(POOL)
+    for seed in range(8):
+        rig.configure(schedule="random", seed=seed)
+        route = {"group_swap": seed % 2 == 1, "cpu_pool": pool if seed % 4 > 1 else None}
+        assert_bit_identical(train(control, depth=4, **route), stock(depth=4))
+        assert sim.races() == [], f"seed {seed}"
+
+
+@simulated
+@pytest.mark.parametrize("group_swap", [False, True])
+def test_the_host_never_waits_and_the_peak_is_a_few_regions(group_swap):
+    stack = by_hand.Stack(64, 24).to(DEVICE).wrap(ebbtide.swap_wrapper, group_swap=group_swap)
+    x = torch.randn(MODEL["shape"]).to(DEVICE)
+    for _ in range(3):
+        stack(x).sum().backward()
+    base, before = allocated(), sim.counters()
+    torch.accelerator.reset_peak_memory_stats()
+    stack(x).sum().backward()
+    assert sim.counters().host_waits == before.host_waits
+    assert torch.accelerator.max_memory_allocated() - base < 4 * 7 * ACTIVATION
+
+
+@simulated
+def test_group_swap_shares_copies_and_gives_each_tensor_its_own_storage():
+    def chain(x):
+        for _ in range(40):
+            x = x.sin()
+        return x.sum()
+
+    def copies(call):
+        before = sim.counters()
+        loss = call(chain, x)
+        sizes = []
+        loss.grad_fn.next_functions[0][0].register_prehook(
+            lambda _: sizes.append(loss.grad_fn.next_functions[0][0]._saved_self.untyped_storage().nbytes())
+        )
+        (gradient,) = torch.autograd.grad(loss, x)
+        after = sim.counters()
+        assert sizes == [x.nbytes]
+        return after.d2h_copies + after.h2d_copies - before.d2h_copies - before.h2d_copies, gradient.cpu()
+
+    x = rig.pattern(1 / 16).to(DEVICE).requires_grad_()
+    single, expected = copies(ebbtide.swap)
+    grouped, actual = copies(functools.partial(ebbtide.swap, group_swap=True))
+    assert 0 < 10 * grouped <= single
+    assert_bit_identical(actual, expected)
+    assert_bit_identical(actual, torch.autograd.grad(chain(x), x)[0].cpu())
+
+
+def forward(control, pool, group_swap):
+    torch.manual_seed(0)
+    stack = by_hand.Stack(64, 4).to(DEVICE)
+    run = stack if control is None else SWAPS[control][0](stack, cpu_pool=pool, group_swap=group_swap)
+    return stack, lambda: run(torch.randn(MODEL["shape"]).to(DEVICE)).mean()
+
+
+def fail(*_):
+    raise KeyboardInterrupt
+
+
+@pytest.mark.parametrize("ending", ["dropped", "fails in forward", "fails in backward"])
+@pytest.mark.parametrize("control", SWAPS)
+@pytest.mark.parametrize("group_swap", [False, True])
+def test_blocks_return_however_the_step_ends(ending, control, group_swap):
+    pool = ebbtide.PinnedMemoryPool(POOL)
+    stack, loss = forward(control, pool, group_swap)
+    if ending == "fails in forward":
+        stack[3].down.register_forward_hook(fail)
+    stack[2].down.weight.register_hook(fail)
+    with contextlib.nullcontext() if ending == "dropped" else pytest.raises(KeyboardInterrupt):
+        loss() if ending == "dropped" else loss().backward()
+    assert_whole(pool)
+
+
+@pytest.mark.parametrize("commands", [[], ["launch_offload"], ["wait_offload", "launch_load"]])
+@pytest.mark.parametrize("group_swap", [False, True])
+def test_an_aborted_group_returns_its_blocks_and_keeps_its_tensors(commands, group_swap):
+    def weight_gradients(stack, loss):
+        return rig.on_cpu(torch.autograd.grad(loss, list(stack.parameters())))
+
+    stack, loss = forward(None, None, False)
+    expected = weight_gradients(stack, loss())
+    pool = ebbtide.PinnedMemoryPool(POOL)
+    pool.release(pool.acquire(1))
+    stack, run = forward("swap_wrapper", pool, group_swap)
+    with manager.group_context("aborted"):
+        loss = run()
+    for command in [*commands, "abort_group", "abort_group"]:
+        getattr(manager, command)("aborted")
+    assert_whole(pool)
+    assert_bit_identical(weight_gradients(stack, loss), expected)
+    assert_whole(pool)
+
+
+def test_a_group_leaves_the_device_when_it_is_told_to():
+    _, run = forward("swap_wrapper", None, False)
+    base = allocated()
+    with manager.group_context("told"):
+        loss = run()
+    whole = allocated()
+    assert whole - base >= 24 * ACTIVATION
+    manager.wait_offload("told")
+    assert allocated() - base <= ACTIVATION
+    manager.wait_load("told")
+    assert allocated() == whole
+    loss.backward()
+
+
+def test_a_full_pool_is_reported_and_nothing_is_lost():
+    pool = ebbtide.PinnedMemoryPool(4 * ACTIVATION)
+    with pytest.warns(RuntimeWarning, match="stays in memory"):
+        assert_bit_identical(train("swap_wrapper", cpu_pool=pool), stock())
+    assert_whole(pool)
+
+
+def test_a_tensor_that_outlives_its_graph_returns_its_block():
+    pool = ebbtide.PinnedMemoryPool(POOL)
+    kept = rig.pattern().to(DEVICE).requires_grad_() * 2
+    with manager.group_context("outlived"):
+        result = ebbtide.swap(torch.sin, kept, cpu_pool=pool)
+    manager.wait_offload("outlived")
+    del result
+    assert_whole(pool)
+    assert_bit_identical(kept.cpu(), rig.pattern() * 2)
+
+
+@simulated
+def test_idle_pinned_memory_goes_back_to_the_system():
+    train("swap_wrapper")
+    busy = sim.counters().pinned_bytes
+    soon(lambda: sim.counters().pinned_bytes < busy - 6 * DEPTH * ACTIVATION)
+
+
+@pytest.mark.parametrize("control", CONTROLS)
+def test_in_a_session_the_budget_holds(control):
+    expected = stock(steps=4)
+    pool = ebbtide.PinnedMemoryPool(POOL)
+    for route in ({}, {"group_swap": True, "cpu_pool": pool}):
+        if route and control not in SWAPS:
+            continue
+        with tight_session(7 * UNIT, must_evict=control in SWAPS):
+            assert_bit_identical(train(control, steps=4, **route), expected)
+        if route:
+            assert_whole(pool)
+
+
+def test_the_budget_outranks_what_must_be_saved():
+    def program():
+        stack = by_hand.Stack(64, DEPTH).to(DEVICE)
+        with ebbtide.async_save_on_cpu(lambda _: Policy.MUST_SAVE):
+            loss = stack(torch.randn(MODEL["shape"]).to(DEVICE)).mean()
+        return torch.autograd.grad(loss, list(stack.parameters()))
+
+    assert rig.check_against_stock(program).dropped_bytes == 0
+
+
+@pytest.mark.parametrize("pooled", [False, True])
+def test_a_graph_outlives_the_start_or_the_end_of_a_session(pooled):
+    stack, run = forward(None, None, False)
+    expected = rig.on_cpu(torch.autograd.grad(run(), list(stack.parameters())))
+    pool = ebbtide.PinnedMemoryPool(POOL) if pooled else None
+    for inside in (False, True):
+        stack, run = forward("swap_wrapper", pool, False)
+        loss = None if inside else run()
+        with tight_session(must_evict=False):
+            loss = run() if inside else loss
+            actual = None if inside else torch.autograd.grad(loss, list(stack.parameters()))
+        actual = actual or torch.autograd.grad(loss, list(stack.parameters()))
+        assert_bit_identical(rig.on_cpu(actual), expected)
+        if pooled:
+            assert_whole(pool)

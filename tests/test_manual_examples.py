@@ -1,0 +1,9 @@
+from support import run_examples
+
+
+def test_the_manuals_examples_run():
+    run_examples("manual-controls.md")
+
+
+def test_they_run_on_a_device_too():
+    run_examples("manual-controls.md", setup="import simulator; simulator.install().configure()")
