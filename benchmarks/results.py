@@ -196,7 +196,9 @@ class Failure:
     error: str
 
 
-Result = Row | RaceResult | ForecastResult | PlanningTime | PlanQuality | HookCost | CopyCounts | Failure
+Result = (
+    Row | RaceResult | ForecastResult | PlanningTime | PlanQuality | HookCost | CopyCounts | Failure
+)
 
 _Kind = TypeVar("_Kind")
 

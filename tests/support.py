@@ -69,19 +69,26 @@ def squeeze(room=ROOM):
 
 
 def is_swapped(tensor):
-    return _mapping_of(tensor).endswith("(deleted)")
+    return is_swapped_at(middle_of(tensor))
+
+
+def is_swapped_at(address):
+    return _mapping_at(address).endswith("(deleted)")
 
 
 def is_dropped(tensor):
-    return _mapping_of(tensor).split()[1].startswith("---")
+    return _mapping_at(middle_of(tensor)).split()[1].startswith("---")
 
 
-def _mapping_of(tensor):
-    """What the kernel maps at the middle of the tensor's storage."""
+def middle_of(tensor):
+    """The address of the middle of the tensor's storage."""
     # data_ptr() would tell the engine that the address is known.
     first = tensor.const_data_ptr() if hasattr(tensor, "const_data_ptr") else tensor.data_ptr()
     start = first - tensor.storage_offset() * tensor.element_size()
-    address = start + tensor.untyped_storage().nbytes() // 2
+    return start + tensor.untyped_storage().nbytes() // 2
+
+
+def _mapping_at(address):
     for line in Path("/proc/self/maps").read_text().splitlines():
         low, high = (int(end, 16) for end in line.split()[0].split("-"))
         if low <= address < high:

@@ -54,13 +54,18 @@ def test_the_policy_decides_what_runs_again(answer):
 @pytest.mark.parametrize("answer", [Policy.MUST_SAVE, Policy.MUST_SWAP])
 def test_a_policy_may_keep_every_operator(answer):
     again = check(layer, X, policy_fn=always(answer))
-    assert not any(again[op] for op in (aten.addmm.default, aten.sin.default, aten.bernoulli_.float))
+    assert not any(
+        again[op] for op in (aten.addmm.default, aten.sin.default, aten.rand_like.default)
+    )
 
 
-@pytest.mark.parametrize("kept", [aten.bernoulli_.float, aten.rand_like.default])
+@pytest.mark.parametrize("kept", [aten.normal_.default, aten.rand_like.default])
 def test_random_operators_after_a_kept_one_draw_the_same(kept):
+    def noisy(x):
+        return x * torch.empty_like(x).normal_()
+
     def function(x):
-        return layer(layer(x)).sin()
+        return layer(noisy(layer(noisy(x)))).sin()
 
     seen = collections.Counter()
 
@@ -130,13 +135,17 @@ def test_two_policies_are_an_error():
 
 def test_torchs_options_are_consumed_and_the_rest_passed_on():
     options = {"use_reentrant": False, "determinism_check": "none", "debug": False}
-    result = ebbtide.checkpoint(lambda **given: given, **options, function=1, preserve_rng_state=True)
+    result = ebbtide.checkpoint(
+        lambda **given: given, **options, function=1, preserve_rng_state=True
+    )
     assert result == {"function": 1}
     with pytest.raises(ValueError, match="use_reentrant=True"):
         ebbtide.checkpoint(torch.sin, X, use_reentrant=True)
 
     def gradient(checkpoint):
-        return gradients(functools.partial(checkpoint, layer, preserve_rng_state=False, **options), X)
+        return gradients(
+            functools.partial(checkpoint, layer, preserve_rng_state=False, **options), X
+        )
 
     assert_bit_identical(gradient(ebbtide.checkpoint), gradient(torch.utils.checkpoint.checkpoint))
 
@@ -178,7 +187,9 @@ def test_a_cached_tensor_that_is_changed_in_place(function, answer):
     with pytest.raises(CheckpointError, match=r"has been mutated: the result of aten\.(add)?mm"):
         gradients(with_contexts(function, policy), X)
     allowed = with_contexts(function, policy, allow_cache_entry_mutation=True)
-    assert_bit_identical(gradients(allowed, X, backward=twice), gradients(function, X, backward=twice))
+    assert_bit_identical(
+        gradients(allowed, X, backward=twice), gradients(function, X, backward=twice)
+    )
 
 
 def twice(loss):
@@ -199,7 +210,9 @@ def test_a_replay_that_takes_another_path_is_an_error():
         return torch.addmm(x[0], x[: next(rows)], x).sin()
 
     with pytest.raises(CheckpointError, match="the same operators"):
-        gradients(functools.partial(ebbtide.checkpoint, function, policy_fn=[aten.addmm.default]), X)
+        gradients(
+            functools.partial(ebbtide.checkpoint, function, policy_fn=[aten.addmm.default]), X
+        )
 
 
 @pytest.mark.parametrize("answer", [Policy.MUST_SAVE, Policy.MUST_SWAP, Policy.MUST_RECOMPUTE])

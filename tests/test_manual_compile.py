@@ -6,7 +6,7 @@ import functools
 import pytest
 import torch
 from by_hand import Calls, Policy, aten, gradients, products
-from support import assert_bit_identical, is_swapped, pattern, soon
+from support import assert_bit_identical, is_swapped_at, middle_of, pattern, soon
 from torch import nn
 
 import ebbtide
@@ -68,7 +68,9 @@ def test_selective_contexts_serve_torchs_checkpoint():
     contexts = functools.partial(ebbtide.create_selective_checkpoint_contexts, [aten.addmm.default])
 
     def function(x):
-        return torch.utils.checkpoint.checkpoint(layer, x, 3, use_reentrant=False, context_fn=contexts)
+        return torch.utils.checkpoint.checkpoint(
+            layer, x, 3, use_reentrant=False, context_fn=contexts
+        )
 
     assert products_in_backward(function) == 0
 
@@ -100,11 +102,11 @@ def test_what_compiled_code_saves_is_swapped(around):
     saved = []
 
     def policy_fn(tensor):
-        saved.extend([] if tensor.is_leaf and tensor.requires_grad else [tensor.detach()])
+        saved.append(middle_of(tensor))
         return Policy.MUST_SWAP
 
     def backward(loss):
-        soon(lambda: any(map(is_swapped, saved)))
+        soon(lambda: any(map(is_swapped_at, saved)))
         loss.backward()
 
     if around:

@@ -112,7 +112,13 @@ def tuple_and_dict_results(exclude, fresh, x):
     result = exclude(part)(fresh(x * 2))
     table = result.second
     assert type(result) is Pair and table[0] is None and table["box"].name == "box"
-    return result.first * table["more"][0] * table["more"][1] * table["box"].value * table["max"].values
+    return (
+        result.first
+        * table["more"][0]
+        * table["more"][1]
+        * table["box"].value
+        * table["max"].values
+    )
 
 
 def results_that_are_inputs(exclude, fresh, x):

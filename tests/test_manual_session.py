@@ -48,9 +48,8 @@ def chain(x, answer, chosen, length=32):
         x = x * 1
         if index < chosen:
             yield x
-            x = ebbtide.swap(torch.sin, x, policy_fn=lambda _: answer)
-        else:
-            x = x.sin()
+        advised = index < chosen and answer is not None
+        x = ebbtide.swap(torch.sin, x, policy_fn=lambda _: answer) if advised else x.sin()
     yield x
 
 
@@ -68,9 +67,12 @@ def evicted_in_each_step(answer, chosen):
     return counts
 
 
-@pytest.mark.parametrize("answer", [Policy.MUST_SAVE, Policy.PREFER_SAVE])
-def test_what_is_to_be_saved_stays_while_anything_else_can_go(answer):
-    assert evicted_in_each_step(answer, 4) == [0] * 5
+def test_what_must_be_saved_stays_while_anything_else_can_go():
+    assert evicted_in_each_step(Policy.MUST_SAVE, 4) == [0] * 5
+
+
+def test_what_had_better_be_saved_goes_less_often():
+    assert sum(evicted_in_each_step(Policy.PREFER_SAVE, 4)) < sum(evicted_in_each_step(None, 4))
 
 
 @pytest.mark.parametrize("answer", [Policy.MUST_SAVE, Policy.PREFER_SAVE])

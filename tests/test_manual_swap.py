@@ -136,7 +136,7 @@ def test_parameters_their_views_and_what_the_policy_saves_stay():
     ebbtide.swap_tensor_wrapper([weight, weight[1:]])
     soon(lambda: is_swapped(swapped))
     assert not is_swapped(weight) and not is_swapped(saved)
-    assert len(asked) == 4
+    assert len(asked) == 3
     loss.backward()
 
 
@@ -166,7 +166,7 @@ def test_a_saved_tensor_that_is_changed_in_place_is_an_error_as_in_stock():
 @pytest.mark.parametrize("answer", [None, "swap", 4, True, Policy.MUST_RECOMPUTE])
 def test_a_policy_that_returns_nonsense_is_an_error(answer):
     x = pattern().requires_grad_()
-    with pytest.raises(ValueError, match=r"policy_fn returned .* MUST_SWAP or MUST_SAVE"):
+    with pytest.raises(ValueError, match=r"policy_fn returned .*MUST_SWAP or MUST_SAVE"):
         ebbtide.swap(torch.sin, x, policy_fn=lambda _: answer)
     assert x.sin().grad_fn._saved_self is x  # No hook is left behind.
 
@@ -189,7 +189,9 @@ def test_a_pool_is_left_unused_on_the_cpu():
 
 def test_second_derivatives_and_torch_func_work():
     def penalty(call, x):
-        (slope,) = torch.autograd.grad(call(lambda: (x * 2).sin().exp()).sum(), x, create_graph=True)
+        (slope,) = torch.autograd.grad(
+            call(lambda: (x * 2).sin().exp()).sum(), x, create_graph=True
+        )
         return slope.square()
 
     assert_bit_identical(

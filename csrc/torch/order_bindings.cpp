@@ -55,9 +55,12 @@ class Hold {
   // pass, or if it held none, those that live on may be about to die too.
   ~Hold() {
     const bool at_once = !take().is_none() && !current_node();
+    if (orders_.empty()) return;
+    PyThreadState* const state = PyEval_SaveThread();
     for (const auto& [device, order] : orders_) {
       if (Runtime* runtime = runtime_of(device)) runtime->withdraw({&order, 1}, at_once);
     }
+    PyEval_RestoreThread(state);
   }
 
   const py::object& tensor() const { return tensor_; }
@@ -93,9 +96,11 @@ class Hold {
 
   // Compiled code and foreign kernels read it with no operator, which would start the loads.
   void reach() const {
-    Runtime* runtime = orders_.empty() ? nullptr : runtime_of(orders_.front().first);
-    const std::optional<NodeNumber> node = current_node();
-    if (runtime != nullptr && node) without_gil([&] { runtime->reach(*node); });
+    if (orders_.empty()) return;
+    const c10::Device device = orders_.front().first;
+    if (Runtime* runtime = runtime_of(device)) {
+      without_gil([&] { runtime->reach(device.is_cpu() ? current_context() : device_context()); });
+    }
   }
 
  private:

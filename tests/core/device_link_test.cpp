@@ -208,6 +208,13 @@ TEST(DeviceLink, WidensItsGroupsForAPack) {
   for (Tracked& tracked : blocks) rig.check(tracked);
   EXPECT_EQ(rig.link->outbound().transfers, 1);
   EXPECT_EQ(rig.link->inbound().transfers, 1);
+
+  for (Tracked& tracked : blocks) rig.write(tracked);
+  rig.send(blocks, {.packed = true});
+  rig.link->narrow();
+  for (Tracked& tracked : blocks) Rig::finish(tracked);
+  EXPECT_EQ(rig.device.memory().allocated, 256 * kKiB);
+  for (Tracked& tracked : blocks) rig.check(tracked);
 }
 
 TEST(DeviceLink, ReturnsBorrowedMemoryOnlyOnceItsCopiesHaveEnded) {

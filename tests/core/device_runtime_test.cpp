@@ -107,6 +107,35 @@ TEST_F(DeviceRuntimeTest, LearnsAPlanForAStepOfTwiceTheCapacity) {
   EXPECT_TRUE(runtime.replaying(*session));
 }
 
+TEST_F(DeviceRuntimeTest, WithNoBudgetAnOrderedStorageWaitsForStreamsThatUsedItBefore) {
+  step(1);
+  runtime.leave(*session);
+  runtime.close(*session, 0);
+  runtime.stand_by({.budget = kCapacity, .disk = {kFolder}, .host_budget = 4 * kMiB});
+  const StreamId other = device.new_stream();
+  for (std::uint64_t round = 1; round <= 20; ++round) {
+    DeviceTensor tensor{nullptr, device.allocate(256 * kKiB), 256 * kKiB, round};
+    device.write(tensor.bytes(), round);
+    device.mark(StreamId{0})->stall(other);
+    SimulatedDevice::current = other;
+    const OperatorInfo info{.name = "read", .kind = 6};
+    Operation operation(info);
+    runtime.launch(operation, {.kernel = [&] { device.check(tensor.bytes(), round); }});
+    SimulatedDevice::current = StreamId{0};
+
+    runtime.take_over(
+        &tensor, tensor.size, {.on_this_stream = true, .ordered = true},
+        [&] { return std::move(tensor.own); }, [&](DeviceBlock& block) { tensor.block = &block; });
+    runtime.give(tensor.operand(false),
+                 {.wish = Wish::kSwap, .group = GroupId{1}, .even_if_shared = true});
+    runtime.command(GroupId{1}, Orders::Command::kWaitOffload);
+    ASSERT_EQ(tensor.block->data(), nullptr);
+    device.write({device.allocate(tensor.size)->data(), tensor.size}, 0);
+    runtime.release(tensor.block->name().data, nullptr);
+  }
+  runtime.enter(session, {});
+}
+
 TEST_F(DeviceRuntimeTest, ServesThreadsOnStreamsOfTheirOwn) {
   std::jthread other([&] {
     SimulatedDevice::current = device.new_stream();

@@ -71,9 +71,11 @@ class OrdersTest : public RuntimeTest {
  protected:
   OrderId order(const Tensor& tensor, Wish wish, GroupId group = GroupId::kNone) {
     const NodeNumber node = ++last_node_;
-    const OrderId id = runtime.give(
-        {tensor.bytes, tensor.bytes.data},
-        {.wish = wish, .region = RegionId{node}, .group = group, .node = node, .even_if_shared = true});
+    const OrderId id = runtime.give({tensor.bytes, tensor.bytes.data}, {.wish = wish,
+                                                                        .region = RegionId{node},
+                                                                        .group = group,
+                                                                        .node = node,
+                                                                        .even_if_shared = true});
     runtime.end_region(RegionId{node}, node, node);
     return id;
   }
@@ -123,7 +125,7 @@ TEST_F(OrdersTest, ServesThreadsThatOrderCommandAndWithdraw) {
       }
       runtime.command(GroupId{thread}, static_cast<Orders::Command>(round / 2));
       for (; !saved.empty(); saved.pop_back()) {
-        runtime.reach(static_cast<NodeNumber>(saved.size()) + 14 * round);
+        runtime.reach({.node = saved.size() + 14 * round});
         free(run({saved.back()}, kMiB, 0));
         if (saved.size() == 4) runtime.withdraw(orders, true);
         free(saved.back());

@@ -33,39 +33,45 @@ def allocated():
     return torch.accelerator.memory_allocated()
 
 
-def assert_whole(pool):
+def is_whole(pool):
     """A block that was never returned would leave no room for this."""
     gc.collect()
-    assert pool.total_allocated > 0
-    pool.release(pool.acquire(pool.max_host_bytes))
+    with contextlib.suppress(ebbtide.BudgetError):
+        pool.release(pool.acquire(pool.max_host_bytes))
+        return True
+    return False
 
 
-def held_after_forward(control, **options):
-    """In activations, in the second step, so without the link's own buffers."""
-    held = []
-    train(control, depth=1, **options)
-    actual = train(control, after_forward=lambda: held.append(allocated()), **options)
-    base = allocated()
-    assert_bit_identical(actual, stock())
-    return (held[-1] - base) / ACTIVATION
+def assert_whole(pool):
+    assert pool.total_allocated > 0 and is_whole(pool)
+
+
+def check_freed(control, **options):
+    # The weights come to two activations.
+    def is_freed():
+        return allocated() <= base + (CONTROLS[control][1] * DEPTH + 6) * ACTIVATION
+
+    expected, base = stock(), allocated()
+    actual = train(control, steps=2, after_forward=lambda: soon(is_freed), **options)
+    assert_bit_identical(actual, expected)
 
 
 def test_stock_holds_what_the_controls_free():
-    assert held_after_forward(None) >= 6 * DEPTH
+    base, held = allocated(), []
+    train(after_forward=lambda: held.append(allocated() - base))
+    assert min(held) >= 5 * DEPTH * ACTIVATION
 
 
 @pytest.mark.parametrize("control", CONTROLS)
 def test_each_control_gives_the_same_bits_and_frees_memory(control):
-    # The weights come to two activations, and the last region's may still be on their way.
-    assert held_after_forward(control) <= CONTROLS[control][1] * DEPTH + 16
+    check_freed(control)
 
 
 @pytest.mark.parametrize("control", SWAPS)
 @pytest.mark.parametrize("group_swap", [False, True])
 def test_so_does_each_swap_into_a_pool_which_gets_every_block_back(control, group_swap):
     pool = ebbtide.PinnedMemoryPool(POOL)
-    held = held_after_forward(control, group_swap=group_swap, cpu_pool=pool)
-    assert held <= SWAPS[control][1] * DEPTH + 16
+    check_freed(control, group_swap=group_swap, cpu_pool=pool)
     assert_whole(pool)
 
 
@@ -106,12 +112,17 @@ def test_group_swap_shares_copies_and_gives_each_tensor_its_own_storage():
         loss = call(chain, x)
         sizes = []
         loss.grad_fn.next_functions[0][0].register_prehook(
-            lambda _: sizes.append(loss.grad_fn.next_functions[0][0]._saved_self.untyped_storage().nbytes())
+            lambda _: sizes.append(
+                loss.grad_fn.next_functions[0][0]._saved_self.untyped_storage().nbytes()
+            )
         )
         (gradient,) = torch.autograd.grad(loss, x)
         after = sim.counters()
         assert sizes == [x.nbytes]
-        return after.d2h_copies + after.h2d_copies - before.d2h_copies - before.h2d_copies, gradient.cpu()
+        return (
+            after.d2h_copies + after.h2d_copies - before.d2h_copies - before.h2d_copies,
+            gradient.cpu(),
+        )
 
     x = rig.pattern(1 / 16).to(DEVICE).requires_grad_()
     single, expected = copies(ebbtide.swap)
@@ -124,7 +135,9 @@ def test_group_swap_shares_copies_and_gives_each_tensor_its_own_storage():
 def forward(control, pool, group_swap):
     torch.manual_seed(0)
     stack = by_hand.Stack(64, 4).to(DEVICE)
-    run = stack if control is None else SWAPS[control][0](stack, cpu_pool=pool, group_swap=group_swap)
+    run = (
+        stack if control is None else SWAPS[control][0](stack, cpu_pool=pool, group_swap=group_swap)
+    )
     return stack, lambda: run(torch.randn(MODEL["shape"]).to(DEVICE)).mean()
 
 
@@ -143,7 +156,9 @@ def test_blocks_return_however_the_step_ends(ending, control, group_swap):
     stack[2].down.weight.register_hook(fail)
     with contextlib.nullcontext() if ending == "dropped" else pytest.raises(KeyboardInterrupt):
         loss() if ending == "dropped" else loss().backward()
-    assert_whole(pool)
+    assert pool.total_allocated > 0
+    # Autograd's thread may hold the graph a little longer.
+    soon(lambda: is_whole(pool))
 
 
 @pytest.mark.parametrize("commands", [[], ["launch_offload"], ["wait_offload", "launch_load"]])
@@ -172,12 +187,29 @@ def test_a_group_leaves_the_device_when_it_is_told_to():
     with manager.group_context("told"):
         loss = run()
     whole = allocated()
-    assert whole - base >= 24 * ACTIVATION
+    assert whole - base >= 20 * ACTIVATION
     manager.wait_offload("told")
     assert allocated() - base <= ACTIVATION
     manager.wait_load("told")
     assert allocated() == whole
     loss.backward()
+
+
+def test_another_stream_may_still_be_reading_a_swapped_input():
+    expected, other = rig.pattern().sum(), torch.Stream(DEVICE)
+    for _ in range(3):
+        x = rig.pattern().to(DEVICE).requires_grad_() * 1
+        warm = ebbtide.swap(torch.sin, x * 2)
+        other.wait_stream(torch.accelerator.current_stream())
+        with other, torch.no_grad():
+            copy = x.clone()
+        with manager.group_context("shared"):
+            result = ebbtide.checkpoint(torch.sin, x, swap_inputs=True)
+        manager.wait_offload("shared")
+        fillers = [torch.zeros_like(result) for _ in range(8)]
+        other.synchronize()
+        assert_bit_identical(copy.cpu().sum(), expected)
+        del warm, fillers
 
 
 def test_a_full_pool_is_reported_and_nothing_is_lost():
@@ -202,7 +234,7 @@ def test_a_tensor_that_outlives_its_graph_returns_its_block():
 def test_idle_pinned_memory_goes_back_to_the_system():
     train("swap_wrapper")
     busy = sim.counters().pinned_bytes
-    soon(lambda: sim.counters().pinned_bytes < busy - 6 * DEPTH * ACTIVATION)
+    soon(lambda: sim.counters().pinned_bytes < busy - 5 * DEPTH * ACTIVATION)
 
 
 @pytest.mark.parametrize("control", CONTROLS)

@@ -14,7 +14,7 @@ bool holds(os::Span range, const std::byte* address) {
 
 }  // namespace
 
-void Defragmenter::merge_if_due(DeviceBudget& budget, Mover& mover) {
+void Defragmenter::merge_if_due(DeviceBudget& budget, Mover& mover, DeviceLink& link) {
   const StreamId stream = device_.current_stream();
   one_stream_ = one_stream_ && std::exchange(stream_, stream).value_or(stream) == stream;
   if (!budget.take_cramped() || !one_stream_) return;
@@ -22,6 +22,7 @@ void Defragmenter::merge_if_due(DeviceBudget& budget, Mover& mover) {
   const bool first = segment_.data == nullptr;
   const Bytes released = budget.memory().ever_released - released_before_;
   if (!first && released >= 0 && released < segment_.size) return;  // so it is still there
+  link.narrow();
   device_.empty_cache();
   // Storages that outlive steps lie scattered over the old segments, and keep them.
   const DeviceMemory scattered = device_.memory();
@@ -119,8 +120,9 @@ void Defragmenter::move_out(const Clearing& clearing, os::Span spared) {
   }
 }
 
-void Defragmenter::dissolve(Mover& mover) {
+void Defragmenter::dissolve(Mover& mover, DeviceLink& link) {
   mover.evict_all();
+  link.narrow();
   device_.empty_cache();
   doubt();
   if (segment_.data != nullptr) ++dissolved_;

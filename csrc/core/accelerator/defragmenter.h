@@ -2,7 +2,7 @@
 
 #include "accelerator/device_budget.h"
 #include "accelerator/holes.h"
-#include "device/device_block.h"
+#include "device/device_link.h"
 #include "runtime/mover.h"
 
 namespace ebbtide {
@@ -22,14 +22,14 @@ class Defragmenter {
   Defragmenter(Device& device, Residency& residency) : device_(device), residency_(residency) {}
 
   // Before an operator's kernel, with its arguments in place.
-  void merge_if_due(DeviceBudget& budget, Mover& mover);
+  void merge_if_due(DeviceBudget& budget, Mover& mover, DeviceLink& link);
   // Before `size` bytes are allocated on the current stream. It may fail to, and evicts nothing.
   void make_hole(Bytes size) noexcept;
   // The allocator found none, so look again.
   void doubt() { known_hole_ = 0; }
   // Evicts all that can move, and empties the cache. The segment may have been in the way, so the
   // next one leaves more room beside it.
-  void dissolve(Mover& mover);
+  void dissolve(Mover& mover, DeviceLink& link);
   void restart();
 
  private:

@@ -29,7 +29,7 @@ void DeviceRuntime::launch(Operation& operation, const Launch& launch) {
     operation.bound = bind(operation.context);
     follow_orders(operation);
   }
-  if (outermost && operation.bound) defragmenter_.merge_if_due(budget(), session_->mover());
+  if (outermost && operation.bound) defragmenter_.merge_if_due(budget(), session_->mover(), link());
   const std::shared_ptr<OperatorCost> cost = cost_of(launch);
   const bool large = operation.begun || cost->growth.value_or(kSmallest) >= kSmallest;
   if (outermost || launch.risk == Launch::Risk::kAdapts) clear_the_way(operation, launch, *cost);
@@ -49,6 +49,7 @@ void DeviceRuntime::launch(Operation& operation, const Launch& launch) {
 // With no budget, the runtime has only the ordered storages, so most operators never begin.
 void DeviceRuntime::follow_orders(const Operation& operation) {
   last_active_ = now();
+  if (lingering_) streams_.insert(device_.current_stream());
   if (orders_.empty() || operation.replay) return;
   orders_.before(operation);
   if (!lingering_) return;

@@ -12,6 +12,7 @@ void DeviceRuntime::take_over(void* handle, Bytes length, Origin origin,
   Operation* maker = origin.maker;
   if (!(maker != nullptr && maker->replay) && (!session_ || (lingering_ && !origin.ordered)))
     return;
+  if (lingering_ && origin.ordered) follow_other_streams();
   std::unique_ptr<Buffer> buffer = surrender();
   if (!buffer) return;
   if (maker != nullptr && !maker->begun) begin(*maker, {}, {});
@@ -27,6 +28,14 @@ void DeviceRuntime::take_over(void* handle, Bytes length, Origin origin,
     storage.counted = !session_->counts_only_its_own();
   }
   resolve({.bytes = storage.bytes, .handle = handle});
+}
+
+// They may still be using a storage that the runtime did not have at the time.
+void DeviceRuntime::follow_other_streams() {
+  const StreamId current = device_.current_stream();
+  for (const StreamId stream : streams_) {
+    if (stream != current) device_.mark(stream)->stall(current);
+  }
 }
 
 Storage& DeviceRuntime::add_block(std::unique_ptr<DeviceBlock> block, State state) {
@@ -57,7 +66,10 @@ void DeviceRuntime::disown(Operation& operation, std::span<const Operand> operan
 void DeviceRuntime::give_back(Storage& storage) {
   auto* owner = static_cast<DeviceOwner*>(storage.owner.get());
   if (owner == nullptr || !owner->attached()) return;
-  owner->restore(block(storage).surrender());
+  std::unique_ptr<Buffer> buffer = block(storage).surrender();
+  // If it died during that wait, the thread that frees it still has its name.
+  if (!owner->attached()) return;
+  owner->restore(std::move(buffer));
   if (session_) session_->trace_free(storage);
   remove(storage);
 }
@@ -164,7 +176,7 @@ Storage& DeviceRuntime::copy_of(Operation* operation, const Version& version) {
 }
 
 bool DeviceRuntime::compact() {
-  if (session_) defragmenter_.dissolve(session_->mover());
+  if (session_) defragmenter_.dissolve(session_->mover(), link());
   return session_ != nullptr;
 }
 

@@ -49,7 +49,7 @@ class DeviceRuntime final : public Runtime {
   void close(Session& session, Bytes room) override;
 
   void stand_by(const SessionOptions& options) override;
-  // Gives back the pinned memory that a lingering session has not needed lately. Any thread may
+  // Gives back the memory that a lingering session has not needed lately. Any thread may
   // call it. Returns whether a session lingers.
   bool rest();
 
@@ -105,6 +105,7 @@ class DeviceRuntime final : public Runtime {
   void load_now(Storage& storage) override;
   bool compact() override;
   void dismiss(Storage& storage, const Orders::Released& how) noexcept override;
+  void follow_other_streams();
   bool may_give_back(const Storage& storage) const;
   Storage& add_block(std::unique_ptr<DeviceBlock> block, State state);
   void give_back(Storage& storage);
@@ -126,6 +127,7 @@ class DeviceRuntime final : public Runtime {
   Defragmenter defragmenter_{device_, residency_};
   std::atomic<bool> lingering_ = false;  // the session is closed, or was never entered
   Seconds last_needed_ = 0;              // while it lingers
+  std::set<StreamId> streams_;           // that operators have run on while it lingers
   std::vector<StorageId> awake_;         // loaded, but belonging below
   std::unordered_map<Hash, std::shared_ptr<OperatorCost>> costs_;
   int kernels_ = 0;                  // that are running

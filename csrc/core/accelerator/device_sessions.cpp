@@ -27,6 +27,7 @@ std::shared_ptr<Session> DeviceRuntime::make_session(const SessionOptions& optio
 void DeviceRuntime::switch_to(std::shared_ptr<Session> session) {
   Runtime::switch_to(std::move(session));
   lingering_ = false;
+  streams_.clear();
   costs_.clear();
   defragmenter_.restart();
   if (!session_) return;
@@ -52,6 +53,8 @@ bool DeviceRuntime::rest() {
   constexpr Seconds kIdleAfter = 0.5;
   const Lock lock(mutex_);
   if (lingering_ && running_ == 0 && kernels_ == 0 && now() - last_active_ > kIdleAfter) {
+    residency_.finish_if([](const Storage& storage) { return storage.state == State::kLeaving; });
+    link().narrow();
     static_cast<HostTier&>(session_->tier()).trim();
   }
   return lingering_;

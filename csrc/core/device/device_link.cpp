@@ -36,6 +36,7 @@ void DeviceLink::widen(Bytes size) {
     // From here on, each is used by one side stream alone.
     gathered->hand_to(device_.out_stream());
     scattered->hand_to(device_.in_stream());
+    if (staged_ == usual_group_) usual_ = {std::move(gathered_), std::move(scattered_)};
     gathered_ = std::move(gathered);
     scattered_ = std::move(scattered);
     staged_ = size;
@@ -82,8 +83,18 @@ void DeviceLink::try_send_group() {
   }
 }
 
+void DeviceLink::narrow() {
+  if (staged_ == usual_group_) return;
+  try_send_group();
+  if (!group_.empty()) return;
+  gathered_ = std::move(usual_[0]);
+  scattered_ = std::move(usual_[1]);
+  staged_ = usual_group_;
+}
+
 void DeviceLink::stop_grouping() {
   send_group();
+  usual_ = {};
   usual_group_ = staged_ = 0;
   gathered_.reset();
   scattered_.reset();

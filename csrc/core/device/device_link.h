@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include "device/device_block.h"
 
 namespace ebbtide {
@@ -40,7 +41,8 @@ class DeviceLink final : public Link {
 
   // Call for each operator that is queued. It also moves on what the disk has read.
   void advance(Seconds seconds);
-  // Gives back what it took of the device.
+  // These give back what it took of the device: for packs, and all of it.
+  void narrow();
   void stop_grouping();
   // It is told the size of each buffer that a load is about to take.
   void before_allocating(std::function<void(Bytes)> observer) { observer_ = std::move(observer); }
@@ -74,6 +76,8 @@ class DeviceLink final : public Link {
   Bytes staged_ = 0;  // the size of each of these two
   std::unique_ptr<DeviceBlock> gathered_;
   std::unique_ptr<DeviceBlock> scattered_;
+  // The two for the usual groups, while wider ones stand in for them.
+  std::array<std::unique_ptr<DeviceBlock>, 2> usual_;
 
   std::vector<std::shared_ptr<Departure>> group_;
   std::shared_ptr<Piece> group_piece_;  // room that is set aside for it

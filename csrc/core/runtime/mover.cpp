@@ -143,6 +143,7 @@ void Mover::fetch(Storage& storage, bool bound) noexcept {
   if (storage.state == State::kLeaving) residency_.interrupt(storage);
   const Bytes needed = storage.size() + schedule_.growth_until(schedule_.position() + 1);
   if (!storage.must_load() || (bound && residency_.resident() + needed > budget_.limit())) return;
+  if (storage.lent()) return;  // the program may be about to pass it to a system call
   try {
     residency_.start_in(storage, Reason::kOrder);
   } catch (const std::exception& error) {

@@ -11,15 +11,13 @@ OrderId Orders::add(Storage& storage, const Order& order) {
   const OrderId id{++last_id_};
   entries_.emplace(id, Entry{storage.id(), order, storage.writes});
   Ward& ward = wards_.try_emplace(storage.id(), Ward{.storage = &storage}).first->second;
-  const std::vector<OrderId> earlier = order.lapses ? ward.orders : std::vector<OrderId>();
-  ward.orders.push_back(id);
-  for (const OrderId other : earlier) {
-    if (entries_.at(other).order.lapses) erase(other, false);
-  }
+  const RegionId last_region = ward.region;
+  count(ward, id, order, 1);
+  if (order.lapses) erase(std::exchange(ward.lapsing, id), false);
 
   if (order.wish == Wish::kSwap) {
     Region& region = open_[order.region];
-    if (ward.region != order.region) region.bytes += storage.size();
+    if (last_region != order.region) region.bytes += storage.size();
     if (order.for_replay) region.for_replay.push_back(id);
     agenda_.add({.order = id,
                  .region = order.region,
@@ -31,28 +29,29 @@ OrderId Orders::add(Storage& storage, const Order& order) {
     ward.idle_since = clock_;
     due_.insert(storage.id());
   }
-  summarise(ward);
   // A plan cannot know when the program will launch a group.
   const bool by_hand = storage.wish == Wish::kSwap && ward.group != GroupId::kNone;
   if (session_ != nullptr) session_->trace_wish(storage, by_hand ? Wish::kNone : storage.wish);
   return id;
 }
 
-void Orders::summarise(Ward& ward) {
+// Adds an order to its ward, or takes it away. The strongest wish holds, and the newest route.
+void Orders::count(Ward& ward, OrderId id, const Order& order, int change) {
+  std::set<OrderId>& alike = ward.orders[order.wish];
+  change > 0 ? void(alike.insert(id)) : void(alike.erase(id));
+  if (alike.empty()) ward.orders.erase(order.wish);
+  if (order.holds) ward.references += change;
+  if (order.wish == Wish::kSwap && order.even_if_shared) ward.even_if_shared += change;
+  ward.pooled = ward.pooled || order.route.pool;
+
   Storage& storage = *ward.storage;
-  storage.wish = Wish::kNone;
+  storage.wish = ward.orders.empty() ? Wish::kNone : ward.orders.rbegin()->first;
   storage.route = {};
-  ward.references = 0;
-  ward.even_if_shared = false;
-  for (const OrderId id : ward.orders) {
-    const Order& order = entries_.at(id).order;
-    storage.wish = std::max(storage.wish, order.wish);
-    ward.references += order.holds ? 1 : 0;
-    if (order.wish != Wish::kSwap) continue;
-    ward.even_if_shared = ward.even_if_shared || order.even_if_shared;
-    ward.region = order.region;
-    ward.group = order.group;
-    storage.route = {order.route.pool, order.route.packed && storage.size() < kPack};
+  if (const auto swaps = ward.orders.find(Wish::kSwap); swaps != ward.orders.end()) {
+    const Order& newest = entries_.at(*swaps->second.rbegin()).order;
+    ward.region = newest.region;
+    ward.group = newest.group;
+    storage.route = {newest.route.pool, newest.route.packed && storage.size() < kPack};
   }
 }
 
@@ -65,19 +64,20 @@ void Orders::erase(OrderId order, bool aborted) {
   const StorageId storage = entry.mapped().storage;
   Ward& ward = wards_.at(storage);
   if (entry.mapped().called) --ward.calls;
-  std::erase(ward.orders, order);
-  summarise(ward);
+  count(ward, order, entry.mapped().order, -1);
   if (!ward.orders.empty()) return void(due_.insert(storage));
-  released_.push_back({storage, entry.mapped().order.route.pool != nullptr, aborted});
+  released_.push_back({storage, ward.pooled, aborted});
   forget(*ward.storage);
 }
 
 void Orders::forget(const Storage& storage) {
   const auto ward = wards_.extract(storage.id());
   if (!ward) return;
-  for (const OrderId order : ward.mapped().orders) {
-    entries_.erase(order);
-    agenda_.remove(order);
+  for (const auto& [wish, orders] : ward.mapped().orders) {
+    for (const OrderId order : orders) {
+      entries_.erase(order);
+      agenda_.remove(order);
+    }
   }
   due_.erase(storage.id());
 }

@@ -54,10 +54,12 @@ class Orders {
   // A storage with orders.
   struct Ward {
     Storage* storage = nullptr;
-    std::vector<OrderId> orders{};
+    std::map<Wish, std::set<OrderId>> orders{};  // no set is empty
+    OrderId lapsing = OrderId::kNone;            // the last that was given
     int references = 0;
-    bool even_if_shared = false;
-    RegionId region{};  // these two are its newest order's to swap
+    int even_if_shared = 0;  // of its orders to swap
+    bool pooled = false;     // by any order that it has had
+    RegionId region{};       // these two are its newest order's to swap
     GroupId group = GroupId::kNone;
     bool launched = false;  // its group is
     int calls = 0;          // by the agenda
@@ -89,12 +91,13 @@ class Orders {
 
   // orders.cpp
   Ward* ward_of(StorageId storage);
-  void summarise(Ward& ward);
+  void count(Ward& ward, OrderId id, const Order& order, int change);
   void erase(OrderId order, bool aborted);
   void apply(const Agenda::Change& change);
 
   // orders_moves.cpp
   bool is_ready(const Ward& ward, Urge urge) const;
+  void unpark();
   void send_due(Urge urge, GroupId only = GroupId::kNone) noexcept;
   void send(std::span<Ward* const> wards, bool throttled);
   void fetch(Ward& ward, bool by_hand);
@@ -107,6 +110,9 @@ class Orders {
   std::unordered_map<StorageId, Ward> wards_;
   std::unordered_map<RegionId, Region> open_;
   std::set<StorageId> due_;  // resident, and may have to leave
+  // Likewise, but others have long held them, so they are looked at less often.
+  std::vector<StorageId> parked_;
+  std::int64_t unparked_at_ = 0;
   std::vector<Released> released_;
   std::exception_ptr failure_;
   std::uint64_t last_id_ = 0;

@@ -9,6 +9,8 @@ namespace {
 // If the forward pass then wants it back within the most, the later ones wait that long.
 constexpr std::int64_t kLeastPatience = 2;
 constexpr std::int64_t kMostPatience = 48;
+// At parked storages, for each operator.
+constexpr std::int64_t kLooks = 16;
 
 }  // namespace
 
@@ -53,7 +55,7 @@ bool Orders::is_ready(const Ward& ward, Urge urge) const {
   if (ward.references > 0 && storage.owner && storage.owner->holders() <= ward.references) {
     return true;
   }
-  if (!ward.even_if_shared) return false;
+  if (ward.even_if_shared == 0) return false;
   const std::int64_t patience =
       backward_ ? kMostPatience : std::max({kLeastPatience, patience_, ward.patience});
   return urge == Urge::kAll ||
@@ -61,9 +63,17 @@ bool Orders::is_ready(const Ward& ward, Urge urge) const {
          (urge == Urge::kLaunch && ward.references == 0);
 }
 
+void Orders::unpark() {
+  unparked_at_ = clock_;
+  for (const StorageId storage : std::exchange(parked_, {})) {
+    if (wards_.contains(storage)) due_.insert(storage);
+  }
+}
+
 void Orders::send_due(Urge urge, GroupId only) noexcept {
   if (session_ == nullptr) return;
   residency_.reap();
+  if (urge >= Urge::kLaunch || std::ssize(parked_) <= kLooks * (clock_ - unparked_at_)) unpark();
   std::vector<Ward*> alone;
   std::map<const PinnedPool*, std::vector<Ward*>> packs;
   Bytes packed = 0;
@@ -74,8 +84,14 @@ void Orders::send_due(Urge urge, GroupId only) noexcept {
       next = due_.erase(next);
       continue;
     }
+    const bool ready = is_ready(ward, urge);
+    if (!ready && clock_ - ward.idle_since > 2 * kMostPatience) {
+      parked_.push_back(*next);
+      next = due_.erase(next);
+      continue;
+    }
     ++next;
-    if ((only != GroupId::kNone && ward.group != only) || !is_ready(ward, urge)) continue;
+    if (!ready || (only != GroupId::kNone && ward.group != only)) continue;
     (storage.route.packed ? packs[storage.route.pool.get()] : alone).push_back(&ward);
     if (storage.route.packed) packed += storage.size();
   }
@@ -156,7 +172,8 @@ void Orders::command(GroupId group, Command command) {
   for (auto& [id, ward] : wards_) {
     if (ward.group == group && ward.storage->wish == Wish::kSwap) members.push_back(&ward);
   }
-  std::ranges::sort(members, std::greater(), [](const Ward* ward) { return ward->orders.back(); });
+  std::ranges::sort(members, std::greater(),
+                    [](const Ward* ward) { return *ward->orders.at(Wish::kSwap).rbegin(); });
   const bool outbound = command == Command::kLaunchOffload || command == Command::kWaitOffload;
   const bool waits = command == Command::kWaitOffload || command == Command::kWaitLoad;
   if (outbound) apply(agenda_.restart());

@@ -66,7 +66,7 @@ class Runtime {
   void end_region(RegionId region, NodeNumber first, NodeNumber last);
   void call_at(NodeNumber first, NodeNumber last, NodeNumber when);
   // For a node that may run no operator that the runtime sees.
-  void reach(NodeNumber node);
+  void reach(const Context& context);
   void command(GroupId group, Orders::Command command);
   // Throws NoRoom or SpillError if an ordered swap has failed since the last call.
   void report_failed_orders();

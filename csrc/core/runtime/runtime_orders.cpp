@@ -35,9 +35,11 @@ void Runtime::call_at(NodeNumber first, NodeNumber last, NodeNumber when) {
   orders_.call_at(first, last, when);
 }
 
-void Runtime::reach(NodeNumber node) {
+void Runtime::reach(const Context& context) {
   const Lock lock(mutex_);
-  orders_.reach(node);
+  if (!context.node) return;
+  bind(context);
+  orders_.reach(*context.node);
   last_active_ = now();
 }
 

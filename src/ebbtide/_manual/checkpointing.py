@@ -59,6 +59,18 @@ class Options(NamedTuple):
             return self
         return self._replace(policy_fn=selective.as_policy_fn(self.policy_fn))
 
+    def for_torch(self) -> dict[str, Any]:
+        options = {
+            "use_reentrant": False,
+            "preserve_rng_state": self.preserve_rng_state,
+            "determinism_check": self.determinism_check,
+            "debug": self.debug,
+            "early_stop": self.early_stop,
+            "context_fn": self.context_fn,
+            "respect_saved_tensors_hooks": self.respect_saved_tensors_hooks,  # Not in older torch.
+        }
+        return {name: value for name, value in options.items() if value is not None}
+
 
 def checkpoint(
     function: Callable[..., _T],
@@ -113,24 +125,26 @@ def _run_compiled(
         "use_reentrant": options.use_reentrant,
     }
     if unsupported := [name for name in given if given[name]]:
-        _refuse_compiled(", ".join(unsupported))
+        message = (
+            f"ebbtide: under torch.compile, checkpoint cannot honour {', '.join(unsupported)}. "
+            "Leave them out, or compile the function inside the checkpoint instead of around it."
+        )
+        private.break_graph(message)
+        _refuse_compiled(message)
     selection: dict[str, Any] = {}
     if options.policy_fn is not None:
         contexts = selective.create_selective_checkpoint_contexts
         selection["context_fn"] = functools.partial(contexts, options.policy_fn)
     result: _T = torch.utils.checkpoint.checkpoint(
-        lambda *inputs: function(*inputs, **kwargs), *args, use_reentrant=False, **selection
+        lambda *inputs: function(*inputs, **kwargs), *args, **options.for_torch(), **selection
     )
     return result
 
 
 # The compiler would take an error that it traced for a reason to run this eagerly.
 @private.not_compiled
-def _refuse_compiled(options: str) -> None:
-    raise ValueError(
-        f"ebbtide: under torch.compile, checkpoint cannot honour {options}. Leave them out, or "
-        "compile the function inside the checkpoint instead of around it."
-    )
+def _refuse_compiled(message: str) -> None:
+    raise ValueError(message)
 
 
 @private.not_compiled
@@ -141,22 +155,11 @@ def _run_eagerly(
     if not torch.is_grad_enabled():
         return function(*args, **kwargs)
     call = _Call(options, function, len(args), kwargs)
-    for_torch: dict[str, Any] = {"context_fn": options.context_fn}
-    if options.respect_saved_tensors_hooks is not None:  # An older torch has no such option.
-        for_torch["respect_saved_tensors_hooks"] = options.respect_saved_tensors_hooks
     with Region(Route(options.group_swap, options.cpu_pool)) as region:
         if options.swap_inputs and region.takes_orders:
             call.swap_inputs(region, args)
         result: _T = torch.utils.checkpoint.checkpoint(
-            call,
-            *args,
-            *_device_marker(args, kwargs),
-            use_reentrant=False,
-            preserve_rng_state=options.preserve_rng_state,
-            determinism_check=options.determinism_check,
-            debug=options.debug,
-            early_stop=options.early_stop,
-            **{name: value for name, value in for_torch.items() if value is not None},
+            call, *args, *_device_marker(args, kwargs), **options.for_torch()
         )
     return result
 

@@ -115,6 +115,11 @@ def _replace_modes(old: list[Any], new: list[Any]) -> None:
         _dispatch._push_mode(mode)
 
 
+def break_graph(reason: str) -> None:
+    """With ``fullgraph``, the compiler fails here and quotes the reason."""
+    _torch._dynamo.graph_break(msg=reason)
+
+
 def not_compiled(function: _Function, *, recursive: bool = True) -> _Function:
     """``torch.compiler.disable``, but it does not import the compiler until it is called."""
     disabled: _Function = _torch._disable_dynamo(function, recursive=recursive)

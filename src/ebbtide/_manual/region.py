@@ -11,8 +11,9 @@ from ebbtide import _adapter, _storages
 from ebbtide._errors import SpillError
 from ebbtide._manual import groups, private
 from ebbtide._manual.policy import CheckpointPolicy
-from ebbtide._manual.standby import stand_by
+from ebbtide._manual.standby import stand_by, start_resting
 from ebbtide._pool import PinnedMemoryPool
+from ebbtide._session import Session
 
 if TYPE_CHECKING:
     from ebbtide._engine import Hold
@@ -57,6 +58,7 @@ class Region:
         self._number = next(_numbers)
         self._first_node = private.next_node()
         self._swaps = False
+        self._on_device = False
 
     def __enter__(self) -> "Region":
         return self
@@ -67,6 +69,8 @@ class Region:
             return
         engine = _adapter.load()
         engine.end_region(self._number, self._first_node)
+        if self._on_device and Session.get_active() is None:
+            start_resting()
         try:
             engine.report_failed_orders()
         except (SpillError, torch.OutOfMemoryError) as failure:
@@ -105,6 +109,7 @@ class Region:
         hold: Hold = engine.Hold(holder)
         for tensor in tensors:
             for part in _storages.parts_of(tensor):
+                self._on_device = self._on_device or not part.is_cpu
                 address = _storages.tensor_address(part)
                 if not hold.give(address, order) and swaps:
                     stand_by(part.device)

@@ -186,14 +186,16 @@ class _Forward(_Selection):
             ):
                 if draws is not None:
                     draws.finish()
+                # One change in place is often followed by another, as within dropout.
+                kept = results.clone() if written else results
                 self._cache[key] = cached = Cached(
-                    results,
+                    kept,
                     signature=_signature(args, kwargs),
                     policy=None if answer in RECOMPUTING else answer,
                     region=self._region,
                     draws=draws,
                 )
-                for storage in _storage_keys(results):
+                for storage in _storage_keys(kept):
                     self._by_storage.setdefault(storage, []).append(cached)
         return results
 
@@ -221,7 +223,7 @@ class _Forward(_Selection):
                     cached.watch(view)
 
 
-class _Replay(_Selection):
+class _Replay(_Selection):  # type: ignore[no-untyped-call]
     def _run(self, key: tuple[Any, int], args: Any, kwargs: dict[str, Any]) -> Any:
         op, cached = key[0], self._cache.get(key)
         if cached is None or not cached.is_good(op, may_be_mutated=self._may_be_mutated):
@@ -247,6 +249,8 @@ def _may_draw(op: Any) -> bool:
 def _can_be_skipped(op: Any, written: list[Any], results: Any) -> bool:
     """A view must be of the replay's own tensor, and a change must be one that a copy repeats."""
     if getattr(op, "is_view", False) or torch.Tag.inplace_view in getattr(op, "tags", ()):
+        return False
+    if str(op).startswith(("aten.empty", "aten.new_empty")):  # There is nothing to save.
         return False
     return not written or (len(written) == 1 and written[0] is results)
 

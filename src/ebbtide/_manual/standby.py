@@ -18,11 +18,9 @@ _rester: threading.Thread | None = None
 def stand_by(device: torch.device) -> None:
     options = setup_without_budget(device).prepare_engine()
     _adapter.load().stand_by(str(device), options)
-    if device.type != "cpu":
-        _start_resting()
 
 
-def _start_resting() -> None:
+def start_resting() -> None:
     """RAM has the engine's watchdog, but a device's runtime has no thread to unpin idle memory."""
     global _rester
     with _lock:
