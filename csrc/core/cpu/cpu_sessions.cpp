@@ -124,6 +124,8 @@ Seconds CpuRuntime::check(bool pages_were_shed) {
     if (SpillFile* file = file_of(*session_)) file->shrink();
   }
   if (!session_->watching()) {
+    // Swapping frees and needs pages by turns, and faulting them in again would cost a tenth.
+    if (orders_.take_activity()) last_release_ = now() - kPauseUnbound;
     if (now() - last_release_ > kUnneededAfter) {
       memory_.arena.release_unneeded();
       last_release_ = now();

@@ -6,6 +6,7 @@ namespace ebbtide {
 OrderId Orders::add(Storage& storage, const Order& order) {
   apply(agenda_.restart());
   backward_ = false;
+  active_ = true;
   if (due_.empty() && residency_.swapped() == 0) patience_ = 0;
 
   const OrderId id{++last_id_};

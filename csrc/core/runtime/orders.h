@@ -17,6 +17,9 @@ class Orders {
   bool empty() const { return wards_.empty() && released_.empty(); }
   bool has(const Storage& storage) const { return wards_.contains(storage.id()); }
 
+  // Whether one has been given, or a backward pass has run among them, since the last call.
+  bool take_activity() { return std::exchange(active_, false); }
+
   // orders.cpp
   OrderId add(Storage& storage, const Order& order);
   void withdraw(OrderId order);
@@ -121,6 +124,7 @@ class Orders {
   std::int64_t pack_since_ = 0;
   Bytes last_region_bytes_ = 0;
   bool backward_ = false;
+  bool active_ = false;
 };
 
 }  // namespace ebbtide

@@ -31,7 +31,7 @@ void Orders::before(const Operation& operation) noexcept {
 }
 
 void Orders::reach(NodeNumber node) noexcept {
-  backward_ = true;
+  backward_ = active_ = true;
   if (session_ != nullptr && node != kAnyNode) apply(agenda_.reach(node, window()));
 }
 
