@@ -82,6 +82,8 @@ class CpuRuntime final : public Runtime {
   std::weak_ptr<SpillFile> below_;  // for `allocate_below`
   std::string below_folder_;
   Seconds last_release_ = 0;  // of unneeded pages
+  Seconds last_check_ = 0;  // these two are the watchdog's
+  Seconds resumed_at_ = 0;
   bool forked_ = false;
   bool stopping_ = false;  // the thread that serves demands
   std::unique_ptr<std::thread> demand_thread_;

@@ -15,6 +15,7 @@ constexpr Seconds kLongPause = 0.025;
 constexpr Seconds kPauseUnbound = 0.2;
 constexpr Bytes kAmpleRoom = 512 * kMiB;
 constexpr Seconds kAsleepAfter = 10;
+constexpr Seconds kStoppedAfter = 1;
 
 // Cached pages of the spill file can be mapped faster than the watchdog wakes.
 constexpr Bytes kRoomForMappedPages = 64 * kMiB;
@@ -111,11 +112,13 @@ void CpuRuntime::close(Session& session, Bytes room) {
 }
 
 Seconds CpuRuntime::check(bool pages_were_shed) {
+  // A process that was stopped has not been idle: it goes on where it was.
+  if (now() - std::exchange(last_check_, now()) > kStoppedAfter) resumed_at_ = now();
   const Lock lock(mutex_, std::try_to_lock);
   if (!lock || !session_) return kMediumPause;
   // A library that installs its own handler would take the fault on a dropped storage for a crash.
   if (residency_.dropped() > 0) Guard::install_handler();
-  const Seconds idle = running_ > 0 ? 0 : now() - last_active_;
+  const Seconds idle = running_ > 0 ? 0 : now() - std::max(last_active_, resumed_at_);
   if (idle > kRestAfter) orders_.rest();
   if (!inside_ && idle > kIdleAfter) {
     session_->stop_watching();
@@ -126,7 +129,7 @@ Seconds CpuRuntime::check(bool pages_were_shed) {
   if (!session_->watching()) {
     // Swapping frees and needs pages by turns, and faulting them in again would cost a tenth.
     if (orders_.take_activity()) last_release_ = now() - kPauseUnbound;
-    if (now() - last_release_ > kUnneededAfter) {
+    if (now() - std::max(last_release_, resumed_at_) > kUnneededAfter) {
       memory_.arena.release_unneeded();
       last_release_ = now();
     }
