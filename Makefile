@@ -16,7 +16,7 @@ TORCH_DIR = $(shell $(BIN)/python -c \
 # Tests measure memory and time, and each build already uses every core.
 .NOTPARALLEL:
 .PHONY: help demo bench test lint lint-python lint-format lint-tidy format test-core test-asan \
-  test-tsan test-python test-device test-mutants test-torch-oldest bench-simulated gpu-check \
+  test-tsan test-python test-device test-mutants test-torch-oldest bench-large bench-simulated gpu-check \
   adapter clean
 
 help: ## List the targets
@@ -27,6 +27,9 @@ demo: adapter ## Fine-tune a small model, stock and then in a fraction of the me
 
 bench: $(VENV)/.installed-bench adapter ## Run the benchmarks; ARGS are passed on
 	$(BIN)/python -m benchmarks $(ARGS)
+
+bench-large: adapter ## Train 1B parameters in 3 GiB; needs 24 GiB of disk
+	$(BIN)/python -m benchmarks.large $(ARGS)
 
 bench-simulated: adapter ## Time Llama-shaped models on a simulated H100
 	$(BIN)/python -m benchmarks.accelerator --simulated $(ARGS)

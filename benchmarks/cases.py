@@ -28,6 +28,7 @@ class Case:
 
     max_ratio: float | None = None
     max_ratio_if_steps_vary: float | None = None
+    max_ratio_for: Mapping[str, float] = field(default_factory=dict)  # By workload.
     must_move_nothing: bool = False
 
     # Only there to be beaten, so it need not finish a race in which it is far behind.
@@ -49,7 +50,7 @@ class Case:
     def ratio_target(self, workload: Workload) -> float | None:
         if workload.steps_vary and self.max_ratio_if_steps_vary is not None:
             return self.max_ratio_if_steps_vary
-        return self.max_ratio
+        return self.max_ratio_for.get(workload.name, self.max_ratio)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -87,7 +87,7 @@ class Job:
         transfer stops only when that transfer ends, so no background work goes uncounted.
         """
         start = time.perf_counter()
-        os.kill(self.pid, signal.SIGCONT)
+        os.killpg(self.pid, signal.SIGCONT)
         report = self.wait_until_stopped()
         return Turn(time.perf_counter() - start, report)
 

@@ -52,10 +52,15 @@ class Bench:
 
         groups = [[case.name for case in cases_of(entry)] for entry in ready]
         sizes = {name: contender.expected_bytes for name, contender in contenders.items()}
-        room = self.memory_limit_bytes - self._expected_baseline_bytes()
+        room = self._limit - self._expected_baseline_bytes()
         for heat in pack(groups, sizes, room if self.share_baseline else 0):
             names = dict.fromkeys(name for index in heat for name in groups[index])
             yield from self._compare([ready[i] for i in heat], [contenders[n] for n in names])
+
+    @property
+    def _limit(self) -> int:
+        """For each rank."""
+        return self.memory_limit_bytes // self.workload.ranks
 
     def _prepare(self, case: Case) -> _Contender:
         stock = self._plain_run(STOCK).memory
@@ -85,7 +90,7 @@ class Bench:
         }
         expected = sum(contender.expected_bytes for contender in contenders)
         with_baseline = self._fits_beside(baseline, expected)
-        together = expected <= self.memory_limit_bytes and len(commands) > 1
+        together = expected <= self._limit and len(commands) > 1
 
         if with_baseline:
             outcomes = self._run([baseline, *commands.values()], pacers)
@@ -164,7 +169,7 @@ class Bench:
 
     def _fits_beside(self, baseline: Command, expected_bytes: float) -> bool:
         """When in doubt, find the baseline's peak by itself."""
-        room = self.memory_limit_bytes - expected_bytes
+        room = self._limit - expected_bytes
         if self._expected_baseline_bytes() <= room:
             return True
         alone = self._run_alone(baseline)

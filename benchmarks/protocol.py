@@ -18,6 +18,18 @@ def add_protocol_argument(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--report-fd", type=int, help=argparse.SUPPRESS)
 
 
+def _die_with_parent() -> None:
+    """A stopped worker cannot notice that the harness was killed, so the kernel has to end it."""
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+
+
+def follow(reports: Iterable[Report]) -> None:
+    """For a worker's child, which keeps step with it and reports nothing."""
+    _die_with_parent()
+    for _ in reports:
+        pass
+
+
 def serve(reports: Iterable[Report], report_fd: int | None) -> None:
     """Spend one turn on each of `reports`. With no descriptor, print them without stopping."""
     if report_fd is None:
@@ -25,14 +37,13 @@ def serve(reports: Iterable[Report], report_fd: int | None) -> None:
             print(json.dumps(report), flush=True)
         return
 
-    # A stopped worker cannot notice that the harness was killed, so the kernel has to end it.
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+    _die_with_parent()
     os.set_inheritable(report_fd, False)
     with open(report_fd, "w", buffering=1) as pipe:
         try:
             for report in reports:
                 pipe.write(json.dumps(report) + "\n")
-                os.kill(os.getpid(), signal.SIGSTOP)
+                os.killpg(os.getpid(), signal.SIGSTOP)
         except Exception as error:
             sys.excepthook(type(error), error, error.__traceback__)
             pipe.write(json.dumps({"error": f"{type(error).__name__}: {error}"}) + "\n")

@@ -43,6 +43,7 @@ _CASE_COLUMNS = (
 _LAST_STEP_COLUMNS = {
     "swapped out": "swapped_out_bytes",
     "swapped in": "swapped_in_bytes",
+    "written": "written_bytes",
     "dropped": "dropped_bytes",
     "recomputed": "recomputed_bytes",
     "replay": "replay_seconds",

@@ -8,7 +8,13 @@ from benchmarks.workloads import Workload
 WITHOUT_DISK = {"disk_budget": 0}
 
 STOCK = Case(name="stock")
-QUARTER = Case(name="quarter", share=0.25, max_ratio=1.10, max_ratio_if_steps_vary=1.15)
+QUARTER = Case(
+    name="quarter",
+    share=0.25,
+    max_ratio=1.10,
+    max_ratio_if_steps_vary=1.15,
+    max_ratio_for={"llama-310m": 1.25, "llama-ddp": 1.15},
+)
 ROOMY = Case(name="roomy", share=1.5, max_ratio=1.03, must_move_nothing=True)
 CHECKPOINT = Case(name="checkpoint", checkpointing=True, is_peer=True)
 COMPILE = Case(name="compile", activation_memory_budget=0.25, is_peer=True)
@@ -88,6 +94,9 @@ _DEFAULTS: dict[str, Sequence[Entry]] = {
     "vit": (QUARTER,),
     "bert": (QUARTER,),
     "mixtral": (QUARTER,),
+    "llama-310m": (QUARTER,),
+    "gpt2-lora": (QUARTER,),
+    "llama-ddp": (QUARTER,),
 }
 
 

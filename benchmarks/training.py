@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import transformers
 
-from benchmarks import lstm
+from benchmarks import lstm, ranks
 from benchmarks.workloads import Images, Workload
 
 _SEED = 0
@@ -16,8 +16,18 @@ _SEED = 0
 def import_model_class(workload: Workload) -> Any:
     """Import all that training needs, so that lazy imports do not count as its growth."""
     importlib.import_module("torch._dynamo")  # Optimizers import it when first constructed.
+    if workload.pretrained is not None:
+        importlib.import_module("peft")
     transformers.logging.set_verbosity(logging.ERROR)
     return getattr(lstm, workload.model_class, None) or getattr(transformers, workload.model_class)
+
+
+def _build(model_class: Any, workload: Workload) -> Any:
+    if workload.pretrained is None:
+        return model_class(model_class.config_class(**workload.config))
+    peft = importlib.import_module("peft")
+    adapters = peft.LoraConfig(task_type="CAUSAL_LM", fan_in_fan_out=True)
+    return peft.get_peft_model(model_class.from_pretrained(workload.pretrained), adapters)
 
 
 def _wrap_layers(model: Any, wrapper: str) -> None:
@@ -41,7 +51,7 @@ class Training:
     ) -> None:
         torch.manual_seed(_SEED)
         model_class = import_model_class(workload)
-        self.model = model_class(model_class.config_class(**workload.config)).train()
+        self.model = _build(model_class, workload).train()
         if wrapper is not None:
             _wrap_layers(self.model, wrapper)
         if checkpointing:
@@ -51,10 +61,13 @@ class Training:
             config: Any = importlib.import_module("torch._functorch.config")
             config.activation_memory_budget = activation_memory_budget
             self._forward = torch.compile(self.model)
-        self._optimizer = torch.optim.AdamW(self.model.parameters(), lr=1e-4)
+        if workload.ranks > 1:
+            self._forward = torch.nn.parallel.DistributedDataParallel(self._forward)
+        trained = [weight for weight in self.model.parameters() if weight.requires_grad]
+        self._optimizer = torch.optim.AdamW(trained, lr=1e-4)
         self._inputs = workload.inputs
         # Its own generator, so that a case which draws differently still sees the same batches.
-        self._data = torch.Generator().manual_seed(_SEED)
+        self._data = torch.Generator().manual_seed(_SEED + ranks.own())
 
     def step(self) -> float:
         # Cleared first, so that the last step's gradients remain to be compared.

@@ -13,15 +13,17 @@ from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Any
 
+from benchmarks import ranks
 from benchmarks.digest import digest_state
 from benchmarks.machine import process_memory
-from benchmarks.protocol import Report, add_protocol_argument, serve
+from benchmarks.protocol import Report, add_protocol_argument, follow, serve
 from benchmarks.training import Training, import_model_class
 from benchmarks.workloads import WORKLOADS
 
 _COUNTERS = (
     "swapped_out_bytes",
     "swapped_in_bytes",
+    "written_bytes",
     "dropped_bytes",
     "recomputed_bytes",
     "replay_seconds",
@@ -40,7 +42,7 @@ def train(arguments: argparse.Namespace) -> Iterator[Report]:
     base_bytes = process_memory("VmRSS")
 
     # The model is built inside the session, as it is under `ebbtide run`.
-    with _session(arguments) as session:
+    with ranks.joined(workload.ranks), _session(arguments) as session:
         training = Training(
             workload,
             wrapper=arguments.wrapper,
@@ -50,24 +52,25 @@ def train(arguments: argparse.Namespace) -> Iterator[Report]:
         yield {"base_bytes": base_bytes}
 
         for _ in range(arguments.steps):
+            ranks.most(0)  # No rank starts a step before the first one's turn.
             start = time.perf_counter()
             loss = training.step()
             yield {
                 "seconds": time.perf_counter() - start,
                 "loss": loss,
                 "base_bytes": base_bytes,
-                "peak_bytes": process_memory("VmHWM"),
+                "peak_bytes": ranks.most(process_memory("VmHWM")),
                 "stats": None if session is None else _counters(session.stats().last_step),
             }
 
         # Read before hashing, which is no part of training.
         outcome = {
             "base_bytes": base_bytes,
-            "peak_bytes": process_memory("VmHWM"),
+            "peak_bytes": ranks.most(process_memory("VmHWM")),
             "stats": None if session is None else _counters(session.stats()),
             "prediction": None if session is None else _prediction(session.stats()),
         }
-    yield {**outcome, "digests": digest_state(training.model)}
+    yield {**outcome, "digests": digest_state(training.model) if arguments.digests else {}}
 
 
 def _session(arguments: argparse.Namespace) -> contextlib.AbstractContextManager[Any]:
@@ -97,12 +100,16 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=5)
     parser.add_argument("--budget", metavar="SIZE", help="train in a session with this budget")
     parser.add_argument("--session-options", type=json.loads, default={}, metavar="JSON")
+    parser.add_argument("--digests", action=argparse.BooleanOptionalAction, default=True)
     parser.add_argument("--wrapper", choices=["checkpoint_wrapper", "swap_wrapper"])
     parser.add_argument("--checkpointing", action="store_true")
     parser.add_argument("--activation-memory-budget", type=float, metavar="FRACTION")
     add_protocol_argument(parser)
     arguments = parser.parse_args()
-    serve(train(arguments), arguments.report_fd)
+    if ranks.own() == 0:
+        serve(train(arguments), arguments.report_fd)
+    else:
+        follow(train(arguments))
 
 
 if __name__ == "__main__":

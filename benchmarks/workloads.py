@@ -27,22 +27,26 @@ class Workload:
     model_class: str  # A name in `transformers`, or in `benchmarks.lstm`.
     config: Mapping[str, Any] = field(default_factory=dict)
     inputs: Tokens | Images
+    pretrained: str | None = None  # A name on Hugging Face. Only LoRA adapters are then trained.
+    ranks: int = 1  # With DDP, and one thread each.
     has_checkpointing: bool = True
     steps_vary: bool = False
     by_default: bool = True
 
 
+_LLAMA = {
+    "num_hidden_layers": 12,
+    "hidden_size": 384,
+    "intermediate_size": 1024,
+    "num_attention_heads": 6,
+    "vocab_size": 4096,
+}
+
 _ALL = (
     Workload(
         name="llama",
         model_class="LlamaForCausalLM",
-        config={
-            "num_hidden_layers": 12,
-            "hidden_size": 384,
-            "intermediate_size": 1024,
-            "num_attention_heads": 6,
-            "vocab_size": 4096,
-        },
+        config=_LLAMA,
         inputs=Tokens(batch=8, lengths=(512,)),
     ),
     Workload(name="gpt2", model_class="GPT2LMHeadModel", inputs=Tokens(batch=4, lengths=(512,))),
@@ -92,6 +96,45 @@ _ALL = (
         },
         inputs=Tokens(batch=4, lengths=(512,)),
         steps_vary=True,
+    ),
+    Workload(
+        name="llama-310m",
+        model_class="LlamaForCausalLM",
+        config={
+            "num_hidden_layers": 24,
+            "hidden_size": 1024,
+            "intermediate_size": 2816,
+            "num_attention_heads": 16,
+            "vocab_size": 4096,
+        },
+        inputs=Tokens(batch=1, lengths=(512,)),
+    ),
+    Workload(
+        name="gpt2-lora",
+        model_class="GPT2LMHeadModel",
+        pretrained="openai-community/gpt2",
+        inputs=Tokens(batch=2, lengths=(512,)),
+    ),
+    Workload(
+        name="llama-ddp",
+        model_class="LlamaForCausalLM",
+        config=_LLAMA,
+        inputs=Tokens(batch=4, lengths=(512,)),
+        ranks=2,
+    ),
+    # Too large for a stock run beside it. See `benchmarks.large`.
+    Workload(
+        name="llama-1b",
+        model_class="LlamaForCausalLM",
+        config={
+            "num_hidden_layers": 20,
+            "hidden_size": 2048,
+            "intermediate_size": 5504,
+            "num_attention_heads": 16,
+            "vocab_size": 4096,
+        },
+        inputs=Tokens(batch=1, lengths=(256,)),
+        by_default=False,
     ),
     # Its memory is thousands of tensors of 192 to 768 KiB.
     Workload(

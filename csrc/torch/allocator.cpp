@@ -2,8 +2,12 @@
 
 #include <c10/core/CPUAllocator.h>
 
+#include <map>
+#include <mutex>
+
 #include "call.h"
 #include "engine.h"
+#include "operator_replay.h"
 #include "python_errors.h"
 
 namespace ebbtide {
@@ -13,6 +17,7 @@ namespace {
 constexpr std::size_t kLargest = std::size_t{1} << 56U;
 
 c10::Allocator* earlier = nullptr;
+std::atomic<c10::DeleterFnPtr> slice_deleter{nullptr};
 
 Runtime::Released release(void* data) {
   Operation* operation = current_call != nullptr ? &current_call->operation : nullptr;
@@ -31,6 +36,27 @@ void free_allocated(void* data) {
 
 void free_adopted(void* data) {
   if (release(data) != Runtime::Released::kDone) earlier->raw_deallocate(data);
+}
+
+// What keeps each managed slice's base alive, by the slice's address.
+struct Slices {
+  std::mutex mutex;
+  std::multimap<void*, c10::DataPtr> bases;
+
+  static Slices& get() {
+    static auto* const instance = new Slices;
+    return *instance;
+  }
+
+  c10::DataPtr take(void* data) {
+    const std::lock_guard lock(mutex);
+    auto entry = bases.extract(data);
+    return entry ? std::move(entry.mapped()) : c10::DataPtr();
+  }
+};
+
+void free_slice(void* data) {
+  if (release(data) != Runtime::Released::kDone) Slices::get().take(data);
 }
 
 std::byte* allocate_managed(Bytes size) {
@@ -82,14 +108,37 @@ c10::DataPtr as_managed(void* data, std::size_t size) {
 }
 
 bool is_managed(const c10::DataPtr& pointer) {
-  return pointer.get_deleter() == &free_allocated || pointer.get_deleter() == &free_adopted;
+  return pointer.get_deleter() == &free_allocated || pointer.get_deleter() == &free_adopted ||
+         is_managed_slice(pointer);
 }
 
 bool could_manage(const c10::DataPtr& pointer) {
   return pointer.get() == pointer.get_context() && pointer.get_deleter() == earlier->raw_deleter();
 }
 
-void free_unmanaged(void* data) { earlier->raw_deallocate(data); }
+// torch gives a slice its base as the context. Only the address of its deleter tells it from
+// others.
+bool is_slice(const c10::DataPtr& pointer) { return pointer.get_deleter() == slice_deleter.load(); }
+
+void learn_slices(const c10::DataPtr& example) { slice_deleter = example.get_deleter(); }
+
+// Another thread may be reading the address, so that stays in place throughout.
+void manage_slice(c10::DataPtr& pointer) {
+  void* const data = pointer.get();
+  const c10::DeleterFnPtr deleter = pointer.get_deleter();
+  Slices& slices = Slices::get();
+  const std::lock_guard lock(slices.mutex);
+  slices.bases.emplace(data, c10::DataPtr(data, pointer.release_context(), deleter, c10::kCPU));
+  pointer = c10::DataPtr(data, data, &free_slice, c10::kCPU);
+}
+
+bool is_managed_slice(const c10::DataPtr& pointer) { return pointer.get_deleter() == &free_slice; }
+
+void free_unmanaged(void* data) {
+  c10::DataPtr base = Slices::get().take(data);
+  if (!base) return earlier->raw_deallocate(data);
+  free_later(c10::Storage(c10::Storage::use_byte_size_t(), 0, std::move(base)));
+}
 
 bool try_manage(c10::DataPtr& pointer) {
   return could_manage(pointer) &&

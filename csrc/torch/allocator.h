@@ -15,7 +15,12 @@ bool is_managed(const c10::DataPtr& pointer);
 // Makes that so, for memory from the allocator that was there before.
 bool try_manage(c10::DataPtr& pointer);
 bool could_manage(const c10::DataPtr& pointer);
-// Frees such memory, if the runtime kept it beyond its storage's death.
+// Likewise for a slice of another storage, as safetensors and torch.load make of a mapped file.
+bool is_slice(const c10::DataPtr& pointer);
+void learn_slices(const c10::DataPtr& example);
+void manage_slice(c10::DataPtr& pointer);
+bool is_managed_slice(const c10::DataPtr& pointer);
+// Frees memory of either kind, if the runtime kept it beyond its storage's death.
 void free_unmanaged(void* data);
 
 }  // namespace ebbtide

@@ -3,12 +3,16 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include "accelerator.h"
+#include "allocator.h"
+#include "engine.h"
 #include "order_bindings.h"
 #include "plan_bindings.h"
 #include "pool_bindings.h"
 #include "python_errors.h"
 #include "regions.h"
 #include "session_bindings.h"
+#include "storages.h"
 #include "transfer/disk_link.h"
 #include "without_gil.h"
 
@@ -36,6 +40,10 @@ PYBIND11_MODULE(_engine, module) {
   module.def("set_error_types", [](py::handle budget_error, py::handle spill_error) {
     set_error_types(budget_error.ptr(), spill_error.ptr());
   });
+  module.def("learn_slices", [](std::uintptr_t slice) {
+    learn_slices(pointer_of(reinterpret_cast<c10::StorageImpl*>(slice)));  // NOLINT(*-int-to-ptr)
+  });
+  module.def("has_work", [] { return runtime().has_work() || Accelerator::has_work(); });
   module.def("enter_opaque", &enter_opaque);
   module.def("leave_opaque", &leave_opaque);
   module.def("kernel_features", &kernel_features);

@@ -4,10 +4,14 @@
 #include "device_hook.h"
 #include "generators.h"
 #include "interception.h"
+#include "list_parts.h"
 #include "operator_hook.h"
 
 namespace ebbtide {
 namespace {
+
+// On the CPU these kernels loop over their lists, so small parts cost nothing.
+constexpr Bytes kLargestPart = 8 * kMiB;
 
 void collect_within(const c10::IValue& value, bool writes, Operands& operands) {
   if (value.isTensor()) {
@@ -32,6 +36,10 @@ void BoxedHook::intercept_in_ram(const c10::OperatorHandle& op, c10::DispatchKey
   const OperatorTraits& traits = *traits_;
   if (!runtime().has_work() || traits.loops) return run(op, keys, stack);
   hook_new_operators();
+  const auto run_part = [&](c10::Stack& part) { intercept_in_ram(op, keys, &part); };
+  if (traits.splits && current_device_operation == nullptr &&
+      run_in_parts(traits, *stack, kLargestPart, run_part))
+    return;
   Interception interception(traits);
   try {
     Operands operands;

@@ -1,6 +1,6 @@
-// On an accelerator a foreach or fused operator is one kernel over all its lists, which would need
-// every weight and all its state at once. Each index is independent of the others, so it can be run
-// in parts with the same bits.
+// A fused operator, or on an accelerator a foreach one, is one kernel over all its lists, which
+// would need every weight and all its state at once. Each index is independent of the others, so it
+// can be run in parts with the same bits.
 #pragma once
 
 #include <c10/util/FunctionRef.h>

@@ -23,6 +23,12 @@ std::atomic<Leftover*> leftovers{nullptr};
 
 }  // namespace
 
+void free_later(c10::Storage storage) {
+  auto* leftover = new (std::nothrow) Leftover{std::move(storage), leftovers.load()};
+  while (leftover != nullptr && !leftovers.compare_exchange_weak(leftover->next, leftover)) {
+  }
+}
+
 void free_foreign_inputs() {
   if (leftovers.load(std::memory_order_relaxed) == nullptr) return;
   for (Leftover* first = leftovers.exchange(nullptr); first != nullptr;) {
@@ -50,11 +56,7 @@ OperatorReplay::OperatorReplay(const OperatorTraits& traits, const Repeatable& h
 
 OperatorReplay::~OperatorReplay() {
   for (c10::Storage& storage : arguments_.foreign) {
-    if (!storage) continue;
-    auto* leftover = new (std::nothrow) Leftover{std::move(storage), leftovers.load()};
-    if (leftover == nullptr) return;
-    while (!leftovers.compare_exchange_weak(leftover->next, leftover)) {
-    }
+    if (storage) free_later(std::move(storage));
   }
 }
 

@@ -58,5 +58,6 @@ class OperatorReplay final : public Replay {
 // Replays die under the runtime's lock, and freeing a foreign storage may need the GIL. So theirs
 // wait for this, which must be called without that lock.
 void free_foreign_inputs();
+void free_later(c10::Storage storage);
 
 }  // namespace ebbtide

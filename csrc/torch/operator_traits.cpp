@@ -19,7 +19,10 @@ bool is_written(const c10::AliasInfo* alias) {
           }));
 }
 
-bool is_builtin(std::string_view name) { return name.starts_with("aten::"); }
+// Our own operator stands for a compiled kernel, whose writes it declares.
+bool is_builtin(std::string_view name) {
+  return name.starts_with("aten::") || name.starts_with("ebbtide::");
+}
 
 // The batch-norm family updates its statistics without saying so, and cuDNN and MIOpen their
 // buffers. A lazy clone's bytes can be written from then on with no warning.
@@ -106,9 +109,8 @@ OperatorTraits::OperatorTraits(const c10::OperatorHandle& op)
   info = {
       .name = name,
       .kind = std::hash<c10::OperatorName>()(op.operator_name()) | 1U,
-      // A fused optimizer takes every parameter and all their state at once.
-      .advice =
-          name.starts_with("aten::_fused_") ? "an optimizer with fused=False" : "a smaller batch",
+      // A call that cannot be split takes every parameter and all their state at once.
+      .advice = is_fused_optimizer(schema) ? "an optimizer with fused=False" : "a smaller batch",
       .builtin = trusted,
       .allocates = std::ranges::any_of(schema.returns(), is_new),
       .pure = trusted && !writes_any && !draws,

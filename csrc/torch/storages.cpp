@@ -30,7 +30,10 @@ class TorchOwner final : public Owner {
     }
   }
 
-  bool lent() const override { return !storage_->resizable(); }  // the mark that numpy() leaves
+  // That is the mark that numpy() leaves, but a slice is born with it.
+  bool lent() const override {
+    return !storage_->resizable() && !is_managed_slice(pointer_of(storage_));
+  }
 
   std::int64_t holders() const override { return holders_of(weak_); }
 
@@ -52,8 +55,20 @@ class TorchStorages final : public Framework {
     if (pointer_of(storage).get() != operand.bytes.data) return false;
     if (capacity && try_manage(pointer_of(storage))) return true;
     if (left_alone_.size() >= prune_at_) prune();
-    if (!left_alone_.contains(storage)) left_alone_.emplace(storage, weak_storage(storage));
+    if (!left_alone_.contains(storage)) left_alone_.emplace(storage, Entry{weak_storage(storage)});
     return false;
+  }
+
+  bool take_over_part(const Operand& operand, const std::function<bool()>& is_suitable) override {
+    auto* storage = static_cast<c10::StorageImpl*>(operand.handle);
+    c10::DataPtr& pointer = pointer_of(storage);
+    if (pointer.get() != operand.bytes.data || !is_slice(pointer)) return false;
+    if (left_alone_.size() >= prune_at_) prune();
+    Entry& entry = left_alone_.try_emplace(storage, Entry{weak_storage(storage)}).first->second;
+    if (std::exchange(entry.unsuitable, true) || !is_suitable()) return false;
+    left_alone_.erase(storage);
+    manage_slice(pointer);
+    return true;
   }
 
   std::unique_ptr<Owner> own(void* handle) override {
@@ -66,13 +81,18 @@ class TorchStorages final : public Framework {
   BytesByReason left_alone() override {
     prune();
     BytesByReason reasons;
-    for (const auto& [storage, reference] : left_alone_) {
+    for (const auto& [storage, entry] : left_alone_) {
       reasons[why_left_alone(pointer_of(storage))] += static_cast<Bytes>(storage->nbytes());
     }
     return reasons;
   }
 
  private:
+  struct Entry {
+    WeakStorage reference;
+    bool unsuitable = false;  // a slice, but not of a file
+  };
+
   static const char* why_left_alone(const c10::DataPtr& pointer) {
     if (could_manage(pointer)) return "too many storages";
     return "shared, mapped or foreign memory";
@@ -80,12 +100,12 @@ class TorchStorages final : public Framework {
 
   void prune() {
     std::erase_if(left_alone_, [](const auto& entry) {
-      return entry.second.expired() || is_managed(pointer_of(entry.first));
+      return entry.second.reference.expired() || is_managed(pointer_of(entry.first));
     });
     prune_at_ = 2 * left_alone_.size() + 64;
   }
 
-  std::unordered_map<c10::StorageImpl*, WeakStorage> left_alone_;
+  std::unordered_map<c10::StorageImpl*, Entry> left_alone_;
   std::size_t prune_at_ = 0;
 };
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from ebbtide import _adapter, _device_routes, planning
+from ebbtide import _adapter, _compiled, _device_routes, _storages, planning
 from ebbtide._devices import check_allocator, total_device_bytes
 from ebbtide._disk import Disk, resolve_disk
 from ebbtide._limits import resolve_host_budget
@@ -43,6 +43,9 @@ class Setup:
         _adapter.load()
         from ebbtide import _engine
 
+        example = torch.empty(2, device="cpu").untyped_storage()[1:]
+        _engine.learn_slices(*_storages.addresses([example]))
+        _compiled.watch()
         if not self.on_cpu:
             check_allocator(self.device)
             _device_routes.watch()

@@ -85,14 +85,6 @@ std::unique_ptr<PageBlock> CpuRuntime::allocate_block(Bytes size) {
   }
 }
 
-Storage* CpuRuntime::adopt(const Operand& operand) {
-  if (!framework_.take_over(operand, has_capacity())) return nullptr;
-  Storage& storage = add(PageBlock::adopt(memory_, operand.bytes), operand.bytes, State::kResident);
-  storage.facts.born = 0;
-  storage.counted = !session_ || !session_->counts_only_its_own();
-  return &storage;
-}
-
 // Each storage takes at least one of the process's limited mappings.
 bool CpuRuntime::has_capacity() const {
   return residency_.count() < static_cast<std::size_t>(os::max_mappings() / 3);
@@ -118,18 +110,6 @@ void CpuRuntime::expose(const std::byte* data) noexcept {
   give_address_away(lock, *storage);
   residency_.expose(*storage);
   if (storage->state == State::kSwapped && watchdog_) watchdog_->alert();
-}
-
-// Memory that is left alone still counts once it is touched, and an operator would touch a weight
-// that is mapped from a file faster than the watchdog can evict. So it is faulted in beforehand.
-void CpuRuntime::admit_foreign(const Operand& operand) {
-  if (operand.touched.size < kMiB || operand.touched.size > session_->budget().total()) return;
-  const os::Span pages = os::whole_pages(operand.touched);
-  const Bytes absent = os::absent_bytes(pages);
-  if (absent < kMiB || !session_->mover().make_room(absent)) return;
-  memory_.arena.set_cap(session_->budget().limit() - absent);
-  os::try_fault_in(pages, operand.writes ? os::Access::kReadWrite : os::Access::kRead);
-  session_->budget().measure();
 }
 
 void CpuRuntime::secure(Lock& lock, Operation& operation, Bytes extra) {
@@ -210,10 +190,6 @@ Storage& CpuRuntime::copy_of(Operation* /*operation*/, const Version& version) {
 
 void CpuRuntime::load_now(Storage& storage) {
   residency_.load_with(storage, [&] { pages(storage).swap_in(); });
-}
-
-bool CpuRuntime::let_go(Storage& storage) {
-  return pages(storage).adopted() && pages(storage).restore_foreign();
 }
 
 }  // namespace ebbtide

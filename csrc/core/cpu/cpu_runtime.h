@@ -49,8 +49,6 @@ class CpuRuntime final : public Runtime {
   Seconds check(bool pages_were_shed);
 
   // cpu_runtime.cpp
-  Storage* adopt(const Operand& operand) override;
-  void admit_foreign(const Operand& operand) override;
   void secure(Lock& lock, Operation& operation, Bytes extra) override;
   void tidy() override;
   void await_loads(Operation& operation) override;
@@ -60,10 +58,17 @@ class CpuRuntime final : public Runtime {
   BudgetError refusal_of(const Operation& operation, bool ran_to_its_end) override;
   Storage& copy_of(Operation* operation, const Version& version) override;
   void load_now(Storage& storage) override;
-  bool let_go(Storage& storage) override;
   bool has_capacity() const;
   std::unique_ptr<PageBlock> allocate_block(Bytes size);
   void refuse(Operation& operation);
+
+  // cpu_foreign.cpp
+  Storage* adopt(const Operand& operand) override;
+  void meet_whole(const Operand& operand) override;
+  void admit_foreign(const Operand& operand) override;
+  bool let_go(Storage& storage) override;
+  Storage& add_adopted(std::unique_ptr<PageBlock> block, os::Span bytes);
+  void free_orphans();
 
   // cpu_demands.cpp
   bool delegate_rebuild(const Operation& asker, Versions targets) override;
@@ -79,10 +84,12 @@ class CpuRuntime final : public Runtime {
   std::vector<std::weak_ptr<Session>> sessions_;
   std::vector<std::weak_ptr<SpillFile>> files_;  // extents keep them beyond their sessions
   std::vector<std::shared_ptr<SpillFile>> files_in_fork_;
+  // What was stored to a mapped storage that has died, while the rest of its mapping lives.
+  std::list<std::pair<os::Span, Extent>> orphans_;
   std::weak_ptr<SpillFile> below_;  // for `allocate_below`
   std::string below_folder_;
   Seconds last_release_ = 0;  // of unneeded pages
-  Seconds last_check_ = 0;  // these two are the watchdog's
+  Seconds last_check_ = 0;    // these two are the watchdog's
   Seconds resumed_at_ = 0;
   bool forked_ = false;
   bool stopping_ = false;  // the thread that serves demands

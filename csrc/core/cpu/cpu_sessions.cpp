@@ -79,7 +79,14 @@ void CpuRuntime::fit(Lock& lock, const std::shared_ptr<Session>& session,
     switch_to(session);
     os::trim_heap();
   }
-  for (const Operand& operand : existing) resolve(operand);
+  for (const Operand& operand : existing) {
+    // A mapped one that has been read already would take the budget's room for good.
+    if (resolve(operand) == nullptr &&
+        os::absent_bytes(os::whole_pages(operand.bytes)) < operand.bytes.size / 2) {
+      meet_whole(operand);
+      resolve(operand);
+    }
+  }
   session->stop_watching();
   // Twice, because the edges of adopted storages and the allocator's own pages stay behind.
   for (int round = 0; round < 2; ++round) make_room_to_enter(lock, *session);
@@ -91,11 +98,13 @@ void CpuRuntime::after_step() {
   // The program's own code runs between steps, and may hand an address to the kernel.
   residency_.finish_if([](const Storage& storage) { return storage.block->exposed(); });
   if (residency_.swapped() > 0) watchdog_->wake();
+  free_orphans();
 }
 
 void CpuRuntime::close(Session& session, Bytes room) {
   Lock lock(mutex_);
   if (&session == session_.get()) switch_to(nullptr);
+  free_orphans();
   // Under another session's budget they load on demand.
   if (inside_) return;
   for (Storage& storage : residency_.all()) {

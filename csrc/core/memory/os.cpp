@@ -189,18 +189,6 @@ void try_fault_in(Span span, Access access) noexcept {
           access == Access::kRead ? kAdvisePopulateRead : kAdvisePopulateWrite);
 }
 
-Bytes absent_bytes(Span span) try {
-  // mincore would also count a file's cached pages that are not mapped here.
-  const File pagemap = File::open_for_reading("/proc/self/pagemap");
-  constexpr Bytes kEntry = sizeof(std::uint64_t);
-  std::vector<std::uint64_t> pages(span.size / page_size());
-  pagemap.read({reinterpret_cast<std::byte*>(pages.data()), std::ssize(pages) * kEntry},
-               address_of(span.data) / page_size() * kEntry);
-  return std::ranges::count_if(pages, [](auto page) { return (page >> 63U) == 0; }) * page_size();
-} catch (const std::system_error&) {
-  return 0;
-}
-
 Span whole_pages(Span span) {
   const Bytes before = address_of(span.data) % page_size();
   return {span.data - before, round_up(span.size + before, page_size())};

@@ -68,6 +68,11 @@ void try_fault_in(Span span, Access access) noexcept;
 Bytes resident_bytes(Span span);
 // Of any memory: the pages that this process has yet to fault in. 0 if the kernel will not say.
 Bytes absent_bytes(Span span);
+// Whether it lies in one private and writable mapping of a file.
+bool maps_file_privately(Span span);
+// Of such a mapping: whether no page has been stored to. False if the kernel will not say.
+bool matches_its_file(Span span);
+bool is_mapped(Span span) noexcept;  // its first page
 // The pages that hold the span.
 Span whole_pages(Span span);
 void unmap(Span span) noexcept;

@@ -26,14 +26,19 @@ std::unique_ptr<PageBlock> PageBlock::allocate_swapped_out(Memory& memory, Bytes
   return block;
 }
 
-std::unique_ptr<PageBlock> PageBlock::adopt(Memory& memory, os::Span foreign) {
+std::unique_ptr<PageBlock> PageBlock::over(Memory& memory, os::Span foreign) {
   const Bytes address = os::address_of(foreign.data);
   const Bytes skipped = round_up(address, os::page_size()) - address;
   const os::Span pages = foreign.part(skipped, round_down(foreign.size - skipped, os::page_size()));
   std::unique_ptr<PageBlock> block(new PageBlock(memory, pages));
   block->adopted_ = true;
   block->exposed_ = true;  // an address taken earlier leaves no mark
-  block->untouched_ = pages.size - os::resident_bytes(pages);
+  return block;
+}
+
+std::unique_ptr<PageBlock> PageBlock::adopt(Memory& memory, os::Span foreign) {
+  std::unique_ptr<PageBlock> block = over(memory, foreign);
+  block->untouched_ = block->size() - os::resident_bytes(block->span_);
   memory.arena.account(block->accounted(), [] {});
   return block;
 }
@@ -67,7 +72,7 @@ bool PageBlock::restore_foreign() noexcept {
 
 Bytes PageBlock::swap_out(SpillFile& file) {
   begin_swap_out();
-  return finish_swap_out(file);
+  return in_file_ && try_leave_for_its_file() ? 0 : finish_swap_out(file);
 }
 
 void PageBlock::begin_swap_out() {
@@ -84,7 +89,7 @@ Bytes PageBlock::finish_swap_out(SpillFile& file) {
     guard_.open();
     throw;
   }
-  resident_ = false;
+  resident_ = in_file_ = false;
   sharing_ = Sharing::kShared;
   guard_.mark_open();
   memory_.views.add(span_, *extent_, sharing_);
@@ -139,7 +144,10 @@ void PageBlock::refill(Block& donor) {
   guard_.mark_open();
 }
 
-void PageBlock::swap_in() { finish_swap_in(begin_swap_in()); }
+Bytes PageBlock::swap_in() {
+  in_file_ ? load_from_its_file() : finish_swap_in(begin_swap_in());
+  return in_file_ ? 0 : span_.size;
+}
 
 PageBlock::Arrival PageBlock::begin_swap_in() {
   Arrival arrival{.frames = memory_.arena.take(span_.size)};
@@ -200,8 +208,10 @@ void PageBlock::replace_view_with(Frames frames) {
 }
 
 void PageBlock::populate() {
-  if (untouched_ > 0)
-    memory_.arena.account(std::exchange(untouched_, 0), [&] { os::populate(span_); });
+  if (untouched_ == 0) return;
+  memory_.arena.account(std::exchange(untouched_, 0), [&] {
+    in_file_ ? os::try_fault_in(span_, Access::kRead) : os::populate(span_);
+  });
 }
 
 // The reader may write after all, and the program may have removed the handler since.

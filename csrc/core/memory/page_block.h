@@ -28,6 +28,9 @@ class PageBlock final : public Block {
                                                          SpillFile& file);
   // Takes over the whole pages of another allocator's memory in place, until the block dies.
   static std::unique_ptr<PageBlock> adopt(Memory& memory, os::Span foreign);
+  // Likewise for a part of a private mapping of a file. Until it is stored to, that file serves as
+  // its copy on disk.
+  static std::unique_ptr<PageBlock> adopt_mapped(Memory& memory, os::Span foreign);
   ~PageBlock() override;
 
   os::Span span() const { return span_; }
@@ -35,10 +38,12 @@ class PageBlock final : public Block {
   const SpillFile* file() const { return extent_ ? extent_->file().get() : nullptr; }
   bool exposed() const override { return exposed_; }
   bool adopted() const { return adopted_; }
+  bool mapped() const { return mapped_; }
+  bool in_its_file() const { return in_file_; }
 
-  // Returns the bytes written.
+  // These return the bytes that they carried to or from the spill file.
   Bytes swap_out(SpillFile& file);
-  void swap_in();
+  Bytes swap_in();
 
   // One block's part in a grouped transfer. Each succeeds or fails as it would alone.
   struct Move {
@@ -72,6 +77,9 @@ class PageBlock final : public Block {
   void prepare_fork(bool must_stay_writable) noexcept;
   // Before the death of an adopted block: false if its memory cannot be given back.
   [[nodiscard]] bool restore_foreign() noexcept;
+  // Instead, for a mapped one, whose bytes the rest of the mapping's users may still read. Returns
+  // the extent that holds them, if one does. That must live as long as the span stays mapped.
+  std::optional<Extent> leave_mapping() noexcept;
 
  private:
   // What a load holds between its two halves.
@@ -82,6 +90,9 @@ class PageBlock final : public Block {
   };
 
   PageBlock(Memory& memory, os::Span span) : memory_(memory), span_(span), guard_(span) {}
+  static std::unique_ptr<PageBlock> over(Memory& memory, os::Span foreign);
+  bool try_leave_for_its_file();
+  void load_from_its_file();
   Bytes accounted() const { return resident_ ? span_.size - untouched_ : 0; }
   // A move's first half holds the guard, and its second must follow. That does the copy, unless a
   // group has done it in between.
@@ -107,6 +118,8 @@ class PageBlock final : public Block {
   bool resident_ = true;
   bool exposed_ = false;
   bool adopted_ = false;
+  bool mapped_ = false;
+  bool in_file_ = false;  // the span is still that mapping
   bool donated_ = false;
 };
 

@@ -19,6 +19,12 @@ class SpillViews {
     views_.insert_or_assign(span.data, View{span, &extent, sharing});
   }
 
+  // For a private mapping of a file of the program's.
+  void add(os::Span span) {
+    const std::lock_guard lock(mutex_);
+    views_.insert_or_assign(span.data, View{span, nullptr, os::Sharing::kPrivate});
+  }
+
   void remove(os::Span span) {
     const std::lock_guard lock(mutex_);
     views_.erase(span.data);
@@ -41,7 +47,9 @@ class SpillViews {
     std::set<std::shared_ptr<SpillFile>> files;
     {
       const std::lock_guard lock(mutex_);
-      for (const auto& [address, view] : views_) files.insert(view.extent->file());
+      for (const auto& [address, view] : views_) {
+        if (view.extent != nullptr) files.insert(view.extent->file());
+      }
     }
     for (const auto& file : files) file->drop_cache();
   }

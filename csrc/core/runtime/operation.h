@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <string>
 #include <vector>
 
@@ -88,6 +89,11 @@ class Framework {
   // Arranges that freeing the storage calls Runtime::release. If it cannot, or there is no
   // `capacity` for another storage, it notes that the storage is left alone.
   virtual bool take_over(const Operand& /*operand*/, bool /*capacity*/) { return false; }
+  // Likewise for a part of a larger storage, if `is_suitable` agrees. It is asked once.
+  virtual bool take_over_part(const Operand& /*operand*/,
+                              const std::function<bool()>& /*is_suitable*/) {
+    return false;
+  }
   // Null if the storage only borrows the memory.
   virtual std::unique_ptr<Owner> own(void* handle) = 0;
   // Frees memory that was taken over, and that the runtime kept beyond its storage's death.

@@ -79,6 +79,11 @@ Storage* Residency::find(const std::byte* address) {
              : nullptr;
 }
 
+bool Residency::overlaps(os::Span bytes) {
+  const auto next = by_address_.lower_bound(bytes.data);
+  return find(bytes.data) != nullptr || (next != by_address_.end() && next->first < bytes.end());
+}
+
 void Residency::set_anchor(Storage& storage, Anchor anchor) {
   tally(storage, -1);
   storage.anchor = anchor;

@@ -23,6 +23,7 @@ class Residency {
   void remove(Storage& storage);
   Storage* find(StorageId id) const;
   Storage* find(const std::byte* address);  // anywhere inside it
+  bool overlaps(os::Span bytes);
   std::list<Storage>& all() { return storages_; }
   std::size_t count() const { return by_address_.size(); }
 

@@ -49,6 +49,7 @@ void Runtime::use(Operation& operation, std::span<const Operand> operands) {
   arguments.reserve(operands.size());
   std::vector<std::shared_ptr<Version>> dropped;
   for (const Operand& operand : operands) {
+    if (!operation.info.sparing && operand.touched.size == operand.bytes.size) meet_whole(operand);
     Storage* storage = arguments.emplace_back(resolve(operand));
     if (storage == nullptr) continue;
     pin(operation, *storage);

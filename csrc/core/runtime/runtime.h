@@ -93,6 +93,8 @@ class Runtime {
   virtual void secure(Lock& lock, Operation& operation, Bytes extra) = 0;
   // Frees what it can of the overhead, before an operator is refused.
   virtual void tidy() {}
+  // An operator is about to read all of it. It may be a storage that is only then worth adopting.
+  virtual void meet_whole(const Operand& /*operand*/) {}
   virtual void await_loads(Operation& operation);
   virtual void prepare(Storage& storage, const Operation& operation, bool writes);
   virtual void after_use(Lock& /*lock*/, const Operation& /*operation*/, Storage& /*storage*/) {}

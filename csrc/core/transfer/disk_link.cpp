@@ -14,7 +14,7 @@ DiskLink::DiskLink(std::shared_ptr<SpillFile> file, Seconds linger)
       in_("ebbtide-in", batching(inbound_, linger, PageBlock::swap_in_together)) {}
 
 bool DiskLink::is_small(const PageBlock& block) const {
-  return block.size() <= std::min(kLargestGrouped, largest_group_ / 2);
+  return !block.in_its_file() && block.size() <= std::min(kLargestGrouped, largest_group_ / 2);
 }
 
 template <typename Move>
@@ -64,11 +64,8 @@ EventPtr DiskLink::swap_in(Block& block, Stream::Urgency urgency) {
   if (is_small(pages)) {
     return in_.submit({.subject = &pages, .size = pages.size(), .key = pages.group()}, urgency);
   }
-  const auto load = [&pages] {
-    pages.swap_in();
-    return pages.span().size;
-  };
-  return in_.submit([this, load] { measure(inbound_, 1, load); }, urgency);
+  return in_.submit([this, &pages] { measure(inbound_, 1, [&] { return pages.swap_in(); }); },
+                    urgency);
 }
 
 Traffic DiskLink::outbound() const {

@@ -10,7 +10,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 import ebbtide
-from ebbtide.cli._import_hook import after_torch_import
+from ebbtide._import_hook import after_import
 from ebbtide.cli._messages import print_error, say
 
 if TYPE_CHECKING:
@@ -35,7 +35,9 @@ class ProgramSession:
         """Run the program's main thread inside this. The session outlasts the block."""
         # Exit handlers run last to first, so this one follows all of the program's.
         atexit.register(self._leave)
-        after_torch_import(self._enter)
+        # Scripts set OMP_NUM_THREADS and the like before they import torch, and those change
+        # results. So it can't be imported for them.
+        after_import("torch", self._enter)
         try:
             yield
         finally:

@@ -1,8 +1,4 @@
-"""Calling a function as soon as a program has imported torch.
-
-Scripts set ``OMP_NUM_THREADS`` and the like before they import torch, and those change results.
-So ``ebbtide run`` can't import it for them.
-"""
+"""Calling a function as soon as a program has imported a module."""
 
 import sys
 import threading
@@ -12,22 +8,23 @@ from types import ModuleType
 from typing import Any
 
 
-def after_torch_import(callback: Callable[[], None]) -> None:
+def after_import(name: str, callback: Callable[[], None]) -> None:
     """Call ``callback`` once, on the importing thread, before the import statement returns."""
-    if "torch" in sys.modules:
+    if name in sys.modules:
         callback()
     else:
-        sys.meta_path.insert(0, _Watcher(callback))
+        sys.meta_path.insert(0, _Watcher(name, callback))
 
 
 class _Watcher:
     """A finder that wraps the loaders which the other finders choose.
 
-    It also watches our own modules. If one of them is what imports torch, the callback must wait
+    It also watches our own modules. If one of them is what imports that one, the callback must wait
     for it to finish, or it would find that module half defined.
     """
 
-    def __init__(self, callback: Callable[[], None]) -> None:
+    def __init__(self, name: str, callback: Callable[[], None]) -> None:
+        self._name = name
         self._callback: Callable[[], None] | None = callback
         self._lock = threading.Lock()
         self._imports_running = 0
@@ -36,7 +33,7 @@ class _Watcher:
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        watched = name == "torch" or name.startswith("ebbtide.")
+        watched = name == self._name or name.startswith("ebbtide.")
         # Another hook of this kind would ask us again while we ask it.
         if not watched or self._callback is None or name in self._searching:
             return None
@@ -59,7 +56,7 @@ class _Watcher:
             with self._lock:
                 self._imports_running -= 1
         with self._lock:
-            if self._imports_running or "torch" not in sys.modules:
+            if self._imports_running or self._name not in sys.modules:
                 return
             # The finder stays in place, idle: another thread may be walking sys.meta_path.
             callback, self._callback = self._callback, None

@@ -1,0 +1,53 @@
+// Memory that the runtime did not allocate: adopting it in place, or else making room for it.
+#include "cpu/cpu_runtime.h"
+
+namespace ebbtide {
+
+Storage* CpuRuntime::adopt(const Operand& operand) {
+  if (!framework_.take_over(operand, has_capacity())) return nullptr;
+  return &add_adopted(PageBlock::adopt(memory_, operand.bytes), operand.bytes);
+}
+
+// A storage moves whole, so a mapped table of which operators read only a little is left alone.
+void CpuRuntime::meet_whole(const Operand& operand) {
+  if (!session_ || residency_.find(operand.bytes.data) != nullptr || !has_capacity()) return;
+  const auto is_suitable = [&] {
+    return !residency_.overlaps(operand.bytes) && os::maps_file_privately(operand.bytes);
+  };
+  if (operand.bytes.size <= session_->budget().total() &&
+      framework_.take_over_part(operand, is_suitable)) {
+    add_adopted(PageBlock::adopt_mapped(memory_, operand.bytes), operand.bytes);
+  }
+}
+
+Storage& CpuRuntime::add_adopted(std::unique_ptr<PageBlock> block, os::Span bytes) {
+  Storage& storage = add(std::move(block), bytes, State::kResident);
+  storage.facts.born = 0;
+  storage.counted = !session_ || !session_->counts_only_its_own();
+  return storage;
+}
+
+// Memory that is left alone still counts once it is touched, and an operator would touch a weight
+// that is mapped from a file faster than the watchdog can evict. So it is faulted in beforehand.
+void CpuRuntime::admit_foreign(const Operand& operand) {
+  if (operand.touched.size < kMiB || operand.touched.size > session_->budget().total()) return;
+  const os::Span pages = os::whole_pages(operand.touched);
+  const Bytes absent = os::absent_bytes(pages);
+  if (absent < kMiB || !session_->mover().make_room(absent)) return;
+  memory_.arena.set_cap(session_->budget().limit() - absent);
+  os::try_fault_in(pages, operand.writes ? os::Access::kReadWrite : os::Access::kRead);
+  session_->budget().measure();
+}
+
+bool CpuRuntime::let_go(Storage& storage) {
+  PageBlock& block = pages(storage);
+  if (!block.mapped()) return block.adopted() && block.restore_foreign();
+  if (auto extent = block.leave_mapping()) orphans_.emplace_back(block.span(), std::move(*extent));
+  return true;
+}
+
+void CpuRuntime::free_orphans() {
+  orphans_.remove_if([](const auto& orphan) { return !os::is_mapped(orphan.first); });
+}
+
+}  // namespace ebbtide

@@ -1,0 +1,43 @@
+"""A memory budget for Lightning's ``Trainer``."""
+
+import importlib.util
+import sys
+from typing import TYPE_CHECKING, Any
+
+from ebbtide._stats import Stats
+from ebbtide.integrations._run import RunSession
+
+# The library comes under two names, and a trainer takes only callbacks from its own.
+if TYPE_CHECKING or (
+    importlib.util.find_spec("lightning") is not None
+    and ("lightning" in sys.modules or "pytorch_lightning" not in sys.modules)
+):
+    from lightning.pytorch import Callback
+else:
+    from pytorch_lightning import Callback
+
+
+class SessionCallback(Callback):
+    """Runs each stage, such as ``fit()``, in a session, and logs its statistics.
+
+    It takes :class:`ebbtide.Session`'s arguments. The device defaults to the trainer's.
+    """
+
+    def __init__(self, budget: int | str = "auto", **options: Any) -> None:
+        self._run = RunSession(budget, options)
+
+    def stats(self) -> Stats | None:
+        """Those of the present or the last stage."""
+        return self._run.stats()
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        self._run.open(trainer.strategy.root_device)
+
+    def on_train_batch_end(self, trainer: Any, pl_module: Any, *args: Any, **kwargs: Any) -> None:
+        pl_module.log_dict({name: float(value) for name, value in self._run.metrics().items()})
+
+    def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        self._run.close()
+
+    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        self._run.close()

@@ -1,0 +1,67 @@
+"""Running the examples of training stacks, stock and under `ebbtide run`."""
+
+import re
+import sys
+from typing import NamedTuple
+
+import torch
+from support import TESTS, MiB, assert_bit_identical, run_python
+
+from ebbtide._sizes import parse_size
+
+EXAMPLES = TESTS.parent / "examples" / "stacks"
+TORCHRUN = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
+TORCHRUN += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+
+
+class Outcome(NamedTuple):
+    peak: int  # Of the largest process.
+    errors: str
+    code: int
+
+
+def launch(*arguments, check=True, **variables):
+    """From a small process, since a child starts with its parent's peak."""
+    command = [sys.executable, *map(str, arguments)]
+    result = run_python(
+        f"""
+        import resource, subprocess, sys
+        code = subprocess.run({command!r}, stdout=sys.stderr).returncode
+        print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss << 10)
+        sys.exit(code)
+        """,
+        check=check,
+        GLOO_SOCKET_IFNAME="lo",
+        **variables,
+    )
+    return Outcome(int(result.stdout), result.stderr, result.returncode)
+
+
+def saved(folder):
+    results = [torch.load(path) for path in sorted(folder.glob("rank-*.pt"))]
+    assert results
+    return results
+
+
+def totals(outcome, row):
+    """From each process's summary."""
+    sizes = re.findall(rf"^{row} +([\d.]+ \w+)", outcome.errors, re.MULTILINE)
+    return [0 if size == "0 B" else parse_size(size) for size in sizes]
+
+
+def check_example(folder, name, *arguments, less=200 * MiB, before=(), stock_runs=1):
+    """With a budget of `less` below the stock run's peak."""
+    for _ in range(stock_runs):
+        stock = launch(*before, EXAMPLES / name, folder / "stock", *arguments)
+    budget = stock.peak - less
+    command = ["-m", "ebbtide", "run", f"--budget={budget}"]
+    ours = launch(*before, *command, EXAMPLES / name, folder / "ours", *arguments)
+    assert_bit_identical(saved(folder / "ours"), saved(folder / "stock"))
+    assert ours.peak <= budget, ours.errors
+    assert sum(totals(ours, "swapped out") + totals(ours, "dropped")) > 0, ours.errors
+    return ours
+
+
+def check_resumes_without_ebbtide(folder, name, *arguments):
+    launch(EXAMPLES / name, folder / "ours", *arguments, "resume")
+    assert_bit_identical(saved(folder / "ours"), saved(folder / "stock"))
