@@ -1,11 +1,12 @@
 """Running the examples of training stacks, stock and under `ebbtide run`."""
 
+import functools
 import re
 import sys
 from typing import NamedTuple
 
 import torch
-from support import TESTS, MiB, assert_bit_identical, run_python
+from support import TESTS, assert_bit_identical, run_python
 
 from ebbtide._sizes import parse_size
 
@@ -49,11 +50,19 @@ def totals(outcome, row):
     return [0 if size == "0 B" else parse_size(size) for size in sizes]
 
 
-def check_example(folder, name, *arguments, less=200 * MiB, before=(), stock_runs=1):
-    """With a budget of `less` below the stock run's peak."""
+@functools.cache
+def _after_imports():
+    return launch("-c", "import torch._dynamo").peak
+
+
+def budget_for(stock, share=0.45):
+    return _after_imports() + int(share * (stock.peak - _after_imports()))
+
+
+def check_example(folder, name, *arguments, share=0.45, before=(), stock_runs=1):
     for _ in range(stock_runs):
         stock = launch(*before, EXAMPLES / name, folder / "stock", *arguments)
-    budget = stock.peak - less
+    budget = budget_for(stock, share)
     command = ["-m", "ebbtide", "run", f"--budget={budget}"]
     ours = launch(*before, *command, EXAMPLES / name, folder / "ours", *arguments)
     assert_bit_identical(saved(folder / "ours"), saved(folder / "stock"))

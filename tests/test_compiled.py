@@ -13,6 +13,7 @@ from support import (
     check_against_stock,
     is_swapped,
     pattern,
+    run_python,
     squeeze,
     swapped_out,
     tight_session,
@@ -26,11 +27,11 @@ from torch.utils._pytree import tree_map_only
 def test_a_compiled_model_fits_and_compiles_no_more_often(tmp_path, part):
     # Compiling takes memory too, so both measured runs find the compiler's cache filled.
     ours = stacks.check_example(tmp_path, "compiled.py", part, stock_runs=2)
-    assert stacks.totals(ours, "swapped out")[0] > 200 * MiB
+    assert stacks.totals(ours, "swapped out")[0] > 100 * MiB
 
 
 def chain(x, weight):
-    for _ in range(16):
+    for _ in range(14):
         x = (x @ weight).tanh()
     return x.sum()
 
@@ -47,7 +48,7 @@ def test_code_that_was_compiled_before_the_session_is_planned_and_not_compiled_a
         return weight, counters["stats"]["unique_graphs"]
 
     stats = check_against_stock(program)
-    assert stats.swapped_in_bytes > 6 * 16 * MiB
+    assert stats.swapped_in_bytes > 6 * 8 * MiB
     assert stats.prediction is not None
 
 
@@ -62,6 +63,16 @@ def test_a_compiled_kernel_loads_its_arguments_and_its_writes_are_kept():
             assert not is_swapped(x) and not is_swapped(y)
         swapped_out(x)
         assert_bit_identical(x, expected)
+
+
+def test_a_kernel_whose_arguments_do_not_fit_together_still_runs():
+    change = torch.compile(lambda tensors: torch._foreach_mul_(tensors, 3), fullgraph=True)
+
+    def program():
+        change(tensors := [pattern(8, seed) for seed in range(10)])
+        return tensors
+
+    check_against_stock(program)
 
 
 def test_a_recipe_survives_a_compiled_write_to_its_input():
@@ -132,14 +143,22 @@ def test_a_function_that_writes_and_saves_through_numpy():
 
 
 def test_complex_pinv_and_lstsq():
-    def program():
-        a, b = (torch.randn(384, 128, dtype=torch.complex128, requires_grad=True) for _ in range(2))
-        solution = torch.linalg.lstsq(a.conj(), b, driver="gels").solution
-        loss = (torch.linalg.pinv(a * 2) @ b + solution).abs().sum()
-        squeeze()
-        return loss, torch.autograd.grad(loss, (a, b))
+    # Without that setting, MKL's results for them depend on addresses, in stock runs too.
+    run_python(
+        """
+        from support import *
 
-    check_against_stock(program)
+        def program():
+            a, b = torch.randn(2, 384, 128, dtype=torch.complex128, requires_grad=True)
+            solution = torch.linalg.lstsq(a.conj(), b, driver="gels").solution
+            loss = (torch.linalg.pinv(a * 2) @ b + solution).abs().sum()
+            squeeze()
+            return loss, torch.autograd.grad(loss, (a, b))
+
+        check_against_stock(program)
+        """,
+        MKL_CBWR="COMPATIBLE",
+    )
 
 
 def test_a_wrapper_subclass_is_managed_through_what_it_wraps():

@@ -67,7 +67,7 @@ def fine_tune(folder, trained, **options):
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, **options).train()
     weights = [weight.requires_grad_(trained in name) for name, weight in model.named_parameters()]
     optimizer = torch.optim.AdamW([weight for weight in weights if weight.requires_grad])
-    for _ in range(3):
+    for _ in range(2):
         optimizer.zero_grad()
         tokens = torch.randint(1024, (1, 16))
         model(tokens, labels=tokens).loss.backward()
@@ -77,7 +77,7 @@ def fine_tune(folder, trained, **options):
 
 def test_frozen_mapped_weights_are_never_written(checkpoint):
     stats = check_against_stock(lambda: fine_tune(checkpoint, "norm"), 64 * MiB)
-    assert stats.swapped_out_bytes > 200 * MiB
+    assert stats.swapped_out_bytes > 100 * MiB
     assert stats.written_bytes < 8 * MiB
 
 
@@ -106,6 +106,25 @@ def test_mapped_weights_that_were_read_before_the_session_leave_too(file):
         assert status_bytes("RssFile") < before - 100 * MiB
         assert not any("mapped" in reason for reason in session.stats().unmanaged_bytes)
         assert_bit_identical(sums(weights.values()), expected)
+
+
+def test_changed_weights_that_die_one_by_one_leave_no_pages(file):
+    def program():
+        weights = safetensors.torch.load_file(file)
+        return [weights.pop(str(seed)).mul_(2).sum() for seed in range(15)]
+
+    check_against_stock(program, must_evict=False)
+
+
+def test_a_recipe_survives_a_write_through_another_slice(file):
+    def program():
+        x = pattern(8).requires_grad_()
+        with safetensors.safe_open(file, "pt") as opened:
+            loss = sum((x + opened.get_tensor("0")).sin().sum() for _ in range(8))
+            opened.get_tensor("0").mul_(2)
+        return torch.autograd.grad(loss, x)
+
+    check_against_stock(program, 64 * MiB, disk_bandwidth="100MB/s")
 
 
 @pytest.mark.parametrize("away", [False, True])

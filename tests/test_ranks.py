@@ -5,7 +5,7 @@ import re
 import pytest
 import stacks
 from stacks import EXAMPLES, TORCHRUN, check_example, launch
-from support import MiB, assert_bit_identical
+from support import assert_bit_identical
 
 from ebbtide._limits import total_bytes
 from ebbtide._sizes import parse_size
@@ -30,7 +30,7 @@ def with_budgets(folder, budgets, **options):
 
 def test_ranks_with_different_budgets_share_a_folder_and_one_error_ends_the_job(tmp_path):
     stock = launch(*TORCHRUN, EXAMPLES / "ranks.py", tmp_path / "stock", "fsdp")
-    ours = with_budgets(tmp_path, [stock.peak - 300 * MiB, "auto"])
+    ours = with_budgets(tmp_path, [stacks.budget_for(stock), "auto"])
     assert_bit_identical(stacks.saved(tmp_path / "ours"), stacks.saved(tmp_path / "stock"))
     assert sorted(size > 0 for size in stacks.totals(ours, "swapped out")) == [False, True]
     budgets = re.findall(r"budget ([\d.]+ \w+) +total", ours.errors)

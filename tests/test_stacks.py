@@ -22,7 +22,7 @@ def test_a_stack_fits_and_its_checkpoint_resumes_without_ebbtide(tmp_path, examp
 
 
 def test_the_trainers_own_checkpointing(tmp_path):
-    check_example(tmp_path, "trainer.py", "lora", "checkpointing", less=100 * MiB)
+    check_example(tmp_path, "trainer.py", "lora", "checkpointing", share=0.7)
 
 
 @pytest.fixture

@@ -1,6 +1,7 @@
 #include "allocator.h"
 
 #include <c10/core/CPUAllocator.h>
+#include <pthread.h>
 
 #include <map>
 #include <mutex>
@@ -97,6 +98,9 @@ class Allocator final : public c10::Allocator {
 }  // namespace
 
 void install_allocator() {
+  // Before the runtime's handlers, so that a fork takes this lock after the runtime's.
+  const auto unlock = [] { Slices::get().mutex.unlock(); };
+  pthread_atfork([] { Slices::get().mutex.lock(); }, unlock, unlock);
   earlier = c10::GetCPUAllocator();
   if (earlier->raw_deleter() == nullptr) earlier = c10::GetDefaultCPUAllocator();
   c10::SetCPUAllocator(new Allocator, std::numeric_limits<std::uint8_t>::max());

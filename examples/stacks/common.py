@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 WORDS = 256
+WIDTH = 32
 
 
 def output() -> Path:
@@ -29,9 +30,9 @@ def llama() -> nn.Module:
     torch.manual_seed(0)
     config = transformers.LlamaConfig(
         num_hidden_layers=10,
-        hidden_size=64,
+        hidden_size=16,
         intermediate_size=512,
-        num_attention_heads=2,
+        num_attention_heads=1,
         vocab_size=WORDS,
         use_cache=False,
     )
@@ -46,9 +47,9 @@ def texts(count: int) -> list[dict[str, torch.Tensor]]:
 class Block(nn.Module):
     def __init__(self) -> None:
         super().__init__()
-        self.norm = nn.LayerNorm(128)
-        self.up = nn.Linear(128, 256)
-        self.down = nn.Linear(256, 128)
+        self.norm = nn.LayerNorm(WIDTH)
+        self.up = nn.Linear(WIDTH, 512)
+        self.down = nn.Linear(512, WIDTH)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         return x + self.down(nn.functional.gelu(self.up(self.norm(x))).tanh())
@@ -64,5 +65,5 @@ def train(model: nn.Module, seed: int = 0) -> None:
     data = torch.Generator().manual_seed(seed)
     for _ in range(3):
         optimizer.zero_grad()
-        model(torch.randn(8192, 128, generator=data)).square().mean().backward()
+        model(torch.randn(12288, WIDTH, generator=data)).square().mean().backward()
         optimizer.step()

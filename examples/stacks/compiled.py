@@ -5,7 +5,7 @@ import sys
 import common
 from torch._dynamo.utils import counters
 
-model = common.blocks(16)
+model = common.blocks(8)
 for part in model if "blocks" in sys.argv else [model]:
     part.compile(fullgraph=True)
 common.train(model)

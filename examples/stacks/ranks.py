@@ -26,9 +26,9 @@ def pipeline(model: torch.nn.Sequential, chunks: int) -> None:
     else:
         schedule = pipelining.ScheduleInterleaved1F1B(stages, 4, loss)
     optimizer = torch.optim.AdamW(model.parameters())
-    for _ in range(3):
+    for _ in range(2):
         optimizer.zero_grad()
-        x = torch.randn(4 * 4096, 128)
+        x = torch.randn(4 * 4096, common.WIDTH)
         schedule.step(*([x] if rank == 0 else []), target=x.sin() if rank == ranks - 1 else None)
         optimizer.step()
 
@@ -37,19 +37,19 @@ dist.init_process_group("gloo")
 rank, ranks, kind = dist.get_rank(), dist.get_world_size(), sys.argv[2]
 mesh = init_device_mesh("cpu", (ranks,))
 if kind == "ddp":
-    model = common.blocks(16)
+    model = common.blocks(10)
     common.train(torch.nn.parallel.DistributedDataParallel(model), seed=rank)
 elif kind == "fsdp":
-    model = common.blocks(16)
+    model = common.blocks(10)
     for part in (*model, model):
         fully_shard(part, mesh=mesh)
     common.train(model, seed=rank)
 elif kind == "tensor":
-    model = common.blocks(24)
+    model = common.blocks(20)
     plan = {"*.up": parallel.ColwiseParallel(), "*.down": parallel.RowwiseParallel()}
     common.train(parallel.parallelize_module(model, mesh, plan))
 else:
-    model = common.blocks(48)
+    model = common.blocks(32)
     pipeline(model, chunks={"1f1b": 1, "interleaved": 2}[kind])
 common.save([each.to_local() if isinstance(each, DTensor) else each for each in model.parameters()])
 dist.destroy_process_group()

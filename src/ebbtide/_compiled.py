@@ -18,6 +18,7 @@ from typing import Any
 import torch
 
 from ebbtide import _adapter
+from ebbtide._errors import BudgetError
 from ebbtide._import_hook import after_import
 
 _CODE_CACHE = "torch._inductor.codecache"
@@ -120,6 +121,12 @@ def _launch(
     _pending.launch = lambda: results.append(kernel(*args, **kwargs))
     try:
         _torch.ops.ebbtide.compiled_kernel.default.redispatch(_KEYS, read, written)
+    except BudgetError:
+        if results or not all(tensor.is_cpu for tensor in (*read, *written)):
+            raise
+        # Inductor merges the CPU's loops, a whole optimizer's even. Such a kernel may run on the
+        # spill file's mappings.
+        return kernel(*args, **kwargs)
     finally:
         del _pending.launch
     return results[-1]

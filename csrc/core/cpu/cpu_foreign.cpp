@@ -42,7 +42,9 @@ void CpuRuntime::admit_foreign(const Operand& operand) {
 bool CpuRuntime::let_go(Storage& storage) {
   PageBlock& block = pages(storage);
   if (!block.mapped()) return block.adopted() && block.restore_foreign();
-  if (auto extent = block.leave_mapping()) orphans_.emplace_back(block.span(), std::move(*extent));
+  if (auto extent = block.leave_mapping(inside_ && session_ ? file_of(*session_) : nullptr)) {
+    orphans_.emplace_back(block.span(), std::move(*extent));
+  }
   return true;
 }
 

@@ -64,7 +64,7 @@ void Watchdog::run() {
 
 bool Watchdog::shed_mapped_pages() {
   const Bytes before = process_.read().file_backed;
-  file_backed_ = std::min(file_backed_, before);
+  file_backed_ = views_.take_own_mapping() ? before : std::min(file_backed_, before);
   if (before - file_backed_ < kMostMapped) return false;
   views_.drop_pages();
   const Bytes after = process_.read().file_backed;

@@ -209,9 +209,8 @@ void PageBlock::replace_view_with(Frames frames) {
 
 void PageBlock::populate() {
   if (untouched_ == 0) return;
-  memory_.arena.account(std::exchange(untouched_, 0), [&] {
-    in_file_ ? os::try_fault_in(span_, Access::kRead) : os::populate(span_);
-  });
+  const Bytes absent = std::exchange(untouched_, 0);
+  in_file_ ? fault_in(absent) : memory_.arena.account(absent, [&] { os::populate(span_); });
 }
 
 // The reader may write after all, and the program may have removed the handler since.

@@ -78,8 +78,9 @@ class PageBlock final : public Block {
   // Before the death of an adopted block: false if its memory cannot be given back.
   [[nodiscard]] bool restore_foreign() noexcept;
   // Instead, for a mapped one, whose bytes the rest of the mapping's users may still read. Returns
-  // the extent that holds them, if one does. That must live as long as the span stays mapped.
-  std::optional<Extent> leave_mapping() noexcept;
+  // the extent that holds them, if one does. That must live as long as the span stays mapped. With
+  // a `file`, changed pages go there, since nothing could evict them later.
+  std::optional<Extent> leave_mapping(SpillFile* file) noexcept;
 
  private:
   // What a load holds between its two halves.
@@ -93,6 +94,7 @@ class PageBlock final : public Block {
   static std::unique_ptr<PageBlock> over(Memory& memory, os::Span foreign);
   bool try_leave_for_its_file();
   void load_from_its_file();
+  void fault_in(Bytes absent);
   Bytes accounted() const { return resident_ ? span_.size - untouched_ : 0; }
   // A move's first half holds the guard, and its second must follow. That does the copy, unless a
   // group has done it in between.

@@ -1,4 +1,6 @@
 // A block over a private mapping of a file, such as a checkpoint's weights.
+#include <algorithm>
+
 #include "memory/page_block.h"
 
 namespace ebbtide {
@@ -24,16 +26,31 @@ bool PageBlock::try_leave_for_its_file() {
 
 void PageBlock::load_from_its_file() {
   memory_.views.remove(span_);
-  // The disk is waited for outside the arena's lock. Until then the pages count twice.
-  os::try_fault_in(span_, os::Access::kRead);
-  memory_.arena.account(span_.size, [] {});
+  fault_in(span_.size);
   resident_ = true;
 }
 
-std::optional<Extent> PageBlock::leave_mapping() noexcept {
+// In steps, so that the arena gives up spare pages as these come, and is never locked for long.
+void PageBlock::fault_in(Bytes absent) {
+  for (Bytes done = 0; done < span_.size; done += os::kHugePage) {
+    const os::Span part = span_.part(done, std::min(os::kHugePage, span_.size - done));
+    const Bytes counted = std::min(part.size, absent);
+    absent -= counted;
+    memory_.views.note_own_mapping();
+    memory_.arena.account(counted, [&] { os::try_fault_in(part, os::Access::kRead); });
+    memory_.views.note_own_mapping();
+  }
+}
+
+std::optional<Extent> PageBlock::leave_mapping(SpillFile* file) noexcept {
   try {
     if (in_file_) guard_.hold();
-    if (in_file_) try_leave_for_its_file();
+    if (in_file_ && !try_leave_for_its_file()) guard_.open();
+    if (resident_ && file != nullptr) swap_out(*file);
+    if (!resident_ && extent_ && sharing_ == os::Sharing::kShared) {
+      guard_.hold();  // as the mapping was, for a fork's sake
+      extent_->map(span_, os::Sharing::kPrivate, os::Access::kReadWrite);
+    }
   } catch (const std::exception&) {
     // The pages stay until the file is unmapped, as they would have.
   }

@@ -54,6 +54,10 @@ class SpillViews {
     for (const auto& file : files) file->drop_cache();
   }
 
+  // The engine's own loads of mapped files look like stray reads, so it announces them.
+  void note_own_mapping() { own_mapping_ = true; }
+  bool take_own_mapping() { return own_mapping_.exchange(false); }
+
   std::mutex& mutex_for_fork() { return mutex_; }
 
  private:
@@ -63,6 +67,7 @@ class SpillViews {
     os::Sharing sharing;
   };
 
+  std::atomic<bool> own_mapping_ = false;
   std::mutex mutex_;
   std::map<std::byte*, View> views_;
 };

@@ -124,7 +124,9 @@ void Runtime::before_write(Lock& lock, Operation& operation, const Operand& oper
 void Runtime::release_version(Lock& lock, Operation& operation,
                               const std::shared_ptr<Version>& version) {
   Bytes fewest = kUnlimited;
-  while (version->holder == nullptr || !version->holder->retained) {
+  // One that is retained in a mapping can still be written, through another slice of that.
+  while (version->holder == nullptr || !version->holder->retained ||
+         version->holder->block->exposed()) {
     if (version->wanted > 0) {
       wait_for_others(lock, operation);
       continue;
