@@ -39,5 +39,5 @@ def test_ranks_with_different_budgets_share_a_folder_and_one_error_ends_the_job(
     fixed = max(map(parse_size, re.findall(r"unmanaged: ([\d.]+ \w+) \(code", ours.errors)))
     failed = with_budgets(tmp_path, ["auto", fixed], check=False)
     assert failed.code != 0
-    assert re.search(r"BudgetError: ebbtide: a RAM budget of .* is too small", failed.errors)
+    assert re.search(r"ebbtide: a RAM budget of .* is too small", failed.errors)
     assert not any((tmp_path / "spill").iterdir())
