@@ -16,7 +16,8 @@ TORCH_DIR = $(shell $(BIN)/python -c \
 # Tests measure memory and time, and each build already uses every core.
 .NOTPARALLEL:
 .PHONY: help demo bench test lint lint-python lint-format lint-tidy format test-core test-asan \
-  test-tsan test-python test-device test-mutants test-torch-oldest bench-large bench-simulated gpu-check \
+  test-tsan test-python test-manual test-stacks test-examples test-device \
+  test-mutants test-torch-oldest bench-large bench-simulated gpu-check \
   adapter clean
 
 help: ## List the targets
@@ -37,7 +38,7 @@ bench-simulated: adapter ## Time Llama-shaped models on a simulated H100
 gpu-check: ## On a GPU, with the installed torch and no network: build, test and benchmark
 	PYTHON=$(PYTHON) scripts/gpu-check $(ARGS)
 
-test: lint test-core test-python test-device ## Run every check, as CI does
+test: lint test-core test-python test-manual test-stacks test-device ## Run the checks that CI does
 
 lint: lint-python lint-format lint-tidy ## ruff, mypy, clang-format and clang-tidy
 
@@ -78,6 +79,15 @@ test-asan test-tsan: $(VENV)/.installed
 test-python: adapter ## pytest; ARGS are passed on
 	$(BIN)/python -m pytest $(ARGS)
 
+test-manual: adapter ## The manual controls
+	$(BIN)/python -m pytest tests/manual $(ARGS)
+
+test-stacks: adapter ## Callbacks, compiled code and large state
+	$(BIN)/python -m pytest tests/stacks -m "not examples" $(ARGS)
+
+test-examples: adapter ## Each training stack's example, stock and under a budget
+	$(BIN)/python -m pytest tests/stacks -m examples $(ARGS)
+
 test-device: adapter ## The device suite, on the simulator
 	$(BIN)/python -m pytest tests/device $(ARGS)
 
@@ -86,7 +96,7 @@ test-mutants: $(VENV)/.installed ## Take out each of the engine's waits, and see
 	$(BIN)/python scripts/mutate_waits.py $(CMAKE)
 
 test-torch-oldest: ## pytest against the oldest supported torch, in a second environment
-	$(MAKE) test-python test-device VENV=.venv-oldest PIN='$(OLDEST_TORCH)'
+	$(MAKE) test-python test-manual test-device VENV=.venv-oldest PIN='$(OLDEST_TORCH)'
 
 adapter: $(VENV)/.installed ## Set up the environment and compile the adapter
 	@$(REQUIRE) compiler

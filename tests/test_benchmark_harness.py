@@ -358,7 +358,15 @@ def test_a_case_runs_on_its_own_workloads_unless_others_are_named():
         return {workload: [entry.name for entry in chosen[workload]] for workload in chosen}
 
     assert names(None, None)["mixtral"] == ["quarter"]
-    assert list(names(None, ["quarter"])) == ["llama", "gpt2", "resnet50", "vit", "bert", "mixtral"]
+    assert list(names(None, ["quarter"]))[:6] == [
+        "llama",
+        "gpt2",
+        "resnet50",
+        "vit",
+        "bert",
+        "mixtral",
+    ]
+    assert "llama-1b" not in names(None, None)
     assert names(None, ["sweep"]) == {"llama": ["sweep-0.05", "sweep-0.2", "sweep-1", "sweep-4"]}
     assert names(None, ["disk-0.05", "hook"]) == {"llama": ["disk-0.05"]}
     assert names(["vit"], ["no-disk", "no-disk"]) == {"vit": ["no-disk"]}

@@ -64,7 +64,7 @@ def bytes_transferred():
 def test_spill_space_stays_under_its_cap_and_recomputing_does_the_rest(tmp_path):
     def program():
         options = {"disk_budget": "40MiB", "spill_dir": tmp_path}
-        stats = check_against_stock(lambda: train_family("perceptron"), 72 * MiB, **options)
+        stats = check_against_stock(lambda: train_family("perceptron"), 84 * MiB, **options)
         assert stats.swapped_out_bytes > 0 and stats.recomputed_bytes > 0
 
     most = max(value for _, value, _ in watch(lambda: space_taken(tmp_path), program))

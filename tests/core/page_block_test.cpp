@@ -142,7 +142,7 @@ TEST_P(BlockTest, LosesNothingWhicheverCallFails) {
         const Fault fault(call, call == kAllocate ? ENOSPC : EIO, skip, 1);
         try {
           for (int move = 0; move < 3; ++move, resident = !resident) {
-            resident ? void(block->swap_out(*fresh)) : block->swap_in();
+            resident ? block->swap_out(*fresh) : block->swap_in();
           }
         } catch (const std::runtime_error&) {
           EXPECT_TRUE(Fault::struck());
@@ -152,7 +152,7 @@ TEST_P(BlockTest, LosesNothingWhicheverCallFails) {
       ASSERT_TRUE(holds(block->span(), 1));
       ASSERT_EQ(memory.arena.in_use(), resident ? kSize : 0);
       fill(block->span(), 2);
-      resident ? void(block->swap_out(*fresh)) : block->swap_in();
+      resident ? block->swap_out(*fresh) : block->swap_in();
       ASSERT_TRUE(holds(block->span(), 2));
       block.reset();
       ASSERT_EQ(fresh->in_use() + memory.arena.in_use(), 0);

@@ -315,7 +315,7 @@ def test_a_dtensor_stands_for_its_local_shard():
     run_python("""
         import torch, torch.distributed as dist
         from torch.distributed.tensor import DTensor, Shard, init_device_mesh
-        from test_manual_exclude import check, watched
+        from manual.test_manual_exclude import check, watched
 
         dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
         mesh = init_device_mesh("cpu", (1,))

@@ -3,12 +3,14 @@
 import re
 
 import pytest
-import stacks
-from stacks import EXAMPLES, TORCHRUN, check_example, launch
+import runs
+from runs import EXAMPLES, TORCHRUN, check_example, launch
 from support import assert_bit_identical
 
 from ebbtide._limits import total_bytes
 from ebbtide._sizes import parse_size
+
+pytestmark = pytest.mark.examples
 
 
 @pytest.mark.parametrize("kind", ["ddp", "fsdp", "tensor", "1f1b", "interleaved"])
@@ -30,9 +32,9 @@ def with_budgets(folder, budgets, **options):
 
 def test_ranks_with_different_budgets_share_a_folder_and_one_error_ends_the_job(tmp_path):
     stock = launch(*TORCHRUN, EXAMPLES / "ranks.py", tmp_path / "stock", "fsdp")
-    ours = with_budgets(tmp_path, [stacks.budget_for(stock), "auto"])
-    assert_bit_identical(stacks.saved(tmp_path / "ours"), stacks.saved(tmp_path / "stock"))
-    assert sorted(size > 0 for size in stacks.totals(ours, "swapped out")) == [False, True]
+    ours = with_budgets(tmp_path, [runs.budget_for(stock), "auto"])
+    assert_bit_identical(runs.saved(tmp_path / "ours"), runs.saved(tmp_path / "stock"))
+    assert sorted(size > 0 for size in runs.totals(ours, "swapped out")) == [False, True]
     budgets = re.findall(r"budget ([\d.]+ \w+) +total", ours.errors)
     assert len(budgets) == 2 and max(map(parse_size, budgets)) < total_bytes() * 0.55
 

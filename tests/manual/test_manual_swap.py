@@ -6,6 +6,7 @@ import gc
 import os
 import threading
 import time
+from pathlib import Path
 
 import by_hand
 import pytest
@@ -203,19 +204,23 @@ def test_second_derivatives_and_torch_func_work():
     assert_bit_identical(slope, pattern().cos())
 
 
+def spill_mappings():
+    return Path("/proc/self/maps").read_text().count("(deleted)\n")
+
+
 def test_dropped_graphs_leave_nothing_behind():
     stack = by_hand.Stack(128, 2).wrap(ebbtide.swap_wrapper)
     x = torch.randn(MODEL["shape"])
     stack(x)
     time.sleep(IDLE_SECONDS)
     base, descriptors = resident(), len(os.listdir("/proc/self/fd"))
+    mappings = spill_mappings()
     gc.disable()
     try:
         for _ in range(50):
             stack(x)
         soon(lambda: status_bytes("VmRSS") - base < 4 * ACTIVATION)
-        with open("/proc/self/maps") as maps:
-            assert sum(line.endswith("(deleted)\n") for line in maps) < 4
+        assert spill_mappings() <= mappings
     finally:
         gc.enable()
     assert len(os.listdir("/proc/self/fd")) == descriptors

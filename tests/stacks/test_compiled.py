@@ -5,7 +5,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
-import stacks
+import runs
 import torch
 from support import (
     MiB,
@@ -23,11 +23,12 @@ from torch._subclasses import FakeTensorMode
 from torch.utils._pytree import tree_map_only
 
 
+@pytest.mark.examples
 @pytest.mark.parametrize("part", ["whole", "blocks"])
 def test_a_compiled_model_fits_and_compiles_no_more_often(tmp_path, part):
     # Compiling takes memory too, so both measured runs find the compiler's cache filled.
-    ours = stacks.check_example(tmp_path, "compiled.py", part, stock_runs=2)
-    assert stacks.totals(ours, "swapped out")[0] > 100 * MiB
+    ours = runs.check_example(tmp_path, "compiled.py", part, stock_runs=2)
+    assert runs.totals(ours, "swapped out")[0] > 100 * MiB
 
 
 def chain(x, weight):

@@ -3,14 +3,15 @@
 import contextlib
 
 import pytest
-import stacks
+import runs
 import torch
-from stacks import check_example
+from runs import check_example
 from support import MiB, assert_bit_identical, budget_with_room, evicted_bytes
 
 import ebbtide
 
 
+@pytest.mark.examples
 @pytest.mark.parametrize(
     "example",
     [["trainer.py"], ["trainer.py", "lora"], ["accelerated.py"], ["lightning_module.py"]],
@@ -18,16 +19,17 @@ import ebbtide
 )
 def test_a_stack_fits_and_its_checkpoint_resumes_without_ebbtide(tmp_path, example):
     check_example(tmp_path, *example)
-    stacks.check_resumes_without_ebbtide(tmp_path, *example)
+    runs.check_resumes_without_ebbtide(tmp_path, *example)
 
 
+@pytest.mark.examples
 def test_the_trainers_own_checkpointing(tmp_path):
     check_example(tmp_path, "trainer.py", "lora", "checkpointing", share=0.7)
 
 
 @pytest.fixture
 def common(monkeypatch):
-    monkeypatch.syspath_prepend(stacks.EXAMPLES)
+    monkeypatch.syspath_prepend(runs.EXAMPLES)
     return __import__("common")
 
 
