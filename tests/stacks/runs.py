@@ -55,22 +55,24 @@ def _after_imports():
     return launch("-c", "import torch._dynamo").peak
 
 
-def budget_for(stock, share=0.45):
-    return _after_imports() + int(share * (stock.peak - _after_imports()))
+def budget_for(stock):
+    return _after_imports() + int(0.45 * (stock.peak - _after_imports()))
 
 
-def check_example(folder, name, *arguments, share=0.45, before=(), stock_runs=1):
+def check_example(folder, name, *arguments, must_evict=True, before=(), stock_runs=1):
     for _ in range(stock_runs):
         stock = launch(*before, EXAMPLES / name, folder / "stock", *arguments)
-    budget = budget_for(stock, share)
+    budget = budget_for(stock)
     command = ["-m", "ebbtide", "run", f"--budget={budget}"]
     ours = launch(*before, *command, EXAMPLES / name, folder / "ours", *arguments)
     assert_bit_identical(saved(folder / "ours"), saved(folder / "stock"))
     assert ours.peak <= budget, ours.errors
-    assert sum(totals(ours, "swapped out") + totals(ours, "dropped")) > 0, ours.errors
+    evicted = sum(totals(ours, "swapped out") + totals(ours, "dropped"))
+    assert evicted > 0 or not must_evict, ours.errors
     return ours
 
 
 def check_resumes_without_ebbtide(folder, name, *arguments):
     launch(EXAMPLES / name, folder / "ours", *arguments, "resume")
-    assert_bit_identical(saved(folder / "ours"), saved(folder / "stock"))
+    # Without the generator's state, which Lightning does not restore.
+    assert_bit_identical(saved(folder / "ours")[0][0], saved(folder / "stock")[0][0])

@@ -24,7 +24,8 @@ def test_a_stack_fits_and_its_checkpoint_resumes_without_ebbtide(tmp_path, examp
 
 @pytest.mark.examples
 def test_the_trainers_own_checkpointing(tmp_path):
-    check_example(tmp_path, "trainer.py", "lora", "checkpointing", share=0.7)
+    # Most of its stock peak is the heap's waste, so it may fit with no eviction.
+    check_example(tmp_path, "trainer.py", "lora", "checkpointing", must_evict=False)
 
 
 @pytest.fixture
