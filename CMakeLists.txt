@@ -8,6 +8,10 @@ set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+# Most of a file's time goes on the standard library's and torch's headers, so a target compiles as
+# one unit. Its files' private names must therefore differ.
+set(CMAKE_UNITY_BUILD ON CACHE BOOL "Compile each target's files together")
+set(CMAKE_UNITY_BUILD_BATCH_SIZE 0)
 
 option(EBBTIDE_TESTS "Build the core's tests" OFF)
 set(EBBTIDE_SANITIZE "" CACHE STRING "Value for -fsanitize=, such as address,undefined")

@@ -40,9 +40,8 @@ PYBIND11_MODULE(_engine, module) {
   module.def("set_error_types", [](py::handle budget_error, py::handle spill_error) {
     set_error_types(budget_error.ptr(), spill_error.ptr());
   });
-  module.def("learn_slices", [](std::uintptr_t slice) {
-    learn_slices(pointer_of(reinterpret_cast<c10::StorageImpl*>(slice)));  // NOLINT(*-int-to-ptr)
-  });
+  module.def("learn_slices",
+             [](std::uintptr_t slice) { learn_slices(pointer_of(storage_at(slice))); });
   module.def("has_work", [] { return runtime().has_work() || Accelerator::has_work(); });
   module.def("enter_opaque", &enter_opaque);
   module.def("leave_opaque", &leave_opaque);

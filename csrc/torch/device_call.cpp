@@ -15,18 +15,18 @@ constexpr Bytes kWorkspaceShare = 8;
 constexpr Bytes kLeastWorkspace = 256 * kMiB;
 constexpr Bytes kProductWorkspace = 32 * kMiB;  // cuBLAS's
 
-void add_storages(const at::Tensor& tensor, c10::Device device, Storages& storages) {
+void add_tensor_storages(const at::Tensor& tensor, c10::Device device, Storages& storages) {
   if (!tensor.defined()) return;
   const c10::TensorImpl* impl = tensor.unsafeGetTensorImpl();
   if (c10::StorageImpl* storage = impl->unsafe_storage().unsafeGetStorageImpl()) {
     if (storage->device() == device) storages.push_back(storage);
   } else if (const auto* coo = dynamic_cast<const at::SparseTensorImpl*>(impl)) {
     for (const at::Tensor& part : {coo->indices(), coo->values()})
-      add_storages(part, device, storages);
+      add_tensor_storages(part, device, storages);
   } else if (const auto* csr = dynamic_cast<const at::SparseCsrTensorImpl*>(impl)) {
     for (const at::Tensor& part :
          {csr->compressed_indices(), csr->plain_indices(), csr->values()}) {
-      add_storages(part, device, storages);
+      add_tensor_storages(part, device, storages);
     }
   }
 }
@@ -66,7 +66,7 @@ Bytes elements_asked_for(c10::ArrayRef<c10::IValue> arguments, int index) {
 
 void add_storages(const c10::IValue& value, c10::Device device, Storages& storages) {
   if (value.isTensor()) {
-    add_storages(value.toTensor(), device, storages);
+    add_tensor_storages(value.toTensor(), device, storages);
   } else if (value.isList()) {
     for (const c10::IValue& item : value.toListRef()) add_storages(item, device, storages);
   }

@@ -9,6 +9,7 @@
 
 #include "pinned_slabs.h"
 #include "python_errors.h"
+#include "storages.h"
 
 namespace ebbtide {
 namespace {
@@ -112,14 +113,10 @@ void end_lease(void* context) {
   if (const auto pool = lease->pool.lock()) pool->release(lease->data, lease->if_dropped);
 }
 
-c10::StorageImpl& storage_at(std::uintptr_t address) {
-  return *reinterpret_cast<c10::StorageImpl*>(address);  // NOLINT(*-int-to-ptr)
-}
-
 // For calls that reach an event or the driver. The pool's other calls take only a short lock, under
 // which nothing waits for the GIL.
 template <typename Function>
-auto without_gil(Function function) {
+auto call_pool(Function function) {
   try {
     const py::gil_scoped_release release;
     return function();
@@ -147,16 +144,17 @@ class TensorPool {
   ~TensorPool() { pool_->drain(); }
 
   void acquire(std::uintptr_t empty_storage, Bytes size) {
-    std::byte* data = without_gil([&] { return pool_->acquire(size).data; });
+    std::byte* data = call_pool([&] { return pool_->acquire(size).data; });
     auto* lease = new Lease{pool_, data, pool_->keep_alive(data), if_dropped_};
-    c10::StorageImpl& storage = storage_at(empty_storage);
+    c10::StorageImpl& storage = *storage_at(empty_storage);
     storage.set_data_ptr_noswap({data, lease, &end_lease, c10::Device(c10::kCPU)});
     storage.set_nbytes(static_cast<std::size_t>(size));
     storage.set_resizable(false);
   }
 
   void release(std::uintptr_t storage, Bytes offset, py::handle event) {
-    auto* lease = storage_at(storage)._mutable_data_ptr_no_checks().cast_context<Lease>(&end_lease);
+    auto* lease =
+        storage_at(storage)->_mutable_data_ptr_no_checks().cast_context<Lease>(&end_lease);
     if (lease == nullptr || lease->pool.lock() != pool_) {
       throw py::value_error(
           "ebbtide: this tensor does not belong to this pool. Release a tensor that its acquire() "
@@ -195,8 +193,8 @@ void bind_pool(py::module_& module) {
            "largest_slab"_a, "device_type"_a)
       .def("acquire", &TensorPool::acquire)
       .def("release", &TensorPool::release)
-      .def("trim", [](TensorPool& pool) { without_gil([&] { pool.blocks()->trim(); }); })
-      .def("poll", [](TensorPool& pool) { without_gil([&] { pool.blocks()->poll(); }); })
+      .def("trim", [](TensorPool& pool) { call_pool([&] { pool.blocks()->trim(); }); })
+      .def("poll", [](TensorPool& pool) { call_pool([&] { pool.blocks()->poll(); }); })
       .def("held", [](TensorPool& pool) { return pool.blocks()->held(); })
       .def("pageable", [](TensorPool& pool) { return pool.blocks()->pageable(); });
 }

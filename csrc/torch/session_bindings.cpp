@@ -22,10 +22,6 @@ using namespace py::literals;
 
 using Addresses = std::vector<std::uintptr_t>;
 
-c10::StorageImpl* storage_at(std::uintptr_t address) {
-  return reinterpret_cast<c10::StorageImpl*>(address);  // NOLINT(*-int-to-ptr)
-}
-
 std::vector<Operand> cpu_operands(const Addresses& addresses) {
   std::vector<Operand> operands;
   for (const std::uintptr_t address : addresses) {

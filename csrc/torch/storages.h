@@ -32,6 +32,11 @@ inline std::int64_t holders_of(const WeakStorage& storage) {
   return static_cast<std::int64_t>(storage.use_count()) - (wrapped ? 1 : 0);
 }
 
+// From Python's `UntypedStorage._cdata`.
+inline c10::StorageImpl* storage_at(std::uintptr_t address) {
+  return reinterpret_cast<c10::StorageImpl*>(address);
+}
+
 // The checked accessors would count as taking the address.
 inline c10::DataPtr& pointer_of(c10::StorageImpl* storage) {
   return storage->_mutable_data_ptr_no_checks();
