@@ -16,8 +16,8 @@ TORCH_DIR = $(shell $(BIN)/python -c \
 # Tests measure memory and time, and each build already uses every core.
 .NOTPARALLEL:
 .PHONY: help demo bench test lint lint-python lint-format lint-tidy format test-core test-asan \
-  test-tsan test-python test-manual test-stacks test-examples test-device \
-  test-mutants test-torch-oldest bench-large bench-simulated gpu-check \
+  test-tsan test-python test-manual test-stacks test-examples test-device test-long \
+  test-schedules test-mutants test-torch-oldest bench-large bench-simulated gpu-check \
   adapter clean
 
 help: ## List the targets
@@ -40,6 +40,8 @@ gpu-check: ## On a GPU, with the installed torch and no network: build, test and
 
 test: lint test-core test-python test-manual test-stacks test-device ## Run the checks that CI does
 
+test-long: test-examples test-schedules test-mutants ## Run the checks that take too long for CI
+
 lint: lint-python lint-format lint-tidy ## ruff, mypy, clang-format and clang-tidy
 
 lint-python: $(VENV)/.installed
@@ -55,8 +57,9 @@ lint-tidy: $(VENV)/.installed
 	@$(REQUIRE) compiler googletest clang-tidy
 	$(CMAKE) -S . -B build/tidy -DEBBTIDE_TESTS=ON -DEBBTIDE_TORCH_DIR=$(TORCH_DIR) \
 	  -DPython_EXECUTABLE=$(abspath $(BIN))/python
-	@echo clang-tidy; printf '%s\n' $(filter %.cpp,$(CXX_FILES)) | \
-	  xargs -P $(JOBS) -n 1 clang-tidy -p build/tidy --quiet --extra-arg=-fno-caret-diagnostics
+	@echo clang-tidy; find build/tidy -name 'unity_*.cxx' | sort -r | \
+	  xargs -P $(JOBS) -n 1 clang-tidy -p build/tidy --config-file=.clang-tidy --quiet \
+	    --extra-arg=-fno-caret-diagnostics
 
 format: $(VENV)/.installed ## Reformat all Python and C++
 	@$(REQUIRE) clang-format
@@ -68,13 +71,15 @@ test-core: test-asan test-tsan ## The C++ core's tests, under the sanitizers
 
 test-asan: SANITIZE := address,undefined
 test-tsan: SANITIZE := thread
+# The planner's tests are slow, and start no thread.
+test-tsan: SELECTION := --exclude-regex '^(Planner|DevicePlan|ThreeTiers)\.|EachAdamW'
 # Older sanitizer runtimes crash at the address randomisation of newer kernels.
 test-asan test-tsan: FIXED_LAYOUT = $(shell setarch -R true 2>/dev/null && echo setarch -R)
 test-asan test-tsan: $(VENV)/.installed
 	@$(REQUIRE) compiler googletest
 	$(CMAKE) -S . -B build/$@ -DEBBTIDE_TESTS=ON -DEBBTIDE_SANITIZE=$(SANITIZE)
 	$(FIXED_LAYOUT) $(BIN)/cmake --build build/$@ -j $(JOBS)
-	$(FIXED_LAYOUT) $(BIN)/ctest --test-dir build/$@ -j $(JOBS) --output-on-failure --no-tests=error
+	$(FIXED_LAYOUT) $(BIN)/ctest --test-dir build/$@ -j $(JOBS) $(SELECTION) --output-on-failure --no-tests=error
 
 test-python: adapter ## pytest; ARGS are passed on
 	$(BIN)/python -m pytest $(ARGS)
@@ -90,6 +95,9 @@ test-examples: adapter ## Each training stack's example, stock and under a budge
 
 test-device: adapter ## The device suite, on the simulator
 	$(BIN)/python -m pytest tests/device $(ARGS)
+
+test-schedules: adapter ## Train on the simulator under 100 seeded schedules for each model and host
+	EBBTIDE_TEST_SEEDS=100 $(BIN)/python -m pytest tests/device -k seeded_schedules $(ARGS)
 
 test-mutants: $(VENV)/.installed ## Take out each of the engine's waits, and see a test fail
 	@$(REQUIRE) compiler googletest

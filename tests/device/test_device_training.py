@@ -16,7 +16,7 @@ import ebbtide
 MODELS = [transformer, convolutional]
 CAPACITY = 4 * UNIT
 SMALL_HOST = 2 * UNIT
-SEEDS = int(os.environ.get("EBBTIDE_TEST_SEEDS", "100"))
+SEEDS = int(os.environ.get("EBBTIDE_TEST_SEEDS", "10"))
 
 
 @functools.cache
