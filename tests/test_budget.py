@@ -20,6 +20,7 @@ from support import (
     is_swapped,
     pattern,
     reset_kernel_peak,
+    run_python,
     squeeze,
     status_bytes,
     tight_session,
@@ -145,6 +146,32 @@ def test_tensors_make_way_for_memory_that_torch_does_not_allocate():
             time.sleep(0.01)
         assert sum(map(is_swapped, tensors)) >= 8
         assert session.stats().resident_bytes < 64 * MiB
+
+
+def test_a_large_operator_that_is_new_finds_room_for_a_librarys_buffers():
+    with tight_session(256 * MiB) as session:
+        tensors = [pattern(8, seed) for seed in range(40)]
+        session.step()
+        large = torch.empty(160 * MiB, dtype=torch.uint8).fill_(1)
+        limit = 256 * MiB - 16 * MiB * min(torch.get_num_threads(), 2)
+        assert session.stats().resident_bytes <= limit
+        del tensors, large
+
+
+def test_the_first_large_product_in_a_full_process_stays_within_the_budget():
+    # Shaped like a language model's head. MKL keeps its buffers, so the process must be new.
+    run_python(
+        """
+        import torch
+        from support import MiB, pattern, tight_session
+
+        torch.ones(512, 512) @ torch.ones(512, 512)
+        with tight_session(400 * MiB):
+            left, right = torch.ones(1024, 768), torch.ones(50257, 768)
+            tensors = [pattern(1, seed) for seed in range(250)]
+            assert (left @ right.t())[-1, -1] == 768
+        """
+    )
 
 
 def test_room_is_made_for_weights_that_are_mapped_from_a_file(tmp_path):

@@ -3,21 +3,17 @@
 
 namespace ebbtide {
 
-Storage* CpuRuntime::adopt(const Operand& operand) {
-  if (!framework_.take_over(operand, has_capacity())) return nullptr;
-  return &add_adopted(PageBlock::adopt(memory_, operand.bytes), operand.bytes);
-}
-
-// A storage moves whole, so a mapped table of which operators read only a little is left alone.
-void CpuRuntime::meet_whole(const Operand& operand) {
-  if (!session_ || residency_.find(operand.bytes.data) != nullptr || !has_capacity()) return;
-  const auto is_suitable = [&] {
+Storage* CpuRuntime::adopt(const Operand& operand, bool whole) {
+  const auto is_mapped = [&] {
     return !residency_.overlaps(operand.bytes) && os::maps_file_privately(operand.bytes);
   };
-  if (operand.bytes.size <= session_->budget().total() &&
-      framework_.take_over_part(operand, is_suitable)) {
-    add_adopted(PageBlock::adopt_mapped(memory_, operand.bytes), operand.bytes);
+  // A storage moves whole, so a mapped table of which operators read only a little is left alone.
+  if (whole && has_capacity() && operand.bytes.size <= session_->budget().total() &&
+      framework_.take_over_part(operand, is_mapped)) {
+    return &add_adopted(PageBlock::adopt_mapped(memory_, operand.bytes), operand.bytes);
   }
+  if (!framework_.take_over(operand, has_capacity())) return nullptr;
+  return &add_adopted(PageBlock::adopt(memory_, operand.bytes), operand.bytes);
 }
 
 Storage& CpuRuntime::add_adopted(std::unique_ptr<PageBlock> block, os::Span bytes) {

@@ -94,7 +94,7 @@ void CpuRuntime::keep(std::span<const Operand> operands) {
   const Lock lock(mutex_);
   for (const Operand& operand : operands) {
     Storage* storage = residency_.find(operand.bytes.data);
-    if (storage == nullptr) storage = adopt(operand);
+    if (storage == nullptr) storage = adopt(operand, false);
     if (storage == nullptr || storage->anchor == Anchor::kMapped) continue;
     if (session_) session_->trace_free(*storage);
     residency_.set_anchor(*storage, Anchor::kKept);
@@ -117,7 +117,19 @@ void CpuRuntime::secure(Lock& lock, Operation& operation, Bytes extra) {
     refuse(operation);
   }
   // With no session, as in a forked child, the spill file's mapping serves.
-  if (session_ && !operation.refused) start_loads(operation);
+  if (!session_ || operation.refused) return;
+  start_loads(operation);
+  if (operation.bound && !operation.replay) expect_buffers(operation, extra);
+}
+
+// When a library first meets a large operator, it takes buffers faster than the watchdog can evict.
+// They may not come, so a lack of room for them refuses nothing.
+void CpuRuntime::expect_buffers(const Operation& operation, Bytes extra) {
+  if (session_->schedule().on_track() || session_->counts_only_its_own()) return;
+  const Bytes buffers = ram_budget().buffers_for(operation.need());
+  if (buffers == 0) return;
+  std::ignore = session_->mover().make_room(extra + buffers);
+  ram_budget().leave_free(buffers);
 }
 
 void CpuRuntime::tidy() {

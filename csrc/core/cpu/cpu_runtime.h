@@ -1,6 +1,7 @@
 #pragma once
 
 #include "cpu/disk_tier.h"
+#include "cpu/ram_budget.h"
 #include "cpu/watchdog.h"
 #include "memory/page_block.h"
 #include "runtime/runtime.h"
@@ -39,6 +40,7 @@ class CpuRuntime final : public Runtime {
   static SpillFile* file_of(Session& session) {
     return static_cast<DiskTier&>(session.tier()).file().get();
   }
+  RamBudget& ram_budget() { return static_cast<RamBudget&>(session_->budget()); }
 
   // cpu_sessions.cpp
   std::shared_ptr<Session> make_session(const SessionOptions& options);
@@ -50,6 +52,7 @@ class CpuRuntime final : public Runtime {
 
   // cpu_runtime.cpp
   void secure(Lock& lock, Operation& operation, Bytes extra) override;
+  void expect_buffers(const Operation& operation, Bytes extra);
   void tidy() override;
   void await_loads(Operation& operation) override;
   void prepare(Storage& storage, const Operation& operation, bool writes) override;
@@ -63,8 +66,7 @@ class CpuRuntime final : public Runtime {
   void refuse(Operation& operation);
 
   // cpu_foreign.cpp
-  Storage* adopt(const Operand& operand) override;
-  void meet_whole(const Operand& operand) override;
+  Storage* adopt(const Operand& operand, bool whole) override;
   void admit_foreign(const Operand& operand) override;
   bool let_go(Storage& storage) override;
   Storage& add_adopted(std::unique_ptr<PageBlock> block, os::Span bytes);

@@ -2,7 +2,6 @@
 #include <algorithm>
 
 #include "cpu/cpu_runtime.h"
-#include "cpu/ram_budget.h"
 
 namespace ebbtide {
 namespace {
@@ -83,8 +82,7 @@ void CpuRuntime::fit(Lock& lock, const std::shared_ptr<Session>& session,
     // A mapped one that has been read already would take the budget's room for good.
     if (resolve(operand) == nullptr &&
         os::absent_bytes(os::whole_pages(operand.bytes)) < operand.bytes.size / 2) {
-      meet_whole(operand);
-      resolve(operand);
+      resolve(operand, true);
     }
   }
   session->stop_watching();

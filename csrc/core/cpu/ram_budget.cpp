@@ -15,7 +15,24 @@ constexpr Bytes kHeadroomPerThread = 2 * kMiB;
 constexpr Bytes kBaseDataHeadroom = 80 * kMiB;
 constexpr Bytes kDataHeadroomPerThread = 10 * kMiB;
 
+// For one large product, MKL has been seen to take 15 MiB a thread, and a fifth of the operands.
+constexpr Bytes kBuffersPerThread = 16 * kMiB;
+
 }  // namespace
+
+Bytes RamBudget::buffers_for(Bytes need) const {
+  const Bytes size = std::min(need / 4, kBuffersPerThread * threads_);
+  return size < kBaseHeadroom / 2 ? 0 : size;
+}
+
+void RamBudget::leave_free(Bytes size) {
+  if (size > left_free_) arena_.set_cap(limit() - (left_free_ = size));
+}
+
+void RamBudget::end_step(bool /*planned*/) {
+  left_free_ = 0;
+  measure();
+}
 
 Bytes RamBudget::headroom() const {
   return kBaseHeadroom + kHeadroomPerThread * threads_ + surprise_;
@@ -57,7 +74,7 @@ void RamBudget::measure() {
     room = std::min(room, data_room);
   }
   update(overhead, room);
-  arena_.set_cap(limit());
+  arena_.set_cap(limit() - left_free_);
 }
 
 void RamBudget::measure_if_stale() {

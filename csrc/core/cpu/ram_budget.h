@@ -19,12 +19,17 @@ class RamBudget final : public Budget {
   void measure() override;
   // It is due sooner when the storages are near the limit.
   void measure_if_stale() override;
-  void end_step(bool /*planned*/) override { measure(); }
+  void end_step(bool /*planned*/) override;
   void restart() override;
   Bytes take_peak() override;
   Bytes headroom() const override;
   Bytes with_margin(Bytes enough) const override;
   Words words() const override;
+
+  // What a library may allocate for itself in an operator of that size, beyond the headroom.
+  Bytes buffers_for(Bytes need) const;
+  // Keeps idle pages from filling that much of the limit, until the step ends.
+  void leave_free(Bytes size);
 
  private:
   PageArena& arena_;
@@ -36,6 +41,7 @@ class RamBudget final : public Budget {
   Bytes peak_ = 0;
   Bytes high_water_mark_ = 0;
   Bytes surprise_ = 0;
+  Bytes left_free_ = 0;
 };
 
 }  // namespace ebbtide

@@ -49,8 +49,8 @@ void Runtime::use(Operation& operation, std::span<const Operand> operands) {
   arguments.reserve(operands.size());
   std::vector<std::shared_ptr<Version>> dropped;
   for (const Operand& operand : operands) {
-    if (!operation.info.sparing && operand.touched.size == operand.bytes.size) meet_whole(operand);
-    Storage* storage = arguments.emplace_back(resolve(operand));
+    const bool whole = !operation.info.sparing && operand.touched.size == operand.bytes.size;
+    Storage* storage = arguments.emplace_back(resolve(operand, whole));
     if (storage == nullptr) continue;
     pin(operation, *storage);
     if (operation.info.collective && storage->anchor == Anchor::kNone) {
@@ -170,9 +170,9 @@ void Runtime::claim(std::span<const Operand> operands) {
   for (const Operand& operand : operands) resolve(operand);
 }
 
-Storage* Runtime::resolve(const Operand& operand) {
+Storage* Runtime::resolve(const Operand& operand, bool whole) {
   Storage* storage = residency_.find(operand.bytes.data);
-  if (storage == nullptr && session_) storage = adopt(operand);
+  if (storage == nullptr && session_) storage = adopt(operand, whole);
   if (storage == nullptr || (storage->owner && storage->owner->identity() == operand.handle)) {
     return storage;
   }

@@ -86,15 +86,13 @@ class Runtime {
   virtual void fit(Lock& lock, const std::shared_ptr<Session>& session,
                    std::span<const Operand> existing) = 0;
   virtual void after_step() {}
-  // For an operand that is not a storage yet.
-  virtual Storage* adopt(const Operand& /*operand*/) { return nullptr; }
+  // For an operand that is not a storage yet. `whole` says that an operator will read all of it.
+  virtual Storage* adopt(const Operand& /*operand*/, bool /*whole*/) { return nullptr; }
   virtual void admit_foreign(const Operand& /*operand*/) {}
   // Makes room for the pinned storages and `extra` bytes, or refuses; then starts their loads.
   virtual void secure(Lock& lock, Operation& operation, Bytes extra) = 0;
   // Frees what it can of the overhead, before an operator is refused.
   virtual void tidy() {}
-  // An operator is about to read all of it. It may be a storage that is only then worth adopting.
-  virtual void meet_whole(const Operand& /*operand*/) {}
   virtual void await_loads(Operation& operation);
   virtual void prepare(Storage& storage, const Operation& operation, bool writes);
   virtual void after_use(Lock& /*lock*/, const Operation& /*operation*/, Storage& /*storage*/) {}
@@ -127,7 +125,7 @@ class Runtime {
   };
 
   // runtime.cpp
-  Storage* resolve(const Operand& operand);
+  Storage* resolve(const Operand& operand, bool whole = false);
   Storage& add(std::unique_ptr<Block> block, os::Span bytes, State state);
   // Returns whether the framework must now free its memory.
   bool remove(Storage& storage);
