@@ -1,5 +1,6 @@
 // A block over a private mapping of a file, such as a checkpoint's weights.
 #include <algorithm>
+#include <tuple>
 
 #include "memory/page_block.h"
 
@@ -44,9 +45,12 @@ void PageBlock::fault_in(Bytes absent) {
 
 std::optional<Extent> PageBlock::leave_mapping(SpillFile* file) noexcept {
   try {
-    if (in_file_) guard_.hold();
-    if (in_file_ && !try_leave_for_its_file()) guard_.open();
-    if (resident_ && file != nullptr) swap_out(*file);
+    if (resident_ && file != nullptr) {
+      swap_out(*file);
+    } else if (in_file_) {
+      guard_.hold();
+      std::ignore = try_leave_for_its_file();
+    }
     if (!resident_ && extent_ && sharing_ == os::Sharing::kShared) {
       guard_.hold();  // as the mapping was, for a fork's sake
       extent_->map(span_, os::Sharing::kPrivate, os::Access::kReadWrite);

@@ -51,7 +51,6 @@ class PinnedPool {
   // Gives back the slabs that have no block in use or pending.
   void trim();
 
-  Bytes cap() const { return options_.cap; }
   Bytes held() const;
   Bytes in_use() const;    // acquired and not released, with padding
   Bytes pageable() const;  // held but not pinned, although there is a source
