@@ -74,5 +74,7 @@ def check_example(folder, name, *arguments, must_evict=True, before=(), stock_ru
 
 def check_resumes_without_ebbtide(folder, name, *arguments):
     launch(EXAMPLES / name, folder / "ours", *arguments, "resume")
-    # Without the generator's state, which Lightning does not restore.
-    assert_bit_identical(saved(folder / "ours")[0][0], saved(folder / "stock")[0][0])
+    ours, stock = saved(folder / "ours")[0], saved(folder / "stock")[0]
+    assert_bit_identical(ours[0], stock[0])
+    # Lightning does not restore the generator's state.
+    assert name == "lightning_module.py" or torch.equal(ours[1], stock[1])

@@ -6,7 +6,7 @@ import pytest
 import runs
 import torch
 from runs import check_example
-from support import MiB, assert_bit_identical, budget_with_room, evicted_bytes
+from support import MiB, assert_bit_identical, budget_with_room, check_against_stock, evicted_bytes
 
 import ebbtide
 
@@ -34,7 +34,7 @@ def common(monkeypatch):
     return __import__("common")
 
 
-def with_trainer(common, folder, callbacks):
+def with_trainer(common, folder, callbacks, **options):
     import transformers
 
     arguments = transformers.TrainingArguments(
@@ -45,6 +45,7 @@ def with_trainer(common, folder, callbacks):
         logging_steps=1,
         save_strategy="no",
         report_to="none",
+        **options,
     )
     model = common.llama()
     trainer = transformers.Trainer(
@@ -52,6 +53,13 @@ def with_trainer(common, folder, callbacks):
     )
     trainer.train()
     return dict(model.state_dict()), trainer.state.log_history[1]
+
+
+def test_the_trainers_own_checkpointing_with_less_room_than_a_layer_takes(common, tmp_path):
+    def program():
+        return with_trainer(common, tmp_path, [], gradient_checkpointing=True)[0]
+
+    assert evicted_bytes(check_against_stock(program, 40 * MiB)) > 64 * MiB
 
 
 def with_lightning(common, folder, callbacks):
@@ -102,6 +110,18 @@ def test_a_callback_joins_a_session_that_is_entered(common, tmp_path, run):
         _, logged = run(common, tmp_path, [callback_for(run, "2MiB")])
         assert ebbtide.Session.get_active() is session
     assert logged["ebbtide/peak_bytes"] > 0
+
+
+def test_a_callback_at_the_front_of_the_list_reaches_the_trainers_loggers(common, tmp_path):
+    import transformers
+
+    class Logger(transformers.TrainerCallback):
+        def on_log(self, args, state, control, logs, **kwargs):
+            seen.update(logs)
+
+    seen = {}
+    with_trainer(common, tmp_path, [callback_for(with_trainer), Logger()])
+    assert seen["ebbtide/peak_bytes"] > 0
 
 
 @pytest.mark.parametrize("run", [with_trainer, with_lightning])
