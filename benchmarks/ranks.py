@@ -25,6 +25,7 @@ def joined(count: int) -> Iterator[None]:
         return
     torch.set_num_threads(1)
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    os.environ["LOCAL_WORLD_SIZE"] = str(count)  # As torchrun does.
     with contextlib.ExitStack() as stack:
         if own() == 0:
             os.environ[_STORE] = f"{stack.enter_context(tempfile.TemporaryDirectory())}/store"

@@ -158,18 +158,19 @@ def test_a_large_operator_that_is_new_finds_room_for_a_librarys_buffers():
         del tensors, large
 
 
-def test_the_first_large_product_in_a_full_process_stays_within_the_budget():
+def test_the_first_large_product_in_a_full_process_leaves_the_headroom_free():
     # Shaped like a language model's head. MKL keeps its buffers, so the process must be new.
     run_python(
         """
         import torch
-        from support import MiB, pattern, tight_session
+        from support import MiB, pattern, status_bytes, tight_session
 
         torch.ones(512, 512) @ torch.ones(512, 512)
-        with tight_session(400 * MiB):
+        with tight_session(400 * MiB) as session:
             left, right = torch.ones(1024, 768), torch.ones(50257, 768)
             tensors = [pattern(1, seed) for seed in range(250)]
             assert (left @ right.t())[-1, -1] == 768
+            assert status_bytes("VmHWM") < session.stats().budget_bytes - 10 * MiB
         """
     )
 

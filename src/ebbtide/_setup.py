@@ -9,7 +9,7 @@ import torch
 from ebbtide import _adapter, _compiled, _device_routes, _storages, planning
 from ebbtide._devices import check_allocator, total_device_bytes
 from ebbtide._disk import Disk, resolve_disk
-from ebbtide._limits import resolve_host_budget
+from ebbtide._limits import local_ranks, resolve_host_budget
 
 if TYPE_CHECKING:
     from ebbtide import _engine
@@ -58,7 +58,7 @@ class Setup:
             disk_room=self.disk.room,
             disk_bandwidth=self.disk.bandwidth,
             threads=torch.get_num_threads(),
-            busy_cores=torch.get_num_threads() >= len(os.sched_getaffinity(0)),
+            busy_cores=torch.get_num_threads() * local_ranks() >= len(os.sched_getaffinity(0)),
             recompute=self.recompute,
             plans_itself=self.planner is None,
         )
