@@ -13,11 +13,11 @@ CXX_FILES = $(shell find csrc tests benchmarks -name '*.cpp' -o -name '*.h' | so
 TORCH_DIR = $(shell $(BIN)/python -c \
   'from ebbtide._adapter import find_target; print(find_target().torch_dir)')
 
-# Tests measure memory and time, and each build already uses every core.
+# Each build already uses every core.
 .NOTPARALLEL:
 .PHONY: help demo bench test lint lint-python lint-format lint-tidy format test-core test-asan \
   test-tsan test-python test-manual test-stacks test-examples test-device test-long \
-  test-schedules test-mutants test-torch-oldest bench-large bench-simulated gpu-check \
+  test-suites test-schedules test-mutants test-torch-oldest bench-large bench-simulated gpu-check \
   adapter clean
 
 help: ## List the targets
@@ -38,7 +38,14 @@ bench-simulated: adapter ## Time Llama-shaped models on a simulated H100
 gpu-check: ## On a GPU, with the installed torch and no network: build, test and benchmark
 	PYTHON=$(PYTHON) scripts/gpu-check $(ARGS)
 
-test: lint test-core test-python test-manual test-stacks test-device ## Run the checks that CI does
+test: lint test-core test-suites ## Run the checks that CI does
+
+# The device suite has one thread and a virtual clock, so it runs beside the others.
+test-suites: export OMP_WAIT_POLICY := PASSIVE
+test-suites: adapter
+	$(MAKE) test-device >build/test-device.log 2>&1 & device=$$!; \
+	  $(MAKE) test-python test-manual test-stacks; others=$$?; \
+	  wait $$device; status=$$?; cat build/test-device.log; exit $$((status || others))
 
 test-long: test-examples test-schedules test-mutants ## Run the checks that take too long for CI
 
