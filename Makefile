@@ -18,7 +18,7 @@ TORCH_DIR = $(shell $(BIN)/python -c \
 .PHONY: help demo bench test lint lint-python lint-format lint-tidy format test-core test-asan \
   test-tsan test-python test-manual test-stacks test-examples test-device test-long \
   test-suites test-schedules test-mutants test-torch-oldest bench-large bench-simulated gpu-check \
-  adapter clean
+  bench-forecast adapter clean
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  %-18s %s\n", $$1, $$2 }' Makefile
@@ -31,6 +31,9 @@ bench: $(VENV)/.installed-bench adapter ## Run the benchmarks; ARGS are passed o
 
 bench-large: adapter ## Train 1B parameters in 3 GiB; needs 24 GiB of disk
 	$(BIN)/python -m benchmarks.large $(ARGS)
+
+bench-forecast: adapter ## Check `ebbtide plan` against real runs, and time `ebbtide report`
+	$(BIN)/python -m benchmarks.forecast $(ARGS)
 
 bench-simulated: adapter ## Time Llama-shaped models on a simulated H100
 	$(BIN)/python -m benchmarks.accelerator --simulated $(ARGS)
@@ -89,6 +92,7 @@ test-asan test-tsan: $(VENV)/.installed
 	$(FIXED_LAYOUT) $(BIN)/ctest --test-dir build/$@ -j $(JOBS) $(SELECTION) --output-on-failure --no-tests=error
 
 test-python: adapter ## pytest; ARGS are passed on
+	@$(REQUIRE) chromedriver
 	$(BIN)/python -m pytest $(ARGS)
 
 test-manual: adapter ## The manual controls

@@ -70,6 +70,8 @@ def train(arguments: argparse.Namespace) -> Iterator[Report]:
             "stats": None if session is None else _counters(session.stats()),
             "prediction": None if session is None else _prediction(session.stats()),
         }
+        if arguments.trace and session is not None:
+            session.save_trace(arguments.trace)
     yield {**outcome, "digests": digest_state(training.model) if arguments.digests else {}}
 
 
@@ -104,6 +106,7 @@ def main() -> None:
     parser.add_argument("--wrapper", choices=["checkpoint_wrapper", "swap_wrapper"])
     parser.add_argument("--checkpointing", action="store_true")
     parser.add_argument("--activation-memory-budget", type=float, metavar="FRACTION")
+    parser.add_argument("--trace", metavar="FILE", help="save the last step")
     add_protocol_argument(parser)
     arguments = parser.parse_args()
     if ranks.own() == 0:

@@ -1,20 +1,18 @@
 """The commands, each run in a process of its own. `run` is compared with `python` itself."""
 
-import os
 import py_compile
 import signal
 import subprocess
 import sys
-import textwrap
 import zipfile
 from pathlib import Path
 
 import pytest
+from commands import EBBTIDE, call, write
 
 import ebbtide
 from ebbtide import _adapter
 
-EBBTIDE = [sys.executable, "-m", "ebbtide"]
 NO_TORCH = "ebbtide: the program did not import torch in this process, so no memory was managed\n"
 SUMMARY = "ebbtide: summary"
 
@@ -34,18 +32,6 @@ def _built_adapter():
 @pytest.fixture(autouse=True)
 def _in_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-
-
-def write(source, name="train.py"):
-    Path(name).parent.mkdir(exist_ok=True)
-    Path(name).write_text(textwrap.dedent(source))
-
-
-def call(*command, **variables):
-    environment = {**os.environ, **variables}
-    return subprocess.run(
-        command, capture_output=True, text=True, input="typed\n", env=environment, timeout=300
-    )
 
 
 def assert_runs_like_python(*arguments, **variables):

@@ -12,13 +12,17 @@ from support import TESTS
 
 import ebbtide
 from ebbtide import PlanError, planning
-from ebbtide._trace_file import MAX_FILE_BYTES, VERSION, SavedTrace, load_trace, write_trace
+from ebbtide._trace_file import (
+    MAX_CONTAINERS,
+    MAX_FILE_BYTES,
+    VERSION,
+    SavedTrace,
+    load_trace,
+    write_trace,
+)
 
 SAMPLE = TESTS / "traces" / "version-1.json"
-
-
-def save(path, saved):
-    write_trace(path, **{f.name: getattr(saved, f.name) for f in dataclasses.fields(saved)})
+WITH_RUN = TESTS / "traces" / "version-1-run.json"
 
 
 @pytest.fixture
@@ -26,9 +30,9 @@ def path(tmp_path):
     return tmp_path / "step.json"
 
 
-def edited(path, place, value):
+def edited(path, place, value, sample=SAMPLE):
     """The sample with one value replaced, or with `...`, removed."""
-    parent = document = json.loads(SAMPLE.read_text())
+    parent = document = json.loads(sample.read_text())
     *parents, last = (int(key) if key.isdigit() else key for key in re.findall(r"\w+", place))
     for key in parents:
         parent = parent[key]
@@ -42,7 +46,7 @@ def edited(path, place, value):
 def assert_holds(loaded, written):
     if isinstance(written, dict):
         for name, value in written.items():
-            assert_holds(getattr(loaded, name), value)
+            assert_holds(loaded[name] if isinstance(loaded, dict) else getattr(loaded, name), value)
     elif isinstance(written, list):
         assert isinstance(loaded, tuple)
         for one, other in zip(loaded, written, strict=True):
@@ -51,12 +55,13 @@ def assert_holds(loaded, written):
         assert (type(loaded), loaded) == (type(written), written)
 
 
+@pytest.mark.parametrize("form", ["", "-run"])
 @pytest.mark.parametrize("version", range(1, VERSION + 1))
-def test_the_sample_of_each_version_opens_whole_and_can_be_planned(version):
-    sample = TESTS / "traces" / f"version-{version}.json"
+def test_the_samples_of_each_version_open_whole_and_can_be_planned(version, form):
+    sample = TESTS / "traces" / f"version-{version}{form}.json"
     saved, document = load_trace(sample), json.loads(sample.read_text())
     assert document["version"] == version
-    for name in ("device", "budget_bytes", "limits", "trace"):
+    for name in document.keys() - {"format", "version", "ebbtide_version", "torch_version"}:
         assert_holds(getattr(saved, name), document[name])
     plan = planning.make_plan(saved.trace, saved.limits)
     assert plan.swaps or plan.drops
@@ -70,7 +75,7 @@ def test_a_trace_comes_back_exactly(path):
         limits=planning.Limits(memory_bytes=5, disk_bytes=0, bandwidth=5e-324, recompute=False),
         trace=planning.Trace(operators=(operator,), storages=(planning.Storage(size=1, born=0),)),
     )
-    save(str(path), saved)
+    write_trace(str(path), saved)
     assert load_trace(str(path)) == saved
     document = json.loads(path.read_bytes(), parse_constant=pytest.fail)
     assert (document["format"], document["version"]) == ("ebbtide-trace", 1)
@@ -86,10 +91,11 @@ def test_a_field_that_an_older_file_lacks_takes_its_default(path):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
 def test_a_file_saved_again_by_another_tool_is_the_same(path, encoding):
-    document = json.loads(SAMPLE.read_text(), parse_int=float)
+    document = json.loads(WITH_RUN.read_text(), parse_int=float)
     text = json.dumps(document, indent="\t", sort_keys=True)
     path.write_text(text, encoding=encoding, newline="\r\n")
-    assert repr(load_trace(path)) == repr(load_trace(SAMPLE))
+    assert load_trace(path) == load_trace(WITH_RUN)
+    assert repr(load_trace(path).trace) == repr(load_trace(WITH_RUN).trace)
 
 
 @pytest.mark.parametrize(
@@ -151,6 +157,30 @@ def test_other_content_is_refused(path, data, reason):
         load_trace(path)
 
 
+@pytest.mark.parametrize(
+    ("place", "value", "reason"),
+    [
+        ("run.operators[3]", ..., r"inconsistent: it runs \d+ operators of \d+"),
+        ("run.operators[3].site", 10**6, r"run\.operators\[3\]\.site is 1000000.*inconsistent"),
+        ("run.operators[3].phase", "sideways", r"\[3\]\.phase must be one of other, forward"),
+        ("run.operators[3].end", 1e300, r"\[3\]\.end is 1e\+300"),
+        ("run.events[2].storage", -1, r"run\.events\[2\]\.storage is -1"),
+        ("run.away", [10**6], "run.away names a storage"),
+        ("run.unmanaged_bytes", {"x": "1"}, "unmanaged_bytes.* must be a whole number"),
+        ("plan.swaps[0].storage", 10**6, r"plan\.swaps\[0\]\.storage"),
+    ],
+)
+def test_a_run_that_does_not_match_its_trace_is_refused(path, place, value, reason):
+    with pytest.raises(PlanError, match=reason):
+        load_trace(edited(path, place, value, WITH_RUN))
+
+
+def test_a_file_of_too_many_lists_is_refused_before_it_is_parsed(path):
+    path.write_bytes(b"[" + b"[]," * MAX_CONTAINERS)
+    with pytest.raises(PlanError, match="20,000,000 lists and objects"):
+        load_trace(path)
+
+
 def test_a_file_cut_anywhere_is_refused(path):
     data = SAMPLE.read_bytes().rstrip()
     for length in [*range(0, len(data), 37), len(data) - 1]:
@@ -162,7 +192,7 @@ def test_a_file_cut_anywhere_is_refused(path):
 def test_a_file_over_the_limit_is_refused_without_reading_it_all(path):
     with path.open("wb") as file:
         file.truncate(1000 * MAX_FILE_BYTES)
-    with pytest.raises(PlanError, match=r"limit of 64\.00 MiB"):
+    with pytest.raises(PlanError, match=r"limit of 1\.00 GiB"):
         load_trace(path)
 
 
@@ -174,10 +204,10 @@ def test_a_failed_save_leaves_the_old_file_and_nothing_else(path, monkeypatch):
     path.write_text("old")
     endless = dataclasses.replace(saved.limits, read_speed=float("inf"))
     with pytest.raises(PlanError, match=r"limits\.read_speed must be a finite number"):
-        save(path, dataclasses.replace(saved, limits=endless))
+        write_trace(path, dataclasses.replace(saved, limits=endless))
     monkeypatch.setattr(os, "fsync", full)
     with pytest.raises(OSError, match=r"No space.*step\.json"):
-        save(path, saved)
+        write_trace(path, saved)
     assert path.read_text() == "old"
     assert list(path.parent.iterdir()) == [path]
 
@@ -186,14 +216,14 @@ def test_a_missing_file_or_folder_is_named(path):
     with pytest.raises(FileNotFoundError, match=r"step\.json"):
         load_trace(path)
     with pytest.raises(FileNotFoundError, match=r"step\.json/inner"):
-        save(path / "inner", load_trace(SAMPLE))
+        write_trace(path / "inner", load_trace(SAMPLE))
 
 
 def test_a_link_and_a_pipe_are_written_through(path, tmp_path):
     (link := tmp_path / "link").symlink_to(path)
-    save(link, load_trace(SAMPLE))
+    write_trace(link, load_trace(SAMPLE))
     assert link.is_symlink()
     os.mkfifo(pipe := tmp_path / "pipe")
     with open(os.open(pipe, os.O_RDONLY | os.O_NONBLOCK), "rb") as reader:
-        save(pipe, load_trace(SAMPLE))
+        write_trace(pipe, load_trace(SAMPLE))
         assert reader.read() == path.read_bytes()

@@ -10,6 +10,7 @@
 #include "plan_bindings.h"
 #include "pool_bindings.h"
 #include "python_errors.h"
+#include "record_bindings.h"
 #include "regions.h"
 #include "session_bindings.h"
 #include "storages.h"
@@ -35,6 +36,7 @@ PYBIND11_MODULE(_engine, module) {
   using namespace ebbtide;
   bind_sessions(module);
   bind_planning(module);
+  bind_records(module);
   bind_pool(module);
   bind_orders(module);
   module.def("set_error_types", [](py::handle budget_error, py::handle spill_error) {

@@ -7,6 +7,7 @@
 #include "device_storages.h"
 #include "generators.h"
 #include "list_parts.h"
+#include "origins.h"
 #include "python_errors.h"
 #include "regions.h"
 #include "storages.h"
@@ -58,8 +59,10 @@ class DeviceInterception {
       failure = std::current_exception();
     }
     current_device_operation = nullptr;
-    if (operation.begun)
+    if (operation.begun) {
       accelerator_.runtime.end(operation, results, recording ? &*recording : nullptr);
+      note_origin(accelerator_.runtime, operation);
+    }
     if (!traits_.data_arguments.empty()) take_back_addresses();
     if (failure) std::rethrow_exception(failure);
   }

@@ -1,6 +1,9 @@
 #include "interception.h"
 
+#include <c10/util/ScopeExit.h>
+
 #include "operator_replay.h"
+#include "origins.h"
 #include "python_errors.h"
 
 namespace ebbtide {
@@ -16,6 +19,8 @@ void Interception::use_large(const Operands& arguments) {
 
 void Interception::finish_large(const Operands& results, Recording* recording) {
   if (operation_.begun) {
+    // An operator that is refused has an origin too.
+    const auto afterwards = c10::make_scope_exit([&] { note_origin(runtime(), operation_); });
     runtime().end(operation_, results, recording);
     free_foreign_inputs();
   } else if (!results.empty()) {

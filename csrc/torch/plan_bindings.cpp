@@ -2,7 +2,7 @@
 
 #include <pybind11/stl.h>
 
-#include <cmath>
+#include <unordered_map>
 
 #include "base/errors.h"
 #include "plan/check.h"
@@ -14,14 +14,24 @@ namespace {
 namespace py = pybind11;
 using namespace py::literals;
 
+// Making the name anew for each of a long trace's fields would take most of the time.
+py::handle interned(const char* literal) {
+  static auto* const names = new std::unordered_map<const char*, py::handle>;
+  py::handle& name = (*names)[literal];
+  if (!name) name = PyUnicode_InternFromString(literal);
+  if (!name) throw py::error_already_set();
+  return name;
+}
+
 template <typename Value>
 Value field(py::handle object, const char* name) {
   const auto owner = [&] {
     return py::type::handle_of(object).attr("__name__").cast<std::string>();
   };
-  if (!py::hasattr(object, name)) throw PlanError("a " + owner() + " has no `" + name + "`");
+  const py::object value = py::getattr(object, interned(name), py::handle());
+  if (!value) throw PlanError("a " + owner() + " has no `" + name + "`");
   try {
-    return object.attr(name).cast<Value>();
+    return value.cast<Value>();
   } catch (const py::cast_error&) {
     throw PlanError(owner() + "." + name + " has the wrong type, or is out of range");
   }
@@ -57,7 +67,7 @@ Trace trace_from(py::handle source) {
          .end = field_or(storage, "freed", kAfterStep),
          .plannable = field<bool>(storage, "movable"),
          .droppable = field<bool>(storage, "droppable"),
-         .wish = wish_from(py::hasattr(storage, "policy")
+         .wish = wish_from(py::hasattr(storage, interned("policy"))
                                ? field<std::optional<std::string>>(storage, "policy")
                                : std::nullopt)});
   }
@@ -193,9 +203,38 @@ Plan plan_from(py::handle source) {
   return plan;
 }
 
+namespace {
+
+// A trace that is converted and checked once, to be planned for many limits on several threads.
+class Forecaster {
+ public:
+  explicit Forecaster(py::handle source) : trace_(trace_from(source)) {}
+
+  py::dict predict(py::handle source_limits, bool sketch) const {
+    const Limits limits = limits_from(source_limits);
+    const Prediction prediction = [&] {
+      const py::gil_scoped_release release;
+      const Plan plan = make_plan(trace_, limits, {}, sketch ? Effort::kSketch : Effort::kFull);
+      return simulate(Replays(trace_, limits.machine).fold(plan.drops), plan.swaps, limits);
+    }();
+    return as_fields(prediction);
+  }
+
+  std::vector<Bytes> demand() const { return TraceIndex(trace_).demand; }
+
+ private:
+  const Trace trace_;
+};
+
+}  // namespace
+
 void bind_planning(py::module_& module) {
   // Python adds what was invalid, and the next step.
   py::register_exception<PlanError>(module, "Invalid");
+  py::class_<Forecaster>(module, "Forecaster")
+      .def(py::init<py::handle>())
+      .def("predict", &Forecaster::predict, "limits"_a, py::kw_only(), "sketch"_a)
+      .def("demand", &Forecaster::demand);
   module.def("make_plan", [](py::handle source, py::handle source_limits) {
     const Trace trace = trace_from(source);
     const Limits limits = limits_from(source_limits);

@@ -2,6 +2,7 @@
 
 #include <pybind11/stl.h>
 
+#include "activities.h"
 #include "allocator.h"
 #include "allocator_cap.h"
 #include "call.h"
@@ -10,6 +11,7 @@
 #include "device_storages.h"
 #include "engine.h"
 #include "plan_bindings.h"
+#include "record_bindings.h"
 #include "regions.h"
 #include "storages.h"
 #include "without_gil.h"
@@ -45,20 +47,8 @@ SessionOptions make_options(Bytes budget, std::optional<Bytes> own_cap, Bytes ho
           .recompute = recompute && compat::kHasMaterializer<>,
           .plans_itself = plans_itself,
           .only_its_own = own_cap.has_value(),
-          .host_budget = host_budget};
-}
-
-py::dict as_dict(const Counters& counters) {
-  return py::dict(
-      "steps"_a = counters.steps, "peak_bytes"_a = counters.peak_bytes,
-      "swapped_out_bytes"_a = counters.swapped_out_bytes,
-      "swapped_in_bytes"_a = counters.swapped_in_bytes, "written_bytes"_a = counters.written_bytes,
-      "host_written_bytes"_a = counters.host_written_bytes, "copies"_a = counters.copies,
-      "compacted_bytes"_a = counters.compacted_bytes, "dropped_bytes"_a = counters.dropped_bytes,
-      "recomputed_bytes"_a = counters.recomputed_bytes,
-      "replay_seconds"_a = counters.replay_seconds, "stall_seconds"_a = counters.stall_seconds,
-      "demand_loads"_a = counters.demand_loads, "rescues"_a = counters.rescues,
-      "plans_built"_a = counters.plans_built, "unmanaged_bytes"_a = counters.unmanaged_bytes);
+          .host_budget = host_budget,
+          .observer = &observe_activity};
 }
 
 // A session, with the runtime that it belongs to.
@@ -113,10 +103,16 @@ class BoundSession {
     return without_gil([&] { return runtime_->replaying(*session_); });
   }
 
-  py::object last_step(bool only_unplanned) {
-    const auto step = without_gil([&] { return runtime_->last_step(*session_, only_unplanned); });
+  py::object unplanned_step() {
+    const auto step = without_gil([&] { return runtime_->unplanned_step(*session_); });
     if (!step) return py::none();
     return py::make_tuple(step->first.structure(), as_fields(step->first), as_fields(step->second));
+  }
+
+  bool has_record() { return record() != nullptr; }
+  py::object last_record() {
+    const auto last = record();
+    return last ? py::object(as_fields(*last)) : py::none();
   }
 
   void set_plan(Hash structure, py::handle source) {
@@ -129,11 +125,15 @@ class BoundSession {
     const py::dict present(
         "resident_bytes"_a = stats.resident_bytes, "spilled_bytes"_a = stats.spilled_bytes,
         "host_bytes"_a = stats.host_bytes, "pageable_bytes"_a = stats.pageable_bytes);
-    return py::make_tuple(as_dict(stats.total), as_dict(stats.last_step), present,
+    return py::make_tuple(as_fields(stats.total), as_fields(stats.last_step), present,
                           stats.prediction ? py::object(as_fields(*stats.prediction)) : py::none());
   }
 
  private:
+  std::shared_ptr<const StepRecord> record() {
+    return without_gil([&] { return runtime_->last_record(*session_); });
+  }
+
   template <typename Function>
   std::invoke_result_t<Function> act(Function function) {
     return without_gil([&] {
@@ -207,7 +207,9 @@ void bind_sessions(py::module_& module) {
       .def("leave", &BoundSession::leave)
       .def("end_step", &BoundSession::end_step)
       .def("close", &BoundSession::close)
-      .def("last_step", &BoundSession::last_step, py::kw_only(), "only_unplanned"_a)
+      .def("unplanned_step", &BoundSession::unplanned_step)
+      .def("has_record", &BoundSession::has_record)
+      .def("last_record", &BoundSession::last_record)
       .def("set_plan", &BoundSession::set_plan)
       .def("replaying", &BoundSession::replaying)
       .def("stats", &BoundSession::stats);

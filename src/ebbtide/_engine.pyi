@@ -1,6 +1,7 @@
 """The compiled adapter (csrc/torch/bindings.cpp). Storages are addresses of live StorageImpls."""
 
 from collections.abc import Callable
+from types import CodeType
 from typing import Any
 
 from ebbtide.planning import Limits, Plan, Trace
@@ -39,13 +40,20 @@ class Session:
     def close(self, room: int, /) -> None:
         """Stop, and load up to ``room`` bytes of swapped storages."""
     def replaying(self) -> bool: ...
-    def last_step(
-        self, *, only_unplanned: bool
-    ) -> tuple[int, tuple[list[_Fields], list[_Fields]], _Fields] | None:
-        """Return its structure, trace and limits."""
+    def unplanned_step(self) -> tuple[int, tuple[list[_Fields], list[_Fields]], _Fields] | None:
+        """Return the last step's structure, trace and limits, if it has no plan."""
+    def has_record(self) -> bool: ...
+    def last_record(self) -> _Fields | None:
+        """See csrc/torch/record_bindings.cpp."""
     def set_plan(self, structure: int, plan: Plan, /) -> None: ...
     def stats(self) -> tuple[_Fields, _Fields, _Fields, _Fields | None]:
         """Return the totals, the last step, the bytes in each tier, and the prediction."""
+
+class Forecaster:
+    def __init__(self, trace: Trace, /) -> None: ...
+    def predict(self, limits: Limits, *, sketch: bool) -> _Fields:
+        """Plan and simulate."""
+    def demand(self) -> list[int]: ...
 
 class Pool:
     def __init__(self, *, cap: int, largest_slab: int, device_type: str | None) -> None: ...
@@ -110,6 +118,10 @@ def make_plan(trace: Trace, limits: Limits, /) -> tuple[list[_Fields], list[_Fie
     """Return the swaps and the drops."""
 
 def simulate(trace: Trace, limits: Limits, plan: Plan, /) -> _Fields: ...
+def watch_frames(module_call: CodeType, step: CodeType, libraries: list[str], /) -> None: ...
+def waits() -> tuple[float, int]:
+    """Return the seconds that the process has stalled, and the bytes that it has waited for."""
+
 def set_error_types(budget_error: type, spill_error: type, /) -> None: ...
 def keep(storages: list[int], /) -> None: ...
 def allocate_below(empty_storage: int, size: int, options: Options, /) -> None: ...

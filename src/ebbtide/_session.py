@@ -11,7 +11,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.hooks import RemovableHandle
 
-from ebbtide import _storages, planning
+from ebbtide import _recording, _storages, planning
 from ebbtide._devices import (
     Device,
     cap_switch,
@@ -24,7 +24,7 @@ from ebbtide._limits import available_bytes, resolve_host_budget
 from ebbtide._setup import Setup
 from ebbtide._sizes import format_size
 from ebbtide._stats import Counters, Stats
-from ebbtide._trace_file import write_trace
+from ebbtide._trace_file import without_collection, write_trace
 
 
 class Session:
@@ -89,6 +89,7 @@ class Session:
         self._engine: _engine.Session | None = _engine.Session(str(setup.device), options)
         self._process = os.getpid()
         self._final_stats: Stats | None = None
+        self._failure: tuple[int, tuple[str, int]] | None = None  # The step, and its BudgetError.
         self._step_hook: RemovableHandle | None = None
 
     @staticmethod
@@ -136,7 +137,11 @@ class Session:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        if self._leave() and all(part is None for part in exception):
+        try:
+            self._note_failure(next((e for e in exception if isinstance(e, BaseException)), None))
+        finally:
+            left = self._leave()
+        if left and all(part is None for part in exception):
             self._ask_planner()
 
     def step(self) -> None:
@@ -161,22 +166,44 @@ class Session:
         )
 
     def save_trace(self, path: str | os.PathLike[str]) -> None:
-        """Write the last step's trace as versioned JSON, which ``planning.load_trace`` opens.
+        """Write the last step as versioned JSON, for ``ebbtide report`` and ``ebbtide plan``.
+
+        What a block does after its last step is not saved in that step's place, unless it ends in
+        ``BudgetError``.
 
         Raises:
             RuntimeError: No step has ended yet, or the session is closed.
         """
+        write_trace(path, self._saved_trace())
+
+    @without_collection()
+    def _saved_trace(self) -> planning.SavedTrace:
         if self._engine is None:
             raise RuntimeError("ebbtide: this session is closed. Save its trace before close().")
-        if (step := planning._last_step(self._engine)) is None:
+        if (record := self._engine.last_record()) is None:
             raise RuntimeError(
                 "ebbtide: there is no trace to save, since no step that uses a tensor of 64 KiB "
                 "or more has ended. Run one first."
             )
-        _, trace, limits = step
-        write_trace(
-            path, trace=trace, limits=limits, device=str(self.device), budget_bytes=self._budget
+        step, failure = self._failure or (0, None)
+        return _recording.saved_trace(
+            record,
+            device=str(self.device),
+            budget_bytes=self._budget,
+            failure=failure if record["number"] <= step else None,
         )
+
+    def _note_failure(self, error: BaseException | None) -> None:
+        """Make the step that a ``BudgetError`` has cut short the recorded one."""
+        failure = _recording.failure_of(error)
+        if failure is not None and Session._active is self and self._engine is not None:
+            self._engine.end_step()
+            self._failure = self.stats().steps, failure
+
+    def _ensure_record(self) -> None:
+        """For a program that is over, and may never have ended a step."""
+        if self._engine is not None and not self._engine.has_record():
+            self._engine.end_step()
 
     def close(self) -> None:
         """Release the session's threads, spare memory and spill file. Tensors stay valid.

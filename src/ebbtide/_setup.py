@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from ebbtide import _adapter, _compiled, _device_routes, _storages, planning
+from ebbtide import _adapter, _compiled, _device_routes, _recording, _storages, planning
 from ebbtide._devices import check_allocator, total_device_bytes
 from ebbtide._disk import Disk, resolve_disk
 from ebbtide._limits import local_ranks, resolve_host_budget
@@ -46,6 +46,7 @@ class Setup:
         example = torch.empty(2, device="cpu").untyped_storage()[1:]
         _engine.learn_slices(*_storages.addresses([example]))
         _compiled.watch()
+        _recording.watch_frames()
         if not self.on_cpu:
             check_allocator(self.device)
             _device_routes.watch()

@@ -11,6 +11,10 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from ebbtide import _adapter
 from ebbtide._errors import PlanError
+from ebbtide._run_record import Event as Event
+from ebbtide._run_record import OperatorRun as OperatorRun
+from ebbtide._run_record import Run as Run
+from ebbtide._run_record import Site as Site
 from ebbtide._trace_file import SavedTrace as SavedTrace
 from ebbtide._trace_file import load_trace as load_trace
 
@@ -18,6 +22,9 @@ if TYPE_CHECKING:
     from ebbtide import _engine
 
 _T = TypeVar("_T")
+_SEE_THE_RULES = (
+    "See ebbtide.planning for the rules; its make_plan() gives a valid plan to start from."
+)
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -146,22 +153,16 @@ def simulate(trace: Trace, limits: Limits, plan: Plan) -> Prediction:
 
 def _consult(planner: Planner, session: "_engine.Session") -> None:
     """Give the session's last step a plan, if it needs one."""
-    if (step := _last_step(session, only_unplanned=True)) is None:
+    if (step := session.unplanned_step()) is None:
         return
     structure, trace, limits = step
-    plan = planner(trace, limits)
+    plan = planner(_trace_from(trace), Limits(**limits))
     with _refusing("the planner's plan is invalid"):
         session.set_plan(structure, plan)
 
 
-def _last_step(
-    session: "_engine.Session", *, only_unplanned: bool = False
-) -> tuple[int, Trace, Limits] | None:
-    if (step := session.last_step(only_unplanned=only_unplanned)) is None:
-        return None
-    structure, (operators, storages), limits = step
-    trace = Trace(operators=_each(Operator, operators), storages=_each(Storage, storages))
-    return structure, trace, Limits(**limits)
+def _trace_from(fields: tuple[list[dict[str, Any]], list[dict[str, Any]]]) -> Trace:
+    return Trace(operators=_each(Operator, fields[0]), storages=_each(Storage, fields[1]))
 
 
 def _each(kind: Callable[..., _T], items: list[dict[str, Any]]) -> tuple[_T, ...]:
@@ -169,11 +170,8 @@ def _each(kind: Callable[..., _T], items: list[dict[str, Any]]) -> tuple[_T, ...
 
 
 @contextlib.contextmanager
-def _refusing(what: str) -> Iterator[None]:
+def _refusing(what: str, next_step: str = _SEE_THE_RULES) -> Iterator[None]:
     try:
         yield
     except _adapter.load().Invalid as reason:
-        raise PlanError(
-            f"ebbtide: {what}: {reason}. See ebbtide.planning for the rules; "
-            "its make_plan() gives a valid plan to start from."
-        ) from None
+        raise PlanError(f"ebbtide: {what}: {reason}. {next_step}") from None

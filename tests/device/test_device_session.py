@@ -15,6 +15,7 @@ from rig import DEVICE, ROOM, UNIT, pattern, simulated, tight_session
 from support import TESTS, MiB, assert_bit_identical
 
 import ebbtide
+from ebbtide.cli import main
 
 
 @pytest.mark.parametrize("device", [None, DEVICE, DEVICE.type, str(DEVICE), 0])
@@ -174,6 +175,31 @@ def test_a_saved_trace_opens_and_can_be_planned(tmp_path):
     assert sum(operator.name == "aten::addmm" for operator in saved.trace.operators) == 12
     plan = ebbtide.planning.make_plan(saved.trace, saved.limits)
     assert plan.swaps or plan.drops
+
+
+def test_a_trace_tells_what_happened_on_the_device(tmp_path, capsys):
+    with tight_session(recompute=False) as session:
+        model = mlp()
+        optimizer = torch.optim.SGD(model.parameters())
+        for _ in range(3):
+            optimizer.zero_grad()
+            model(rows()).sum().backward()
+            optimizer.step()
+        session.save_trace(path := tmp_path / "trace.json")
+        last = session.stats().last_step
+    saved = ebbtide.planning.load_trace(path)
+    run = saved.run
+    sent = [event for event in run.events if event.activity == "swap_out"]
+    assert sum(event.size for event in sent) == last.swapped_out_bytes > 0
+    assert all(event.asked <= event.start <= event.end <= run.seconds for event in sent)
+    assert all(each.allocated_bytes <= each.reserved_bytes for each in run.operators)
+    modules = {
+        phase: {run.sites[each.site].module for each in run.operators if each.phase == phase}
+        for phase in ("forward", "backward")
+    }
+    assert "Sequential.0" in modules["forward"] & modules["backward"]
+    assert main(["plan", str(path), "--host-budget", "1GiB"]) == 0
+    assert "smallest workable budget" in capsys.readouterr().out
 
 
 def test_an_offload_session_caps_only_its_own_tensors():

@@ -20,6 +20,7 @@ class DeviceBudget final : public Budget {
   void end_step(bool planned) override;
   void restart() override;
   Bytes take_peak() override;
+  Bytes reserved() const override { return memory_.reserved; }
   Bytes headroom() const override;
   Bytes with_margin(Bytes enough) const override;
   Words words() const override;

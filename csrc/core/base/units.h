@@ -12,6 +12,7 @@
 //   gap       the operators between two uses of a slot
 //   plan      which gaps are spent swapped out or dropped, and when each load starts
 //   rescue    an unplanned eviction, to make room now
+//   journal   what really happened in a step, for reports
 //   order     what the program says by hand about a storage: keep it, or swap it
 #pragma once
 
@@ -37,6 +38,11 @@ enum class StorageId : std::uint64_t { kNone = 0 };
 
 constexpr Bytes round_down(Bytes size, Bytes unit) { return size / unit * unit; }
 constexpr Bytes round_up(Bytes size, Bytes unit) { return round_down(size + unit - 1, unit); }
+
+struct Interval {
+  Seconds start = 0;
+  Seconds end = 0;
+};
 
 inline Seconds now() {
   return std::chrono::duration<Seconds>(std::chrono::steady_clock::now().time_since_epoch())

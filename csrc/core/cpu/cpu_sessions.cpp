@@ -180,7 +180,7 @@ void CpuRuntime::after_fork(bool in_child) noexcept {
     orders_.connect(nullptr);
     has_session_ = false;
     new (&operation_ended_) std::condition_variable;
-    residency_.connect(nullptr, nullptr);
+    residency_.disconnect();
     memory_.arena.set_cap(0);
     inside_ = false;
     running_ = 0;

@@ -22,6 +22,9 @@ class RamBudget final : public Budget {
   void end_step(bool /*planned*/) override;
   void restart() override;
   Bytes take_peak() override;
+  Bytes reserved() const override {
+    return arena_.with_held([&](Bytes held) { return held + overhead(); });
+  }
   Bytes headroom() const override;
   Bytes with_margin(Bytes enough) const override;
   Words words() const override;

@@ -37,6 +37,7 @@ class DeviceLink final : public Link {
   EventPtr swap_in(Block& arriving, Stream::Urgency urgency) override;
   Traffic outbound() const override { return outbound_; }
   Traffic inbound() const override { return inbound_; }
+  Seconds clock() const override { return clock_; }
   Seconds take_stall() override { return std::exchange(stall_, 0); }
 
   // Call for each operator that is queued. It also moves on what the disk has read.

@@ -7,12 +7,17 @@
 
 namespace ebbtide {
 
+inline Interval ending_at(Seconds end, const Block& block, double speed) {
+  return {end - static_cast<double>(block.size()) / speed, end};
+}
+
 class DeviceLink::Departure final : public Event {
  public:
   Departure(DeviceLink& link, DeviceBlock& leaving, bool to_disk)
       : block(leaving), far(to_disk), link_(link) {}
 
   bool done() const override { return cancelled_ || (end && *end <= link_.clock_); }
+  Interval ran() const override { return ending_at(end.value_or(0), block, link_.speed_.out); }
 
   void wait() override {
     if (cancelled_) return;
@@ -50,6 +55,7 @@ class DeviceLink::Arrival final : public Event {
 
   bool queued() const { return parts == block.copy_.size(); }
   bool done() const override { return cancelled_ || (queued() && end <= link_.clock_); }
+  Interval ran() const override { return ending_at(end, block, link_.speed_.in); }
 
   void wait() override {
     if (cancelled_) return;

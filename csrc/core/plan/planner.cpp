@@ -40,7 +40,8 @@ class Search {
 
   bool fits() const { return best_.fits(); }
 
-  Plan run() {
+  Plan run(Effort effort) {
+    if (effort == Effort::kSketch) return sketch();
     if (limits_.disk > 0) {
       try_drops(settings_);
       vary_swaps();
@@ -66,6 +67,12 @@ class Search {
     DropPlanner::Style drops;
     SwapStyle swaps;
   };
+
+  Plan sketch() {
+    if (limits_.disk > 0) try_drops({0, settings_.drops, {}});
+    if (drops_) try_drops({1, settings_.drops, {}});
+    return best_.plan();
+  }
 
   void vary_share() {
     Settings next = settings_;
@@ -148,7 +155,8 @@ class Search {
 
 }  // namespace
 
-Plan make_plan(const Trace& trace, const Limits& limits, const std::stop_token& stop) {
+Plan make_plan(const Trace& trace, const Limits& limits, const std::stop_token& stop,
+               Effort effort) {
   const TraceIndex index(trace);
   if (trace.ops.empty() || (index.peak() <= limits.memory && trace.count(Wish::kSwap) == 0)) {
     return {};
@@ -158,9 +166,9 @@ Plan make_plan(const Trace& trace, const Limits& limits, const std::stop_token& 
     Trace bound = trace;
     for (Slot& slot : bound.slots) slot.plannable = slot.plannable && slot.wish != Wish::kKeep;
     Search search(bound, index, limits, stop);
-    if (Plan plan = search.run(); search.fits()) return plan;
+    if (Plan plan = search.run(effort); search.fits()) return plan;
   }
-  return Search(trace, index, limits, stop).run();
+  return Search(trace, index, limits, stop).run(effort);
 }
 
 }  // namespace ebbtide

@@ -22,6 +22,8 @@ class Budget {
   virtual void restart() = 0;
   // The tier's highest use since the last call.
   virtual Bytes take_peak() = 0;
+  // Its use now, as far as that is known without measuring.
+  virtual Bytes reserved() const = 0;
   virtual Bytes headroom() const = 0;
   // The budget to suggest where `enough` would just have done, in whole MiB.
   virtual Bytes with_margin(Bytes enough) const = 0;

@@ -31,7 +31,9 @@ bool Mover::make_room(Bytes size) {
   residency_.reap();
   if (excess(size) > 0 && schedule_.awaits_plan() && !std::exchange(waited_for_plan_, true)) {
     const Seconds start = now();
+    const Seconds from = journal_.clock();
     const bool ready = schedule_.take_up_plan(kPatienceForPlan);
+    journal_.add(Activity::kStall, from);
     residency_.count_stall(now() - start);
     if (ready) start_evictions(true);
   }
@@ -175,9 +177,10 @@ void Mover::follow_plan(Seconds patience) { start_evictions(schedule_.take_up_pl
 
 void Mover::start_evictions(bool overdue) {
   if (overdue) reconsider_loads();
-  for (const auto& [id, drop, far] : schedule_.due_out(overdue)) {
+  for (const auto& [id, drop, far, lasts] : schedule_.due_out(overdue)) {
     Storage* storage = residency_.find(id);
     if (storage == nullptr || travels_in_packs(*storage)) continue;
+    journal_.intend(id, drop, far, lasts);
     try_evict(*storage, drop, Reason::kPlan, far);
   }
 }

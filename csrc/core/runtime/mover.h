@@ -11,8 +11,13 @@ namespace ebbtide {
 // the schedule says. Not thread-safe: the runtime's lock covers it.
 class Mover {
  public:
-  Mover(Residency& residency, Schedule& schedule, const Budget& budget, const Tier& tier)
-      : residency_(residency), schedule_(schedule), budget_(budget), tier_(tier) {}
+  Mover(Residency& residency, Schedule& schedule, const Budget& budget, const Tier& tier,
+        Journal& journal)
+      : residency_(residency),
+        schedule_(schedule),
+        budget_(budget),
+        tier_(tier),
+        journal_(journal) {}
 
   // Evicts and waits until `size` more bytes fit. Returns false, having evicted nothing in vain,
   // if what cannot move leaves no room. Throws if a write fails.
@@ -70,6 +75,7 @@ class Mover {
   Schedule& schedule_;
   const Budget& budget_;
   const Tier& tier_;
+  Journal& journal_;
   std::set<Load> loads_;  // may hold storages that have come back or died since
   bool rescued_ = false;
   bool waited_for_plan_ = false;  // in this step

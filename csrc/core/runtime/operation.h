@@ -64,7 +64,8 @@ struct Operation {
   bool begun = false;
   bool bound = false;           // by the budget
   std::uint64_t traced_in = 0;  // the step's serial number, if it is traced
-  bool refused = false;         // it runs on from disk, to learn its need, and then fails
+  OpIndex traced_as = 0;
+  bool refused = false;  // it runs on from disk, to learn its need, and then fails
   bool replay = false;
   bool serves_demands = false;
   // Its kernel holds addresses that a move would spoil.

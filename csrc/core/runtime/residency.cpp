@@ -98,9 +98,10 @@ void Residency::expose(Storage& storage) {
   tally(storage, 1);
 }
 
-void Residency::connect(Link* link, Counters* counters) {
+void Residency::connect(Link* link, Counters* counters, Journal* journal) {
   link_ = link;
   counters_ = counters;
+  journal_ = journal;
 }
 
 void Residency::start_out(Storage& storage, Reason reason, bool far) {
@@ -117,7 +118,20 @@ void Residency::note_leaving(Storage& storage, Reason reason) {
   transition(storage, State::kLeaving);
   leaving_.push_back(&storage);
   if (reason == Reason::kRescue) ++counters_->rescues;
+  note_request(storage, Activity::kSwapOut, reason);
   log_move("swap out", storage, describe(reason));
+}
+
+void Residency::note_request(Storage& storage, Activity activity, Reason reason) {
+  storage.reason = reason;
+  storage.asked = journal_->clock();
+  std::ignore = journal_->announce(activity, storage.size());
+}
+
+void Residency::note_done(const Storage& storage, Activity activity, Interval time) {
+  // An unchanged storage leaves a device with no copy, and so at no known time.
+  time = {std::max(time.start, storage.asked), std::max(time.end, storage.asked)};
+  journal_->add({activity, storage.reason, storage.id(), storage.size(), storage.asked, time});
 }
 
 void Residency::start_in(Storage& storage, Reason reason) {
@@ -127,6 +141,7 @@ void Residency::start_in(Storage& storage, Reason reason) {
   transition(storage, State::kArriving);
   arriving_.push_back(&storage);
   if (urgent) ++counters_->demand_loads;
+  note_request(storage, Activity::kSwapIn, reason);
   log_move("swap in", storage, describe(reason));
 }
 
@@ -138,6 +153,8 @@ void Residency::drop(Storage& storage, Reason reason) {
   counters_->dropped_bytes += storage.size();
   counters_->replay_seconds += now() - start;
   if (reason == Reason::kRescue) ++counters_->rescues;
+  note_request(storage, Activity::kDrop, reason);
+  note_done(storage, Activity::kDrop, {});
   log_move("drop", storage, describe(reason));
 }
 
@@ -147,7 +164,11 @@ void Residency::refill(Storage& dropped, Storage& donor) {
   dropped.block->refill(*donor.block);
   transition(dropped, State::kResident);
   dropped.last_use = clock_;
-  if (counters_ != nullptr) counters_->recomputed_bytes += dropped.size();
+  if (counters_ != nullptr) {
+    counters_->recomputed_bytes += dropped.size();
+    note_request(dropped, Activity::kRebuild, Reason::kDemand);
+    note_done(dropped, Activity::kRebuild, {});
+  }
   log_move("rebuild", dropped, "it is needed");
 }
 
@@ -192,20 +213,28 @@ std::exception_ptr Residency::settle(Storage& storage, bool withdrawn) {
   const EventPtr transfer = std::move(storage.transfer);
   const bool outbound = storage.state == State::kLeaving;
   const Seconds start = transfer->done() ? 0 : now();
+  const Seconds waiting_from = journal_->clock();
   std::exception_ptr error;
   try {
+    const auto stall = start > 0 ? journal_->announce(Activity::kStall, storage.size()) : nullptr;
     transfer->wait();
   } catch (const std::exception& cause) {
     log_move("could not move", storage, cause.what());
     error = std::current_exception();
     if (outbound && storage.wish == Wish::kSwap) failed_order_ = error;
   }
-  if (start > 0) counters_->stall_seconds += now() - start + link_->take_stall();
+  if (start > 0) {
+    counters_->stall_seconds += now() - start + link_->take_stall();
+    journal_->add({Activity::kStall, storage.reason, storage.id(), storage.size(), waiting_from,
+                   Interval{waiting_from, journal_->clock()}});
+  }
   if (withdrawn) log_move("leave", storage, "its transfer was withdrawn");
 
   const bool moved = !withdrawn && !error;
-  if (moved)
+  if (moved) {
     (outbound ? counters_->swapped_out_bytes : counters_->swapped_in_bytes) += storage.size();
+    note_done(storage, outbound ? Activity::kSwapOut : Activity::kSwapIn, transfer->ran());
+  }
   std::deque<Storage*>& queue = outbound ? leaving_ : arriving_;
   queue.erase(std::ranges::find(queue, &storage));
   transition(storage, outbound == moved ? State::kSwapped : State::kResident);

@@ -12,9 +12,6 @@
 
 namespace ebbtide {
 
-// Why a storage moves.
-enum class Reason { kPlan, kAhead, kRescue, kDemand, kOrder };
-
 // Every managed storage, the only code that changes their states, and the sums that the budget is
 // checked against. It has no policy. Not thread-safe: the runtime's lock covers it.
 class Residency {
@@ -37,8 +34,9 @@ class Residency {
   // Settles its transfer first.
   void expose(Storage& storage);
 
-  // Moves go over `link` and are counted in `counters`. Nothing may be in flight.
-  void connect(Link* link, Counters* counters);
+  // Moves go over `link` and are noted in the other two. Nothing may be in flight.
+  void connect(Link* link, Counters* counters, Journal* journal);
+  void disconnect() { connect(nullptr, nullptr, nullptr); }
   // If one of these three throws, nothing has changed.
   void start_out(Storage& storage, Reason reason, bool far = false);
   void start_out_by_route(Storage& storage, Reason reason, Bytes pack);
@@ -85,6 +83,8 @@ class Residency {
 
  private:
   void note_leaving(Storage& storage, Reason reason);
+  void note_request(Storage& storage, Activity activity, Reason reason);
+  void note_done(const Storage& storage, Activity activity, Interval time);
   void transition(Storage& storage, State next);
   void tally(const Storage& storage, Bytes sign);
   std::exception_ptr settle(Storage& storage, bool withdrawn);
@@ -107,6 +107,7 @@ class Residency {
   std::exception_ptr failed_order_;
   Link* link_ = nullptr;
   Counters* counters_ = nullptr;
+  Journal* journal_ = nullptr;
 };
 
 }  // namespace ebbtide

@@ -165,6 +165,11 @@ void Runtime::end(Operation& operation, std::span<const Operand> results, Record
   if (refused) throw BudgetError(*refused);
 }
 
+void Runtime::set_origin(const Operation& operation, const Origin& origin) {
+  const Lock lock(mutex_);
+  if (session_) session_->trace_origin(operation, origin);
+}
+
 void Runtime::claim(std::span<const Operand> operands) {
   const Lock lock(mutex_);
   for (const Operand& operand : operands) resolve(operand);

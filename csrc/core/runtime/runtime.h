@@ -39,8 +39,10 @@ class Runtime {
   virtual void stand_by(const SessionOptions& options) = 0;
   Stats stats(Session& session);
   bool replaying(Session& session);
-  // The kind of step that ran last, if there is one and, with `only_unplanned`, it has no plan.
-  std::optional<std::pair<Trace, Limits>> last_step(Session& session, bool only_unplanned);
+  // The kind of step that ran last, if it has no plan.
+  std::optional<std::pair<Trace, Limits>> unplanned_step(Session& session);
+  // Null until a step with operators has ended.
+  std::shared_ptr<const StepRecord> last_record(Session& session);
   void set_plan(Session& session, Hash structure, Plan plan);
 
   // Operators and storages (runtime.cpp).
@@ -52,6 +54,8 @@ class Runtime {
   void use(Operation& operation, std::span<const Operand> operands);
   // Must follow once the operation has begun, however it went. Throws if it was refused.
   void end(Operation& operation, std::span<const Operand> results, Recording* recording = nullptr);
+  // For an operation that has ended.
+  void set_origin(const Operation& operation, const Origin& origin);
   // Notes that the operands are tensors, without using them.
   void claim(std::span<const Operand> operands);
 

@@ -43,13 +43,18 @@ void Runtime::rebuild(Lock& lock, Operation& asker,
   rebuilding_ = true;
   const Seconds start = session_ ? session_->work_clock() : 0;
   const std::shared_ptr<Session> session = session_;
+  const Seconds from = session ? session->journal().clock() : 0;
   std::exception_ptr failure;
   try {
+    const auto shown = session ? session->journal().announce(Activity::kReplay) : nullptr;
     while (any_dropped()) replay_all(lock, asker, targets);
   } catch (...) {
     failure = std::current_exception();
   }
-  if (session) session->count_replay(std::max(session->work_clock() - start, 0.0));
+  if (session) {
+    session->count_replay(std::max(session->work_clock() - start, 0.0));
+    session->journal().add(Activity::kReplay, from);
+  }
   rebuilding_ = false;
   discard_unneeded();
   operation_ended_.notify_all();

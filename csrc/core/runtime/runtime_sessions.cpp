@@ -14,7 +14,7 @@ void Runtime::clear() {
 void Runtime::switch_to(std::shared_ptr<Session> session) {
   residency_.finish_if([](const Storage&) { return true; });
   if (session_) session_->stop_watching();
-  residency_.connect(nullptr, nullptr);
+  residency_.disconnect();
   session_ = std::move(session);
   inside_ = false;
   for (Storage& storage : residency_.all()) {
@@ -54,7 +54,9 @@ void Runtime::leave(Session& session) {
   if (&session != session_.get() || !inside_) return;
   residency_.finish_if([](const Storage&) { return true; });
   // What follows an optimizer's step is no step of its own, unless it did real work.
-  if (!stepped_in_block_ || session.step_has_operators()) session.end_step();
+  if (!stepped_in_block_ || session.step_has_operators()) {
+    session.end_step(/*worth_recording=*/!stepped_in_block_);
+  }
   session.stop_watching();
   inside_ = false;
   last_active_ = now();
@@ -97,13 +99,18 @@ bool Runtime::replaying(Session& session) {
   return session.schedule().replaying();
 }
 
-std::optional<std::pair<Trace, Limits>> Runtime::last_step(Session& session, bool only_unplanned) {
+std::optional<std::pair<Trace, Limits>> Runtime::unplanned_step(Session& session) {
   const Lock lock(mutex_);
   Repertoire& repertoire = session.schedule().repertoire();
   if (repertoire.empty()) return std::nullopt;
   const KnownStep& known = repertoire.steps().front();
-  if (only_unplanned && !known.courses.empty()) return std::nullopt;
+  if (!known.courses.empty()) return std::nullopt;
   return std::pair(known.trace, known.limits);
+}
+
+std::shared_ptr<const StepRecord> Runtime::last_record(Session& session) {
+  const Lock lock(mutex_);
+  return session.record();
 }
 
 void Runtime::set_plan(Session& session, Hash structure, Plan plan) {

@@ -126,7 +126,8 @@ std::vector<Schedule::Eviction> Schedule::due_out(bool overdue) const {
   std::vector<Eviction> due;
   if (!matcher_ || !course_ || !matched_) return due;
   for (const Course::Eviction& eviction : course_->due(position(), overdue)) {
-    due.push_back({matcher_->storage_of(eviction.slot), eviction.drop, eviction.far});
+    const OpIndex lasts = eviction.until == kAfterStep ? kAfterStep : eviction.until - position();
+    due.push_back({matcher_->storage_of(eviction.slot), eviction.drop, eviction.far, lasts});
   }
   return due;
 }

@@ -23,6 +23,7 @@ class Schedule {
     StorageId storage;
     bool drop;
     bool far;
+    OpIndex lasts;  // in operators, or kAfterStep
   };
 
   explicit Schedule(bool plans_itself) : repertoire_(plans_itself) {}

@@ -11,6 +11,7 @@ Bytes longest_trace(Bytes budget) {
   return std::clamp<Bytes>(budget / (32 * kKiB), 25'000, 200'000);
 }
 
+constexpr Bytes kEntriesPerOperator = 4;
 constexpr Hash kOpaqueKind = 1;
 
 // Most plans are made in less, and a step that starts with its plan need not catch up.
@@ -31,14 +32,16 @@ Session::Session(const SessionOptions& options, Residency& residency, Framework&
       only_its_own_(options.only_its_own),
       tier_(std::move(tier)),
       budget_(std::move(budget)),
+      journal_(tier_->link(), options.observer),
       schedule_(options.plans_itself),
-      mover_(residency, schedule_, *budget_, *tier_) {}
+      mover_(residency, schedule_, *budget_, *tier_, journal_) {}
 
 void Session::connect() {
-  residency_.connect(&tier_->link(), &step_);
+  residency_.connect(&tier_->link(), &step_, &journal_);
   // Their stamps were made on another clock.
   for (Storage& storage : residency_.all()) storage.facts.born = 0;
   schedule_.recorder().finish();
+  journal_.close();
   step_serial_ = ++last_step_serial;
   step_started_ = op_open_ = false;
   timings_.clear();
@@ -59,9 +62,12 @@ void Session::stop_watching() {
 void Session::start_step() {
   step_started_ = true;
   std::vector<StorageFacts> live;
+  std::vector<StorageId> away;
   for (const Storage& storage : residency_.all()) {
     if (storage.traced()) live.push_back(storage.facts);
+    if (!storage.takes_memory()) away.push_back(storage.id());
   }
+  journal_.open(std::move(away), kEntriesPerOperator * longest_trace(budget_->total()));
   schedule_.start_step(std::move(live));
   mover_.reconsider_loads();
   mover_.follow_plan(kPatienceAtStart);
@@ -76,6 +82,7 @@ void Session::trace_begin(Operation& operation, std::span<Storage* const> argume
                        (operation.context.for_trainer || std::this_thread::get_id() == trainer_);
   const Bytes longest = longest_trace(budget_->total());
   if (recorder.trace().size() >= longest || std::ssize(recorder.trace().slots) >= 2 * longest) {
+    step_was_cut_ = true;
     finish_trace();
   }
   if (trainer && !step_started_) start_step();
@@ -84,6 +91,8 @@ void Session::trace_begin(Operation& operation, std::span<Storage* const> argume
   if (trainer && std::exchange(opaque_region_, region) != region && region != 0) {
     schedule_.begin_op("skip_offload", kOpaqueKind, {});
     schedule_.end_op({});
+    journal_.begin_operator();
+    end_journal_operator();
   }
   if (!trainer || region != 0) {
     for (const Storage* storage : arguments) {
@@ -105,11 +114,16 @@ void Session::trace_begin(Operation& operation, std::span<Storage* const> argume
   }
   if (roles_changed) mover_.reconsider_loads();
   operation.traced_in = step_serial_;
+  operation.traced_as = journal_.begin_operator();
   op_open_ = true;
 }
 
 void Session::trace_end(const Operation& operation, std::span<Storage* const> created,
                         std::optional<Seconds> replay_seconds) {
+  if (operation.bound) {
+    const Bytes fixed = residency_.anchored() - residency_.outside();
+    largest_need_ = std::max(largest_need_, operation.need() + fixed);
+  }
   if (operation.traced_in != step_serial_) return;
   op_open_ = false;
   Recorder& recorder = schedule_.recorder();
@@ -134,7 +148,17 @@ void Session::trace_end(const Operation& operation, std::span<Storage* const> cr
   if (wall > 0 && time - last_op_end_ > 0.9 * wall) recorder.note_io(io / wall);
   last_op_end_ = time;
   schedule_.end_op(results);
+  end_journal_operator();
   mover_.follow_plan();
+}
+
+void Session::end_journal_operator() {
+  const Bytes allocated = residency_.resident() + budget_->overhead();
+  journal_.end_operator(allocated, std::max(budget_->reserved(), allocated));
+}
+
+void Session::trace_origin(const Operation& operation, const Origin& origin) {
+  if (operation.traced_in == step_serial_) journal_.set_origin(operation.traced_as, origin);
 }
 
 void Session::trace_droppable(const Storage& storage) {
@@ -153,7 +177,8 @@ void Session::trace_free(const Storage& storage) {
   schedule_.forget(storage.id());
 }
 
-void Session::finish_trace() {
+void Session::finish_trace(StepRecord* record) {
+  Journal::Step journal = journal_.close();
   for (Storage& storage : residency_.all()) {
     if (!storage.traced()) continue;
     storage.facts.lineage = schedule_.recorder().note_survivor(storage.facts);
@@ -180,6 +205,18 @@ void Session::finish_trace() {
     leeway_.end_step(limits.memory - TraceIndex(schedule_.recorder().trace()).peak(),
                      limits.memory);
   }
+  if (record != nullptr) {
+    const Bytes rest = only_its_own_ ? 0 : std::max(budget_->total() - limits.memory, Bytes{0});
+    *record = {.trace = schedule_.recorder().trace(),
+               .stolen = stolen,
+               .limits = limits,
+               .journal = std::move(journal),
+               .overhead = budget_->overhead(),
+               .headroom = only_its_own_ ? 0 : budget_->headroom(),
+               .smallest_budget = budget_->with_margin(largest_need_ + rest),
+               .partial = step_was_cut_,
+               .prediction = prediction_};
+  }
   schedule_.end_step(limits, stolen);
   mover_.end_step();
   step_serial_ = ++last_step_serial;
@@ -187,14 +224,23 @@ void Session::finish_trace() {
   opaque_region_ = 0;
 }
 
-Bytes Session::end_step() {
+Bytes Session::end_step(bool worth_recording) {
   step_.steps = 1;
   collect();
-  finish_trace();
+  std::shared_ptr<StepRecord> record;
+  if (step_has_operators() && (worth_recording || !record_)) {
+    record_ = record = std::make_shared<StepRecord>();
+  }
+  finish_trace(record.get());
+  step_was_cut_ = false;
   count_plans();
   paused_ += step_.stall_seconds + step_.replay_seconds;
   earlier_.append(step_);
   last_step_ = std::exchange(step_, {});
+  if (record) {
+    record->number = earlier_.steps;
+    record->counters = last_step_;
+  }
   return last_step_.peak_bytes;
 }
 

@@ -5,6 +5,7 @@
 #include "runtime/leeway.h"
 #include "runtime/mover.h"
 #include "runtime/operation.h"
+#include "runtime/step_record.h"
 
 namespace ebbtide {
 
@@ -17,6 +18,7 @@ struct SessionOptions {
   bool plans_itself = true;
   bool only_its_own = false;  // it counts and moves only the storages that are made under it
   Bytes host_budget = 0;      // below a device
+  Observer observer = nullptr;
 };
 
 // One budget with all that is learnt under it: its lower tiers, steps, plans and statistics. The
@@ -35,6 +37,7 @@ class Session {
   // surprise.
   bool may_drop() const;
   Mover& mover() { return mover_; }
+  Journal& journal() { return journal_; }
   Leeway& leeway() { return leeway_; }
   std::int64_t clock() { return schedule_.recorder().clock(); }
   // Stops during stalls and replays.
@@ -58,19 +61,24 @@ class Session {
                    std::span<const Operand> operands);
   void trace_end(const Operation& operation, std::span<Storage* const> created,
                  std::optional<Seconds> replay_seconds);
+  void trace_origin(const Operation& operation, const Origin& origin);
   void trace_droppable(const Storage& storage);
   void trace_wish(const Storage& storage, Wish wish);
   void trace_free(const Storage& storage);
   bool between_steps() const { return !step_started_; }
   bool step_has_operators() { return !schedule_.recorder().trace().ops.empty(); }
-  Bytes end_step();  // returns its peak
+  // Returns its peak. A step that is not `worth_recording` leaves an earlier one's record in place.
+  Bytes end_step(bool worth_recording = true);
+  std::shared_ptr<const StepRecord> record() const { return record_; }
 
   Stats stats();
   BytesByReason unmanaged() const;
 
  private:
   void start_step();
-  void finish_trace();
+  // Fills in what the record can say so far.
+  void finish_trace(StepRecord* record = nullptr);
+  void end_journal_operator();
   void collect();
   void count_plans();
 
@@ -80,6 +88,7 @@ class Session {
   const bool only_its_own_;
   const std::unique_ptr<Tier> tier_;
   const std::unique_ptr<Budget> budget_;
+  Journal journal_;
   Schedule schedule_;
   Mover mover_;
   Leeway leeway_;
@@ -96,6 +105,9 @@ class Session {
   Seconds last_op_io_ = 0;
   std::vector<std::shared_ptr<Timing>> timings_;  // for each operator, if any has one
   std::optional<Prediction> prediction_;
+  Bytes largest_need_ = 0;  // of one operator, with the storages that cannot be moved
+  bool step_was_cut_ = false;
+  std::shared_ptr<const StepRecord> record_;
   Counters step_;
   Counters last_step_;
   Counters earlier_;  // all ended steps

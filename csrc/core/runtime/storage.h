@@ -3,8 +3,7 @@
 #include <memory>
 
 #include "memory/checksum.h"
-#include "trace/trace.h"
-#include "transfer/link.h"
+#include "runtime/journal.h"
 
 namespace ebbtide {
 
@@ -58,7 +57,9 @@ struct Storage {
   std::unique_ptr<Block> block;
   std::unique_ptr<Owner> owner;
   State state = State::kResident;
-  EventPtr transfer;  // while leaving or arriving
+  EventPtr transfer;              // while leaving or arriving
+  Reason reason = Reason::kPlan;  // for that transfer
+  Seconds asked = 0;              // for it, on the link's clock
   Anchor anchor = Anchor::kUnclaimed;
   bool address_taken = false;  // by code outside an operator, as far as is known
   int pins = 0;                // operators that are using it

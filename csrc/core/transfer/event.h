@@ -2,6 +2,8 @@
 
 #include <memory>
 
+#include "base/units.h"
+
 namespace ebbtide {
 
 // The end of work that was queued on a stream.
@@ -14,6 +16,8 @@ class Event {
   virtual void wait() = 0;
   // Withdraws work that has not started. Returns whether it did.
   virtual bool cancel() = 0;
+  // When its work ran, on its link's clock, once it is done.
+  virtual Interval ran() const { return {}; }
   // Whether it calls into the program, and so may not be touched under the engine's locks.
   virtual bool foreign() const { return false; }
 };

@@ -37,6 +37,8 @@ class Link {
   virtual EventPtr swap_in(Block& block, Stream::Urgency urgency) = 0;
   virtual Traffic outbound() const = 0;
   virtual Traffic inbound() const = 0;
+  // Where the program's work has got to.
+  virtual Seconds clock() const { return now(); }
   // How long computing has waited since the last call, where the waiting thread did not.
   virtual Seconds take_stall() { return 0; }
 };

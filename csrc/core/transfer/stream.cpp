@@ -35,6 +35,7 @@ class Stream::Job final : public Event {
   explicit Job(std::shared_ptr<Queue> queue) : queue_(std::move(queue)) {}
 
   bool done() const override { return ended; }
+  Interval ran() const override { return time; }
 
   void wait() override {
     std::unique_lock lock(queue_->mutex);
@@ -57,6 +58,7 @@ class Stream::Job final : public Event {
   const Seconds submitted = now();
   std::optional<Queue::Place> place;  // while it is queued
   bool hurried = false;
+  Interval time;  // set before `ended`
   std::atomic<bool> ended{false};
 
  private:
@@ -118,7 +120,10 @@ EventPtr Stream::enqueue(std::shared_ptr<Job> job, Urgency urgency) {
 void Stream::run() {
   os::become_helper_thread(name_);
   for (Batch batch = await_batch(); !batch.empty(); batch = await_batch()) {
+    const Seconds start = now();
     perform(batch);
+    const Interval time{start, now()};
+    for (const auto& job : batch) job->time = time;
     {
       const std::lock_guard lock(queue_->mutex);
       for (const auto& job : batch) job->ended = true;

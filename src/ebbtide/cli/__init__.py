@@ -6,10 +6,13 @@ import sys
 from collections.abc import Sequence
 
 import ebbtide
-from ebbtide.cli._messages import is_ours, print_error, trim_traceback_on_exit
+from ebbtide.cli._messages import is_about_a_file, is_ours, print_error, trim_traceback_on_exit
 
 _COMMANDS = {
     "run": "run a training script within a memory budget",
+    "verify": "compare a script's first steps with and without a budget, bit for bit",
+    "plan": "predict a trace's peak and step time for other budgets and link speeds",
+    "report": "turn a trace into an HTML page or a Perfetto timeline",
     "doctor": "show torch, the adapter, memory limits and disk speed",
     "build": "compile the adapter ahead of time",
 }
@@ -28,7 +31,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             trim_traceback_on_exit(None)
         raise
     except Exception as error:
-        if not is_ours(error):
+        if not is_ours(error) and not (name in ("plan", "report") and is_about_a_file(error)):
             raise
         print_error(error)
         return 1

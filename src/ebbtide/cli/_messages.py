@@ -30,6 +30,14 @@ def is_ours(error: BaseException) -> bool:
     )
 
 
+def is_about_a_file(error: BaseException) -> bool:
+    """Whether ``error`` says that a trace or another file cannot be used."""
+    errors = sys.modules.get("ebbtide._errors")
+    return isinstance(error, OSError) or (
+        errors is not None and isinstance(error, errors.PlanError)
+    )
+
+
 def print_error(error: BaseException) -> None:
     say("\n".join([str(error), *getattr(error, "__notes__", ())]))
 

@@ -5,13 +5,16 @@ import contextlib
 import os
 import sys
 import threading
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 import ebbtide
 from ebbtide._import_hook import after_import
+from ebbtide._sizes import format_size
 from ebbtide.cli._messages import print_error, say
+from ebbtide.cli._waits import report_long_waits
 
 if TYPE_CHECKING:
     from ebbtide import Session
@@ -23,7 +26,16 @@ class ProgramSession:
     It belongs to the process that made it: a forked child neither starts one nor reports.
     """
 
-    def __init__(self, *, device: str | None, **options: Any) -> None:
+    def __init__(
+        self,
+        *,
+        at_end: "Callable[[Session], None] | None" = None,
+        device: str | None,
+        **options: Any,
+    ) -> None:
+        """``at_end`` is called once the program is over, while the budget still holds."""
+        self._at_end = at_end
+        self._start = time.monotonic()
         self._device = device
         self._options = options
         self._pid = os.getpid()
@@ -40,6 +52,10 @@ class ProgramSession:
         after_import("torch", self._enter)
         try:
             yield
+        except BaseException as error:
+            if self._session is not None and os.getpid() == self._pid:
+                self._session._note_failure(error)
+            raise
         finally:
             # Python forgets a module whose import raised, but torch can't be imported twice,
             # and its exit handlers import it.
@@ -54,6 +70,8 @@ class ProgramSession:
 
             device = device_of_rank(self._device)
             self._session = ebbtide.Session(device=device, **self._options).__enter__()
+            self._start = time.monotonic()
+            report_long_waits()
         except Exception as error:
             # Raising this from `import torch` would let the program catch it and run unbudgeted.
             print_error(error)
@@ -68,7 +86,15 @@ class ProgramSession:
         if self._session is None:
             say("the program did not import torch in this process, so no memory was managed")
             return
-        # Loading tensors back would break the budget, and so would keeping spare pages while the
-        # libraries' destructors are paged in.
-        self._session._close(room=0)
-        say(f"summary\n{self._session.stats()}")
+        seconds = time.monotonic() - self._start
+        try:
+            if self._at_end is not None:
+                self._at_end(self._session)
+        finally:
+            # Loading tensors back would break the budget, and so would keeping spare pages while
+            # the libraries' destructors are paged in.
+            self._session._close(room=0)
+        stats = self._session.stats()
+        hourly = format_size(int(stats.written_bytes * 3600 / seconds))
+        wear = f"\nwritten to disk an hour: {hourly}, over {seconds:.0f} s"
+        say(f"summary\n{stats}{wear if stats.written_bytes else ''}")

@@ -1,0 +1,157 @@
+"""The process of one trial: ``python -m ebbtide._verify.subject REQUEST ANSWER``."""
+
+import contextlib
+import dataclasses
+import functools
+import json
+import multiprocessing
+import os
+import random
+import sys
+from pathlib import Path
+from typing import Any, NoReturn
+
+import ebbtide
+from ebbtide._files import replace_file
+from ebbtide._import_hook import after_import
+from ebbtide._procfs import ROOT, read_counters
+from ebbtide._verify.trial import Request, Trial
+from ebbtide.cli._program import Program, run_as_main
+
+
+class _Witness:
+    """Notes each step. The answer is on disk after each, since the process may be killed."""
+
+    def __init__(self, request: Request, answer: str) -> None:
+        self._request = request
+        self._answer = answer
+        self._pid = os.getpid()
+        self._trial = Trial()
+        self._losses: list[tuple[str, str]] = []
+        self._session: ebbtide.Session | None = None
+
+    def attach(self) -> None:
+        """Once the program has imported torch."""
+        import torch
+        from torch.optim.optimizer import register_optimizer_step_post_hook
+
+        from ebbtide._devices import resolve_device
+
+        options = dict(self._request.options)
+        try:
+            self._device = resolve_device(options.pop("device"))
+            self._trial.base_bytes = self._memory("VmRSS", torch.accelerator.memory_reserved)
+            if options["budget"] is not None:
+                self._session = ebbtide.Session(device=self._device, **options).__enter__()
+        except Exception as error:  # The program could catch it, and run with no budget.
+            self.fail(error)
+            self._end(1)
+        torch.manual_seed(self._request.seed)
+        if self._request.deterministic:
+            torch.use_deterministic_algorithms(True)
+        backward = torch.autograd.backward
+        torch.autograd.backward = functools.wraps(backward)(
+            lambda tensors, *args, **kwargs: self._backward(backward, tensors, *args, **kwargs)
+        )
+        if self._request.steps_by == "optimizer":
+            register_optimizer_step_post_hook(lambda optimizer, *_: self._optimized(optimizer))
+
+    def fail(self, error: BaseException) -> None:
+        if os.getpid() != self._pid:
+            return
+        torch = sys.modules.get("torch")
+        self._trial.failure = f"{type(error).__name__}: {str(error).removeprefix('ebbtide: ')}"
+        self._trial.needed_bytes = getattr(error, "needed_bytes", 0)
+        self._trial.out_of_memory = (
+            isinstance(error, (MemoryError, getattr(torch, "OutOfMemoryError", MemoryError)))
+            # The CPU's allocator and C++'s raise a plain RuntimeError.
+            or any(text in str(error) for text in ("can't allocate memory", "std::bad_alloc"))
+        )
+        self._save()
+
+    def _backward(self, backward: Any, tensors: Any, *args: Any, **kwargs: Any) -> None:
+        import torch
+
+        from ebbtide._verify import state
+
+        # A reentrant checkpoint runs a backward pass inside another.
+        if os.getpid() != self._pid or torch._C._current_graph_task_id() >= 0:
+            backward(tensors, *args, **kwargs)
+            return
+        outputs = [tensors] if isinstance(tensors, torch.Tensor) else tensors
+        outputs = [each for each in outputs if isinstance(each, torch.Tensor)]
+        for output in outputs:
+            self._losses.append((f"loss {len(self._losses) + 1}", state.digest(output)))
+        by_backward = self._request.steps_by == "backward"
+        leaves = state.leaves_of(outputs) if by_backward else []
+        backward(tensors, *args, **kwargs)
+        if by_backward:
+            if self._session is not None:
+                self._session.step()
+            self._end_step(state.describe(leaves, {}, self._device))
+
+    def _optimized(self, optimizer: Any) -> None:
+        from ebbtide._verify import state
+
+        if os.getpid() == self._pid:
+            parameters = [each for group in optimizer.param_groups for each in group["params"]]
+            self._end_step(state.describe(parameters, optimizer.state, self._device))
+
+    def _end_step(self, tensors: list[tuple[str, str]]) -> None:
+        import torch
+
+        trial = self._trial
+        trial.steps.append([*self._losses, *tensors])
+        self._losses.clear()
+        trial.peak_bytes = self._memory("VmHWM", torch.accelerator.max_memory_reserved)
+        if self._session is not None:
+            stats = self._session.stats()
+            trial.swapped_bytes = stats.swapped_out_bytes
+            trial.recomputed_bytes = stats.recomputed_bytes
+        self._save()
+        if len(trial.steps) == self._request.steps:
+            self._end(0)
+
+    def _memory(self, of_process: str, of_device: Any) -> int:
+        if self._device.type == "cpu":
+            return read_counters(ROOT / "proc/self/status").get(of_process, 0)
+        return int(of_device(self._device))
+
+    def _save(self) -> None:
+        replace_file(self._answer, json.dumps(dataclasses.asdict(self._trial)).encode())
+
+    def _end(self, status: int) -> NoReturn:
+        """At once: a program that saves its model as it ends must not save this one."""
+        for stream in (sys.stdout, sys.stderr):
+            with contextlib.suppress(AttributeError, OSError, ValueError):
+                stream.flush()
+        # A DataLoader raises in the parent when one of its workers dies.
+        with contextlib.suppress(BaseException):
+            for child in multiprocessing.active_children():
+                child.terminate()
+        os._exit(status)
+
+
+def _main(asked: str, answer: str) -> None:
+    fields = json.loads(Path(asked).read_text())
+    request = Request(**fields | {"program": Program(*fields["program"])})
+    # If memory runs out, the kernel is to end this process and no other.
+    with contextlib.suppress(OSError):
+        Path("/proc/self/oom_score_adj").write_text("1000")
+    random.seed(request.seed)
+    after_import("numpy.random", lambda: sys.modules["numpy.random"].seed(request.seed))
+    witness = _Witness(request, answer)
+    after_import("torch", witness.attach)
+    try:
+        run_as_main(request.program)
+    except Exception as error:
+        witness.fail(error)
+        if hasattr(error, "needed_bytes"):  # The verdict repeats its message.
+            raise SystemExit(1) from None
+        raise
+
+
+if __name__ == "__main__":
+    # The program takes this module's place as __main__, which must not free it.
+    _this = sys.modules[__name__]
+    _main(*sys.argv[1:])
