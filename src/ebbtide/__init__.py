@@ -7,7 +7,7 @@ __version__ = "0.1.0"
 
 if TYPE_CHECKING:
     from ebbtide._controls import keep, skip_offload
-    from ebbtide._errors import BudgetError, PlanError, SpillError
+    from ebbtide._errors import BudgetError, SpillError
     from ebbtide._manual.checkpointing import checkpoint
     from ebbtide._manual.manager import SwapManager
     from ebbtide._manual.policy import CheckpointPolicy
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
         swap_wrapper,
     )
     from ebbtide._offload import OffloadConfig, OffloadSession
+    from ebbtide._plan_error import PlanError
     from ebbtide._pool import PinnedMemoryPool
     from ebbtide._session import Session
     from ebbtide._stats import Counters, Stats
@@ -58,7 +59,7 @@ _HOMES = {
     "OffloadConfig": "_offload",
     "OffloadSession": "_offload",
     "PinnedMemoryPool": "_pool",
-    "PlanError": "_errors",
+    "PlanError": "_plan_error",
     "Session": "_session",
     "SpillError": "_errors",
     "Stats": "_stats",

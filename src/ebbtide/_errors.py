@@ -24,9 +24,3 @@ class SpillError(OSError):
 
     def __reduce__(self) -> tuple[type["SpillError"], tuple[str, int | None]]:
         return type(self), (self.args[0], self.errno)
-
-
-class PlanError(ValueError):
-    """A planner's plan, or a trace, is invalid. The message gives the reason."""
-
-    __module__ = "ebbtide"

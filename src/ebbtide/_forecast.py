@@ -35,7 +35,7 @@ class Forecaster:
         self.saved = saved
         self.sketches = quickly and len(saved.trace.operators) > _LONGEST_PLANNED_IN_FULL
         with planning._refusing("the trace is inconsistent", "Save it again."):
-            self._engine = _adapter.load().Forecaster(saved.trace)
+            self._engine = _adapter.load_planner().Forecaster(saved.trace)
         # At each operator's peak, for large storages, if nothing is moved.
         self.demand: list[int] = self._engine.demand()
         self._peak_demand = max(self.demand, default=0)

@@ -10,11 +10,9 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import torch
-
 from ebbtide import __version__
-from ebbtide._errors import PlanError
 from ebbtide._files import replace_file
+from ebbtide._plan_error import PlanError
 from ebbtide._run_record import Run
 from ebbtide._sizes import format_size
 from ebbtide._typed_json import Unusable, as_json, read
@@ -51,6 +49,8 @@ def write_trace(path: str | os.PathLike[str], saved: SavedTrace) -> None:
         PlanError: The trace could not be read back.
         OSError: The file cannot be written.
     """
+    import torch
+
     about = dict(zip(_ABOUT, (FORMAT, VERSION, __version__, str(torch.__version__)), strict=True))
     data = json.dumps(about | as_json(saved), default=as_json, separators=(",", ":")).encode()
     try:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from ebbtide import _adapter
-from ebbtide._errors import PlanError
+from ebbtide._plan_error import PlanError
 from ebbtide._run_record import Event as Event
 from ebbtide._run_record import OperatorRun as OperatorRun
 from ebbtide._run_record import Run as Run
@@ -173,5 +173,5 @@ def _each(kind: Callable[..., _T], items: list[dict[str, Any]]) -> tuple[_T, ...
 def _refusing(what: str, next_step: str = _SEE_THE_RULES) -> Iterator[None]:
     try:
         yield
-    except _adapter.load().Invalid as reason:
+    except _adapter.load_planner().Invalid as reason:
         raise PlanError(f"ebbtide: {what}: {reason}. {next_step}") from None

@@ -59,6 +59,7 @@ void RamBudget::measure() {
   const auto [use, held] =
       arena_.with_held([&](Bytes bytes) { return std::pair(process_.read(), bytes); });
   measured_at_ = now();
+  resident_ = use.resident;
   peak_ = std::max(peak_, use.resident);
   const Bytes overhead = std::max<Bytes>(use.resident - held, 0);
   Bytes room = total() - headroom() - overhead;

@@ -22,9 +22,7 @@ class RamBudget final : public Budget {
   void end_step(bool /*planned*/) override;
   void restart() override;
   Bytes take_peak() override;
-  Bytes reserved() const override {
-    return arena_.with_held([&](Bytes held) { return held + overhead(); });
-  }
+  Bytes reserved() const override { return resident_; }
   Bytes headroom() const override;
   Bytes with_margin(Bytes enough) const override;
   Words words() const override;
@@ -41,6 +39,7 @@ class RamBudget final : public Budget {
   Seconds measured_at_ = 0;
   Bytes data_overhead_ = 0;
   bool bound_by_data_limit_ = false;
+  Bytes resident_ = 0;
   Bytes peak_ = 0;
   Bytes high_water_mark_ = 0;
   Bytes surprise_ = 0;

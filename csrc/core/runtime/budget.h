@@ -22,7 +22,7 @@ class Budget {
   virtual void restart() = 0;
   // The tier's highest use since the last call.
   virtual Bytes take_peak() = 0;
-  // Its use now, as far as that is known without measuring.
+  // The tier's use when it was last measured.
   virtual Bytes reserved() const = 0;
   virtual Bytes headroom() const = 0;
   // The budget to suggest where `enough` would just have done, in whole MiB.

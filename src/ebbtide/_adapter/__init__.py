@@ -4,6 +4,8 @@ An adapter built for another torch aborts the interpreter, so its stamp is check
 loaded. Importing this package does not import torch.
 """
 
+import ctypes
+import functools
 import importlib.util
 import sys
 import threading
@@ -14,7 +16,7 @@ from ebbtide._adapter import cache
 from ebbtide._adapter.errors import AdapterError
 from ebbtide._adapter.target import Target, find_target
 
-__all__ = ["AdapterError", "Target", "ensure_built", "find_target", "load"]
+__all__ = ["AdapterError", "Target", "ensure_built", "find_target", "load", "load_planner"]
 
 _MODULE = "ebbtide._engine"
 _load_lock = threading.Lock()
@@ -29,11 +31,28 @@ def load() -> ModuleType:
 
     with _load_lock:
         if _MODULE not in sys.modules:
-            engine = _import(ensure_built(find_target()))
+            engine = _library()
             engine.set_error_types(BudgetError, SpillError)
             sys.modules[_MODULE] = engine
             vars(sys.modules["ebbtide"])["_engine"] = engine
         return sys.modules[_MODULE]
+
+
+def load_planner() -> ModuleType:
+    """Return the adapter for planning alone, without the seconds that importing torch takes."""
+    if "torch" in sys.modules:
+        return load()
+    try:
+        ctypes.CDLL(str(find_target().torch_dir / "lib" / "libtorch_cpu.so"))
+    except OSError:  # Some builds find their other libraries only through Python.
+        return load()
+    with _load_lock:
+        return _library()
+
+
+@functools.cache
+def _library() -> ModuleType:
+    return _import(ensure_built(find_target()))
 
 
 def ensure_built(target: Target, *, force: bool = False) -> Path:

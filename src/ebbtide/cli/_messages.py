@@ -5,6 +5,7 @@ import sys
 from types import TracebackType
 
 from ebbtide._adapter import AdapterError
+from ebbtide._plan_error import PlanError
 
 
 def say(message: str) -> None:
@@ -32,10 +33,7 @@ def is_ours(error: BaseException) -> bool:
 
 def is_about_a_file(error: BaseException) -> bool:
     """Whether ``error`` says that a trace or another file cannot be used."""
-    errors = sys.modules.get("ebbtide._errors")
-    return isinstance(error, OSError) or (
-        errors is not None and isinstance(error, errors.PlanError)
-    )
+    return isinstance(error, OSError | PlanError)
 
 
 def print_error(error: BaseException) -> None:
