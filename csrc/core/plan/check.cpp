@@ -11,7 +11,7 @@ namespace {
 
 // Sums of these stay far from overflow.
 constexpr Bytes kLargest = Bytes{1} << 40U;
-constexpr std::size_t kMostItems = 1'000'000;
+constexpr std::size_t kMostItems = 2'000'000;
 
 [[noreturn]] void refuse(const std::string& subject, int number, const std::string& reason) {
   throw PlanError(subject + " " + std::to_string(number) + " " + reason);
