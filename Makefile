@@ -18,7 +18,7 @@ TORCH_DIR = $(shell $(BIN)/python -c \
 .PHONY: help demo bench test lint lint-python lint-format lint-tidy format test-core test-asan \
   test-tsan test-python test-manual test-stacks test-examples test-device test-long \
   test-suites test-schedules test-mutants test-torch-oldest bench-large bench-simulated gpu-check \
-  bench-forecast adapter clean
+  bench-forecast test-operators test-sweeps adapter clean
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  %-18s %s\n", $$1, $$2 }' Makefile
@@ -43,14 +43,15 @@ gpu-check: ## On a GPU, with the installed torch and no network: build, test and
 
 test: lint test-core test-suites ## Run the checks that CI does
 
-# The device suite has one thread and a virtual clock, so it runs beside the others.
+# The device suite has one thread and a virtual clock, and the operators' samples are tiny, so these
+# run beside the others.
 test-suites: export OMP_WAIT_POLICY := PASSIVE
 test-suites: adapter
-	$(MAKE) test-device >build/test-device.log 2>&1 & device=$$!; \
+	$(MAKE) test-device test-operators >build/test-device.log 2>&1 & device=$$!; \
 	  $(MAKE) test-python test-manual test-stacks; others=$$?; \
 	  wait $$device; status=$$?; cat build/test-device.log; exit $$((status || others))
 
-test-long: test-examples test-schedules test-mutants ## Run the checks that take too long for CI
+test-long: test-examples test-schedules test-mutants test-sweeps ## Run the checks that take too long for CI
 
 lint: lint-python lint-format lint-tidy ## ruff, mypy, clang-format and clang-tidy
 
@@ -100,6 +101,13 @@ test-manual: adapter ## The manual controls
 
 test-stacks: adapter ## Callbacks, compiled code and large state
 	$(BIN)/python -m pytest tests/stacks -m "not examples" $(ARGS)
+
+test-operators: adapter ## torch's operator samples, with every storage forced out or replayed
+	$(BIN)/python -m pytest tests/operators $(ARGS)
+
+test-sweeps: export EBBTIDE_TEST_SHARE := 1
+test-sweeps: test-operators ## All the samples, faults and fuzzed traces, and a soak of 2,000 steps
+	$(BIN)/python -m pytest tests/test_faults_in_turn.py tests/test_fuzz.py tests/test_leaks.py $(ARGS)
 
 test-examples: adapter ## Each training stack's example, stock and under a budget
 	$(BIN)/python -m pytest tests/stacks -m examples $(ARGS)

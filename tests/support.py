@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import gc
 import os
+import random
 import re
 import subprocess
 import sys
@@ -24,6 +25,13 @@ TESTS = Path(__file__).parent
 needs_address_watching = pytest.mark.skipif(
     torch.__version__ < "2.13", reason="this torch hides who has a storage's address"
 )
+
+
+def seeded_share(cases, share, least=1):
+    """The same few of many cases in every run, unless EBBTIDE_TEST_SHARE asks for more."""
+    count = round(len(cases) * float(os.environ.get("EBBTIDE_TEST_SHARE", share)))
+    chosen = random.Random(0).sample(range(len(cases)), min(max(count, least), len(cases)))
+    return [cases[place] for place in sorted(chosen)]
 
 
 def status_bytes(field):
@@ -127,7 +135,8 @@ def assert_bit_identical(actual, expected):
 
 
 def _bits(tensor):
-    return tensor.detach().resolve_conj().flatten().clone().view(torch.uint8)
+    values = tensor.detach().resolve_conj().flatten()
+    return values.clone(memory_format=torch.contiguous_format).view(torch.uint8)
 
 
 def check_against_stock(program, room=ROOM, **options):

@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import os
+import random
 import time
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from support import (
     budget_with_room,
     is_swapped,
     pattern,
+    seeded_share,
     status_bytes,
     tight_session,
 )
@@ -28,6 +30,12 @@ def descriptors():
 
 def mappings():
     return len(Path("/proc/self/maps").read_text().splitlines())
+
+
+def spill_space():
+    """On disk, in this process's files that have no name."""
+    files = [link.stat() for link in Path("/proc/self/fd").iterdir() if link.is_file()]
+    return sum(file.st_blocks * 512 for file in files if file.st_nlink == 0)
 
 
 def engine_threads():
@@ -84,6 +92,36 @@ def test_a_hundred_forwards_with_no_backward_and_no_collector():
         assert_levels_off(100, make_step)
     finally:
         gc.enable()
+
+
+def test_a_soak_of_random_shapes():
+    """EBBTIDE_TEST_SHARE=1 makes it 2,000 steps."""
+
+    def train(after_step):
+        torch.manual_seed(0)
+        model, draw = mlp(64, 512, 4), random.Random(0)
+        optimizer = torch.optim.AdamW(model.parameters())
+        for _ in range(steps):
+            x = torch.randn(draw.randrange(64, 2048), 64)
+            model[: 4 * draw.randint(1, 4)](x).square().mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            after_step()
+        return model.state_dict()
+
+    steps = len(seeded_share(range(2000), 0.1))
+    expected = train(lambda: None)
+    with tight_session(24 * MiB) as session:
+        levels = []
+
+        def measure():
+            other = sum(session.stats().unmanaged_bytes.values())
+            levels.append((descriptors(), mappings(), other, spill_space()))
+
+        assert_bit_identical(train(measure), expected)
+    early, late = levels[: steps // 2], levels[steps // 2 :]
+    for kind, margin in enumerate([0, 60, 4 * MiB, 24 * MiB]):
+        assert max(level[kind] for level in late) <= max(level[kind] for level in early) + margin
 
 
 def test_closing_releases_everything_and_tensors_stay_valid():

@@ -10,6 +10,7 @@
 #include "engine.h"
 #include "operator_replay.h"
 #include "python_errors.h"
+#include "storages.h"
 
 namespace ebbtide {
 namespace {
@@ -83,7 +84,8 @@ std::byte* allocate_managed(Bytes size) {
 class Allocator final : public c10::Allocator {
  public:
   c10::DataPtr allocate(std::size_t size) override {
-    const bool large = size >= Runtime::kSmallest && size <= kLargest && runtime().has_work();
+    const bool large =
+        std::cmp_greater_equal(size, smallest_in_ram) && size <= kLargest && runtime().has_work();
     void* data = large ? allocate_managed(static_cast<Bytes>(size)) : nullptr;
     return data != nullptr ? as_managed(data, size) : earlier->allocate(size);
   }

@@ -14,6 +14,7 @@
 #include "regions.h"
 #include "session_bindings.h"
 #include "storages.h"
+#include "stress_bindings.h"
 #include "transfer/disk_link.h"
 #include "without_gil.h"
 
@@ -39,6 +40,7 @@ PYBIND11_MODULE(_engine, module) {
   bind_records(module);
   bind_pool(module);
   bind_orders(module);
+  bind_stress(module);
   module.def("set_error_types", [](py::handle budget_error, py::handle spill_error) {
     set_error_types(budget_error.ptr(), spill_error.ptr());
   });

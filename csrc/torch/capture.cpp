@@ -119,7 +119,7 @@ class Dismantler {
     const c10::DataPtr& pointer = pointer_of(&storage);
     os::Span bytes = bytes_of(storage);
     if (bytes.data == nullptr && bytes.size > 0) return false;
-    if (bytes.size < Runtime::kSmallest && !as_device_operand(&storage, false)) {
+    if (bytes.size < smallest_in_ram && !as_device_operand(&storage, false)) {
       if (on_device) {
         taken.source = DeviceSnapshot{bytes, nullptr};
       } else {

@@ -161,7 +161,7 @@ void OperatorReplay::call_in_ram(c10::Stack& stack, Operation& operation,
   for (const c10::IValue& value : stack) {
     if (!value.isTensor() || !value.toTensor().has_storage()) continue;
     const os::Span bytes = bytes_of(*value.toTensor().storage().unsafeGetStorageImpl());
-    if (bytes.size >= Runtime::kSmallest) made.push_back(bytes);
+    if (bytes.size >= smallest_in_ram) made.push_back(bytes);
   }
   results(made);
 }

@@ -24,12 +24,12 @@ bool is_builtin(std::string_view name) {
   return name.starts_with("aten::") || name.starts_with("ebbtide::");
 }
 
-// The batch-norm family updates its statistics without saying so, and cuDNN and MIOpen their
+// The batch-norm family updates its statistics without saying so, and the RNN kernels their
 // buffers. A lazy clone's bytes can be written from then on with no warning.
 bool is_written_secretly(std::string_view name, std::string_view argument) {
   return (argument.starts_with("running_") && !name.ends_with("_backward")) ||
          argument.starts_with("reserve") || argument == "dropout_state" ||
-         name == "aten::_lazy_clone";
+         argument == "workspace" || name == "aten::_lazy_clone";
 }
 
 bool picks_elements(std::string_view name) {

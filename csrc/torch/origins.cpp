@@ -35,7 +35,7 @@ PyFrameObject* as_frame(py::handle frame) { return reinterpret_cast<PyFrameObjec
 class ModuleNames {
  public:
   struct Known {
-    py::weakref module;
+    py::object module;  // a weak reference
     py::object name;
     int model = -1;
   };

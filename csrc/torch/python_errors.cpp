@@ -4,6 +4,7 @@
 #include <pybind11/pybind11.h>
 
 #include "base/errors.h"
+#include "memory/os.h"
 
 namespace ebbtide {
 namespace {
@@ -39,6 +40,12 @@ void rethrow_for_python() {
     C10_THROW_ERROR(OutOfMemoryError, error.what());
   } catch (const SpillError& error) {
     raise(spill_error_type, error.what(), error.code());
+  } catch (const os::Error& error) {
+    const std::string message = std::string("ebbtide: the system refused to move a tensor (") +
+                                error.what() +
+                                "). No tensor was lost. Raise `ulimit -d`, `ulimit -v` or "
+                                "vm.max_map_count, and run the step again.";
+    raise(spill_error_type, message.c_str(), error.code().value());
   }
 }
 

@@ -12,6 +12,9 @@ namespace ebbtide {
 
 Framework& torch_storages();
 
+// Only tests change it, before any session, so that the tiny samples of torch's operators move.
+inline Bytes smallest_in_ram = Runtime::kSmallest;
+
 // The bytes of `storage` that the tensor covers, if it covers them without gaps.
 os::Span dense_part(const c10::TensorImpl& tensor, os::Span storage);
 
@@ -52,7 +55,7 @@ inline os::Span bytes_of(c10::StorageImpl& storage) {
 inline std::optional<Operand> as_operand(c10::StorageImpl* storage, bool writes) {
   if (storage == nullptr || storage->device_type() != c10::kCPU) return std::nullopt;
   const os::Span bytes = bytes_of(*storage);
-  if (bytes.data == nullptr || bytes.size < Runtime::kSmallest ||
+  if (bytes.data == nullptr || bytes.size < smallest_in_ram ||
       storage->_mutable_data_ptr_no_checks().get_deleter() == &end_borrowing) {
     return std::nullopt;
   }

@@ -4,6 +4,7 @@
 namespace ebbtide {
 
 Storage* CpuRuntime::adopt(const Operand& operand, bool whole) {
+  if (operand.bytes.size < 2 * os::page_size()) return nullptr;  // it may hold no whole page
   const auto is_mapped = [&] {
     return !residency_.overlaps(operand.bytes) && os::maps_file_privately(operand.bytes);
   };

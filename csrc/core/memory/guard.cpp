@@ -48,6 +48,15 @@ void pause_briefly() {
   nanosleep(&delay, nullptr);
 }
 
+// The access cannot be refused, so a shortage in the kernel gets a few seconds to pass.
+bool try_hard_to_open(os::Span span) {
+  for (int attempt = 0; attempt < 50'000; ++attempt) {
+    if (os::try_protect(span, os::Access::kReadWrite)) return true;
+    pause_briefly();
+  }
+  return false;
+}
+
 // Returns whether the access should be tried again.
 bool resolve(const std::byte* address) {
   for (Guard::Entry* entry = all_entries; entry != nullptr; entry = entry->next) {
@@ -59,7 +68,7 @@ bool resolve(const std::byte* address) {
         demand(*entry);
         pause_briefly();
       } else if (entry->state.compare_exchange_strong(state, State::kOpening)) {
-        const bool opened = os::try_protect({begin, end - begin}, os::Access::kReadWrite);
+        const bool opened = try_hard_to_open({begin, end - begin});
         entry->state = opened ? State::kOpen : State::kArmed;
         return opened;
       }

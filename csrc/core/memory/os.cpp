@@ -46,9 +46,7 @@ bool fails(Call call) {
   return code > 0;
 }
 
-[[noreturn]] void fail(const char* call, int code = errno) {
-  throw std::system_error(code, std::generic_category(), call);
-}
+[[noreturn]] void fail(const char* call, int code = errno) { throw Error(call, code); }
 
 std::size_t length(Span span) { return static_cast<std::size_t>(span.size); }
 

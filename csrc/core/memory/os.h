@@ -1,4 +1,4 @@
-// Every system call on memory and files. A function that can fail throws std::system_error,
+// Every system call on memory and files. A function that can fail throws os::Error,
 // unless it returns whether it worked.
 #pragma once
 
@@ -6,12 +6,17 @@
 #include <optional>
 #include <span>
 #include <string>
+#include <system_error>
 #include <utility>
 #include <vector>
 
 #include "base/units.h"
 
 namespace ebbtide::os {
+
+struct Error : std::system_error {
+  Error(const char* call, int code) : std::system_error(code, std::generic_category(), call) {}
+};
 
 inline constexpr Bytes kHugePage = 2 * kMiB;
 Bytes page_size();

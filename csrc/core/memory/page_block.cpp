@@ -136,7 +136,7 @@ void PageBlock::refill(Block& donor) {
   auto& from = dynamic_cast<PageBlock&>(donor);
   from.prepare_write();
   if (from.guard_.armed() || !from.frames_.try_move_over(span_)) {
-    throw std::system_error(ENOMEM, std::generic_category(), "mremap");
+    throw os::Error("mremap", ENOMEM);
   }
   frames_ = std::move(from.frames_);
   from.donated_ = true;
@@ -204,7 +204,7 @@ void PageBlock::replace_view_with(Frames frames) {
   }
   memory_.arena.account(-span_.size, [&] { frames = Frames(); });
   memory_.views.add(span_, *extent_, sharing_);
-  throw std::system_error(ENOMEM, std::generic_category(), "mremap");
+  throw os::Error("mremap", ENOMEM);
 }
 
 void PageBlock::populate() {

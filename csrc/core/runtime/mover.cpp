@@ -73,6 +73,15 @@ std::exception_ptr Mover::shed(Bytes size) noexcept {
   return failure;
 }
 
+void Mover::push_out(bool drop) {
+  for (Storage& storage : residency_.all()) {
+    storage.activation = storage.activation || drop;
+    if (!drop || !try_evict(storage, true, Reason::kAhead))
+      try_evict(storage, false, Reason::kAhead);
+  }
+  while (residency_.leaving() > 0) residency_.finish_oldest_write();
+}
+
 void Mover::relieve(Bytes room) {
   if (residency_.reap() || excess(room) <= 0) return;
   // The program is running its own code, which may be handing a lent buffer to the kernel.

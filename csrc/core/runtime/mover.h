@@ -28,6 +28,7 @@ class Mover {
   // what went wrong, if anything.
   std::exception_ptr shed(Bytes size) noexcept;
   void evict_all() noexcept { shed(residency_.resident()); }
+  void push_out(bool drop);  // see Runtime
   // Starts evictions until `room` is left under the limit, and does not wait.
   void relieve(Bytes room);
 

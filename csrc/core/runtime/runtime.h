@@ -58,6 +58,8 @@ class Runtime {
   void set_origin(const Operation& operation, const Origin& origin);
   // Notes that the operands are tensors, without using them.
   void claim(std::span<const Operand> operands);
+  // For tests: evicts every idle storage now. With `drop`, any that has a recipe is dropped.
+  void push_out(bool drop);
 
   // The program's own orders (runtime_orders.cpp); orders.h describes them.
   bool takes_orders() const { return has_session_.load(std::memory_order_relaxed); }

@@ -77,6 +77,11 @@ Runtime::LiftedPins::~LiftedPins() {
   });
 }
 
+void Runtime::push_out(bool drop) {
+  const Lock lock(mutex_);
+  if (session_) session_->mover().push_out(drop);
+}
+
 BudgetError Runtime::refusal_of(const Operation& operation, bool ran_to_its_end) {
   std::vector<Bytes> holders;
   for (const Pin& pin : operation.pinned) {
