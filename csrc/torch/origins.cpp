@@ -34,8 +34,9 @@ PyFrameObject* as_frame(py::handle frame) { return reinterpret_cast<PyFrameObjec
 // Names modules as `named_modules` does, after the class of the outermost. It keeps none alive.
 class ModuleNames {
  public:
+  // NOLINTNEXTLINE(bugprone-exception-escape): pybind11 throws only if the GIL is not held
   struct Known {
-    py::object module;  // a weak reference
+    py::weakref module;
     py::object name;
     int model = -1;
   };
