@@ -162,6 +162,8 @@ def test_other_content_is_refused(path, data, reason):
     [
         ("run.operators[3]", ..., r"inconsistent: it runs \d+ operators of \d+"),
         ("run.operators[3].site", 10**6, r"run\.operators\[3\]\.site is 1000000.*inconsistent"),
+        ("trace.storages[3].freed", 2**31 - 1, r"storages\[3\]\.freed is 2147483647"),
+        ("trace.storages[3].born", -1, r"storages\[3\]\.born is -1"),
         ("run.operators[3].phase", "sideways", r"\[3\]\.phase must be one of other, forward"),
         ("run.operators[3].end", 1e300, r"\[3\]\.end is 1e\+300"),
         ("run.events[2].storage", -1, r"run\.events\[2\]\.storage is -1"),

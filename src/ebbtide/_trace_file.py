@@ -138,9 +138,11 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _check_consistent(saved: SavedTrace) -> None:
-    """Of the parts with each other. The planner checks the trace in itself."""
+    """That indices are in range. The planner checks that the trace makes sense."""
     length, storages = len(saved.trace.operators), len(saved.trace.storages)
     _check_range("trace.operators", saved.trace.operators, "seconds", 0, _LONGEST_SECONDS)
+    _check_range("trace.storages", saved.trace.storages, "born", 0, length - 1)
+    _check_range("trace.storages", saved.trace.storages, "freed", 0, length)
     if (plan := saved.plan) is not None:
         _check_range("plan.swaps", plan.swaps, "storage", 0, storages - 1)
         _check_range("plan.drops", plan.drops, "storage", 0, storages - 1)
