@@ -217,6 +217,7 @@ def test_an_unwritable_cache_says_how_to_choose_another(target, cache):
 
 def test_a_library_that_does_not_load_is_a_clear_error(target, monkeypatch):
     monkeypatch.delitem(sys.modules, "ebbtide._engine", raising=False)
+    monkeypatch.setattr(_adapter, "_library", _adapter._library.__wrapped__)
     monkeypatch.setattr(_adapter, "find_target", lambda: target)
     with pytest.raises(AdapterError, match="could not be loaded"):
         _adapter.load()
