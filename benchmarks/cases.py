@@ -29,6 +29,7 @@ class Case:
     max_ratio: float | None = None
     max_ratio_if_steps_vary: float | None = None
     max_ratio_for: Mapping[str, float] = field(default_factory=dict)  # By workload.
+    max_first_step: float | None = None  # Its time over a later one's.
     must_move_nothing: bool = False
 
     # Only there to be beaten, so it need not finish a race in which it is far behind.

@@ -58,6 +58,10 @@ class Run:
             base_bytes=self.base_bytes, growth_bytes=self.peak_bytes - self.base_bytes
         )
 
+    @property
+    def first_over_later(self) -> float:
+        return self.step_seconds[0] / Spread.after_warmup(self.step_seconds).median
+
     def ratio_to(self, baseline: "Run") -> Spread:
         """Divide step by step: neighbours in time share their noise, and their batch."""
         is_whole = not (self.left_out or baseline.left_out)

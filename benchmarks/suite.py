@@ -14,8 +14,12 @@ QUARTER = Case(
     max_ratio=1.10,
     max_ratio_if_steps_vary=1.15,
     max_ratio_for={"llama-310m": 1.25, "llama-ddp": 1.15},
+    max_first_step=1.5,
 )
-ROOMY = Case(name="roomy", share=1.5, max_ratio=1.03, must_move_nothing=True)
+EIGHTH = Case(name="eighth", share=0.125, max_ratio=1.05)
+# ResNet-50's largest operator alone needs an eighth.
+FIFTH = Case(name="fifth", share=0.2, max_ratio=1.05)
+ROOMY = Case(name="roomy", share=1.5, max_ratio=1.01, must_move_nothing=True)
 CHECKPOINT = Case(name="checkpoint", checkpointing=True, is_peer=True)
 COMPILE = Case(name="compile", activation_memory_budget=0.25, is_peer=True)
 
@@ -68,7 +72,7 @@ _MANUAL = (
 )
 
 _CURVES = (
-    Case(name="share-0.15", share=0.15),
+    EIGHTH,
     QUARTER,
     Case(name="share-0.5", share=0.5),
     _NO_DISK,
@@ -79,7 +83,7 @@ _CURVES = (
 _BASICS = (STOCK, QUARTER, ROOMY, CHECKPOINT, COMPILE)
 _ALL = (*_BASICS, _VERSUS_CHECKPOINT, *SWEEP, *_PREDICTION, *_MANUAL, *_CURVES)
 
-CASES = {case.name: case for entry in _ALL for case in cases_of(entry)}
+CASES = {case.name: case for entry in (*_ALL, FIFTH) for case in cases_of(entry)}
 ENTRIES: dict[str, Entry] = {**CASES, **{entry.name: entry for entry in _ALL}}
 GROUPS: dict[str, Sequence[Entry]] = {
     "sweep": SWEEP,
@@ -91,12 +95,10 @@ GROUPS: dict[str, Sequence[Entry]] = {
 _DEFAULTS: dict[str, Sequence[Entry]] = {
     "llama": _ALL,
     "gpt2": (*_BASICS, _VERSUS_CHECKPOINT),
-    "vit": (QUARTER,),
-    "bert": (QUARTER,),
-    "mixtral": (QUARTER,),
-    "llama-310m": (QUARTER,),
-    "gpt2-lora": (QUARTER,),
-    "llama-ddp": (QUARTER,),
+    "resnet50": (*_BASICS, FIFTH),
+    **dict.fromkeys(
+        ("vit", "bert", "mixtral", "llama-310m", "gpt2-lora", "llama-ddp"), (QUARTER, ROOMY)
+    ),
 }
 
 

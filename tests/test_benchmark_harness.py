@@ -308,6 +308,10 @@ def test_digests_tell_apart_values_that_compare_equal():
         (row_of("disk-0.05", peak_bytes=200, ratio=1.36), ["step at most 1.35x"]),
         (race_of("versus-checkpoint", 0.90), []),
         (race_of("versus-checkpoint", 0.91), ["step at most 0.90x checkpoint"]),
+        (
+            replace(row_of("quarter", peak_bytes=200, ratio=1.0), run=run_of([1.6, 9, 1])),
+            ["first step at most 1.5x a later one"],
+        ),
         (race_of("sweep-1", 0.5, 1.03), []),
         (race_of("sweep-1", 0.5, 1.04), ["step at most 1.03x the better rival"]),
         (forecast_of(peak_bytes=971, ratio=1.31), []),
@@ -357,7 +361,7 @@ def test_a_case_runs_on_its_own_workloads_unless_others_are_named():
         chosen = select(workloads, cases)
         return {workload: [entry.name for entry in chosen[workload]] for workload in chosen}
 
-    assert names(None, None)["mixtral"] == ["quarter"]
+    assert names(None, None)["mixtral"] == ["quarter", "roomy"]
     assert list(names(None, ["quarter"]))[:6] == [
         "llama",
         "gpt2",
