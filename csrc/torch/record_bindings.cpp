@@ -72,9 +72,10 @@ py::dict as_fields(const StepRecord& record) {
   return py::dict(
       "trace"_a = as_fields(trace), "limits"_a = as_fields(record.limits),
       "journal"_a = journal_fields(record.journal, trace), "sites"_a = sites(),
-      "overhead"_a = record.overhead, "headroom"_a = record.headroom,
-      "smallest_budget"_a = record.smallest_budget, "partial"_a = record.partial,
-      "number"_a = record.number, "counters"_a = as_fields(record.counters),
+      "overhead"_a = record.overhead, "released_code"_a = record.released_code,
+      "headroom"_a = record.headroom, "smallest_budget"_a = record.smallest_budget,
+      "partial"_a = record.partial, "number"_a = record.number,
+      "counters"_a = as_fields(record.counters),
       "prediction"_a = record.prediction ? py::object(as_fields(*record.prediction)) : py::none());
 }
 

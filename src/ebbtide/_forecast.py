@@ -40,7 +40,9 @@ class Forecaster:
         self.demand: list[int] = self._engine.demand()
         self._peak_demand = max(self.demand, default=0)
         self._headroom = saved.run.headroom_bytes if saved.run else 0
-        self.overhead = saved.budget_bytes - saved.limits.memory_bytes - self._headroom
+        self._code = saved.run.released_code_bytes if saved.run else 0
+        # With all its code resident.
+        self.overhead = saved.budget_bytes - saved.limits.memory_bytes - self._headroom + self._code
         # A device's headroom is a share of the budget.
         self._share = 0.0
         if saved.device != "cpu" and 0 < self._headroom < saved.budget_bytes:
@@ -98,6 +100,8 @@ class Forecaster:
         if budget < smallest:
             return Forecast(budget_bytes=budget)
         memory = int(budget * (1 - self._share)) - self._headroom - self.overhead
+        if self._peak_demand - memory > self._code:  # A session releases it when much is away.
+            memory += self._code
         moves = self._peak_demand > memory
         # As a session does, it plans for a little less than it has.
         step = self._plan(limits, memory - (2 * _MIB + memory // 128 if moves else 0))

@@ -48,6 +48,7 @@ def saved_trace(
         peak_bytes=record["counters"]["peak_bytes"],
         written_bytes=record["counters"]["written_bytes"],
         overhead_bytes=record["overhead"],
+        released_code_bytes=record["released_code"],
         headroom_bytes=record["headroom"],
         smallest_budget_bytes=max(record["smallest_budget"], needed or 0),
         unmanaged_bytes=record["counters"]["unmanaged_bytes"],

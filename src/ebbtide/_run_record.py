@@ -56,6 +56,7 @@ class Run:
     peak_bytes: int
     written_bytes: int  # To disk.
     overhead_bytes: int  # What is not a large storage, at the step's end.
+    released_code_bytes: int = 0  # What the overhead has lost to the release of unused code.
     headroom_bytes: int
     smallest_budget_bytes: int  # For the largest operator of any step so far.
     unmanaged_bytes: Mapping[str, int]

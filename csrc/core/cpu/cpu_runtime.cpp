@@ -113,6 +113,9 @@ void CpuRuntime::expose(const std::byte* data) noexcept {
 }
 
 void CpuRuntime::secure(Lock& lock, Operation& operation, Bytes extra) {
+  if (operation.bound && session_ && !session_->counts_only_its_own()) {
+    ram_budget().release_code_if_short();
+  }
   if (operation.bound && (operation.refused || !make_room(lock, extra, operation))) {
     refuse(operation);
   }

@@ -18,6 +18,9 @@ constexpr Bytes kDataHeadroomPerThread = 10 * kMiB;
 // For one large product, MKL has been seen to take 15 MiB a thread, and a fifth of the operands.
 constexpr Bytes kBuffersPerThread = 16 * kMiB;
 
+// Transfers of less are hidden anyway, and the code that is in use has to fault in again.
+constexpr Bytes kShortageForCode = 256 * kMiB;
+
 }  // namespace
 
 Bytes RamBudget::buffers_for(Bytes need) const {
@@ -29,6 +32,14 @@ void RamBudget::leave_free(Bytes size) {
   if (size > left_free_) arena_.set_cap(limit() - (left_free_ = size));
 }
 
+void RamBudget::release_code_if_short() {
+  if (file_backed_with_code_) return;
+  if (residency().swapped() + residency().dropped() < kShortageForCode) return;
+  file_backed_with_code_ = process_.read().file_backed;
+  os::release_code();
+  measure();
+}
+
 void RamBudget::end_step(bool /*planned*/) {
   left_free_ = 0;
   measure();
@@ -38,9 +49,10 @@ Bytes RamBudget::headroom() const {
   return kBaseHeadroom + kHeadroomPerThread * threads_ + surprise_;
 }
 
-// The rest of the process differs a little from run to run, and grows after a refusal.
+// The rest of the process differs a little from run to run, and grows after a refusal. Another run
+// may meet its largest operator before it releases any code.
 Bytes RamBudget::with_margin(Bytes enough) const {
-  return round_up(enough + 16 * kMiB + enough / 100, kMiB);
+  return round_up(enough + released_code_ + 16 * kMiB + enough / 100, kMiB);
 }
 
 RamBudget::Words RamBudget::words() const {
@@ -61,6 +73,7 @@ void RamBudget::measure() {
   measured_at_ = now();
   resident_ = use.resident;
   peak_ = std::max(peak_, use.resident);
+  released_code_ = std::max<Bytes>(file_backed_with_code_.value_or(0) - use.file_backed, 0);
   const Bytes overhead = std::max<Bytes>(use.resident - held, 0);
   Bytes room = total() - headroom() - overhead;
 

@@ -24,6 +24,7 @@ class RamBudget final : public Budget {
   Bytes take_peak() override;
   Bytes reserved() const override { return resident_; }
   Bytes headroom() const override;
+  Bytes released_code() const override { return released_code_; }
   Bytes with_margin(Bytes enough) const override;
   Words words() const override;
 
@@ -31,6 +32,9 @@ class RamBudget final : public Budget {
   Bytes buffers_for(Bytes need) const;
   // Keeps idle pages from filling that much of the limit, until the step ends.
   void leave_free(Bytes size);
+  // Most of the resident code ran once, at import. The first time that much is out of RAM, this
+  // gives the code's room to storages.
+  void release_code_if_short();
 
  private:
   PageArena& arena_;
@@ -44,6 +48,8 @@ class RamBudget final : public Budget {
   Bytes high_water_mark_ = 0;
   Bytes surprise_ = 0;
   Bytes left_free_ = 0;
+  std::optional<Bytes> file_backed_with_code_;
+  Bytes released_code_ = 0;
 };
 
 }  // namespace ebbtide

@@ -134,6 +134,8 @@ int max_mappings();
 Seconds thread_time() noexcept;
 // Returns the C allocator's free memory to the kernel.
 void trim_heap() noexcept;
+// Takes the libraries' code and constants out of the resident set. What is used again faults back.
+void release_code() noexcept;
 // Names the calling thread, leaves signals to the program's own threads, and asks for short time
 // slices, so that it runs soon after it wakes even when every core is computing.
 void become_helper_thread(const char* name) noexcept;

@@ -1,4 +1,5 @@
-// What the kernel says of this process's mappings.
+// This process's mappings, as the kernel and the loader know them.
+#include <link.h>
 #include <sys/mman.h>
 
 #include <algorithm>
@@ -25,7 +26,28 @@ std::vector<std::uint64_t> page_entries(Span span) {
   return pages;
 }
 
+// The loader calls this with its lock held, so the library cannot be unloaded meanwhile.
+int release_code_of(dl_phdr_info* library, std::size_t /*size*/, void* /*data*/) noexcept try {
+  for (const auto& segment : std::span(library->dlpi_phdr, library->dlpi_phnum)) {
+    if (segment.p_type != PT_LOAD || (segment.p_flags & PF_W) != 0) continue;
+    const auto start = static_cast<Bytes>(library->dlpi_addr + segment.p_vaddr);
+    const Bytes from = round_up(start, page_size());
+    const Bytes to = (start + static_cast<Bytes>(segment.p_filesz)) / page_size() * page_size();
+    // NOLINTNEXTLINE(performance-no-int-to-ptr)
+    const Span pages{reinterpret_cast<std::byte*>(from), to - from};
+    // A page that a relocation or a debugger has patched would lose the patch.
+    if (pages.size >= kMiB && matches_its_file(pages)) {
+      madvise(pages.data, pages.size, MADV_DONTNEED);
+    }
+  }
+  return 0;
+} catch (const std::bad_alloc&) {
+  return 1;
+}
+
 }  // namespace
+
+void release_code() noexcept { dl_iterate_phdr(&release_code_of, nullptr); }
 
 // mincore would also count a file's cached pages that are not mapped here.
 Bytes absent_bytes(Span span) try {

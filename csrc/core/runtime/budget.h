@@ -25,6 +25,8 @@ class Budget {
   // The tier's use when it was last measured.
   virtual Bytes reserved() const = 0;
   virtual Bytes headroom() const = 0;
+  // By how much the overhead is less than a new process's, because unused code has left.
+  virtual Bytes released_code() const { return 0; }
   // The budget to suggest where `enough` would just have done, in whole MiB.
   virtual Bytes with_margin(Bytes enough) const = 0;
 

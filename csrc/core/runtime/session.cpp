@@ -212,6 +212,7 @@ void Session::finish_trace(StepRecord* record) {
                .limits = limits,
                .journal = std::move(journal),
                .overhead = budget_->overhead(),
+               .released_code = budget_->released_code(),
                .headroom = only_its_own_ ? 0 : budget_->headroom(),
                .smallest_budget = budget_->with_margin(largest_need_ + rest),
                .partial = step_was_cut_,

@@ -12,6 +12,7 @@ struct StepRecord {
   Limits limits;
   Journal::Step journal;
   Bytes overhead = 0;
+  Bytes released_code = 0;
   Bytes headroom = 0;
   Bytes smallest_budget = 0;  // for the largest operator of the whole session
   bool partial = false;       // it is only the end of a step that was too long

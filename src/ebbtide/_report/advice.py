@@ -86,9 +86,9 @@ def _on_the_run(step: Step, forecaster: Forecaster) -> Iterator[str]:
         yield "The step had no plan yet. Steps that repeat its operators get one, and are faster."
     elif rescues:
         yield f"{rescues:,} evictions were not planned, as when a step differs from those before."
-    if forecaster.overhead > saved.budget_bytes / 2 and forecaster.roomy_peak > saved.budget_bytes:
+    if run.overhead_bytes > saved.budget_bytes / 2 and forecaster.roomy_peak > saved.budget_bytes:
         yield (
-            f"{format_size(forecaster.overhead)} of the budget is not large tensors, and cannot be "
+            f"{format_size(run.overhead_bytes)} of the budget is not large tensors, and cannot be "
             "moved. So a slightly larger budget gives tensors much more room."
         )
     if run.written_bytes and run.seconds > 0:

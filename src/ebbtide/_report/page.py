@@ -114,11 +114,12 @@ def _operators(step: Step) -> dict[str, Any]:
 def _memory(step: Step, forecaster: Forecaster) -> dict[str, Any]:
     run = step.saved.run
     overhead = run.overhead_bytes if run else forecaster.overhead
+    with_code = overhead + (run.released_code_bytes if run else 0)
     return {
         "byKind": [_kib(sizes) for sizes in step.resident_by_kind()],
         "unmanaged": _kib([overhead + each.fixed_bytes for each in step.operators]),
         "reserved": run and _kib([each.reserved_bytes for each in step.runs]),
-        "demand": _kib([size + overhead for size in forecaster.demand]),
+        "demand": _kib([size + with_code for size in forecaster.demand]),
     }
 
 
