@@ -1,4 +1,4 @@
-"""Hold `ebbtide plan` against real runs, and time `ebbtide report` on long traces.
+"""Hold `ebbtide plan` against real runs, find the smallest budget, and time `ebbtide report`.
 
 Exits with 1 if a run fails or exceeds its budget. A missed prediction or time is only reported.
 """
@@ -21,12 +21,14 @@ from benchmarks.results import Run
 from benchmarks.text import mebibytes, section
 from benchmarks.workloads import WORKLOADS
 from ebbtide import planning
+from ebbtide._forecast import Forecaster
 from ebbtide._trace_file import write_trace
 
 _RECORDED_SHARE = 0.4
 _PREDICTED_SHARES = (0.25, 0.55, 0.8)
 _ROOMY = 1 << 40
 _LENGTHS = (100_000, 1_000_000)
+_SMALLEST_COLUMNS = ["workload", "largest operator", "unmovable", "named", "found", "excess"]
 _EBBTIDE = (sys.executable, "-m", "ebbtide")
 
 
@@ -72,6 +74,27 @@ def _predictions(workload: str, steps: int, trace: Path) -> Iterator[list[str]]:
         ]
 
 
+def _trains_in(workload: str, budget: int) -> bool:
+    try:
+        return _run([_command(workload, budget, 2)], 2)[0].peak_bytes <= budget
+    except JobError:
+        return False
+
+
+def _smallest_budget(workload: str, trace: Path) -> list[str]:
+    """Bisects between what no budget can go under and the one that `ebbtide plan` names."""
+    saved = planning.load_trace(trace)
+    assert saved.run is not None
+    forecaster = Forecaster(saved)
+    parts = forecaster.largest_operator(), saved.run.overhead_bytes
+    refused = floor = sum(parts)
+    named = enough = forecaster.smallest_budget(saved.limits)
+    while enough - refused > floor // 50:
+        middle = (refused + enough) // 2
+        refused, enough = (refused, middle) if _trains_in(workload, middle) else (middle, enough)
+    return [workload, *map(mebibytes, (*parts, named, enough)), f"{enough / floor - 1:+.1%}"]
+
+
 def _report_times(trace: Path) -> Iterator[list[str]]:
     saved, long = planning.load_trace(trace), trace.with_name("long.json")
     for length in _LENGTHS:
@@ -94,9 +117,12 @@ def main() -> int:
     columns = ["workload", "budget", "peak's error", "predicted", "measured", "time's error"]
     for name in arguments.workload:
         try:
-            rows = list(_predictions(name, arguments.steps, traces / f"{name}.trace.json"))
+            trace = traces / f"{name}.trace.json"
+            rows = list(_predictions(name, arguments.steps, trace))
             title = "Step times are over a roomy run's. The targets are 3% and 10%."
             print(section(title, columns, rows), flush=True)
+            title = "The smallest budget, over the sum of the first two sizes. The target is 10%."
+            print(section(title, _SMALLEST_COLUMNS, [_smallest_budget(name, trace)]), flush=True)
         except JobError as error:
             print(f"{name}: {error}")
             status = 1

@@ -57,10 +57,11 @@ class Forecaster:
         """The smallest in which nothing moves."""
         return self._budget_for(self._peak_demand + self._peak_demand // 100)
 
-    def smallest_budget(self, limits: planning.Limits) -> int:
-        trace, run = self.saved.trace, self.saved.run
+    def largest_operator(self) -> int:
+        """Its storages, its scratch, and the storages that cannot move while it runs."""
+        trace = self.saved.trace
         sizes = [storage.size for storage in trace.storages]
-        memory = max(
+        return max(
             (
                 sum(map(sizes.__getitem__, {*each.reads, *each.writes, *each.creates}))
                 + each.scratch_bytes
@@ -69,6 +70,9 @@ class Forecaster:
             ),
             default=0,
         )
+
+    def smallest_budget(self, limits: planning.Limits) -> int:
+        memory, run = self.largest_operator(), self.saved.run
         if limits.disk_bytes is not None and limits.disk_bytes < self._peak_demand:
             memory = self._least_planned(limits, memory)
         # The rest of the process differs from run to run, and a first step has no plan.
