@@ -139,8 +139,11 @@ def test_a_trace_with_no_run_or_no_operators_still_has_a_page(show, tmp_path):
 def test_storages_are_sorted_into_their_kinds(perceptron):
     step = Step(planning.load_trace(perceptron))
     lasting = dict.fromkeys(KINDS, 0)
-    for storage, kind in zip(step.storages, step.kinds, strict=True):
-        lasting[KINDS[kind]] += storage.size if storage.freed is None else 0
+    # The trace also has what earlier tests have left alive.
+    used = {at for each in step.operators for at in (*each.reads, *each.writes, *each.creates)}
+    for at in used:
+        storage = step.storages[at]
+        lasting[KINDS[step.kinds[at]]] += storage.size if storage.freed is None else 0
     # A weight from before the session is managed but for its partial pages.
     assert [round(lasting[kind] / MiB) for kind in KINDS] == [16, 32, 16, 0, 0]
 

@@ -81,6 +81,8 @@ def run(program):
 def check_against_stock(program, room=ROOM, **options):
     """Runs `program` with no session and then in a tight one. Returns the statistics."""
     expected = run(program)
+    # Autograd's thread may still hold the graph, whose memory would become room in the session.
+    warm_up()
     with tight_session(room, **options) as session:
         actual = run(program)
     assert_bit_identical(actual, expected)
