@@ -45,6 +45,7 @@ def serve(reports: Iterable[Report], report_fd: int | None) -> None:
                 pipe.write(json.dumps(report) + "\n")
                 os.killpg(os.getpid(), signal.SIGSTOP)
         except Exception as error:
-            sys.excepthook(type(error), error, error.__traceback__)
+            if not hasattr(error, "needed_bytes"):  # A refused budget explains itself.
+                sys.excepthook(type(error), error, error.__traceback__)
             pipe.write(json.dumps({"error": f"{type(error).__name__}: {error}"}) + "\n")
             raise SystemExit(1) from error
