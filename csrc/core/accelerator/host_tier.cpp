@@ -5,8 +5,6 @@
 namespace ebbtide {
 namespace {
 
-constexpr Bytes kLeastMeasured = 16 * kMiB;
-
 Bytes group_size(Bytes budget, Bytes most) {
   return round_down(std::clamp(budget / 32, 256 * kKiB, most), 64 * kKiB);
 }
@@ -41,12 +39,8 @@ Machine HostTier::machine() const {
   machine.cost_per_drop = 2e-6;
   machine.margin = 200e-6;
   machine.trust = 0.9;
-  const auto update = [](double& speed, const Traffic& sum) {
-    if (sum.bytes >= kLeastMeasured) speed = static_cast<double>(sum.bytes) / sum.seconds;
-  };
-  update(machine.far_write_speed, store_->written());
-  machine.far_read_speed = machine.far_write_speed;
-  update(machine.far_read_speed, store_->read());
+  machine.far_write_speed = store_->written().speed_or(machine.far_write_speed);
+  machine.far_read_speed = store_->read().speed_or(machine.far_write_speed);
   machine.far_bandwidth = Throttle::sustained(disk_.caps.bandwidth);
   return machine;
 }

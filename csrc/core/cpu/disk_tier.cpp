@@ -3,7 +3,6 @@
 namespace ebbtide {
 namespace {
 
-constexpr Bytes kLeastMeasured = 16 * kMiB;
 // With a core to spare, a transfer still interrupts the others, and shares their memory.
 constexpr double kStolenFromIdleCores = 0.25;
 
@@ -25,13 +24,9 @@ Machine DiskTier::machine() const {
   Machine machine{.bandwidth = Throttle::sustained(options_.caps.bandwidth)};
   const Traffic out = link_.outbound();
   const Traffic in = link_.inbound();
-  const auto update = [](double& speed, const Traffic& sum) {
-    if (sum.bytes >= kLeastMeasured) speed = static_cast<double>(sum.bytes) / sum.seconds;
-  };
-  update(machine.write_speed, out);
-  machine.read_speed = machine.write_speed;
-  update(machine.read_speed, in);
-  if (out.bytes + in.bytes >= kLeastMeasured) {
+  machine.write_speed = out.speed_or(machine.write_speed);
+  machine.read_speed = in.speed_or(machine.write_speed);
+  if (out.bytes + in.bytes >= Traffic::kLeastMeasured) {
     const auto transfers = static_cast<double>(out.transfers + in.transfers);
     const Seconds all = stolen();
     machine.cost_per_transfer = std::min(machine.cost_per_transfer, all / transfers / 2);
