@@ -48,7 +48,7 @@ test: lint test-core test-suites ## Run the checks that CI does
 test-suites: export OMP_WAIT_POLICY := PASSIVE
 test-suites: adapter
 	$(MAKE) test-device test-operators >build/test-device.log 2>&1 & device=$$!; \
-	  $(MAKE) test-python test-manual test-stacks; others=$$?; \
+	  $(MAKE) --keep-going test-python test-manual test-stacks; others=$$?; \
 	  wait $$device; status=$$?; cat build/test-device.log; exit $$((status || others))
 
 test-long: test-examples test-schedules test-mutants test-sweeps ## Run the checks that take too long for CI
@@ -107,7 +107,8 @@ test-operators: adapter ## torch's operator samples, with every storage forced o
 
 test-sweeps: export EBBTIDE_TEST_SHARE := 1
 test-sweeps: test-operators ## All the samples, faults and fuzzed traces, and a soak of 2,000 steps
-	$(BIN)/python -m pytest tests/test_faults_in_turn.py tests/test_fuzz.py tests/test_leaks.py $(ARGS)
+	$(BIN)/python -m pytest tests/test_faults_in_turn.py tests/test_heap_exhaustion.py \
+	  tests/test_fuzz.py tests/test_leaks.py $(ARGS)
 
 test-examples: adapter ## Each training stack's example, stock and under a budget
 	$(BIN)/python -m pytest tests/stacks -m examples $(ARGS)

@@ -10,7 +10,7 @@ from ebbtide._forecast import Forecaster
 
 PROGRAM = """
     import ctypes, json, torch, ebbtide
-    from support import MiB, budget_with_room, pattern, status_bytes
+    from support import MiB, budget_with_room, pattern, reset_kernel_peak, status_bytes
 
     def total(count):
         tensors = [pattern(8, seed) for seed in range(count)]
@@ -24,8 +24,8 @@ PROGRAM = """
 """
 
 
-def run(rest):
-    return json.loads(run_python(PROGRAM + rest).stdout)
+def run(rest, disabled=""):
+    return json.loads(run_python(PROGRAM + rest, EBBTIDE_DISABLE=disabled).stdout)
 
 
 @pytest.mark.parametrize(("count", "released"), [(16, False), (96, True)])
@@ -43,6 +43,23 @@ def test_code_leaves_only_when_much_else_has(count, released):
     assert spare >= 0
     assert (gained > 40 * MiB) == released
     assert (resident > 96 * MiB) == released
+
+
+@pytest.mark.parametrize("disabled", ["", "code_release"])
+def test_code_leaves_before_an_operator_is_refused(disabled):
+    rest = """
+    expected = pattern(72).sum().item()
+    reset_kernel_peak()
+    with session:
+        try:
+            identical = pattern(72).sum().item() == expected
+        except ebbtide.BudgetError:
+            identical = None
+        print(json.dumps([identical, budget - status_bytes("VmHWM")]))
+    """
+    identical, spare = run(rest, disabled)
+    assert identical is (None if disabled else True)
+    assert spare >= 0
 
 
 def test_a_refusal_names_a_budget_that_needs_no_release():

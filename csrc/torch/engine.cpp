@@ -3,6 +3,7 @@
 #include <pthread.h>
 
 #include "allocator.h"
+#include "memory/heap_reserve.h"
 #include "operator_hook.h"
 #include "storages.h"
 
@@ -17,6 +18,7 @@ void install_hooks() {
   static std::once_flag once;
   std::call_once(once, [] {
     runtime();
+    heap_reserve::install();
     install_operator_hook();
   });
 }

@@ -10,6 +10,7 @@ from ebbtide import _adapter, _threads, planning
 
 _MIB = 1 << 20
 _LONGEST_PLANNED_IN_FULL = 10_000  # Operators.
+_SHORTAGE_FOR_CODE = 256 * _MIB  # As in RamBudget, which then releases unused code.
 _MOST_THREADS = 4  # Each takes about 1 KiB an operator.
 
 
@@ -78,10 +79,10 @@ class Forecaster:
         # The rest of the process differs from run to run, and a first step has no plan.
         enough = self._budget_for(memory)
         margin = 16 * _MIB + enough // 100 if self.saved.device == "cpu" else enough // 8
-        smallest = max(enough + margin, run.smallest_budget_bytes if run else 0)
-        if run is not None and run.error is None and limits == self.saved.limits:
+        smallest = _whole_mib(max(enough + margin, run.smallest_budget_bytes if run else 0))
+        if run is not None and run.error is None and _room(limits) == _room(self.saved.limits):
             smallest = min(smallest, max(self.saved.budget_bytes, run.peak_bytes))  # That did run.
-        return _whole_mib(smallest)
+        return smallest
 
     def spread(self, smallest: int, count: int) -> list[int]:
         """Budgets from ``smallest`` to a roomy one, closer together where time changes most."""
@@ -104,7 +105,7 @@ class Forecaster:
         if budget < smallest:
             return Forecast(budget_bytes=budget)
         memory = int(budget * (1 - self._share)) - self._headroom - self.overhead
-        if self._peak_demand - memory > self._code:  # A session releases it when much is away.
+        if self._peak_demand - memory > _SHORTAGE_FOR_CODE:
             memory += self._code
         moves = self._peak_demand > memory
         # As a session does, it plans for a little less than it has.
@@ -157,6 +158,11 @@ def caveats(saved: planning.SavedTrace, *, assumes_link: bool = True) -> list[st
     if assumes_link and saved.limits.write_speed == planning.Limits(memory_bytes=0).write_speed:
         notes.append("Too little was moved to measure the link, so 1 GB/s is assumed.")
     return notes
+
+
+def _room(limits: planning.Limits) -> tuple[object, ...]:
+    """The limits that decide whether a step fits, and not only how long it takes."""
+    return limits.disk_bytes, limits.host_bytes, limits.recompute
 
 
 def _whole_mib(size: int) -> int:

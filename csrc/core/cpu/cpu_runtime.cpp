@@ -113,16 +113,22 @@ void CpuRuntime::expose(const std::byte* data) noexcept {
 }
 
 void CpuRuntime::secure(Lock& lock, Operation& operation, Bytes extra) {
-  if (operation.bound && session_ && !session_->counts_only_its_own()) {
-    ram_budget().release_code_if_short();
-  }
-  if (operation.bound && (operation.refused || !make_room(lock, extra, operation))) {
+  if (operation.bound && (operation.refused || !find_room(lock, operation, extra))) {
     refuse(operation);
   }
   // With no session, as in a forked child, the spill file's mapping serves.
   if (!session_ || operation.refused) return;
   start_loads(operation);
   if (operation.bound && !operation.replay) expect_buffers(operation, extra);
+}
+
+bool CpuRuntime::find_room(Lock& lock, Operation& operation, Bytes extra) {
+  const auto release_code = [&](bool or_refuse) {
+    return session_ && !session_->counts_only_its_own() && ram_budget().release_code(or_refuse);
+  };
+  release_code(false);
+  return make_room(lock, extra, operation) ||
+         (release_code(true) && make_room(lock, extra, operation));
 }
 
 // When a library first meets a large operator, it takes buffers faster than the watchdog can evict.

@@ -52,6 +52,7 @@ class CpuRuntime final : public Runtime {
 
   // cpu_runtime.cpp
   void secure(Lock& lock, Operation& operation, Bytes extra) override;
+  bool find_room(Lock& lock, Operation& operation, Bytes extra);
   void expect_buffers(const Operation& operation, Bytes extra);
   void tidy() override;
   void await_loads(Operation& operation) override;

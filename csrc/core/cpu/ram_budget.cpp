@@ -20,6 +20,8 @@ constexpr Bytes kBuffersPerThread = 16 * kMiB;
 
 // Transfers of less are hidden anyway, and the code that is in use has to fault in again.
 constexpr Bytes kShortageForCode = 256 * kMiB;
+// An operator that needs the code's room leaves nothing to evict when its own code faults back.
+constexpr Bytes kReturningCode = 32 * kMiB;
 
 }  // namespace
 
@@ -32,21 +34,27 @@ void RamBudget::leave_free(Bytes size) {
   if (size > left_free_) arena_.set_cap(limit() - (left_free_ = size));
 }
 
-void RamBudget::release_code_if_short() {
-  if (file_backed_with_code_) return;
-  if (residency().swapped() + residency().dropped() < kShortageForCode) return;
+bool RamBudget::release_code(bool or_refuse) {
+  if (file_backed_with_code_ || !os::features().code_release) return false;
+  if (!or_refuse && residency().swapped() + residency().dropped() < kShortageForCode) return false;
   file_backed_with_code_ = process_.read().file_backed;
   os::release_code();
+  if (or_refuse) {
+    const Bytes gained = *file_backed_with_code_ - process_.read().file_backed;
+    returning_code_ = std::clamp<Bytes>(gained, 0, kReturningCode);
+  }
   measure();
+  return true;
 }
 
 void RamBudget::end_step(bool /*planned*/) {
   left_free_ = 0;
+  returning_code_ = 0;
   measure();
 }
 
 Bytes RamBudget::headroom() const {
-  return kBaseHeadroom + kHeadroomPerThread * threads_ + surprise_;
+  return kBaseHeadroom + kHeadroomPerThread * threads_ + surprise_ + returning_code_;
 }
 
 // The rest of the process differs a little from run to run, and grows after a refusal. Another run

@@ -32,9 +32,9 @@ class RamBudget final : public Budget {
   Bytes buffers_for(Bytes need) const;
   // Keeps idle pages from filling that much of the limit, until the step ends.
   void leave_free(Bytes size);
-  // Most of the resident code ran once, at import. The first time that much is out of RAM, this
-  // gives the code's room to storages.
-  void release_code_if_short();
+  // Most of the resident code ran once, at import. This gives its room to storages, once: when much
+  // is out of RAM, or when an operator would be refused. Returns whether it did.
+  bool release_code(bool or_refuse);
 
  private:
   PageArena& arena_;
@@ -50,6 +50,7 @@ class RamBudget final : public Budget {
   Bytes left_free_ = 0;
   std::optional<Bytes> file_backed_with_code_;
   Bytes released_code_ = 0;
+  Bytes returning_code_ = 0;
 };
 
 }  // namespace ebbtide

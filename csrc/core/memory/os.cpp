@@ -71,6 +71,7 @@ Features probe() {
       .direct_io = allowed("direct_io"),
       .tmpfile = allowed("tmpfile"),
       .fallocate = allowed("fallocate"),
+      .code_release = allowed("code_release"),
   };
   unmap(span);
   return found;
@@ -151,6 +152,11 @@ void map_anonymous(Span span) {
                                 kAnonymous | MAP_FIXED, -1, 0) == MAP_FAILED) {
     fail("mmap");
   }
+}
+
+Span try_map_anonymous(Bytes size) noexcept {
+  void* mapped = mmap(nullptr, size, PROT_READ | PROT_WRITE, kAnonymous, -1, 0);
+  return mapped == MAP_FAILED ? Span{} : Span{static_cast<std::byte*>(mapped), size};
 }
 
 void map_nothing(Span span) {

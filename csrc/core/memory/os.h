@@ -46,6 +46,7 @@ struct Features {
   bool direct_io = true;
   bool tmpfile = true;
   bool fallocate = true;
+  bool code_release = true;
 };
 Features& features();
 
@@ -61,6 +62,8 @@ enum class Access { kNone, kRead, kReadWrite };
 Span reserve(Bytes size);
 // Replaces the span with zeroed memory that is not resident yet.
 void map_anonymous(Span span);
+// Such memory at any address. Empty if the system refuses.
+Span try_map_anonymous(Bytes size) noexcept;
 // Replaces the span with addresses that have nothing behind them.
 void map_nothing(Span span);
 // Asks for huge pages, where they fit.

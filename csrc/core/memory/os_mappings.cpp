@@ -32,7 +32,7 @@ int release_code_of(dl_phdr_info* library, std::size_t /*size*/, void* /*data*/)
     if (segment.p_type != PT_LOAD || (segment.p_flags & PF_W) != 0) continue;
     const auto start = static_cast<Bytes>(library->dlpi_addr + segment.p_vaddr);
     const Bytes from = round_up(start, page_size());
-    const Bytes to = (start + static_cast<Bytes>(segment.p_filesz)) / page_size() * page_size();
+    const Bytes to = round_down(start + static_cast<Bytes>(segment.p_filesz), page_size());
     // NOLINTNEXTLINE(performance-no-int-to-ptr)
     const Span pages{reinterpret_cast<std::byte*>(from), to - from};
     // A page that a relocation or a debugger has patched would lose the patch.

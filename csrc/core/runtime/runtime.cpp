@@ -3,6 +3,8 @@
 
 #include <algorithm>
 
+#include "memory/heap_reserve.h"
+
 namespace ebbtide {
 
 Runtime::Released Runtime::release(const std::byte* data, Operation* operation) noexcept {
@@ -61,6 +63,7 @@ void Runtime::use(Operation& operation, std::span<const Operand> operands) {
   const bool outermost = !operation.begun;
   if (outermost) begin(operation, arguments, operands);
   if (lost_ && !operation.context.worker_thread) std::rethrow_exception(std::exchange(lost_, {}));
+  if (outermost && !heap_reserve::refill()) refuse_for_the_heap(operation);
   const auto look_ahead = [&] {
     if (session_ && operation.bound && !operation.refused && !operation.replay &&
         !operation.in_kernel) {

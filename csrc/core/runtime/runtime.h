@@ -156,6 +156,7 @@ class Runtime {
 
   // runtime_room.cpp
   bool make_room(Lock& lock, Bytes extra, Operation& operation);
+  void refuse_for_the_heap(const Operation& operation);
   void start_loads(Operation& operation);
   void wait_for_others(Lock& lock, Operation& operation);
 

@@ -1,4 +1,7 @@
 // Finding room for an operator, and refusing it when there is none.
+#include <cerrno>
+
+#include "memory/heap_reserve.h"
 #include "runtime/refusal.h"
 #include "runtime/runtime.h"
 
@@ -49,6 +52,17 @@ bool Runtime::make_room(Lock& lock, Bytes extra, Operation& operation) {
     wait_for_others(lock, operation);
   }
   return true;
+}
+
+void Runtime::refuse_for_the_heap(const Operation& operation) {
+  if (!operation.bound || operation.replay || operation.context.worker_thread) return;
+  tidy();
+  if (heap_reserve::refill()) return;
+  throw SpillError("ebbtide: the system has no memory left for the heap, so " +
+                       operation.info.name +
+                       " did not run. No tensor was lost. Raise `ulimit -d` or `ulimit -v`, or "
+                       "free some memory, and run the step again.",
+                   ENOMEM);
 }
 
 // It gives up its own storages meanwhile, or two operators that each fit could block each other.
