@@ -67,7 +67,11 @@ def test_a_run_that_ends_in_budget_error_leaves_a_trace_for_each_rank(budget):
 
 def test_a_place_that_cannot_be_written_is_refused_before_the_program_runs():
     write("print('ran')")
-    for path, reason in [("gone/step.json", "there is no folder"), (".", "is a folder")]:
+    for path, reason in [
+        ("gone/step.json", "there is no folder"),
+        (".", "is a folder"),
+        ("train.py", "over the script"),
+    ]:
         result = call(*EBBTIDE, "run", "--trace", path, "train.py")
         assert (result.returncode, result.stdout) == (2, "")
         assert reason in result.stderr
@@ -126,3 +130,25 @@ def test_the_table_goes_from_the_smallest_budget_to_a_roomy_one(sample, capsys):
     table = capsys.readouterr().out
     assert re.search(r"budget +peak +step +slowdown", table)
     assert re.search(r"1\.00x +0\.000 s +0\.000 s +0 B +0 B\nThe smallest workable budget", table)
+
+
+def test_the_budget_that_ran_is_not_too_small_and_a_cap_is_named(capsys):
+    sample = TESTS / "traces" / "version-1-run.json"
+    budget = planning.load_trace(sample).budget_bytes
+    result = plan(capsys, sample, f"--budget={budget}", "--disk-bandwidth=50MB/s")
+    assert result["predictions"][0]["fits"]
+    assert "capped at 0.05 GB/s" in result["notes"][-1]
+    result = plan(capsys, sample, "--disk-budget=0", "--no-recompute")
+    assert result["roomy_budget_bytes"] >= result["smallest_budget_bytes"]
+
+
+def test_an_output_keeps_a_files_permissions_and_what_a_log_holds():
+    report = [*EBBTIDE, "report", TESTS / "traces" / "version-1-run.json", "--perfetto", "-o"]
+    for name in ("private", "log"):
+        Path(name).write_text("earlier")
+    Path("private").chmod(0o600)
+    subprocess.run([*report, "private"], check=True)
+    with open("log", "a") as log:
+        subprocess.run([*report, "/dev/stdout"], stdout=log, check=True)
+    assert Path("private").stat().st_mode & 0o777 == 0o600
+    assert Path("log").read_text() == "earlier" + Path("private").read_text()

@@ -5,7 +5,11 @@ import subprocess
 from pathlib import Path
 
 import pytest
+import torch
 from commands import EBBTIDE, call, tight_budget, write, write_training
+from torch import nn
+
+from ebbtide._verify import state
 
 # Flips one bit of each large read. The engine's loads are the process's only use of preadv.
 FAULTY_DISK = """
@@ -90,6 +94,49 @@ def test_a_stock_run_that_fails_is_named(source, reason):
     status, verdict = verify()
     assert status == 3
     assert reason in verdict
+
+
+def test_a_script_with_its_own_session_is_not_compared_with_itself():
+    write_training(batch=SMALL)
+    write(f"import ebbtide\nebbtide.Session('8GiB').__enter__()\n{Path('train.py').read_text()}")
+    assert verify() == (3, "Not verified: the script opens a session of its own. Take that out.\n")
+
+
+def test_a_refusal_that_the_script_swallows_is_no_difference(budget):
+    write("""
+        import torch
+        weight = torch.ones(8, requires_grad=True)
+        optimizer = torch.optim.SGD([weight])
+        for size in (1, 600 << 20, 2):
+            try:
+                (weight * torch.ones(size, dtype=torch.uint8)[0] * size).sum().backward()
+            except torch.OutOfMemoryError:
+                continue
+            optimizer.step()
+    """)
+    status, verdict = verify("--budget", budget)
+    assert (status, "was refused" in verdict) == (3, True)
+
+
+@pytest.mark.parametrize("option", [("--spill-dir", "train.py/spill"), ("--device", "cuda")])
+def test_a_wrong_option_is_blamed_on_neither_the_results_nor_the_script(option):
+    write_training()
+    status, verdict = verify(*option)
+    assert (status, "the script fails" in verdict) == (3, False)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_state_that_never_reaches_the_loss_is_compared_too():
+    model, average = (nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)) for _ in range(2))
+    model.register_buffer("ragged", torch.nested.nested_tensor([torch.ones(1), torch.ones(2)]))
+    model.unused = nn.LazyBatchNorm1d()
+    trained, history = list(model[1].parameters()), torch.ones(4)
+    moments = {trained[0]: {"old_dirs": [history]}}
+    for changed in (average[0].weight, model[0].weight, history, model.ragged):
+        before = state.describe(trained, moments, torch.device("cpu"))
+        changed.detach().mul_(2)
+        after = state.describe(trained, moments, torch.device("cpu"))
+        assert len(set(after) - set(before)) == 1
 
 
 def test_a_budget_that_is_too_small_is_no_verdict():

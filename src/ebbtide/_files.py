@@ -1,6 +1,9 @@
 """Writing a file whole or not at all."""
 
+import contextlib
 import os
+import re
+import shutil
 import uuid
 from pathlib import Path
 
@@ -13,14 +16,24 @@ def replace_file(path: str | os.PathLike[str], data: bytes) -> None:
         raise OSError(error.errno, error.strerror, os.fspath(path)) from None
 
 
+def is_stream(path: Path) -> bool:
+    """A pipe, a device, or an open descriptor such as a redirected log: written to, not replaced."""
+    if re.fullmatch(r"/dev/std(out|err)|/(dev|proc/\w+)/fd/\d+", os.path.abspath(path)):
+        return True
+    return os.path.exists(path) and not os.path.isfile(path)
+
+
 def _replace(path: Path, data: bytes) -> None:
-    if path.exists() and not path.is_file():  # A pipe or a device is written to, not replaced.
-        path.write_bytes(data)
+    if is_stream(path):
+        with path.open("ab") as file:
+            file.write(data)
         return
-    path = path.resolve()
+    path = Path(os.path.realpath(path))
     partial = path.with_name(f".ebbtide-{uuid.uuid4().hex}")
     try:
         with partial.open("xb") as file:
+            with contextlib.suppress(FileNotFoundError, PermissionError):
+                shutil.copymode(path, partial)
             file.write(data)
             file.flush()
             os.fsync(file.fileno())

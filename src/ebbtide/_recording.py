@@ -1,11 +1,8 @@
 """Turning the engine's record of a step into what a trace file holds."""
 
 import bisect
-import os
 import typing
 from typing import Any, NamedTuple
-
-import torch
 
 from ebbtide import planning
 from ebbtide._errors import BudgetError
@@ -21,18 +18,6 @@ class _Origin(NamedTuple):
     site: int | None = None
     chunk: int | None = None
     micro_batch: int | None = None
-
-
-def watch_frames() -> None:
-    """Tell the engine how to find modules, optimizers and users' lines. It uses private names."""
-    from ebbtide import _engine
-
-    folders = [os.path.dirname(file) + os.sep for file in (torch.__file__, __file__)]
-    _engine.watch_frames(
-        torch.nn.Module._wrapped_call_impl.__code__,
-        torch.optim.Optimizer.profile_hook_step(watch_frames).__code__,
-        [*folders, "torchinductor_", "<frozen ", f"{os.sep}contextlib.py"],
-    )
 
 
 def saved_trace(

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from ebbtide import _adapter, _compiled, _device_routes, _recording, _storages, planning
+from ebbtide import _adapter, _compiled, _device_routes, _storages, planning
 from ebbtide._devices import check_allocator, total_device_bytes
 from ebbtide._disk import Disk, resolve_disk
 from ebbtide._limits import local_ranks, resolve_host_budget
@@ -46,7 +46,7 @@ class Setup:
         example = torch.empty(2, device="cpu").untyped_storage()[1:]
         _engine.learn_slices(*_storages.addresses([example]))
         _compiled.watch()
-        _recording.watch_frames()
+        _watch_frames()
         if not self.on_cpu:
             check_allocator(self.device)
             _device_routes.watch()
@@ -73,4 +73,16 @@ def setup_without_budget(device: torch.device) -> Setup:
         host_budget=resolve_host_budget("auto"),
         disk=resolve_disk(None, "auto" if device.type == "cpu" else 0, None),
         recompute=False,
+    )
+
+
+def _watch_frames() -> None:
+    """Tell the engine how to find modules, optimizers and users' lines. It uses private names."""
+    from ebbtide import _engine
+
+    folders = [os.path.dirname(file) + os.sep for file in (torch.__file__, __file__)]
+    _engine.watch_frames(
+        torch.nn.Module._wrapped_call_impl.__code__,
+        torch.optim.Optimizer.profile_hook_step(_watch_frames).__code__,
+        [*folders, "torchinductor_", "<frozen ", f"{os.sep}contextlib.py"],
     )

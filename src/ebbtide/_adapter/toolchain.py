@@ -21,16 +21,16 @@ class Toolchain(NamedTuple):
     compiler: str  # As CXX spells it: a program, perhaps with arguments.
     cmake: str
     ninja: str
-    python_headers: str
 
 
 def find_toolchain() -> Toolchain:
-    return Toolchain(
+    toolchain = Toolchain(
         compiler=_find_compiler(),
         cmake=_find_tool("cmake", "CMAKE_BIN_DIR"),
         ninja=_find_tool("ninja", "BIN_DIR"),
-        python_headers=_find_python_headers(),
     )
+    _check_python_headers()
+    return toolchain
 
 
 def _find_compiler() -> str:
@@ -59,7 +59,7 @@ def _find_tool(name: str, folder_attribute: str) -> str:
     )
 
 
-def _find_python_headers() -> str:
+def _check_python_headers() -> None:
     folder = sysconfig.get_path("include")
     if not Path(folder, "Python.h").is_file():
         version = f"{sys.version_info.major}.{sys.version_info.minor}"
@@ -68,4 +68,3 @@ def _find_python_headers() -> str:
             f"Install them (Debian and Ubuntu: `apt install python{version}-dev`; "
             f"Fedora and RHEL: `dnf install python{version}-devel`)."
         )
-    return folder

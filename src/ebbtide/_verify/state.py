@@ -17,7 +17,8 @@ def describe(
     parameters: Sequence[torch.Tensor], moments: Mapping[Any, Any], device: torch.device
 ) -> list[tuple[str, str]]:
     """Names and digests, in the order in which a step makes the tensors."""
-    models = _models_with(parameters)
+    roots = _root_modules()
+    models = _models_with(parameters, roots)
     names = {
         id(each): name for model, prefix in models for name, each in model.named_parameters(prefix)
     }
@@ -35,13 +36,21 @@ def describe(
     for name, each in named:
         state = moments.get(each)
         for key, value in state.items() if isinstance(state, Mapping) else ():
-            if isinstance(value, torch.Tensor):
-                tensors.append((f"the optimizer's {key} for {name}", value))
+            tensors += [(f"the optimizer's {key} for {name}", part) for part in _tensors_in(value)]
     tensors += [*named, ("the CPU's random state", torch.get_rng_state())]
     if device.type != "cpu":
         generator = torch.get_device_module(device).get_rng_state(device)
         tensors.append((f"{device}'s random state", generator))
-    return [(name, digest(tensor)) for name, tensor in tensors]
+    # Such as frozen weights and an average of the weights. They are found in no fixed order.
+    known = {id(tensor) for _, tensor in tensors}
+    others = {
+        (name, digest(tensor))
+        for root in roots
+        for kind in (root.named_parameters, root.named_buffers)
+        for name, tensor in kind(type(root).__name__)
+        if id(tensor) not in known
+    }
+    return [*((name, digest(tensor)) for name, tensor in tensors), *sorted(others)]
 
 
 def leaves_of(outputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
@@ -60,6 +69,10 @@ def leaves_of(outputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
 
 
 def digest(tensor: torch.Tensor) -> str:
+    if torch.nn.parameter.is_lazy(tensor):
+        return "not made yet"
+    if tensor.is_nested and tensor.layout == torch.strided:
+        return " ".join(map(digest, tensor.detach().unbind()))
     total = hashlib.sha256(f"{tensor.dtype} {tuple(tensor.shape)}".encode())
     # Only copies are read. Taking the tensor's own address would change how it is managed.
     with torch.no_grad():
@@ -70,7 +83,17 @@ def digest(tensor: torch.Tensor) -> str:
     return total.hexdigest()
 
 
+def _tensors_in(value: object) -> list[torch.Tensor]:
+    if isinstance(value, Mapping):
+        value = list(value.values())
+    if isinstance(value, list | tuple):
+        return [tensor for each in value for tensor in _tensors_in(each)]
+    return [value] if isinstance(value, torch.Tensor) else []
+
+
 def _dense_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
+    if tensor.is_quantized:
+        return [tensor.int_repr(), tensor.dequantize()]
     if tensor.layout == torch.sparse_coo:
         return [tensor._indices(), tensor._values()]
     if tensor.layout not in (torch.strided, torch.jagged):
@@ -90,15 +113,21 @@ def _pieces(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
         yield from _pieces(tensor[len(tensor) // 2 :])
 
 
-def _models_with(parameters: Sequence[torch.Tensor]) -> list[tuple[torch.nn.Module, str]]:
-    """The largest module around each parameter, in their order, with a prefix for its names."""
+def _root_modules() -> list[torch.nn.Module]:
+    """Those of the whole process that are inside no other, the smallest first."""
     gc.collect()
     # isinstance would ask each object for its __class__, which wakes lazy proxies.
     modules = [each for each in gc.get_objects() if issubclass(type(each), torch.nn.Module)]
     modules = [each for each in modules if "_modules" in vars(each)]
     inner = {id(child) for each in modules for child in each.children()}
     roots = [each for each in modules if id(each) not in inner]
-    roots.sort(key=lambda root: (sum(1 for _ in root.modules()), type(root).__name__))
+    return sorted(roots, key=lambda root: (sum(1 for _ in root.modules()), type(root).__name__))
+
+
+def _models_with(
+    parameters: Sequence[torch.Tensor], roots: Sequence[torch.nn.Module]
+) -> list[tuple[torch.nn.Module, str]]:
+    """The largest module around each parameter, in their order, with a prefix for its names."""
     owners = {id(each): root for root in roots for each in root.parameters()}
     models = {id(root): root for each in parameters if (root := owners.get(id(each))) is not None}
     if len(models) == 1:

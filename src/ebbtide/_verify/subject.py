@@ -15,7 +15,7 @@ import ebbtide
 from ebbtide._files import replace_file
 from ebbtide._import_hook import after_import
 from ebbtide._procfs import ROOT, read_counters
-from ebbtide._verify.trial import Request, Trial
+from ebbtide._verify.trial import Request, Trial, steps_file
 from ebbtide.cli._program import Program, run_as_main
 
 
@@ -26,7 +26,8 @@ class _Witness:
         self._request = request
         self._answer = answer
         self._pid = os.getpid()
-        self._trial = Trial()
+        self._trial = Trial()  # Its steps are in a file of their own.
+        self._steps = 0
         self._losses: list[tuple[str, str]] = []
         self._session: ebbtide.Session | None = None
 
@@ -44,8 +45,10 @@ class _Witness:
             if options["budget"] is not None:
                 self._session = ebbtide.Session(device=self._device, **options).__enter__()
         except Exception as error:  # The program could catch it, and run with no budget.
+            self._trial.cannot_start = self._request.options["budget"] is None
             self.fail(error)
             self._end(1)
+        self._note_refusals()
         torch.manual_seed(self._request.seed)
         if self._request.deterministic:
             torch.use_deterministic_algorithms(True)
@@ -57,7 +60,7 @@ class _Witness:
             register_optimizer_step_post_hook(lambda optimizer, *_: self._optimized(optimizer))
 
     def fail(self, error: BaseException) -> None:
-        if os.getpid() != self._pid:
+        if os.getpid() != self._pid or self._trial.needed_bytes:
             return
         torch = sys.modules.get("torch")
         self._trial.failure = f"{type(error).__name__}: {str(error).removeprefix('ebbtide: ')}"
@@ -68,6 +71,16 @@ class _Witness:
             or any(text in str(error) for text in ("can't allocate memory", "std::bad_alloc"))
         )
         self._save()
+
+    def _note_refusals(self) -> None:
+        """A script that skips a batch when memory runs out would differ, through no fault."""
+        construct = ebbtide.BudgetError.__init__
+
+        def note(error: Any, *args: Any, **kwargs: Any) -> None:
+            construct(error, *args, **kwargs)
+            self.fail(error)
+
+        ebbtide.BudgetError.__init__ = note  # type: ignore[method-assign, assignment]
 
     def _backward(self, backward: Any, tensors: Any, *args: Any, **kwargs: Any) -> None:
         import torch
@@ -101,7 +114,13 @@ class _Witness:
         import torch
 
         trial = self._trial
-        trial.steps.append([*self._losses, *tensors])
+        if ebbtide.Session.get_active() is not self._session:
+            trial.cannot_start = True
+            self.fail(RuntimeError("the script opens a session of its own. Take that out"))
+            self._end(1)
+        with steps_file(self._answer).open("a") as file:
+            file.write(json.dumps([*self._losses, *tensors]) + "\n")
+        self._steps += 1
         self._losses.clear()
         trial.peak_bytes = self._memory("VmHWM", torch.accelerator.max_memory_reserved)
         if self._session is not None:
@@ -109,7 +128,7 @@ class _Witness:
             trial.swapped_bytes = stats.swapped_out_bytes
             trial.recomputed_bytes = stats.recomputed_bytes
         self._save()
-        if len(trial.steps) == self._request.steps:
+        if self._steps == self._request.steps:
             self._end(0)
 
     def _memory(self, of_process: str, of_device: Any) -> int:

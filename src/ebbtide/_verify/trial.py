@@ -32,8 +32,14 @@ class Trial:
     swapped_bytes: int = 0
     recomputed_bytes: int = 0
     failure: str | None = None  # Why it ended badly, before its last step.
+    cannot_start: bool = False  # The failure is in how it was asked for, and not in the training.
     out_of_memory: bool = False
     needed_bytes: int = 0  # From a BudgetError.
+
+
+def steps_file(answer: str | Path) -> Path:
+    """Beside a trial's answer. It has a line of JSON for each step."""
+    return Path(answer).with_name("steps")
 
 
 def run_trial(request: Request, budget: str | None) -> Trial:
@@ -45,9 +51,12 @@ def run_trial(request: Request, budget: str | None) -> Trial:
     with tempfile.TemporaryDirectory(prefix="ebbtide-verify-") as folder:
         (asked := Path(folder, "request")).write_text(json.dumps(dataclasses.asdict(request)))
         (answer := Path(folder, "trial")).write_text("{}")
+        steps_file(answer).touch()
         command = [sys.executable, "-m", "ebbtide._verify.subject", str(asked), str(answer)]
         status = subprocess.call(command, stdin=subprocess.DEVNULL, stdout=2, env=environment)
         trial = Trial(**json.loads(answer.read_text()))
+        *whole_lines, _ = steps_file(answer).read_text().split("\n")
+        trial.steps = list(map(json.loads, whole_lines))
     if status != 0 and trial.failure is None and len(trial.steps) < request.steps:
         trial.out_of_memory = status == -signal.SIGKILL
         trial.failure = f"exit code {status}"

@@ -30,6 +30,8 @@ class _Difference(NamedTuple):
 def verify(request: Request, announce: Callable[[str], None]) -> Verdict:
     announce("running with no budget")
     stock = run_trial(request, None)
+    if stock.cannot_start:
+        return _inconclusive(f"{stock.failure}".partition(": ")[2].rstrip(".") + ".")
     if stock.out_of_memory:
         return _inconclusive(
             f"the stock run does not fit in memory ({stock.failure}), so there is nothing to "

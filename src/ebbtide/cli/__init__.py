@@ -34,7 +34,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         if not is_ours(error) and not (name in ("plan", "report") and is_about_a_file(error)):
             raise
         print_error(error)
-        return 1
+        return 3 if name == "verify" else 1  # For verify, 1 means that the results differ.
     return status
 
 

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from ebbtide._disk import parse_bandwidth, parse_disk_budget
+from ebbtide._files import is_stream
 from ebbtide._limits import resolve_budget, resolve_host_budget
 from ebbtide.cli._messages import unprefixed
 from ebbtide.cli._program import Program
@@ -123,6 +124,9 @@ def output_file(text: str) -> Path:
         raise argparse.ArgumentTypeError(f"{text!r} is a folder. Name a file")
     if not os.path.isdir(path.parent):
         raise argparse.ArgumentTypeError(f"there is no folder {str(path.parent)!r}")
-    if not os.access(path if os.path.exists(path) else path.parent, os.W_OK):
+    # A file is replaced by a new one in its folder.
+    places = [path] if os.path.exists(path) else []
+    places += [] if is_stream(path) else [Path(os.path.realpath(path)).parent]
+    if not all(os.access(place, os.W_OK) for place in places):
         raise argparse.ArgumentTypeError(f"can't write {text!r}: permission denied")
     return path

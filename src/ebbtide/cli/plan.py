@@ -34,10 +34,14 @@ def main(arguments: list[str]) -> int:
     budgets = budgets or forecaster.spread(smallest, _DEFAULT_BUDGETS)
     speeds = [float(parse_bandwidth(text)) for text in options.link_speed]
     links = [dataclasses.replace(limits, write_speed=each, read_speed=each) for each in speeds]
+    notes = caveats(saved, assumes_link=not speeds and limits.disk_bytes != 0)
+    cap = limits.bandwidth if saved.device == "cpu" else limits.far_bandwidth
+    if cap is not None:
+        notes.append(f"The disk's reads and writes together are capped at {cap / 1e9:.3g} GB/s.")
     result = {
         "device": saved.device,
         "smallest_budget_bytes": smallest,
-        "roomy_budget_bytes": forecaster.roomy_budget,
+        "roomy_budget_bytes": max(forecaster.roomy_budget, smallest),
         "predictions": [
             {
                 "write_speed": link.write_speed,
@@ -48,7 +52,7 @@ def main(arguments: list[str]) -> int:
             for link in links or [limits]
             for forecast in forecaster.predict(budgets, link, smallest)
         ],
-        "notes": caveats(saved, assumes_link=not speeds and limits.disk_bytes != 0),
+        "notes": notes,
     }
     print(json.dumps(result, indent=2) if options.json else _table(result))
     return 0
@@ -132,11 +136,15 @@ def _table(result: dict[str, Any]) -> str:
             )
         )
     lines += [
-        f"The smallest workable budget is {result['smallest_budget_bytes'] >> 20} MiB. "
-        f"From {result['roomy_budget_bytes'] >> 20} MiB on, nothing moves.",
+        f"The smallest workable budget is {_mebibytes(result['smallest_budget_bytes'])} MiB. "
+        f"From {_mebibytes(result['roomy_budget_bytes'])} MiB on, nothing moves.",
         *result["notes"],
     ]
     return "\n".join(lines)
+
+
+def _mebibytes(size: int) -> int:
+    return -(-size >> 20)
 
 
 def _row(*cells: str) -> str:

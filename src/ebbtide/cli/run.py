@@ -31,6 +31,9 @@ def main(arguments: list[str]) -> int:
     trace, report = vars(options).pop("trace"), vars(options).pop("report")
     if trace is not None and trace == report:
         parser.error("--trace and --report name the same file")
+    outputs = {os.path.realpath(path) for path in (trace, report) if path is not None}
+    if not program.is_module and os.path.realpath(program.name) in outputs:
+        parser.error("that would write over the script. Name another file")
 
     # Fail before the program starts, and compile before it takes its memory.
     target = _adapter.find_target()
