@@ -75,10 +75,16 @@ def _predictions(workload: str, steps: int, trace: Path) -> Iterator[list[str]]:
 
 
 def _trains_in(workload: str, budget: int) -> bool:
+    """False if the budget is refused, or is less than the imports take before the session."""
     try:
-        return _run([_command(workload, budget, 2)], 2)[0].peak_bytes <= budget
-    except JobError:
-        return False
+        run = _run([_command(workload, budget, 2)], 2)[0]
+    except JobError as error:
+        if "BudgetError" in str(error):
+            return False
+        raise
+    if run.base_bytes <= budget < run.peak_bytes:
+        raise JobError(f"{workload} went over its budget of {mebibytes(budget)}")
+    return run.peak_bytes <= budget
 
 
 def _smallest_budget(workload: str, trace: Path) -> list[str]:

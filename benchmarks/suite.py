@@ -83,7 +83,9 @@ _CURVES = (
 _BASICS = (STOCK, QUARTER, ROOMY, CHECKPOINT, COMPILE)
 _ALL = (*_BASICS, _VERSUS_CHECKPOINT, *SWEEP, *_PREDICTION, *_MANUAL, *_CURVES)
 
-CASES = {case.name: case for entry in (*_ALL, FIFTH) for case in cases_of(entry)}
+_BY_NAME_ONLY = (FIFTH, Case(name="share-0.15", share=0.15))
+
+CASES = {case.name: case for entry in (*_ALL, *_BY_NAME_ONLY) for case in cases_of(entry)}
 ENTRIES: dict[str, Entry] = {**CASES, **{entry.name: entry for entry in _ALL}}
 GROUPS: dict[str, Sequence[Entry]] = {
     "sweep": SWEEP,

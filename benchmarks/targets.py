@@ -94,7 +94,7 @@ def _judge_row(row: Row, case: Case) -> Iterator[Verdict]:
             met=row.ratio.median <= limit,
             is_advisory=True,
         )
-    if case.max_first_step is not None and not WORKLOADS[row.workload].steps_vary:
+    if case.max_first_step is not None:
         yield verdict(
             target=f"first step at most {case.max_first_step:g}x a later one",
             figure=f"{row.run.first_over_later:.2f}x",

@@ -386,9 +386,9 @@ def test_cases_share_a_heat_as_far_as_memory_allows(room, heats):
 
 
 def test_a_heat_goes_on_without_a_job_that_fails_or_falls_far_behind():
-    pacer = trainer("pacer", "time.sleep(0.05)")
-    slow = trainer("slow", "time.sleep(0.3)")
-    cold = trainer("slow to warm up", "time.sleep(0.3 if step <= 2 else 0)")
+    pacer = trainer("pacer", "time.sleep(0.3)")
+    slow = trainer("slow", "time.sleep(2)")
+    cold = trainer("slow to warm up", "time.sleep(2 if step <= 2 else 0)")
     failing = trainer("failing", "assert step < 2")
     runs = run_heat(
         [pacer, slow, cold, failing],
