@@ -5,7 +5,6 @@ import copy
 import pickle
 import subprocess
 import sys
-import time
 
 import numpy as np
 import pytest
@@ -21,6 +20,7 @@ from support import (
     pattern,
     reset_kernel_peak,
     run_python,
+    soon,
     squeeze,
     status_bytes,
     tight_session,
@@ -141,9 +141,10 @@ def test_bytes_reported_freed_were_really_freed():
 def test_tensors_make_way_for_memory_that_torch_does_not_allocate():
     with tight_session(128 * MiB) as session:
         tensors, arrays = [pattern(8, seed) for seed in range(15)], []
+        budget = session.stats().budget_bytes
         for _ in range(50):
             arrays.append(np.ones(2 * MiB, np.uint8))
-            time.sleep(0.01)
+            soon(lambda: status_bytes("VmRSS") < budget - 18 * MiB)
         assert sum(map(is_swapped, tensors)) >= 8
         assert session.stats().resident_bytes < 64 * MiB
 
@@ -189,10 +190,10 @@ def test_room_is_made_for_weights_that_are_mapped_from_a_file(tmp_path):
 
 def test_an_overshoot_is_reported():
     budget = budget_with_room(ROOM)
+    reset_kernel_peak()
     with contextlib.closing(ebbtide.Session(budget)) as session:
         with pytest.warns(RuntimeWarning, match="over its budget"), session:
             np.ones(200 * MiB, np.uint8)
-            time.sleep(0.05)
         assert 100 * MiB < session.stats().over_budget_bytes < 200 * MiB
 
 

@@ -4,7 +4,6 @@ import contextlib
 import gc
 import os
 import random
-import time
 from pathlib import Path
 
 import torch
@@ -17,6 +16,7 @@ from support import (
     is_swapped,
     pattern,
     seeded_share,
+    soon,
     status_bytes,
     tight_session,
 )
@@ -39,7 +39,10 @@ def spill_space():
 
 
 def engine_threads():
-    names = [(task / "comm").read_text() for task in Path("/proc/self/task").iterdir()]
+    names = []
+    for task in Path("/proc/self/task").iterdir():
+        with contextlib.suppress(OSError):  # It has just ended.
+            names.append((task / "comm").read_text())
     return [name for name in names if name.startswith("ebbtide")]
 
 
@@ -120,8 +123,10 @@ def test_a_soak_of_random_shapes():
 
         assert_bit_identical(train(measure), expected)
     early, late = levels[: steps // 2], levels[steps // 2 :]
-    for kind, margin in enumerate([0, 60, 4 * MiB, 24 * MiB]):
+    for kind, margin in enumerate([0, 60, 4 * MiB]):
         assert max(level[kind] for level in late) <= max(level[kind] for level in early) + margin
+    # How much is swapped follows the measured times. A step's tensors come to 60 MiB at most.
+    assert max(level[-1] for level in levels) <= 192 * MiB
 
 
 def test_closing_releases_everything_and_tensors_stay_valid():
@@ -132,7 +137,7 @@ def test_closing_releases_everything_and_tensors_stay_valid():
         assert engine_threads() and descriptors() > before
     assert not any(map(is_swapped, tensors))
     assert descriptors() <= before
-    assert not engine_threads()
+    soon(lambda: not engine_threads())
     assert_bit_identical(tensors, [pattern(8, seed) for seed in range(12)])
 
 
@@ -141,7 +146,9 @@ def test_sessions_that_are_never_closed_do_not_pile_up():
     for _ in range(6):
         with ebbtide.Session(budget) as session:
             assert len([pattern(8) for _ in range(10)]) == 10
-        counts.append((descriptors(), len(engine_threads())))
+        counts.append(descriptors())
+    # A thread starts with its first job, so their number varies. But there is one of a kind.
+    soon(lambda: len(threads := engine_threads()) == len(set(threads)) > 0)
     session.close()
     assert counts[-1] == counts[1]
 
@@ -151,7 +158,4 @@ def test_spare_memory_goes_back_to_the_system_after_the_block():
         with session:
             torch.zeros(64 * MiB)
             held = status_bytes("VmRSS")
-        deadline = time.monotonic() + 20
-        while status_bytes("VmRSS") > held - 200 * MiB:
-            assert time.monotonic() < deadline
-            time.sleep(0.05)
+        soon(lambda: status_bytes("VmRSS") <= held - 200 * MiB)

@@ -122,10 +122,13 @@ def test_a_long_step_is_drawn_coarsely_and_zooming_brings_out_its_operators(
             lambda _, old=before: plotted(browser, "compute", "base") != old
         )
     assert all(each.startswith("aten::") for each in plotted(browser, "compute", "hovertext")[:1])
-    webdriver.ActionChains(browser).pause(0.5).double_click(lanes_area(browser)).perform()
-    WebDriverWait(browser, 30).until(
-        lambda _: browser.execute_script("return timeline.layout.xaxis.range") == whole
-    )
+
+    def a_double_click_resets(_):  # A starved browser takes it for two clicks.
+        gesture = webdriver.ActionChains(browser).pause(0.5).double_click(lanes_area(browser))
+        gesture.pause(1).perform()
+        return browser.execute_script("return timeline.layout.xaxis.range") == whole
+
+    WebDriverWait(browser, 60).until(a_double_click_resets)
 
 
 def test_a_trace_with_no_run_or_no_operators_still_has_a_page(show, tmp_path):

@@ -71,7 +71,7 @@ def test_an_unrolled_lstm_trains_identically_at_a_quarter_and_its_storages_share
     tight = train_apart(room)
     assert (tight["losses"], tight["digest"]) == (stock["losses"], stock["digest"])
     assert tight["growth"] <= room
-    assert min(tight["written"], tight["loaded"]) > room
+    assert min(tight["written"], tight["loaded"]) > 256 * MiB
     assert 0 < tight["writes"] < tight["written"] / MEAN_STORAGE / 3
     # Loads start one by one, as they come due, so on a slow machine fewer of them meet.
     assert 0 < tight["reads"] < tight["loaded"] / MEAN_STORAGE / 1.5

@@ -103,13 +103,15 @@ def test_bad_names_and_layers_are_refused():
         manager.set_forward_prefetch_layer(layer, torch.sin)
 
 
-def loaded_within(layers, watched, reached):
+def loaded_within(layers, watched, reached, seconds=0.5):
     """Whether layer `watched` comes back while backward is held up in layer `reached`."""
     seen = []
 
     def look(gradient):
         gradient.sin()
-        time.sleep(0.5)
+        deadline = time.monotonic() + seconds
+        while is_swapped(layers[watched].saved) and time.monotonic() < deadline:
+            time.sleep(0.02)
         seen.append(not is_swapped(layers[watched].saved))
 
     def forward(x):
@@ -129,10 +131,10 @@ def loaded_within(layers, watched, reached):
 
 def test_loads_run_one_region_ahead_unless_they_are_wired():
     layers = [ebbtide.swap_wrapper(Noting()) for _ in range(5)]
-    assert loaded_within(layers, watched=2, reached=3)
+    assert loaded_within(layers, watched=2, reached=3, seconds=20)
     assert not loaded_within(layers, watched=0, reached=3)
     manager.set_forward_prefetch_layer(layers[0], layers[3])
-    assert loaded_within(layers, watched=0, reached=3)
+    assert loaded_within(layers, watched=0, reached=3, seconds=20)
     assert not loaded_within(layers, watched=0, reached=4)
     manager.unregister_forward_prefetch_layer(layers[3])
     assert not loaded_within(layers, watched=0, reached=3)

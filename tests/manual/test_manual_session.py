@@ -15,6 +15,7 @@ from support import (
     is_swapped,
     needs_address_watching,
     pattern,
+    soon,
     tight_session,
 )
 
@@ -34,11 +35,16 @@ def test_the_budget_holds_under_each_control(control):
 
 @pytest.mark.parametrize("control", by_hand.SWAPS)
 def test_what_must_be_swapped_is_swapped_although_there_is_room(control):
-    expected = stock()
+    expected, least = stock(), (MODEL["depth"] - 2) * 2 * MiB
+
+    def await_the_writes():  # Backward would withdraw those that have not started.
+        soon(lambda: session.stats().spilled_bytes >= least)
+
     with tight_session(ROOMY) as session:
-        assert_bit_identical(by_hand.train(control, **{**MODEL, "steps": 4}), expected)
+        actual = by_hand.train(control, **MODEL, after_forward=await_the_writes)
         last = session.stats().last_step
-    assert last.swapped_out_bytes >= (MODEL["depth"] - 2) * 2 * MiB
+    assert_bit_identical(actual, expected)
+    assert last.swapped_out_bytes >= least
     assert last.dropped_bytes == last.rescues == 0
 
 

@@ -53,10 +53,9 @@ def test_each_control_gives_the_same_bits_and_frees_memory(control):
 
 def test_stock_holds_what_the_controls_free():
     stock()
-    time.sleep(IDLE_SECONDS)
-    base, held = resident(), []
-    by_hand.train(**MODEL, steps=1, after_forward=lambda: held.append(resident() - base))
-    assert held[0] > 5.5 * MODEL["depth"] * ACTIVATION
+    held = []
+    by_hand.train(**MODEL, steps=1, after_forward=lambda: held.append(resident()))
+    soon(lambda: held[0] - resident() > 5.5 * MODEL["depth"] * ACTIVATION)
 
 
 @pytest.mark.parametrize("control", ["swap_wrapper", "async_save_on_cpu", "wired", "scheduled"])
@@ -74,8 +73,7 @@ def test_idle_memory_goes_back_to_the_system():
     time.sleep(IDLE_SECONDS)
     base = resident()
     by_hand.train("swap_wrapper", **MODEL)
-    time.sleep(IDLE_SECONDS)
-    assert resident() - base < 2 * ACTIVATION
+    soon(lambda: resident() - base < 2 * ACTIVATION)
 
 
 def test_it_goes_back_while_the_program_keeps_busy():
@@ -259,9 +257,12 @@ def test_a_forked_child_reads_swapped_tensors_and_swaps_its_own():
         time.sleep(0.6)
         if (child := os.fork()) == 0:
             y = ebbtide.swap_tensor_wrapper(pattern(seed=1))
-            time.sleep(1)
-            saved = loss.grad_fn.next_functions[0][0]._saved_self
-            os._exit(0 if is_swapped(y) and torch.equal(saved, x * 2) else 1)
+            try:
+                soon(lambda: is_swapped(y))
+                saved = loss.grad_fn.next_functions[0][0]._saved_self
+                os._exit(0 if torch.equal(saved, x * 2) else 1)
+            finally:
+                os._exit(2)
         assert os.waitpid(child, 0)[1] == 0
         loss.backward()
         assert_bit_identical(x.grad, (x * 2).cos() * 2)
