@@ -17,9 +17,12 @@ std::atomic<bool> reserve_drawn{false};
 std::atomic<std::new_handler> earlier_new_handler;
 
 void give_a_piece() {
-  reserve_drawn = true;
   for (std::atomic<std::byte*>& piece : reserve_pieces) {
-    if (std::byte* data = piece.exchange(nullptr)) return os::unmap({data, kReservePiece});
+    if (std::byte* data = piece.exchange(nullptr)) {
+      // Only now, or a refill in between would clear the mark and miss the gap.
+      reserve_drawn = true;
+      return os::unmap({data, kReservePiece});
+    }
   }
   const std::new_handler next = earlier_new_handler;
   if (next == nullptr) throw std::bad_alloc();
