@@ -17,7 +17,7 @@ def replace_file(path: str | os.PathLike[str], data: bytes) -> None:
 
 
 def is_stream(path: Path) -> bool:
-    """A pipe, a device, or an open descriptor such as a redirected log: written to, not replaced."""
+    """A pipe, a device or an open descriptor such as a redirected log: written to, not replaced."""
     if re.fullmatch(r"/dev/std(out|err)|/(dev|proc/\w+)/fd/\d+", os.path.abspath(path)):
         return True
     return os.path.exists(path) and not os.path.isfile(path)
