@@ -49,6 +49,15 @@ def test_an_unseeded_script_is_verified_under_a_budget_that_is_found_for_it():
     assert not Path("finished").exists()
 
 
+def test_a_budget_is_found_although_the_stock_run_wastes_memory():
+    write_training()
+    waste = "import os\nif not os.path.exists('ran'): os.mkdir('ran'); bytearray(b'x') * (3 << 30)"
+    write(f"{waste}\n{Path('train.py').read_text()}")
+    result = call(*EBBTIDE, "verify", "--steps", "1", "train.py")
+    assert result.stderr.count("running under a budget") > 1
+    assert (result.returncode, result.stdout[:10]) == (0, "Identical:")
+
+
 def test_a_corrupted_transfer_is_caught_and_its_first_victim_named(budget):
     write_training()
     compiler = [*os.environ.get("CXX", "g++").split(), "-shared", "-fPIC", "-xc++", "-"]

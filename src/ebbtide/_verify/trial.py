@@ -36,6 +36,10 @@ class Trial:
     out_of_memory: bool = False
     needed_bytes: int = 0  # From a BudgetError.
 
+    @property
+    def has_moved(self) -> bool:
+        return self.swapped_bytes + self.recomputed_bytes > 0
+
 
 def steps_file(answer: str | Path) -> Path:
     """Beside a trial's answer. It has a line of JSON for each step."""

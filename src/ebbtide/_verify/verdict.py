@@ -54,7 +54,7 @@ def verify(request: Request, announce: Callable[[str], None]) -> Verdict:
         return _judge(request, stock, difference, budget, announce)
     if ours.failure is not None:
         return _inconclusive(f"the script fails only under {budget} ({ours.failure}).")
-    if not ours.swapped_bytes + ours.recomputed_bytes:
+    if not ours.has_moved:
         return _inconclusive(
             f"the results are identical, but nothing was moved under {budget}, so that proves "
             f"little. The stock run peaks at {format_size(stock.peak_bytes)}: use a budget well "
@@ -73,17 +73,29 @@ def verify(request: Request, announce: Callable[[str], None]) -> Verdict:
 def _run_under_budget(
     request: Request, stock: Trial, announce: Callable[[str], None]
 ) -> tuple[str, Trial]:
-    """With no budget given, it starts at half of the stock run's growth, and rises if refused."""
+    """With no budget given, it looks for one that is not refused and that moves something."""
     given = request.options["budget"]
-    size = (stock.base_bytes + stock.peak_bytes) // 2
+    low, high = stock.base_bytes, stock.peak_bytes
+    size = (low + high) // 2
+    too_roomy = None
     for _ in range(_MOST_BUDGETS):
         budget = given or f"{(size >> 20) + 1}MiB"
         announce(f"running under a budget of {budget}")
         trial = run_trial(request, budget)
-        if given or not trial.needed_bytes:
+        if given:
             break
-        size = max(trial.needed_bytes, (2 * size + stock.peak_bytes) // 3)
-    return budget, trial
+        if trial.needed_bytes:
+            low = trial.needed_bytes
+            size = max(low, (2 * size + high) // 3)
+        elif trial.failure is None and not trial.has_moved and trial.steps == stock.steps:
+            # What malloc wastes can be more than half of the stock run's growth.
+            too_roomy, high = (budget, trial), trial.peak_bytes
+            size = (low + high) // 2
+        else:
+            break
+        if too_roomy and low >= high:
+            break
+    return too_roomy if too_roomy and trial.needed_bytes else (budget, trial)
 
 
 def _judge(
