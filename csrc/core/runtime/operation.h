@@ -52,6 +52,9 @@ struct Pin {
   StorageId storage = StorageId::kNone;
   bool allocated = false;  // by the operation
   bool written = false;
+  bool met_writer = false;  // another operation was writing the storage when this one pinned it
+  // The storage's count of writes when it was pinned, plus this operation's own since.
+  std::int64_t known_writes = 0;
 };
 
 // One call of an operator, with all that it calls on the same thread. It lives on that thread's

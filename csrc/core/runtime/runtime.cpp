@@ -19,6 +19,7 @@ Runtime::Released Runtime::release(const std::byte* data, Operation* operation) 
     const auto pin = std::ranges::find(operation->pinned, storage->id(), &Pin::storage);
     if (pin != operation->pinned.end() && pin->allocated) operation->allocated -= storage->size();
     if (pin != operation->pinned.end()) {
+      if (pin->written) --storage->writers;
       operation->pinned.erase(pin);
       --storage->pins;
     }
@@ -125,7 +126,8 @@ void Runtime::pin(Operation& operation, Storage& storage) {
   const bool again = storage.pins > 0 && std::ranges::find(operation.pinned, storage.id(),
                                                            &Pin::storage) != operation.pinned.end();
   if (again) return;
-  operation.pinned.push_back({.storage = storage.id()});
+  operation.pinned.push_back(
+      {.storage = storage.id(), .met_writer = storage.writers > 0, .known_writes = storage.writes});
   if (storage.anchor == Anchor::kNone) operation.argument_bytes += storage.size();
   storage.pin();
 }
@@ -154,6 +156,7 @@ void Runtime::end(Operation& operation, std::span<const Operand> results, Record
   for (const Pin& pin : operation.pinned) {
     Storage* storage = residency_.find(pin.storage);
     if (storage == nullptr) continue;
+    if (pin.written) --storage->writers;
     after_use(lock, operation, *storage);
     storage->unpin();
     storage->last_use = residency_.clock();

@@ -32,6 +32,12 @@ bool Runtime::record(Operation& operation, Recording& recording, Seconds seconds
     const auto pin = std::ranges::find(operation.pinned, storage->id(), &Pin::storage);
     return pin != operation.pinned.end() && pin->allocated;
   };
+  // A replay would miss another thread's write to one of its arguments, or see too much of it.
+  const auto written_by_another = [&](const Pin& pin) {
+    const Storage* storage = pin.allocated ? nullptr : residency_.find(pin.storage);
+    return storage != nullptr && (pin.met_writer || storage->writes != pin.known_writes);
+  };
+  if (std::ranges::any_of(operation.pinned, written_by_another)) return false;
   // The one write that it declared must be the only one seen, and to bytes that can be made again.
   const bool in_place = std::ranges::any_of(recording.inputs, &Recording::Input::overwritten);
   if (operation.overwritten.size() != (in_place ? 1U : 0U)) return false;
@@ -113,7 +119,10 @@ void Runtime::before_write(Lock& lock, Operation& operation, const Operand& oper
   if (storage == nullptr) return;
   ++storage->writes;
   const auto pin = std::ranges::find(operation.pinned, storage->id(), &Pin::storage);
-  if (pin == operation.pinned.end() || pin->allocated || std::exchange(pin->written, true)) return;
+  if (pin == operation.pinned.end() || pin->allocated) return;
+  ++pin->known_writes;
+  if (std::exchange(pin->written, true)) return;
+  ++storage->writers;
   const std::shared_ptr<Version> version = operation.overwritten.emplace_back(storage->version);
   if (version) release_version(lock, operation, version);
 }

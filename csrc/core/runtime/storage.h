@@ -71,6 +71,7 @@ struct Storage {
   bool retained = false;             // it belongs to no tensor: only replays need it
   bool counted = true;               // by a session that counts only its own
   std::int64_t writes = 0;           // by operators, since it was made
+  int writers = 0;                   // operators that have begun to write it, and not ended
   Wish wish = Wish::kNone;           // these two sum up its orders
   Route route;
 
