@@ -160,9 +160,10 @@ def check_recomputed(program, room=ROOM):
 
 def run_python(source, *, before=(), check=True, **variables):
     """Run `source` in a fresh process, where it can import the tests' modules."""
+    search_path = os.pathsep.join(filter(None, [str(TESTS), os.environ.get("PYTHONPATH")]))
     result = subprocess.run(
         [*before, sys.executable, "-c", textwrap.dedent(source)],
-        env={**os.environ, "PYTHONPATH": str(TESTS), **variables},
+        env={**os.environ, "PYTHONPATH": search_path, **variables},
         capture_output=True,
         text=True,
         timeout=300,

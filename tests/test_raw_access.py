@@ -5,6 +5,7 @@ import ctypes
 import os
 import pickle
 import signal
+import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -210,6 +211,43 @@ def test_parent_and_child_do_not_see_each_others_stores():
             assert os.waitpid(child, 0)[1] == 0
         assert_bit_identical(written, pattern(seed=2))
         assert read.min() == read.max() == 5
+
+
+@pytest.mark.parametrize("closes_its_files", [False, True])
+def test_a_child_keeps_its_tensors_when_the_spill_file_is_on_overlayfs(closes_its_files, tmp_path):
+    """As /tmp is in Docker. There, a mapping of a file does not keep the file's locks."""
+    lower, upper, work, merged = folders = [tmp_path / name for name in "luwm"]
+    for folder in folders:
+        folder.mkdir()
+    options = f"lowerdir={lower},upperdir={upper},workdir={work}"
+    mount = f'mount -t overlay overlay -o {options} {merged} && exec "$@"'
+    as_root = ["--map-root-user"] if os.geteuid() else []
+    mounted = ["unshare", "--mount", *as_root, "sh", "-c", mount, "sh"]
+    if (probe := subprocess.run([*mounted, "true"], capture_output=True, text=True)).returncode:
+        pytest.skip(f"overlay mounts are refused here: {probe.stderr.strip()}")
+    script = f"""
+        import os, signal
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])  # Before any thread starts.
+        import models, support, torch
+        expected = models.digest([support.pattern(seed=1)])
+        with support.tight_session(spill_dir="{merged}"):
+            support.swapped_out(tensor := support.pattern(seed=1))
+            if (child := os.fork()) == 0:
+                torch.set_num_threads(1)
+                if {closes_its_files}:
+                    os.closerange(3, 1024)
+                os.kill(os.getppid(), signal.SIGUSR1)
+                signal.sigwait([signal.SIGUSR1])
+                os._exit(models.digest([tensor]) != expected)
+            try:
+                signal.sigwait([signal.SIGUSR1])
+                del tensor  # Its spill space would be the next to be used.
+                support.swapped_out(*[support.pattern(seed=seed) for seed in range(2, 6)])
+            finally:
+                os.kill(child, signal.SIGUSR1)
+            assert os.waitpid(child, 0)[1] == 0, "the child read another tensor's bytes"
+    """
+    run_python(script, before=mounted)
 
 
 def test_a_custom_operator_defined_inside_the_session():

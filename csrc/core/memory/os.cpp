@@ -235,6 +235,12 @@ File File::create_unnamed(const std::string& folder) {
   return file;
 }
 
+File File::create_in_memory() {
+  const int fd = memfd_create("ebbtide", MFD_CLOEXEC);
+  if (fd < 0) fail("memfd_create");
+  return File(fd);
+}
+
 File File::open_for_reading(const std::string& path) {
   const int fd = open(path.c_str(), O_RDONLY | O_CLOEXEC);
   if (fd < 0) fail(path.c_str());

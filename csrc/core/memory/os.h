@@ -100,6 +100,8 @@ class File {
  public:
   // A file with no name, which vanishes however the process ends.
   static File create_unnamed(const std::string& folder);
+  // An empty file that belongs to no mounted file system.
+  static File create_in_memory();
   static File open_for_reading(const std::string& path);
   File(File&& other) noexcept : fd_(std::exchange(other.fd_, -1)) {}
   File& operator=(File&&) = delete;

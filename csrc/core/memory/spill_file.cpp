@@ -58,8 +58,7 @@ void Extent::map(os::Span at, os::Sharing sharing, os::Access access) const try 
 
 bool Extent::seen_by_child() const noexcept {
   const std::lock_guard lock(file_->mutex_);
-  return file_->inherited_ || !file_->children_tracked_ ||
-         file_->file_.locked_by_another(offset_, size_);
+  return file_->inherited_ || file_->held_by_child(offset_, size_);
 }
 
 SpillFile::SpillFile(std::string folder, const DiskCaps& caps)
@@ -212,11 +211,14 @@ void SpillFile::free_if_last(Bytes offset, Bytes size) {
   if (!occupies(live_) && !occupies(left_to_children_)) free_.add(start, round_up(size, kStride));
 }
 
+bool SpillFile::held_by_child(Bytes offset, Bytes size) const noexcept {
+  return !children_tracked_ || (lock_file_ && lock_file_->locked_by_another(offset, size));
+}
+
 void SpillFile::reclaim_from_children() {
-  if (!children_tracked_) return;
   for (auto next = left_to_children_.begin(); next != left_to_children_.end();) {
     const auto [offset, size] = *next++;
-    if (file_.locked_by_another(offset, size)) continue;
+    if (held_by_child(offset, size)) continue;
     left_to_children_.erase(offset);
     left_in_use_ -= size;
     free_if_last(offset, size);
@@ -277,16 +279,23 @@ void SpillFile::before_fork() noexcept {
   if (live_.empty() || inherited_) return;  // an inherited lock passes on by itself
   for (auto& [offset, range] : live_) range.seen_by_child = true;
   try {
-    const os::File description = file_.reopen();
-    for (const auto& [offset, range] : live_) {
-      description.lock_shared(round_down(offset, kStride), round_up(range.size, kStride));
-    }
-    // A mapping keeps the description, and so its locks, even in a child that closes every file.
-    child_lock_ = os::reserve(os::page_size());
-    description.map(child_lock_, 0, os::Sharing::kPrivate, os::Access::kNone);
+    lock_for_child();
+    // On a system that drops the locks with the descriptor, every child would look dead.
+    if (!held_by_child(live_.begin()->first, kStride)) children_tracked_ = false;
   } catch (const std::system_error&) {
     children_tracked_ = false;
   }
+}
+
+void SpillFile::lock_for_child() {
+  if (!lock_file_) lock_file_.emplace(os::File::create_in_memory());
+  const os::File description = lock_file_->reopen();
+  for (const auto& [offset, range] : live_) {
+    description.lock_shared(round_down(offset, kStride), round_up(range.size, kStride));
+  }
+  // A mapping keeps the description, and so its locks, even in a child that closes every file.
+  child_lock_ = os::reserve(os::page_size());
+  description.map(child_lock_, 0, os::Sharing::kPrivate, os::Access::kNone);
 }
 
 void SpillFile::after_fork(bool in_child) noexcept {

@@ -4,6 +4,7 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <string>
 #include <system_error>
 #include <vector>
@@ -113,6 +114,8 @@ class SpillFile : public std::enable_shared_from_this<SpillFile> {
   Bytes find_space(Bytes size);
   bool back(Bytes offset, Bytes size);
   void free_if_last(Bytes offset, Bytes size);
+  void lock_for_child();
+  bool held_by_child(Bytes offset, Bytes size) const noexcept;
   void reclaim_from_children();
   Bytes give_back_unused();
   void release(Bytes offset) noexcept;
@@ -138,6 +141,9 @@ class SpillFile : public std::enable_shared_from_this<SpillFile> {
   os::Span child_lock_;           // between before_fork and after_fork
   bool children_tracked_ = true;  // false once a child could not be given its lock
   bool inherited_ = false;
+  // Children's locks are on this file, at their extents' offsets. The spill file cannot carry them:
+  // on overlayfs a mapping keeps only the underlying file open, and not the one that was locked.
+  std::optional<os::File> lock_file_;
 };
 
 }  // namespace ebbtide
