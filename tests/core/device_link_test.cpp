@@ -162,7 +162,7 @@ TEST(DeviceLink, KeepsEveryBlockUnderRandomUseAndEverySchedule) {
 TEST(DeviceLink, NeverMakesTheHostWaitWhileTheHostTierHasRoom) {
   Rig rig(sim::Schedule::kLatest, 0, 64 * kMiB);
   Tracked tracked = rig.make(kMiB);
-  const std::uint64_t waits = rig.device.sim.counters().host_waits;
+  const std::uint64_t waits = rig.device.sim->counters().host_waits;
   for (int round = 0; round < 100; ++round) {
     rig.move(tracked);
     Rig::finish(tracked);
@@ -170,7 +170,7 @@ TEST(DeviceLink, NeverMakesTheHostWaitWhileTheHostTierHasRoom) {
     rig.check(tracked);
     rig.write(tracked);
   }
-  EXPECT_EQ(rig.device.sim.counters().host_waits, waits);
+  EXPECT_EQ(rig.device.sim->counters().host_waits, waits);
 }
 
 TEST(DeviceLink, WritesAnUnchangedBlockOnce) {
@@ -278,14 +278,14 @@ TEST(DeviceLink, OutlastsTheCopiesThatAreStillQueuedEachWay) {
 TEST(DeviceBlock, IsReadyForAnyStreamOnceItIsSurrendered) {
   Rig rig(sim::Schedule::kLatest, 0, 64 * kMiB);
   Tracked tracked = rig.make(kMiB);
-  rig.device.sim.synchronize();
+  rig.device.sim->timeline().synchronize_device(0);
   rig.move(tracked);
   Rig::finish(tracked);
   rig.load(tracked);
   const std::unique_ptr<Buffer> buffer = tracked.block->surrender();
   SimulatedDevice::current = rig.device.new_stream();
   rig.device.check({buffer->data(), tracked.size}, tracked.seed);
-  rig.device.sim.synchronize();
+  rig.device.sim->timeline().synchronize_device(0);
 }
 
 TEST(DeviceBlock, IsNotReusedUnderTheStreamThatItWasSurrenderedOn) {
@@ -335,7 +335,7 @@ TEST(OperatorCost, SettlesOnTheShortestSampleWhateverHasRun) {
   OperatorCost cost(9);
   for (const Seconds seconds : {2.0, 1.0}) {
     const MarkPtr start = device.mark(StreamId{0});
-    device.sim.launch(sim::kDefaultStream, {.seconds = seconds});
+    device.sim->launch(sim::kDefaultStream, {.seconds = seconds});
     cost.add_sample(start, device.mark(StreamId{0}));
   }
   EXPECT_EQ(cost.seconds(), 9);

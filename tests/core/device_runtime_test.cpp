@@ -94,7 +94,7 @@ class DeviceRuntimeTest : public testing::Test, public Framework {
     EXPECT_EQ(device.memory().allocated, 0);
   }
 
-  SimulatedDevice device{{.capacity = kCapacity, .schedule = sim::Schedule::kRandom, .scale = 16}};
+  SimulatedDevice device{{.capacity = kCapacity, .schedule = sim::Schedule::kRandom}};
   DeviceRuntime runtime{*this, device};
   std::shared_ptr<Session> session;
 };

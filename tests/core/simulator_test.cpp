@@ -4,7 +4,7 @@
 #include <cstring>
 #include <thread>
 
-#include "simulator/core/device.h"
+#include "simulator/core/plain_allocator.h"
 
 namespace ebbtide::sim {
 namespace {
@@ -15,34 +15,39 @@ constexpr size_t kMebi = size_t{1} << 20;
 int first_byte(const void* data) { return *static_cast<const unsigned char*>(data); }
 
 struct Rig {
-  explicit Rig(const Config& config = {}) : device(config) {}
+  explicit Rig(const Config& config = {}) : machine(config) {}
 
   void fill(StreamId stream, void* data, int value, size_t size = kSize) {
-    device.launch(stream, {.name = "fill", .writes = {{data, size}}, .body = [=] {
-                             std::memset(data, value, size);
-                           }});
+    machine->launch(stream, {.name = "fill", .writes = {{data, size}}, .body = [=] {
+                               std::memset(data, value, size);
+                             }});
   }
   void download(StreamId stream) {
-    device.copy(stream, Direction::kDeviceToHost, pinned, block, kSize);
+    machine->copy(stream, Direction::kDeviceToHost, pinned, block, kSize);
   }
-  void order(StreamId first, StreamId then) { device.wait(then, device.record(first)); }
+  void order(StreamId first, StreamId then) {
+    const Event event = machine->timeline().record(first);
+    machine->timeline().wait(then, event);
+  }
+  std::vector<std::string> races() { return machine->checker().take_reports(); }
 
   // Takes the reports.
   bool reported(const std::string& text) {
-    const std::vector<std::string> races = device.races();
-    return races.size() == 1 && races[0].find(text) != std::string::npos;
+    const std::vector<std::string> found = races();
+    return found.size() == 1 && found[0].find(text) != std::string::npos;
   }
 
-  Device device;
-  StreamId side = device.create_stream();
-  void* block = device.allocate(kSize);
-  void* pinned = device.allocate_pinned(kSize);
+  SharedMachine machine;
+  PlainAllocator allocator{machine};
+  StreamId side = machine->timeline().create_stream();
+  void* block = allocator.allocate(kSize);
+  void* pinned = machine->malloc(Space::kPinned, 0, kSize);
 };
 
 class AnySchedule : public testing::TestWithParam<Schedule>, public Rig {
  protected:
   AnySchedule() : Rig({.schedule = GetParam()}) {}
-  void TearDown() override { EXPECT_EQ(device.races(), std::vector<std::string>{}); }
+  void TearDown() override { EXPECT_EQ(races(), std::vector<std::string>{}); }
 };
 
 INSTANTIATE_TEST_SUITE_P(Simulator, AnySchedule,
@@ -55,11 +60,11 @@ TEST_P(AnySchedule, OrderedWorkGivesTheRightBytesAndNoRace) {
     order(kDefaultStream, side);
     download(side);
     order(side, kDefaultStream);
-    device.free(block);
-    block = device.allocate(kSize);
+    allocator.free(block);
+    block = allocator.allocate(kSize);
   }
-  device.synchronize(side);
-  device.host_access({pinned, kSize}, Access::kRead);
+  machine->timeline().synchronize(side);
+  machine->host_access({pinned, kSize}, Access::kRead);
   EXPECT_EQ(first_byte(pinned), 199);
 }
 
@@ -74,68 +79,67 @@ TEST_P(AnySchedule, AMissingWaitIsARace) {
 TEST_P(AnySchedule, OnlyOverlappingBytesRace) {
   fill(kDefaultStream, block, 1, 100);
   fill(side, static_cast<char*>(block) + 100, 2, 100);
-  EXPECT_TRUE(device.races().empty());
+  EXPECT_TRUE(races().empty());
   fill(side, static_cast<char*>(block) + 99, 2, 1);
   EXPECT_TRUE(reported("unordered"));
 }
 
 TEST_P(AnySchedule, FreeingUnderACopyIsARace) {
   download(side);
-  device.free(block);
+  allocator.free(block);
   EXPECT_TRUE(reported("the allocator on stream 0 frees"));
-  device.free_pinned(pinned);
-  EXPECT_TRUE(reported("the host frees"));
 }
 
 TEST_P(AnySchedule, FreedAndWildAddressesAreReported) {
-  device.free(block);
+  allocator.free(block);
   fill(kDefaultStream, block, 1);
   EXPECT_TRUE(reported("freed"));
   fill(kDefaultStream, reinterpret_cast<void*>(0xEBB7800000000000), 1);
   EXPECT_TRUE(reported("unknown address"));
-  device.synchronize();
+  machine->timeline().synchronize_device(0);
 }
 
 TEST_P(AnySchedule, TheHostKnowsOnlyWhatItHasSeenComplete) {
   download(side);
-  device.host_access({pinned, kSize}, Access::kRead);
+  machine->host_access({pinned, kSize}, Access::kRead);
   EXPECT_TRUE(reported("the host reads"));
-  if (GetParam() == Schedule::kLatest) device.synchronize(side);
-  while (!device.query(side)) {
+  if (GetParam() == Schedule::kLatest) machine->timeline().synchronize(side);
+  const Event copied = machine->timeline().record(side);
+  while (!machine->timeline().query(copied)) {
   }
-  device.host_access({pinned, kSize}, Access::kRead);
+  machine->host_access({pinned, kSize}, Access::kRead);
 }
 
 TEST_P(AnySchedule, ABackgroundThreadWaitsUncountedWhileAnotherEnqueues) {
   std::thread disk([&] {
     pthread_setname_np(pthread_self(), "ebbtide-disk");
-    for (int round = 0; round < 1000; ++round) device.synchronize(side);
+    for (int round = 0; round < 1000; ++round) machine->timeline().synchronize(side);
   });
   for (int round = 0; round < 1000; ++round) download(side);
   disk.join();
-  EXPECT_EQ(device.counters().host_waits, 0);
-  EXPECT_EQ(device.counters().device_to_host.bytes, 1000 * kSize);
+  EXPECT_EQ(machine->counters().host_waits, 0);
+  EXPECT_EQ(machine->counters().device_to_host.bytes, 1000 * kSize);
 }
 
 TEST(Simulator, WorkRunsOnlyAsFarAsTheAwaitedVersionOfAnEvent) {
   Rig rig;
   rig.fill(kDefaultStream, rig.block, 1);
-  Event event = rig.device.record(kDefaultStream);
-  rig.device.wait(rig.side, event);
+  Event event = rig.machine->timeline().record(kDefaultStream);
+  rig.machine->timeline().wait(rig.side, event);
   rig.fill(kDefaultStream, rig.block, 2);
-  event = rig.device.record(kDefaultStream);
+  event = rig.machine->timeline().record(kDefaultStream);
   EXPECT_EQ(first_byte(rig.block), kPoison);
-  rig.device.synchronize(rig.side);
+  rig.machine->timeline().synchronize(rig.side);
   EXPECT_EQ(first_byte(rig.block), 1);
-  EXPECT_FALSE(rig.device.query(event));
+  EXPECT_FALSE(rig.machine->timeline().query(event));
 }
 
 TEST(Simulator, ABlockIsPoisonedAfterItsLastOrderedUse) {
   Rig rig;
   rig.fill(kDefaultStream, rig.block, 1);
   rig.download(kDefaultStream);
-  rig.device.free(rig.block);
-  rig.device.synchronize();
+  rig.allocator.free(rig.block);
+  rig.machine->timeline().synchronize_device(0);
   EXPECT_EQ(first_byte(rig.pinned), 1);
   EXPECT_EQ(first_byte(rig.block), kPoison);
 }
@@ -143,95 +147,100 @@ TEST(Simulator, ABlockIsPoisonedAfterItsLastOrderedUse) {
 TEST(Simulator, PageableMemoryIsStagedOnTheWayInAndBlocksOnTheWayOut) {
   Rig rig;
   char byte = 1;
-  rig.device.copy(rig.side, Direction::kHostToDevice, rig.block, &byte, 1);
+  rig.machine->copy(rig.side, Direction::kHostToDevice, rig.block, &byte, 1);
   byte = 2;
-  rig.device.copy(rig.side, Direction::kDeviceToHost, &byte, rig.block, 1);
+  rig.machine->copy(rig.side, Direction::kDeviceToHost, &byte, rig.block, 1);
   EXPECT_EQ(byte, 1);
-  EXPECT_EQ(rig.device.counters().host_waits, 2);
+  EXPECT_EQ(rig.machine->counters().host_waits, 2);
 }
 
 TEST(Simulator, EnginesOverlapButEachTakesOneThingAtATime) {
   Rig rig({.speeds = {.link_bandwidth = kSize, .link_latency = 0, .launch_cost = 0}});
-  rig.device.launch(kDefaultStream, {.seconds = 1.5});
+  rig.machine->timeline().restart();
+  rig.machine->launch(kDefaultStream, {.seconds = 1.5});
   rig.download(rig.side);
-  rig.download(rig.device.create_stream());
-  rig.device.copy(rig.device.create_stream(), Direction::kHostToDevice, rig.block, rig.pinned,
-                  kSize);
-  EXPECT_EQ(rig.device.now(), 0);
-  rig.device.synchronize(kDefaultStream);
-  EXPECT_EQ(rig.device.now(), 1.5);
-  rig.device.synchronize();
-  EXPECT_EQ(rig.device.now(), 2);
+  const StreamId second = rig.machine->timeline().create_stream();
+  const StreamId third = rig.machine->timeline().create_stream();
+  rig.download(second);
+  rig.machine->copy(third, Direction::kHostToDevice, rig.block, rig.pinned, kSize);
+  EXPECT_EQ(rig.machine->timeline().now(), 0);
+  rig.machine->timeline().synchronize(kDefaultStream);
+  EXPECT_EQ(rig.machine->timeline().now(), 1.5);
+  rig.machine->timeline().synchronize_device(0);
+  EXPECT_EQ(rig.machine->timeline().now(), 2);
 }
 
-TEST(Simulator, SegmentsHaveCudasSizes) {
-  for (const size_t scale : {1, 16}) {
-    const size_t unit = kMebi / scale;
-    for (const auto& [size, segment] :
-         {std::pair{unit, 2 * unit}, {unit + 1, 20 * unit}, {10 * unit + 1, 12 * unit}}) {
-      Device device({.scale = scale, .hollow = true});
-      device.allocate(size);
-      EXPECT_EQ(device.memory_stats().reserved_bytes.current, segment);
-      EXPECT_EQ(device.memory_stats().allocated_bytes.current, (size + 511) / 512 * 512);
-    }
-  }
+TEST(Simulator, EachDeviceHasItsOwnMemoryAndEngines) {
+  Machine machine({.devices = 2, .capacity = kMebi, .speeds = {.launch_cost = 0}});
+  EXPECT_NE(machine.malloc(Space::kDevice, 0, kMebi), nullptr);
+  EXPECT_EQ(machine.malloc(Space::kDevice, 0, 1), nullptr);
+  EXPECT_NE(machine.malloc(Space::kDevice, 1, kMebi), nullptr);
+  machine.launch(StreamId{0}, {.seconds = 1});
+  machine.launch(StreamId{1}, {.seconds = 3});
+  machine.timeline().synchronize_device(0);
+  EXPECT_EQ(machine.timeline().now(), 1);
+  machine.timeline().synchronize_device(1);
+  EXPECT_EQ(machine.timeline().now(), 3);
 }
 
-TEST(Simulator, BlocksFitBestAndMergeWithinTheirStream) {
-  Device device;
-  std::vector<void*> blocks;
-  for (const size_t size : {2048, 512, 1024, 512}) blocks.push_back(device.allocate(size));
-  device.free(blocks[0]);
-  device.free(blocks[2]);
-  EXPECT_EQ(device.allocate(1000), blocks[2]);
-  device.free(blocks[2]);
-  device.free(blocks[1]);
-  EXPECT_NE(device.allocate(3584, device.create_stream()), blocks[0]);
-  EXPECT_EQ(device.allocate(3584), blocks[0]);
+TEST(Simulator, PinningTakesTimeAndHostMemoryIsFinite) {
+  Machine machine({.host_memory = 3 * kMebi, .speeds = {.pinning_bandwidth = kMebi}});
+  std::byte* pinned = machine.malloc(Space::kPinned, 0, 2 * kMebi);
+  EXPECT_EQ(machine.timeline().now(), 2);
+  EXPECT_EQ(machine.malloc(Space::kPinned, 0, 2 * kMebi), nullptr);
+  machine.free(pinned);
+  EXPECT_NE(machine.malloc(Space::kPinned, 0, 2 * kMebi), nullptr);
 }
 
-TEST(Simulator, ARecordedStreamDelaysReuse) {
+TEST(Simulator, ARecordedStreamIsWaitedForBeforeReuse) {
   Rig rig;
   rig.download(rig.side);
-  rig.device.record_stream(rig.block, rig.side);
-  rig.device.record_pinned(rig.pinned, rig.side);
-  rig.device.free(rig.block);
-  rig.device.free_pinned(rig.pinned);
-  EXPECT_NE(rig.device.allocate(kSize), rig.block);
-  EXPECT_NE(rig.device.allocate_pinned(kSize), rig.pinned);
-  rig.device.synchronize(rig.side);
-  EXPECT_EQ(rig.device.allocate(kSize), rig.block);
-  EXPECT_EQ(rig.device.allocate_pinned(kSize / 2 + 1), rig.pinned);
-  EXPECT_TRUE(rig.device.races().empty());
-}
-
-TEST(Simulator, AtTheCapTheCacheIsReleasedAndThenMemoryRunsOut) {
-  Device device({.capacity = 64 * kMebi, .hollow = true});
-  device.set_memory_fraction(0.5);
-  device.free(device.allocate(20 * kMebi));
-  device.allocate(30 * kMebi);
-  EXPECT_EQ(device.memory_stats().num_alloc_retries, 1);
-  EXPECT_EQ(device.counters().host_waits, 1);
-  EXPECT_THROW(device.allocate(2 * kMebi), OutOfMemory);
-  EXPECT_EQ(device.memory_stats().num_ooms, 1);
+  rig.allocator.record_stream(rig.block, rig.side);
+  rig.allocator.free(rig.block);
+  EXPECT_EQ(rig.allocator.allocate(kSize), rig.block);
+  rig.fill(kDefaultStream, rig.block, 1);
+  EXPECT_TRUE(rig.races().empty());
 }
 
 TEST(Simulator, InjectedFaultsStrikeAndPass) {
-  Device device({.capacity = 4 * kMebi});
-  EXPECT_EQ(device.take_memory(5 * kMebi), 4 * kMebi);
-  EXPECT_THROW(device.allocate(1), OutOfMemory);
-  device.give_back_memory();
-  device.fail_allocation(2);
-  device.allocate(1);
-  EXPECT_THROW(device.allocate(1), OutOfMemory);
-  device.allocate(1);
+  Rig rig({.capacity = 4 * kMebi});
+  Machine& machine = *rig.machine.lock();
+  EXPECT_EQ(machine.memory().take(5 * kMebi), 4 * kMebi - kSize);
+  EXPECT_EQ(machine.malloc(Space::kDevice, 0, 1), nullptr);
+  machine.memory().give_back();
+  machine.memory().inject({2, 1});
+  EXPECT_NE(machine.malloc(Space::kDevice, 0, 1), nullptr);
+  EXPECT_EQ(machine.malloc(Space::kDevice, 0, 1), nullptr);
+  EXPECT_NE(machine.malloc(Space::kDevice, 0, 1), nullptr);
 
-  device.fail_pinning_after(4096);
-  device.free_pinned(device.allocate_pinned(2049));
-  EXPECT_THROW(device.allocate_pinned(1), PinningFailed);
-  device.empty_pinned_cache();
-  device.allocate_pinned(1);
-  EXPECT_EQ(device.counters().peak_pinned_bytes, 4096);
+  machine.memory().fail_pinning_after(kSize);
+  EXPECT_EQ(machine.malloc(Space::kPinned, 0, 1), nullptr);
+  machine.fail_copy({1, 1});
+  EXPECT_THROW(rig.download(rig.side), CopyFailed);
+  rig.download(rig.side);
+  EXPECT_EQ(machine.counters().device_to_host.copies, 1);
+}
+
+TEST(Simulator, TagsSurviveATripInPiecesAndShowOneThatIsMissingOrMisplaced) {
+  constexpr size_t kHalf = 2 * kMebi;
+  SharedMachine machine({.hollow = true});
+  PlainAllocator allocator(machine);
+  const Span first{allocator.allocate(2 * kHalf), 2 * kHalf};
+  std::byte* host = machine->malloc(Space::kPinned, 0, 2 * kHalf);
+  machine->tags().set(first, 7);
+  machine->copy(kDefaultStream, Direction::kDeviceToHost, host, first.data, first.size);
+  const auto arrives = [&](std::initializer_list<std::pair<size_t, size_t>> pieces) {
+    const Span second{allocator.allocate(2 * kHalf), 2 * kHalf};
+    const auto locked = machine.lock();
+    for (const auto& [to, from] : pieces) {
+      locked->copy(kDefaultStream, Direction::kHostToDevice, second.bytes() + to, host + from,
+                   kHalf);
+    }
+    return locked->tags().digest(second) == locked->tags().digest(first);
+  };
+  EXPECT_TRUE(arrives({{kHalf, kHalf}, {0, 0}}));
+  EXPECT_FALSE(arrives({{0, 0}}));
+  EXPECT_FALSE(arrives({{0, kHalf}, {kHalf, 0}}));
 }
 
 }  // namespace

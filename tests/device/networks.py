@@ -1,8 +1,7 @@
 """Models that need far more than the room that the tests give them."""
 
 import torch
-from rig import DEVICE, GROWTH
-from simulator.workloads import Llama, train
+from rig import DEVICE
 from torch import nn
 
 
@@ -27,14 +26,35 @@ class DeepConvNet(nn.Module):
         return x.square().mean()
 
 
-def transformer(layers=11):
-    side = 128 * int(GROWTH**0.5)
-    model = Llama(layers=layers, width=side, heads=4, hidden=side, words=side, dropout=0.1)
-    return model, torch.randint(side, (4 * side // 128, 64))
+class LanguageModel(nn.Module):
+    """Takes tokens and returns the loss."""
+
+    def __init__(self, layers, width):
+        import transformers
+
+        super().__init__()
+        config = transformers.LlamaConfig(
+            vocab_size=width,
+            hidden_size=width,
+            intermediate_size=2 * width,
+            num_hidden_layers=layers,
+            num_attention_heads=4,
+            num_key_value_heads=2,
+            attention_dropout=0.1,
+            use_cache=False,
+        )
+        self.llama = transformers.LlamaForCausalLM(config)
+
+    def forward(self, tokens):
+        return self.llama(input_ids=tokens, labels=tokens).loss
+
+
+def transformer(layers=8):
+    return LanguageModel(layers, 512), torch.randint(512, (16, 64))
 
 
 def convolutional(blocks=31):
-    return DeepConvNet(blocks), torch.randn(10 * GROWTH, 3, 32, 32)
+    return DeepConvNet(blocks), torch.randn(160, 3, 32, 32)
 
 
 def mlp(depth=12):
@@ -43,11 +63,24 @@ def mlp(depth=12):
     return nn.Sequential(*(layer for three in layers for layer in three)).to(DEVICE)
 
 
-WIDTH = 256 * int(GROWTH**0.5)
+WIDTH = 1024
 
 
 def rows(count=WIDTH):
     return torch.randn(count, WIDTH).to(DEVICE)
+
+
+def train(model, batch, optimizer, steps):
+    """Returns the losses and the final state, on the CPU."""
+    losses = []
+    for _ in range(steps):
+        optimizer.zero_grad()
+        loss = model(batch)
+        loss.backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        losses.append(loss.detach())
+    return [tensor.cpu() for tensor in [*losses, *model.state_dict().values()]]
 
 
 def trainer(build, steps=3):

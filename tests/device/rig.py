@@ -1,41 +1,66 @@
 """The device under test: the machine's accelerator if EBBTIDE_TEST_HARDWARE is set, else the
-simulator. Sizes are given for the simulator, and grow with the allocator's segments."""
+emulated CUDA. Sizes suit torch's CUDA allocator, whose segments take up to 20 MiB."""
 
 import contextlib
 import gc
 import os
+import subprocess
+import sys
+import textwrap
 
 import pytest
 import simulator
-import torch
-from support import MiB, assert_bit_identical, evicted_bytes
-
-import ebbtide
 
 HARDWARE = bool(os.environ.get("EBBTIDE_TEST_HARDWARE"))
-# With EBBTIDE_TEST_FULL_SIZE, the simulator gets the sizes that hardware does.
-GROWTH = 16 if HARDWARE or os.environ.get("EBBTIDE_TEST_FULL_SIZE") else 1
-UNIT = GROWTH * MiB
-ROOM = 6 * UNIT
+os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+os.environ.setdefault("TORCH_CUBLAS_WORKSPACE_CACHE", "1")
+sim = None if HARDWARE else simulator.start_cuda()
 
-if HARDWARE:
-    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-    os.environ.setdefault("TORCH_CUBLAS_WORKSPACE_CACHE", "1")
-    torch.use_deterministic_algorithms(True)
-    # Filling would add an operator to every allocation.
-    torch.utils.deterministic.fill_uninitialized_memory = False
-    sim = None
-else:
-    sim = simulator.install()
-    torch.set_num_threads(1)
+import torch  # noqa: E402
+from support import TESTS, MiB, assert_bit_identical, evicted_bytes  # noqa: E402
+
+import ebbtide  # noqa: E402
+
+UNIT = 16 * MiB
+ROOM = 6 * UNIT
 DEVICE = torch.device(torch.accelerator.current_accelerator(check_available=True).type, 0)
 
-simulated = pytest.mark.skipif(HARDWARE, reason="only the simulator can show this")
+torch.use_deterministic_algorithms(True)
+# Filling would add an operator to every allocation.
+torch.utils.deterministic.fill_uninitialized_memory = False
+if not HARDWARE:
+    torch.set_num_threads(1)
+
+simulated = pytest.mark.skipif(HARDWARE, reason="only the emulator can show this")
+# On the emulator, tensors over 1 MiB then hold a hash of how they were made in place of values,
+# which is far faster. They compare with each other but not with the CPU's, and can't use the disk.
+hollow = pytest.mark.hollow
 
 
 def configure(**options):
+    """Starts the emulator afresh, in the mode that the test is marked with."""
     if sim is not None:
-        sim.configure(scale=16 // GROWTH, **options)
+        sim.configure(**{"hollow": sim.hollow, **options})
+
+
+def run_command(*arguments, cwd=None, check=True, variables=None, **settings):
+    """Runs Python in a fresh process on the device. The settings are `simulator.environment`'s."""
+    path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(TESTS)]))
+    device = {} if HARDWARE else simulator.environment(**settings)
+    result = subprocess.run(
+        [sys.executable, *map(str, arguments)],
+        env={**os.environ, "PYTHONPATH": path, **device, **(variables or {})},
+        cwd=cwd,
+        capture_output=True,
+        text=True,
+        timeout=600,
+    )
+    assert result.returncode == 0 or not check, result.stderr
+    return result
+
+
+def run_python(source, **options):
+    return run_command("-c", textwrap.dedent(source), **options)
 
 
 def warm_up():

@@ -7,13 +7,14 @@ import warnings
 import pytest
 import rig
 import torch
-from networks import mlp, rows
+from networks import WIDTH, mlp, rows
 from rig import DEVICE, UNIT, check_against_stock, pattern, sim, simulated, squeeze, tight_session
-from support import MiB, assert_bit_identical, run_python
+from support import MiB, assert_bit_identical
 
 import ebbtide
 
 
+@rig.hollow
 def test_host_memory_levels_off_over_200_steps_of_random_lengths():
     cap, held = 64 * UNIT, []
     lengths = random.Random(0)
@@ -34,17 +35,18 @@ def test_host_memory_levels_off_over_200_steps_of_random_lengths():
 @simulated
 def test_if_pinning_fails_it_falls_back_and_warns_once():
     def program():
-        return train(mlp(), torch.optim.AdamW, steps=3)
+        return train(mlp(6), torch.optim.AdamW, steps=2, batch=64)
 
     sim.empty_pinned_cache()
     sim.fail_pinning_after(MiB)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        stats = check_against_stock(program)
+        stats = check_against_stock(program, 4 * UNIT)
     assert ["pinned host tier" in str(each.message) for each in caught] == [True]
     assert stats.host_written_bytes > MiB
 
 
+@rig.hollow
 def test_with_a_roomy_budget_no_byte_moves():
     with tight_session(200 * UNIT, must_evict=False) as session:
         train(mlp(), torch.optim.AdamW, steps=3)
@@ -53,6 +55,7 @@ def test_with_a_roomy_budget_no_byte_moves():
     assert stats.copies == 0
 
 
+@rig.hollow
 def test_a_load_is_requested_while_its_outbound_copy_is_unfinished():
     def out_and_straight_back(trace, _):
         swaps = []
@@ -73,6 +76,7 @@ def test_a_load_is_requested_while_its_outbound_copy_is_unfinished():
     check_against_stock(lambda: train(mlp(), torch.optim.AdamW), planner=out_and_straight_back)
 
 
+@rig.hollow
 def test_a_backward_returns_a_view_of_its_saved_tensor():
     class Saved(torch.autograd.Function):
         @staticmethod
@@ -96,6 +100,7 @@ def test_a_backward_returns_a_view_of_its_saved_tensor():
     check_against_stock(program)
 
 
+@rig.hollow
 @pytest.mark.parametrize("seed", range(4))
 def test_the_current_stream_changes_in_mid_forward(seed):
     side = torch.Stream(DEVICE)
@@ -121,9 +126,10 @@ def test_the_current_stream_changes_in_mid_forward(seed):
     check_against_stock(program, 8 * UNIT)
 
 
+@rig.hollow
 @simulated
 def test_on_a_link_100_times_slower_bytes_in_flight_count_against_the_budget():
-    rig.configure(schedule="timed", link_bandwidth=1e8)
+    rig.configure(schedule="timed", link_bandwidth=5e8)
     stats = check_against_stock(lambda: train(mlp(), torch.optim.AdamW, steps=4), recompute=False)
     assert stats.last_step.stall_seconds > 0.05
 
@@ -145,16 +151,17 @@ def test_a_tensor_is_changed_in_place_between_two_evictions():
     check_against_stock(program)
 
 
-def train(model, make_optimizer, steps=3, passes=None):
+def train(model, make_optimizer, steps=3, passes=None, batch=WIDTH):
     optimizer = make_optimizer(model.parameters())
     for count in passes or [1] * steps:
         optimizer.zero_grad()
         for _ in range(count):
-            model(rows()).square().mean().backward()
+            model(rows(batch)).square().mean().backward()
         optimizer.step()
     return model.state_dict(), optimizer.state_dict()["state"]
 
 
+@rig.hollow
 @pytest.mark.parametrize("variant", [{"foreach": False}, {"foreach": True}, {"fused": True}])
 @pytest.mark.parametrize("kind", [torch.optim.AdamW, torch.optim.SGD])
 def test_groups_a_frozen_weight_a_scheduler_clipping_and_a_skipped_step(kind, variant):
@@ -171,8 +178,8 @@ def test_groups_a_frozen_weight_a_scheduler_clipping_and_a_skipped_step(kind, va
         scaler = torch.amp.GradScaler(DEVICE.type)
         for step in range(4):
             optimizer.zero_grad()
-            loss = model(rows()).square().mean() * (float("inf") if step == 2 else 1)
-            scaler.scale(loss).backward()
+            scaler.scale(model(rows()).square().mean()).backward()
+            model[0].bias.grad.mul_(float("inf") if step == 2 else 1)
             scaler.unscale_(optimizer)
             torch.nn.utils.clip_grad_norm_(model.parameters(), 0.01)
             scaler.step(optimizer)
@@ -184,6 +191,7 @@ def test_groups_a_frozen_weight_a_scheduler_clipping_and_a_skipped_step(kind, va
     check_against_stock(program, 4 * UNIT)
 
 
+@rig.hollow
 def test_steps_of_one_four_and_two_backward_passes():
     check_against_stock(lambda: train(mlp(), torch.optim.AdamW, passes=[1, 4, 2, 4, 1, 2]))
 
@@ -192,7 +200,6 @@ RESUME = """
     import sys
     sys.modules["ebbtide"] = None
     import torch
-    {install}
     saved = torch.load({path!r}, weights_only=False)
     model, optimizer = saved["model"], saved["optimizer"]
     torch.use_deterministic_algorithms(True)
@@ -209,7 +216,7 @@ def test_a_checkpoint_saved_with_transfers_in_flight_resumes_without_ebbtide(tmp
     path = str(tmp_path / "saved.pt")
 
     def program(steps):
-        model, batch = mlp(), rows()
+        model, batch = mlp(8), rows(64)
         optimizer = torch.optim.AdamW(model.parameters())
         for _ in range(steps):
             optimizer.zero_grad()
@@ -222,6 +229,5 @@ def test_a_checkpoint_saved_with_transfers_in_flight_resumes_without_ebbtide(tmp
     expected, _ = rig.run(lambda: program(4))
     with tight_session():
         rig.run(lambda: program(3))
-    install = "" if rig.HARDWARE else "import simulator; simulator.install()"
-    run_python(RESUME.format(path=path, install=install))
+    rig.run_python(RESUME.format(path=path))
     assert_bit_identical(dict(torch.load(path)), expected)

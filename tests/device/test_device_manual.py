@@ -9,14 +9,14 @@ import pytest
 import rig
 import torch
 from by_hand import CONTROLS, SWAPS, Policy
-from rig import DEVICE, GROWTH, UNIT, sim, simulated, tight_session
+from rig import DEVICE, UNIT, sim, simulated, tight_session
 from support import assert_bit_identical, soon
 
 import ebbtide
 
 ACTIVATION = UNIT // 4
 DEPTH = 12
-MODEL = {"shape": (1024 * GROWTH, 64), "depth": DEPTH, "device": DEVICE}
+MODEL = {"shape": (16384, 64), "depth": DEPTH, "device": DEVICE}
 POOL = 32 * UNIT
 manager = ebbtide.SwapManager()
 

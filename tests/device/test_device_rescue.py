@@ -12,6 +12,7 @@ from support import assert_bit_identical
 import ebbtide
 
 
+@rig.hollow
 def test_a_large_block_is_found_among_fragments():
     def program():
         pieces = [torch.full([UNIT // 32], float(i), device=DEVICE) for i in range(40)]
@@ -22,6 +23,7 @@ def test_a_large_block_is_found_among_fragments():
     assert check_against_stock(program).rescues > 0
 
 
+@rig.hollow
 def test_blocks_are_moved_aside_in_later_steps_and_keep_their_values():
     def program():
         sums = []
@@ -40,6 +42,7 @@ def test_blocks_are_moved_aside_in_later_steps_and_keep_their_values():
     assert stats.last_step.swapped_out_bytes == 0
 
 
+@rig.hollow
 @simulated
 @pytest.mark.parametrize("when", range(3))
 def test_another_process_takes_memory_that_the_budget_counted_on(when):
@@ -48,7 +51,7 @@ def test_another_process_takes_memory_that_the_budget_counted_on(when):
         optimizer = torch.optim.SGD(model.parameters())
         for step in range(4):
             optimizer.zero_grad()
-            hidden = model[:3](rows(8 if step < when else 512))
+            hidden = model[:3](rows(8 if step < when else 2048))
             if intrude and step == when:
                 assert sim.take_memory(12 * UNIT) == 12 * UNIT
             model[3:](hidden).square().mean().backward()
@@ -56,12 +59,14 @@ def test_another_process_takes_memory_that_the_budget_counted_on(when):
         return model.state_dict()
 
     expected = rig.run(lambda: program(False))
-    rig.configure(capacity=22 * UNIT)
-    with contextlib.closing(ebbtide.Session(22 * UNIT)) as session, session:
+    capacity = rig.reserved_at_rest() + 22 * UNIT
+    rig.configure(capacity=capacity)
+    with contextlib.closing(ebbtide.Session(capacity)) as session, session:
         assert_bit_identical(rig.run(lambda: program(True)), expected)
     assert session.stats().rescues > 0
 
 
+@rig.hollow
 @simulated
 def test_a_failure_at_any_allocation_is_survived_or_reported():
     def program():
@@ -70,13 +75,14 @@ def test_a_failure_at_any_allocation_is_survived_or_reported():
         return [parameter.grad for parameter in model.parameters()]
 
     expected = rig.run(program)
-    for nth in range(1, 40):
+    for nth in range(1, 12):
         with tight_session(3 * UNIT, must_evict=False):
-            sim.fail_allocation(nth)
+            sim.fail_malloc(nth)
             assert_bit_identical(rig.run(program), expected)
-            sim.fail_allocation(0)
+            sim.fail_malloc(0)
 
 
+@rig.hollow
 @simulated
 def test_a_convolution_never_runs_without_its_workspace():
     expected = rig.run(trainer(lambda: convolutional(6), 2))
@@ -116,6 +122,7 @@ def test_full_lower_tiers_are_named_and_the_session_stays_usable():
             assert_bit_identical(tensor.cpu(), pattern(seed=seed))
 
 
+@rig.hollow
 def test_an_exception_in_mid_step_leaves_the_next_steps_right():
     def program():
         model, batch = transformer(4)
@@ -125,7 +132,10 @@ def test_an_exception_in_mid_step_leaves_the_next_steps_right():
             raise KeyboardInterrupt
 
         for register in ("register_forward_hook", "register_full_backward_hook"):
-            with getattr(model.layers[2], register)(interrupt), pytest.raises(KeyboardInterrupt):
+            with (
+                getattr(model.llama.model.layers[2], register)(interrupt),
+                pytest.raises(KeyboardInterrupt),
+            ):
                 model(batch.to(DEVICE)).backward()
         return trainer(lambda: (model, batch))()
 

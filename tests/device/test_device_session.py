@@ -2,9 +2,6 @@
 
 import contextlib
 import gc
-import os
-import subprocess
-import sys
 import threading
 
 import pytest
@@ -12,7 +9,7 @@ import rig
 import torch
 from networks import mlp, rows, trainer, transformer
 from rig import DEVICE, ROOM, UNIT, pattern, simulated, tight_session
-from support import TESTS, MiB, assert_bit_identical
+from support import MiB, assert_bit_identical
 
 import ebbtide
 from ebbtide.cli import main
@@ -58,6 +55,7 @@ def test_entering_waits_for_work_on_the_programs_other_streams():
     assert session.stats().swapped_out_bytes > 0
 
 
+@rig.hollow
 def test_entered_once_a_step_with_the_backward_pass_after_the_block():
     def program(session):
         with session:
@@ -89,10 +87,11 @@ def test_outside_the_block_the_allocator_has_its_own_cap_back():
         module.set_per_process_memory_fraction(1.0)
 
 
+@rig.hollow
 @simulated
 def test_an_allocator_with_no_cap_gets_a_warning_and_its_best_effort(monkeypatch):
     expected = rig.run(trainer(transformer))
-    monkeypatch.delattr(torch.sim, "set_per_process_memory_fraction")
+    monkeypatch.delattr(torch.cuda, "set_per_process_memory_fraction")
     budget = rig.reserved_at_rest() + 12 * UNIT
     with (
         pytest.warns(RuntimeWarning) as caught,
@@ -125,6 +124,7 @@ def test_every_tier_returns_to_empty():
     assert rig.HARDWARE or rig.sim.counters().pinned_bytes == 0
 
 
+@rig.hollow
 def test_two_threads_train_at_once():
     def chain(seed, results):
         x = pattern(0.25, seed).to(DEVICE).requires_grad_()
@@ -177,6 +177,7 @@ def test_a_saved_trace_opens_and_can_be_planned(tmp_path):
     assert plan.swaps or plan.drops
 
 
+@rig.hollow
 def test_a_trace_tells_what_happened_on_the_device(tmp_path, capsys):
     with tight_session(recompute=False) as session:
         model = mlp()
@@ -202,6 +203,7 @@ def test_a_trace_tells_what_happened_on_the_device(tmp_path, capsys):
     assert "smallest workable budget" in capsys.readouterr().out
 
 
+@rig.hollow
 def test_an_offload_session_caps_only_its_own_tensors():
     def program(session):
         model, batch = mlp(24), rows()
@@ -239,22 +241,10 @@ print(x.grad.cpu().sum().item(), torch.accelerator.max_memory_reserved() <= 96 <
 
 def test_the_command_runs_an_unchanged_script(tmp_path):
     (tmp_path / "train.py").write_text(SCRIPT)
-    if not rig.HARDWARE:  # It loads with torch, as other vendors' back ends do.
-        (info := tmp_path / "sim-1.dist-info").mkdir()
-        (info / "METADATA").write_text("Name: sim\nVersion: 1\n")
-        (info / "entry_points.txt").write_text("[torch.backends]\nsim = simulator:install\n")
-    path = os.pathsep.join([str(tmp_path), str(TESTS), os.environ.get("PYTHONPATH", "")])
     options = ["--budget", "96MiB", "--host-budget", "32MiB", "--no-recompute"]
     stock, ours = (
-        subprocess.run(
-            [sys.executable, *command, str(tmp_path / "train.py")],
-            env={**os.environ, "PYTHONPATH": path},
-            capture_output=True,
-            text=True,
-            timeout=300,
-        )
+        rig.run_command(*command, tmp_path / "train.py")
         for command in ([], ["-m", "ebbtide", "run", *options])
     )
-    assert ours.returncode == 0, ours.stderr
     assert ours.stdout == stock.stdout.replace("False", "True") != stock.stdout
     assert f"{DEVICE} holds" in ours.stderr

@@ -58,6 +58,7 @@ def test_a_budget_far_below_the_capacity_holds(build, host_budget, schedule):
         assert host_budget == "auto" or 0 < session.stats().host_bytes <= host_budget
 
 
+@rig.hollow
 @needs_address_watching
 def test_with_no_disk_and_little_host_memory_it_recomputes():
     def program():
@@ -73,6 +74,7 @@ def test_with_no_disk_and_little_host_memory_it_recomputes():
     assert stats.written_bytes == 0
 
 
+@rig.hollow
 def test_autocast_with_the_backward_pass_outside_it():
     def program():
         model = mlp()
@@ -84,10 +86,11 @@ def test_autocast_with_the_backward_pass_outside_it():
     check_against_stock(program)
 
 
+@rig.hollow
 def test_gradient_checkpointing_works_inside():
     def build():
         model, batch = transformer()
-        model.checkpointed = True
+        model.llama.gradient_checkpointing_enable()
         return model, batch
 
     check_against_stock(trainer(build))
@@ -103,6 +106,7 @@ def steady_training(session, model, steps):
         yield session.stats().last_step
 
 
+@rig.hollow
 @simulated
 @pytest.mark.parametrize("schedule", ["latest", "timed"])
 def test_in_a_planned_step_the_host_never_waits_and_nothing_is_rescued(schedule):
@@ -120,6 +124,7 @@ def test_in_a_planned_step_the_host_never_waits_and_nothing_is_rescued(schedule)
     assert last.swapped_out_bytes > 0
 
 
+@rig.hollow
 @needs_address_watching
 def test_a_frozen_weight_is_written_once():
     with tight_session(3 * UNIT, recompute=False) as session:
@@ -140,7 +145,7 @@ def test_small_storages_share_copies():
         optimizer = torch.optim.SGD([x])
         for _ in range(4):
             y = x
-            for _ in range(384 * rig.GROWTH):
+            for _ in range(6144):
                 y = y.sin()
             y.sum().backward()
             optimizer.step()
@@ -155,6 +160,7 @@ def test_small_storages_share_copies():
     assert 0 < last.copies < moved / 3
 
 
+@rig.hollow
 def test_over_eight_budgets_each_run_fits_or_is_refused():
     expected = rig.run(trainer(lambda: transformer(3)))
     outcomes = []

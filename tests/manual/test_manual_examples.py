@@ -6,4 +6,4 @@ def test_the_manuals_examples_run():
 
 
 def test_they_run_on_a_device_too():
-    run_examples("manual-controls.md", setup="import simulator; simulator.install().configure()")
+    run_examples("manual-controls.md", setup="import simulator; simulator.install_private_use()")

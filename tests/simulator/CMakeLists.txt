@@ -1,4 +1,4 @@
-# The simulated accelerator. The torch glue is built on demand, by the Python package beside it.
+# The simulator's core. Its fronts are built on demand, by the Python package beside it.
 find_package(Threads REQUIRED)
 
 file(GLOB sources CONFIGURE_DEPENDS core/*.cpp)
@@ -8,8 +8,10 @@ target_link_libraries(ebbtide_simulator PUBLIC Threads::Threads)
 
 # Only so that clang-tidy finds these files in the compile database.
 if(EBBTIDE_TORCH_DIR)
-  file(GLOB glue CONFIGURE_DEPENDS torch/*.cpp)
-  add_library(ebbtide_simulator_glue OBJECT EXCLUDE_FROM_ALL ${glue})
-  target_include_directories(ebbtide_simulator_glue SYSTEM PRIVATE ${EBBTIDE_TORCH_DIR}/include)
-  target_link_libraries(ebbtide_simulator_glue PRIVATE ebbtide_simulator)
+  file(GLOB fronts CONFIGURE_DEPENDS cuda/*.cpp kernels/*.cpp cuda_kernels/*.cpp private_use/*.cpp)
+  file(GLOB cuda_headers ${EBBTIDE_TORCH_DIR}/../nvidia/*/include)
+  add_library(ebbtide_simulator_fronts OBJECT EXCLUDE_FROM_ALL ${fronts})
+  target_include_directories(ebbtide_simulator_fronts SYSTEM PRIVATE ${EBBTIDE_TORCH_DIR}/include
+    ${cuda_headers} ${EBBTIDE_TORCH_DIR}/../triton/backends/nvidia/include)
+  target_link_libraries(ebbtide_simulator_fronts PRIVATE ebbtide_simulator)
 endif()

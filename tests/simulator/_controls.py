@@ -1,20 +1,57 @@
-"""What a test can set, break and observe on the device."""
+"""What a test can set, break and observe on the machine."""
 
 import ctypes
-import dataclasses
 import gc
+from ctypes import c_bool, c_char_p, c_double, c_int, c_size_t, c_uint8, c_uint64, c_void_p
 from typing import NamedTuple
 
-import torch
-
-from simulator._library import library
-from simulator._speeds import Speeds
+from simulator._profiles import PROFILES
 
 SCHEDULES = ("eager", "latest", "random", "timed")
+# In seconds, or bytes a second. The link's bandwidth is the profile's.
+_SPEEDS = {
+    "link_bandwidth": None,
+    "link_latency": 5e-6,
+    "pinning_bandwidth": 2e9,
+    "launch_cost": 4e-6,
+    "query_cost": 1e-6,
+}
+# The functions of core/controls.cpp: the result, then the arguments.
+_SIGNATURES = {
+    "sim_configure": [None, c_void_p],
+    "sim_races": [c_char_p],
+    "sim_counters": [None, c_void_p],
+    "sim_now": [c_double],
+    "sim_advance": [None, c_double],
+    "sim_host_access": [None, c_void_p, c_size_t, c_bool],
+    "sim_take_memory": [c_size_t, c_size_t],
+    "sim_give_back_memory": [None],
+    "sim_fail_malloc": [None, c_uint64, c_uint64],
+    "sim_fail_pinning_after": [None, c_size_t],
+    "sim_fail_copy": [None, c_uint64, c_uint64],
+    "sim_corrupt": [None, c_char_p, c_uint64],
+    "sim_set_capturing": [None, c_bool],
+    "sim_capturing": [c_bool],
+}
+
+
+class _Config(ctypes.Structure):
+    _fields_ = (
+        ("devices", c_int),
+        ("card", c_uint8),
+        ("total", c_size_t),
+        ("capacity", c_size_t),
+        ("host_memory", c_size_t),
+        ("schedule", c_int),
+        ("seed", c_uint64),
+        ("hollow", c_bool),
+        ("counts_host_time", c_bool),
+        *((name, c_double) for name in _SPEEDS),
+    )
 
 
 class Counters(NamedTuple):
-    """Since `configure`. All but the last are in the order of the C++ struct."""
+    """Since `configure`, in the order of the C++ struct."""
 
     host_waits: int
     kernels: int
@@ -32,74 +69,121 @@ class Counters(NamedTuple):
     workspace_failures: int
 
 
-class Simulator:
-    device = property(lambda _: torch.device("sim", 0))
+class Controls:
+    """The devices and the profile last for the process. `defaults` are those of `configure`."""
 
-    def configure(
+    def __init__(self, library, *, devices=1, profile="h100", **defaults):
+        for name, (result, *arguments) in _SIGNATURES.items():
+            function = getattr(library, name)
+            function.restype, function.argtypes = result, arguments
+        self._library, self._devices, self._defaults = library, devices, defaults
+        self.profile = PROFILES[profile]
+        self._apply(**defaults)
+
+    def configure(self, **options):
+        """Start afresh: what is not given takes the value that the process started with.
+
+        Finishes all work, empties torch's caches, and resets the time, counters and faults. Live
+        tensors and unread races stay, but large ones lose their values if `hollow` changes.
+
+        The options are `schedule` and its `seed`; `hollow`; `host_time`; `capacity`, the bytes of
+        each device that no other process holds; `host_memory`, the bytes that can be pinned; and
+        the speeds listed above.
+        """
+        import torch
+
+        if torch.accelerator.memory_allocated() > self._allocated_at_rest:
+            gc.collect()
+            self._allocated_at_rest = torch.accelerator.memory_allocated()
+        torch.accelerator.synchronize()
+        torch.accelerator.empty_cache()
+        self.empty_pinned_cache()
+        torch.accelerator.reset_peak_memory_stats()
+        self._apply(**{**self._defaults, **options})
+
+    _allocated_at_rest = 0
+
+    def _apply(
         self,
         *,
-        capacity=1 << 30,
         schedule="latest",
         seed=0,
-        scale=1,
         hollow=False,
-        speeds=None,
-        **speed_changes,
+        host_time=False,
+        capacity=None,
+        host_memory=None,
+        **speeds,
     ):
-        """Start afresh: what is not given takes its default.
-
-        Finishes all work, empties the caches, and resets the time, counters, statistics, cap and
-        faults. Live tensors and unread races stay. `scale` divides the allocator's segment sizes.
-        """
         if schedule not in SCHEDULES:
             raise ValueError(f"the schedule is {schedule!r}; use one of {SCHEDULES}")
-        if scale not in [1 << power for power in range(11)]:
-            raise ValueError(f"the scale is {scale}; use a power of two up to 1024")
-        figures = dataclasses.astuple(dataclasses.replace(speeds or Speeds(), **speed_changes))
-        if torch.accelerator.memory_allocated() > 0:
-            gc.collect()
-        packed = (ctypes.c_double * len(figures))(*figures)
-        library().sim_configure(capacity, SCHEDULES.index(schedule), seed, scale, hollow, packed)
+        if unknown := speeds.keys() - _SPEEDS.keys():
+            raise TypeError(f"there is no option {unknown.pop()!r}")
+        profile = self.profile
+        config = _Config(
+            devices=self._devices,
+            card=profile.card,
+            total=profile.total,
+            capacity=capacity or profile.total,
+            host_memory=host_memory or profile.host_memory,
+            schedule=SCHEDULES.index(schedule),
+            seed=seed,
+            hollow=hollow,
+            counts_host_time=host_time,
+            **{**_SPEEDS, "link_bandwidth": profile.link_bandwidth, **speeds},
+        )
+        self._library.sim_configure(ctypes.byref(config))
+        self.hollow = hollow
 
     def races(self):
         """Return the reports, and forget them."""
-        return library().sim_races().decode().splitlines()
+        return self._library.sim_races().decode().splitlines()
 
     def counters(self):
-        values = (ctypes.c_uint64 * (len(Counters._fields) - 1))()
-        library().sim_counters(values)
-        return Counters(*values, library().sim_workspace_failures())
+        values = (c_uint64 * len(Counters._fields))()
+        self._library.sim_counters(values)
+        return Counters(*values)
 
     def now(self):
         """The host's virtual time, in seconds. Synchronise first to get the device's."""
-        return library().sim_now()
+        return self._library.sim_now()
 
     def advance(self, seconds):
         """Let the host spend virtual time."""
-        library().sim_advance(seconds)
+        self._library.sim_advance(seconds)
 
     def host_access(self, tensor, *, write=False):
         """Declare that the host touches a contiguous pinned tensor. CPU operators go unseen."""
-        library().sim_host_access(tensor.data_ptr(), tensor.nbytes, write)
+        self._library.sim_host_access(tensor.data_ptr(), tensor.nbytes, write)
 
     def empty_pinned_cache(self):
-        library().sim_empty_pinned_cache()
+        """Unpin what torch keeps for reuse, where it keeps any."""
 
     def take_memory(self, nbytes):
         """Another process takes up to this much of what is free. Returns how much."""
-        return library().sim_take_memory(nbytes)
+        return self._library.sim_take_memory(nbytes)
 
     def give_back_memory(self):
-        library().sim_give_back_memory()
+        self._library.sim_give_back_memory()
 
-    def fail_allocation(self, nth=1, count=1):
-        """Fail `count` device allocations, from the nth from now, cached or not. 0 cancels."""
-        library().sim_fail_allocation(nth, count)
+    def fail_malloc(self, nth=1, count=2):
+        """Refuse `count` requests for device memory that pass the cache, from the nth from now.
+
+        After one refusal an allocator empties its cache and asks again. 0 cancels.
+        """
+        self._library.sim_fail_malloc(nth, count)
 
     def fail_pinning_after(self, nbytes):
         """Pinning fails if more than this would then be held from the system."""
-        library().sim_fail_pinning_after(nbytes)
+        self._library.sim_fail_pinning_after(nbytes)
+
+    def fail_copy(self, nth=1, count=1):
+        """Fail `count` copies to or from the host, from the nth from now. 0 cancels."""
+        self._library.sim_fail_copy(nth, count)
+
+    def corrupt(self, operator, nth=1):
+        """Change the last bit of the results of an operator, such as "aten::sin", once."""
+        self._library.sim_corrupt(operator.encode(), nth)
 
     def set_capturing(self, capturing):
         """Make every stream say that it is capturing a graph."""
-        library().sim_set_capturing(capturing)
+        self._library.sim_set_capturing(capturing)

@@ -6,7 +6,7 @@ import struct
 
 import torch
 
-from simulator._library import library
+from simulator._private_use import library
 
 # Checkpointing keeps the random state only of a backend that says so.
 _initialized = True

@@ -73,6 +73,13 @@ bool RaceChecker::is_live(Span span) const {
          span.end() <= std::prev(next)->second;
 }
 
+Span RaceChecker::block_at(const void* data) const {
+  const Span byte{data, 1};
+  if (!is_live(byte)) return {};
+  const auto& [begin, end] = *std::prev(live_.upper_bound(byte.begin()));
+  return {byte.bytes() - (byte.begin() - begin), end - begin};
+}
+
 void RaceChecker::check(const Actor& actor, std::string_view verb, Span span, Access access) {
   const auto races = [&](const Use& use, const std::string& kind) {
     if (actor.clock[use.stream] >= use.tick) return false;

@@ -22,6 +22,8 @@ class RaceChecker {
 
   void allocate(Span span) { live_[span.begin()] = span.end(); }
   bool is_live(Span span) const;
+  // The live allocation that holds the address, or an empty span.
+  Span block_at(const void* data) const;
   // The past uses stay, to be checked against the next owner's. Returns those that are ordered
   // before the free, and reports the others.
   VectorClock free(const Actor& actor, Span span);

@@ -1,4 +1,4 @@
-// The words of the simulated accelerator: what configures it, what it takes and what it counts.
+// The words of the simulated machine: what configures it, what it takes and what it counts.
 #pragma once
 
 #include <cstddef>
@@ -7,6 +7,8 @@
 #include <stdexcept>
 #include <string_view>
 #include <vector>
+
+#include "simulator/core/kernel_time.h"
 
 namespace ebbtide::sim {
 
@@ -19,32 +21,37 @@ enum class Schedule {
 };
 
 struct Speeds {
-  double flops = 1e12;
-  double memory_bandwidth = 100e9;  // bytes a second
-  double link_bandwidth = 10e9;     // bytes a second, in each direction
-  double link_latency = 5e-6;       // seconds a copy
-  double kernel_latency = 2e-6;     // seconds a kernel, on the device
-  double launch_cost = 5e-6;        // seconds a kernel or copy, on the host
-  double query_cost = 1e-6;         // seconds a query, on the host, so that polling ends
-
-  double kernel_seconds(double operations, double bytes) const {
-    const double computing = operations / flops;
-    const double moving = bytes / memory_bandwidth;
-    return (computing > moving ? computing : moving) + kernel_latency;
-  }
+  double link_bandwidth = 10e9;    // bytes a second, in each direction
+  double link_latency = 5e-6;      // seconds a copy
+  double pinning_bandwidth = 2e9;  // bytes a second
+  double launch_cost = 5e-6;       // seconds a kernel or copy, on the host
+  double query_cost = 1e-6;        // seconds a query, on the host, so that polling ends
 };
 
+inline constexpr int kMostDevices = 8;
+
+// _controls.py repeats this layout, and that of Counters.
 struct Config {
+  int devices = 1;
+  Card card = Card::kH100;
+  // What each device has in all, and how much of that this process can get.
+  size_t total = size_t{1} << 30;
   size_t capacity = size_t{1} << 30;
+  // How much can be pinned.
+  size_t host_memory = size_t{64} << 30;
   Schedule schedule = Schedule::kLatest;
   uint64_t seed = 0;
-  // Divides the caching allocator's sizes, apart from its 512-byte rounding. A power of two.
-  size_t scale = 1;
-  // Addresses and times only: no kernel or copy runs, and no byte is touched.
+  // Large allocations hold tags in place of bytes.
   bool hollow = false;
+  // Whether the processor time of the calling threads moves the clock. If not, runs repeat exactly.
+  bool counts_host_time = false;
   Speeds speeds = {};
 };
 
+// In hollow mode, allocations up to this size still hold bytes: libraries branch on their values.
+inline constexpr size_t kLargestWithBytes = size_t{1} << 20;
+
+// The first ones are the devices' default streams.
 enum class StreamId : uint32_t {};
 inline constexpr StreamId kDefaultStream{0};
 
@@ -60,6 +67,8 @@ struct Span {
 
   uintptr_t begin() const { return reinterpret_cast<uintptr_t>(data); }
   uintptr_t end() const { return begin() + size; }
+  std::byte* bytes() const { return static_cast<std::byte*>(const_cast<void*>(data)); }
+  Span part(size_t offset, size_t length) const { return {bytes() + offset, length}; }
 };
 
 struct Kernel {
@@ -68,7 +77,7 @@ struct Kernel {
   std::vector<Span> reads = {};
   std::vector<Span> writes = {};
   double seconds = 0;
-  // Runs on any thread, under the device's lock: it must not call the device.
+  // Runs on any thread, under the machine's lock: it must not call the machine.
   std::function<void()> body = {};
 };
 
@@ -91,51 +100,31 @@ struct Counters {
   // Held from the system, cached blocks included.
   uint64_t pinned_bytes = 0;
   uint64_t peak_pinned_bytes = 0;
+  // Convolutions that found no room for their workspace.
+  uint64_t workspace_failures = 0;
 };
 
-struct Gauge {
-  size_t current = 0;
-  size_t peak = 0;
-  size_t added = 0;
-  size_t removed = 0;
-
-  void add(size_t amount) {
-    current += amount;
-    added += amount;
-    if (current > peak) peak = current;
-  }
-  void remove(size_t amount) {
-    current -= amount;
-    removed += amount;
-  }
-};
-
-struct MemoryStats {
-  Gauge allocations;
-  Gauge segments;
-  Gauge requested_bytes;
-  Gauge allocated_bytes;
-  // Also counts freed blocks that wait for a recorded stream.
-  Gauge active_bytes;
-  Gauge reserved_bytes;
-  Gauge small_reserved_bytes;
-  uint64_t num_alloc_retries = 0;
-  uint64_t num_ooms = 0;
-};
-
-struct MemoryInfo {
-  size_t free = 0;
-  size_t total = 0;
-};
-
-class OutOfMemory : public std::runtime_error {
+// Strikes `count` times, from the nth chance on. 1 is the next, and 0 is never.
+class Fault {
  public:
-  using std::runtime_error::runtime_error;
+  Fault() = default;
+  Fault(uint64_t nth, uint64_t count) : spared_(nth - 1), left_(nth == 0 ? 0 : count) {}
+
+  bool strikes() {
+    if (left_ == 0) return false;
+    const bool spared = spared_ > 0;
+    --(spared ? spared_ : left_);
+    return !spared;
+  }
+
+ private:
+  uint64_t spared_ = 0;
+  uint64_t left_ = 0;
 };
 
-class PinningFailed : public std::runtime_error {
+class CopyFailed : public std::runtime_error {
  public:
-  using std::runtime_error::runtime_error;
+  CopyFailed() : std::runtime_error("a copy failed. This failure was injected.") {}
 };
 
 }  // namespace ebbtide::sim

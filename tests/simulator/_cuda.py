@@ -1,0 +1,100 @@
+"""Starting the emulated CUDA: in this process, or in the environment of another."""
+
+import atexit
+import ctypes
+import functools
+import json
+import os
+import sys
+from pathlib import Path
+
+from simulator._controls import Controls
+
+_SETTINGS = "EBBTIDE_EMULATOR"
+
+
+class CudaControls(Controls):
+    def driver_started(self):
+        """Whether anything has made the driver read CUDA_VISIBLE_DEVICES."""
+        self._library.sim_driver_started.restype = ctypes.c_bool
+        return self._library.sim_driver_started()
+
+    def contexts(self):
+        """The visible devices on which this process has a context."""
+        started = self._library.sim_contexts()
+        return [index for index in range(self._devices) if started >> index & 1]
+
+    def empty_pinned_cache(self):
+        sys.modules["torch"]._C._host_emptyCache()
+
+
+def environment(**settings):
+    """The variables under which any program, and its children, find the emulated CUDA.
+
+    The settings are `devices`, `profile`, and the options of `Controls.configure`.
+    """
+    from simulator._build import build_cuda
+
+    folder = build_cuda()
+
+    def before(name, *entries):
+        others = os.environ.get(name, "").split(os.pathsep)
+        return os.pathsep.join(dict.fromkeys(filter(None, [*map(str, entries), *others])))
+
+    return {
+        _SETTINGS: json.dumps({"folder": str(folder), **settings}),
+        "CUDA_VISIBLE_DEVICES": ",".join(map(str, range(settings.get("devices", 1)))),
+        "LD_PRELOAD": before("LD_PRELOAD", folder / "libcuda.so.1"),
+        "LD_LIBRARY_PATH": before("LD_LIBRARY_PATH", folder),
+        "TRITON_LIBCUDA_PATH": str(folder),
+        "PYTHONPATH": before("PYTHONPATH", folder, Path(__file__).resolve().parents[1]),
+    }
+
+
+def start_cuda(**settings):
+    """Put this process and its children on the emulated CUDA, for good. Returns its controls."""
+    if "torch" in sys.modules and not is_emulated():
+        raise RuntimeError(
+            "torch is bound to the real CUDA. Call this before importing it."
+        )
+    if not is_emulated():
+        os.environ.update(environment(**settings))
+    return cuda()
+
+
+def is_emulated():
+    return _SETTINGS in os.environ
+
+
+def cuda():
+    """The controls of the emulated CUDA that this process runs on. torch calls it on import."""
+    controls = _load()
+    import torch  # noqa: F401
+
+    _wrap_kernels_at_first_use()
+    return controls
+
+
+@functools.cache
+def _load():
+    settings = json.loads(os.environ[_SETTINGS])
+    folder = Path(settings.pop("folder"))
+    # Loaded first and globally, its functions take the place of those that torch is linked with.
+    controls = CudaControls(ctypes.CDLL(folder / "libcuda.so.1", ctypes.RTLD_GLOBAL), **settings)
+    ctypes.CDLL(folder / "libnvidia-ml.so.1")
+    atexit.register(_fail_on_races, controls)
+    return controls
+
+
+@functools.cache
+def _wrap_kernels_at_first_use():
+    """By then torch has registered its Python kernels, so these are wrapped too."""
+    library = Path(json.loads(os.environ[_SETTINGS])["folder"], "kernels.so")
+    sys.modules["torch"].cuda._lazy_call(lambda: ctypes.PyDLL(library).sim_install_cuda())
+
+
+def _fail_on_races(controls):
+    if races := controls.races():
+        sys.stdout.flush()
+        print("The emulated CUDA found faults:", *races, sep="\n  ", file=sys.stderr, flush=True)
+        os._exit(os.EX_SOFTWARE)

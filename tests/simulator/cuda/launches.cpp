@@ -1,0 +1,181 @@
+// Loading and launching kernels, none of which is ever run.
+#include "simulator/cuda/launches.h"
+
+#include "simulator/cuda/operator_scope.h"
+
+namespace ebbtide::sim {
+namespace {
+
+struct Configuration {
+  dim3 grid;
+  dim3 block;
+  size_t shared_bytes;
+  cudaStream_t stream;
+};
+
+thread_local Configuration pushed;
+// Triton's launchers check each pointer argument just before the launch.
+thread_local std::vector<const void*> checked_pointers;
+
+// Something that is not null, for handles that are never looked into.
+template <typename Handle>
+CUresult give_handle(Handle* handle) {
+  static void* anything;
+  *handle = reinterpret_cast<Handle>(&anything);
+  return CUDA_SUCCESS;
+}
+
+// A kernel outside any operator is taken to read each allocation that it was given, and to write
+// those that nothing has written yet. It has no values, so it needs hollow mode.
+void launch_unseen(StreamId stream, const std::vector<const void*>& pointers) {
+  const auto locked = machine().lock();
+  Kernel kernel{.name = "a kernel outside any operator"};
+  if (!locked->config().hollow) {
+    locked->checker().report({kernel.name, stream, locked->timeline().host_clock()}, "computes", {},
+                             "since only operators have values. Use hollow mode");
+  }
+  locked->timeline().catch_up(stream);
+  Tag inputs = 0;
+  double bytes = 0;
+  for (const void* pointer : pointers) {
+    const Span block = locked->checker().block_at(pointer);
+    if (block.size == 0) {
+      kernel.reads.push_back({pointer, 1});  // which is reported
+      continue;
+    }
+    const Tags::Run first = locked->tags().runs(block).front();
+    const bool unwritten = first.tagged && first.tag == kUnwritten && first.size == block.size;
+    (unwritten ? kernel.writes : kernel.reads).push_back(block);
+    inputs = mix(inputs, locked->tags().digest(block));
+    bytes += static_cast<double>(block.size);
+  }
+  for (const Span written : kernel.writes) locked->tags().set(written, inputs = mix(inputs, 1));
+  kernel.seconds = memory_seconds(locked->config().card, bytes);
+  locked->launch(stream, std::move(kernel));
+}
+
+}  // namespace
+
+OperatorScope*& OperatorScope::innermost() {
+  thread_local OperatorScope* scope = nullptr;
+  return scope;
+}
+
+cudaError_t launch_opaque(cudaStream_t stream) {
+  if (OperatorScope* scope = OperatorScope::innermost()) {
+    ++scope->launches;
+  } else {
+    launch_unseen(id_of(stream), checked_pointers);
+  }
+  checked_pointers.clear();
+  return cudaSuccess;
+}
+
+// NOLINTBEGIN(readability-inconsistent-declaration-parameter-name)
+extern "C" {
+
+// What nvcc's generated code calls.
+void** __cudaRegisterFatBinary(void* /*image*/) {
+  void** handle = nullptr;
+  give_handle(&handle);
+  return handle;
+}
+
+cudaError_t __cudaGetKernel(void** kernel, const void* /*function*/) {
+  return cudaError_t(give_handle(kernel));
+}
+
+unsigned __cudaPushCallConfiguration(dim3 grid, dim3 block, size_t shared, cudaStream_t stream) {
+  pushed = {grid, block, shared, stream};
+  return 0;
+}
+
+cudaError_t __cudaPopCallConfiguration(dim3* grid, dim3* block, size_t* shared,
+                                       cudaStream_t* stream) {
+  std::tie(*grid, *block, *shared, *stream) =
+      std::tuple(pushed.grid, pushed.block, pushed.shared_bytes, pushed.stream);
+  return cudaSuccess;
+}
+
+cudaError_t __cudaLaunchKernel(void*, dim3, dim3, void**, size_t, cudaStream_t stream) {
+  return launch_opaque(stream);
+}
+
+cudaError_t cudaLaunchKernel(const void*, dim3, dim3, void**, size_t, cudaStream_t stream) {
+  return launch_opaque(stream);
+}
+
+cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t* launch, const void*, void**) {
+  return launch_opaque(launch->stream);
+}
+
+cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* result, const void* /*function*/) {
+  *result = {};
+  result->maxThreadsPerBlock = 1024;
+  result->numRegs = 32;
+  result->ptxVersion = result->binaryVersion = machine()->config().card == Card::kH100 ? 90 : 89;
+  return cudaSuccess;
+}
+
+cudaError_t cudaOccupancyMaxActiveBlocksPerMultiprocessor(int* blocks, const void*, int, size_t) {
+  *blocks = 2;
+  return cudaSuccess;
+}
+
+cudaError_t cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(int* blocks, const void*, int,
+                                                                   size_t, unsigned) {
+  return cudaOccupancyMaxActiveBlocksPerMultiprocessor(blocks, nullptr, 0, 0);
+}
+
+// What Triton and torch's run-time compiler call.
+CUresult cuModuleLoad(CUmodule* module, const char* /*path*/) { return give_handle(module); }
+CUresult cuModuleLoadData(CUmodule* module, const void* /*image*/) { return give_handle(module); }
+
+CUresult cuModuleGetFunction(CUfunction* function, CUmodule /*module*/, const char* /*name*/) {
+  return give_handle(function);
+}
+
+CUresult cuFuncGetAttribute(int* value, CUfunction_attribute name, CUfunction /*function*/) {
+  *value = 0;
+  if (name == CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK) *value = 1024;
+  if (name == CU_FUNC_ATTRIBUTE_NUM_REGS) *value = 32;
+  return CUDA_SUCCESS;
+}
+
+CUresult cuPointerGetAttribute(void* result, CUpointer_attribute name, CUdeviceptr address) {
+  const void* pointer = reinterpret_cast<void*>(address);
+  if (name != CU_POINTER_ATTRIBUTE_DEVICE_POINTER) return CUDA_ERROR_NOT_SUPPORTED;
+  if (machine()->memory().find({pointer, 1}).space == Space::kUnknown) {
+    return CUDA_ERROR_INVALID_VALUE;
+  }
+  checked_pointers.push_back(pointer);
+  *static_cast<CUdeviceptr*>(result) = address;
+  return CUDA_SUCCESS;
+}
+
+CUresult cuLaunchKernel(CUfunction, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned,
+                        unsigned, CUstream stream, void**, void**) {
+  return CUresult(launch_opaque(stream));
+}
+
+CUresult cuLaunchKernelEx(const CUlaunchConfig* launch, CUfunction, void**, void**) {
+  return CUresult(launch_opaque(launch->hStream));
+}
+
+}  // extern "C"
+// NOLINTEND(readability-inconsistent-declaration-parameter-name)
+
+}  // namespace ebbtide::sim
+
+EBBTIDE_SUCCEEDS(__cudaRegisterFatBinaryEnd)
+EBBTIDE_SUCCEEDS(__cudaRegisterFunction)
+EBBTIDE_SUCCEEDS(__cudaRegisterVar)
+EBBTIDE_SUCCEEDS(__cudaUnregisterFatBinary)
+EBBTIDE_SUCCEEDS(cudaFuncSetAttribute)
+EBBTIDE_SUCCEEDS(cudaKernelSetAttributeForDevice)
+EBBTIDE_SUCCEEDS(cuFuncSetAttribute)
+EBBTIDE_SUCCEEDS(cuFuncSetCacheConfig)
+EBBTIDE_SUCCEEDS(cuModuleUnload)
+EBBTIDE_SUCCEEDS(cuOccupancyMaxActiveClusters)
+EBBTIDE_SUCCEEDS(cuTensorMapEncodeIm2col)
+EBBTIDE_SUCCEEDS(cuTensorMapEncodeTiled)
