@@ -4,6 +4,7 @@
 #include <pybind11/stl.h>
 
 #include "accelerator.h"
+#include "address_bindings.h"
 #include "allocator.h"
 #include "engine.h"
 #include "order_bindings.h"
@@ -36,6 +37,7 @@ std::map<std::string, bool> kernel_features() {
 PYBIND11_MODULE(_engine, module) {
   using namespace ebbtide;
   bind_sessions(module);
+  bind_addresses(module);
   bind_planning(module);
   bind_records(module);
   bind_pool(module);

@@ -1,10 +1,10 @@
 #include "device_addresses.h"
 
-#include <c10/util/FunctionRef.h>
+#include <c10/util/ScopeExit.h>
 #include <pybind11/pybind11.h>
 #include <torch/csrc/autograd/graph_task.h>
 
-#include "allocator_cap.h"
+#include "address_identities.h"
 #include "device_storages.h"
 #include "python_errors.h"
 #include "regions.h"
@@ -14,52 +14,54 @@ namespace {
 
 namespace py = pybind11;
 
-// One thread's. Those of a backward pass belong to a thread that may never run an operator again,
-// so the end of the step takes them back.
-struct Loans {
-  void take_back() {
-    if (!any.exchange(false)) return;
-    std::vector<StorageId> lent;
-    {
-      const std::lock_guard lock(mutex);
-      lent.swap(storages);
-    }
+Borrower borrower_at(const void* place) {
+  return Borrower{reinterpret_cast<std::uintptr_t>(place)};
+}
+
+// One thread's loans. The flag keeps operators from asking the runtime in vain.
+struct ThreadLoans {
+  void end_brief() {
     Accelerator* accelerator = Accelerator::get();
-    if (accelerator == nullptr) return;
-    accelerator->runtime.unhold(lent);
-    if (past_budget.exchange(false)) switch_cap(accelerator->entered);
+    if (accelerator == nullptr || !any || !any.exchange(false)) return;
+    accelerator->runtime.end_brief_loans(borrower_at(this));
   }
 
-  std::atomic<bool> any{false};
-  std::atomic<bool> past_budget{false};
-  std::mutex mutex;
-  std::vector<StorageId> storages;
+  std::atomic<bool> any{false};  // since its last operator
 };
 
-// Autograd has one thread for the device.
-Loans& backward_loans() {
-  static auto* const instance = new Loans;
+// Autograd has one thread for the device. It may never run an operator again, so the end of the
+// step stands for one.
+ThreadLoans& backward_loans() {
+  static auto* const instance = new ThreadLoans;
   return *instance;
 }
 
-Loans& current_loans() {
-  struct UntilThreadEnds : Loans {
-    ~UntilThreadEnds() {
-      if (any && Accelerator::get() != nullptr) Accelerator::get()->runtime.unhold(storages);
-      if (past_budget) backward_loans().past_budget = backward_loans().any = true;
-    }
+ThreadLoans& current_loans() {
+  struct UntilThreadEnds : ThreadLoans {
+    ~UntilThreadEnds() { end_brief(); }
   };
   thread_local UntilThreadEnds own;
   return torch::autograd::get_current_graph_task_id() >= 0 ? backward_loans() : own;
 }
 
+const OperatorInfo& taking_an_address() {
+  static const auto* const info = new OperatorInfo{.name = "data_ptr", .kind = 3};
+  return *info;
+}
+
+// A bare storage is taken over now, or the next operator would do that and then move it.
+std::optional<Operand> operand_to_lend(c10::StorageImpl* storage) {
+  if (!Accelerator::has_work() || EngineWork::active()) return std::nullopt;
+  return current_device_operation != nullptr ? as_device_operand(storage, true)
+                                             : manage(storage, true, {});
+}
+
 // Loads the operands, as part of the operator in progress if there is one.
-void with_resident(const OperatorInfo& info, std::span<const Operand> operands, bool unbound,
+void with_resident(const OperatorInfo& info, std::span<const Operand> operands,
                    c10::function_ref<void(Operation&)> work) {
   DeviceRuntime& runtime = Accelerator::get()->runtime;
   Operation own(info);
   own.context = device_context();
-  own.context.unbound = unbound;
   Operation& operation = current_device_operation != nullptr ? *current_device_operation : own;
   std::exception_ptr failure;
   try {
@@ -87,38 +89,89 @@ void without_gil_if_held(Function function) {
 
 }  // namespace
 
-void lend_address(c10::StorageImpl* storage) {
-  static const auto* const info = new OperatorInfo{.name = "data_ptr", .kind = 3};
-  const std::optional<Operand> operand = as_device_operand(storage, true);
-  if (!operand || Accelerator::get() == nullptr) return;
-  Loans& loans = current_loans();
-  const auto lend = [&](bool unbound) {
-    with_resident(*info, {&*operand, 1}, unbound, [&](Operation&) {
-      const StorageId held = Accelerator::get()->runtime.hold(*operand);
-      const std::lock_guard lock(loans.mutex);
-      loans.storages.push_back(held);
-      loans.any = true;
-    });
-  };
+void lend_address(c10::StorageImpl* storage, Loans::Kind kind) {
+  const std::optional<Operand> operand = operand_to_lend(storage);
+  if (!operand) return;
+  DeviceRuntime& runtime = Accelerator::get()->runtime;
+  const Operation* running = current_device_operation;
+  if (running != nullptr && runtime.is_pinned_by(*running, *operand)) return;
+  ThreadLoans& loans = current_loans();
+  const Loans::Request request{borrower_at(&loans), kind};
+  loans.any = true;
+  if (runtime.renew_loan(*operand, request)) return;
   without_gil_if_held([&] {
-    try {
-      lend(loans.past_budget);
-    } catch (const BudgetError&) {
-      if (current_device_operation != nullptr) throw;
-      switch_cap(false);
-      loans.past_budget = loans.any = true;
-      lend(true);
-    }
+    with_resident(taking_an_address(), {&*operand, 1}, [&](Operation& operation) {
+      runtime.lend(*operand, request, /*brief=*/!operation.bound);
+    });
   });
 }
 
-bool loans_pass_the_budget() { return current_loans().past_budget; }
+void on_device_address_taken(c10::StorageImpl* storage) {
+  if (storage != AlreadyLent::storage()) lend_address(storage, Loans::Kind::kArgument);
+}
 
-void take_back_addresses() { current_loans().take_back(); }
+void before_device_operator() {
+  const ThreadLoans& loans = current_loans();
+  if (loans.any) Accelerator::get()->runtime.unprotect_loans(borrower_at(&loans));
+}
+
+void after_device_operator() { current_loans().end_brief(); }
 
 void take_back_addresses_of_the_step() {
-  current_loans().take_back();
-  backward_loans().take_back();
+  if (Accelerator::get() == nullptr) return;
+  current_loans().end_brief();
+  backward_loans().end_brief();
+  Accelerator::get()->runtime.end_unprotected_loans();
+  forget_address_identities();
+}
+
+// It is a borrower that runs no operator, so its one loan stays protected.
+HeldAddress::HeldAddress(c10::StorageImpl* storage, c10::function_ref<void()> take) {
+  const std::optional<Operand> operand = operand_to_lend(storage);
+  if (!operand) {
+    leave_alone(storage, "kept");
+    take();
+    return;
+  }
+  DeviceRuntime& runtime = Accelerator::get()->runtime;
+  try {
+    without_gil_if_held([&] {
+      with_resident(taking_an_address(), {&*operand, 1}, [&](Operation&) {
+        runtime.lend(*operand, {borrower_at(this), Loans::Kind::kSingle}, /*brief=*/true);
+      });
+    });
+    const AlreadyLent lent(storage);
+    take();
+  } catch (...) {
+    runtime.end_brief_loans(borrower_at(this));
+    throw;
+  }
+  runtime.watch_again(borrower_at(this));
+}
+
+HeldAddress::~HeldAddress() {
+  if (Accelerator::has_work()) Accelerator::get()->runtime.end_brief_loans(borrower_at(this));
+}
+
+void run_as_device_operator(const OperatorInfo& info, std::span<c10::StorageImpl* const> storages,
+                            c10::function_ref<void()> work) {
+  std::vector<Operand> operands;
+  for (c10::StorageImpl* storage : storages) {
+    if (const auto operand = operand_to_lend(storage)) operands.push_back(*operand);
+  }
+  if (!Accelerator::has_work()) return work();
+  if (current_device_operation == nullptr) before_device_operator();
+  without_gil_if_held([&] {
+    with_resident(info, operands, [&](Operation& operation) {
+      const auto restore =
+          c10::make_scope_exit([&, outer = std::exchange(current_device_operation, &operation),
+                                in_kernel = std::exchange(operation.in_kernel, true)] {
+            current_device_operation = outer;
+            operation.in_kernel = in_kernel;
+          });
+      work();
+    });
+  });
 }
 
 void disown(std::span<c10::StorageImpl* const> storages, const char* reason) {
@@ -129,7 +182,7 @@ void disown(std::span<c10::StorageImpl* const> storages, const char* reason) {
     const std::optional<Operand> operand = as_device_operand(storage, true);
     if (!operand || Accelerator::get() == nullptr) continue;
     without_gil_if_held([&] {
-      with_resident(*info, {&*operand, 1}, false, [&](Operation& operation) {
+      with_resident(*info, {&*operand, 1}, [&](Operation& operation) {
         Accelerator::get()->runtime.disown(operation, {&*operand, 1});
       });
     });

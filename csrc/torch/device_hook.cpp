@@ -2,6 +2,7 @@
 
 #include "allocator_cap.h"
 #include "capture.h"
+#include "deferred_allocation.h"
 #include "device_addresses.h"
 #include "device_call.h"
 #include "device_storages.h"
@@ -31,10 +32,8 @@ class DeviceInterception {
   void run_outermost() {
     Operation operation(traits_.info);
     operation.context = device_context();
-    operation.context.unbound = loans_pass_the_budget();
-    if (!accelerator_.entered && !operation.context.unbound) {
-      switch_cap(operation.context.backward_of_block);
-    }
+    if (!accelerator_.entered) switch_cap(operation.context.backward_of_block);
+    before_device_operator();
     current_device_operation = &operation;
     std::exception_ptr failure;
     Operands results;
@@ -63,7 +62,7 @@ class DeviceInterception {
       accelerator_.runtime.end(operation, results, recording ? &*recording : nullptr);
       note_origin(accelerator_.runtime, operation);
     }
-    if (!traits_.data_arguments.empty()) take_back_addresses();
+    if (!traits_.data_arguments.empty()) after_device_operator();
     if (failure) std::rethrow_exception(failure);
   }
 
@@ -187,6 +186,7 @@ void intercept_on_device(const OperatorTraits& traits, c10::Stack& stack, Run ru
     DeviceInterception(traits, part, run).run_outermost();
   };
   try {
+    if (defer_allocation(traits, stack, run)) return;
     if (!run_in_parts(traits, stack, accelerator.largest_list, run_whole)) run_whole(stack);
   } catch (...) {
     rethrow_for_python();

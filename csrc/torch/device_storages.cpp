@@ -18,13 +18,6 @@ void free_managed(void* name) {
   }
 }
 
-// Distinct, because some code tells storages apart by their addresses.
-void* next_nowhere(Bytes size) {
-  static std::atomic<std::uint64_t> used{0};
-  // NOLINTNEXTLINE(*-int-to-ptr)
-  return reinterpret_cast<void*>(kNowhere + used.fetch_add(size) % kNowhereSize);
-}
-
 // Another thread may be reading the context, or freeing the storage, so the DataPtr cannot be
 // replaced as a whole. Its address is its first member.
 void redirect(c10::DataPtr& pointer, void* address) {
@@ -47,7 +40,7 @@ class TorchDeviceOwner final : public DeviceOwner {
   void set_watched(bool watched) override {
     if (!attached()) return;
     if (watched) {
-      watching_ = compat::try_set_materializer(*storage_, &lend_address) || watching_;
+      watching_ = compat::try_set_materializer(*storage_, &on_device_address_taken) || watching_;
     } else if (std::exchange(watching_, false)) {
       compat::clear_materializer(*storage_);
     }
@@ -124,6 +117,12 @@ DeviceStorages& storages() {
 
 Framework& device_storages() { return storages(); }
 
+void* next_nowhere(Bytes size) {
+  static std::atomic<std::uint64_t> used{0};
+  // NOLINTNEXTLINE(*-int-to-ptr)
+  return reinterpret_cast<void*>(kNowhere + used.fetch_add(size) % kNowhereSize);
+}
+
 std::optional<Operand> as_device_operand(c10::StorageImpl* storage, bool writes) {
   if (storage == nullptr || pointer_of(storage).get_deleter() != &free_managed) return std::nullopt;
   auto* block = static_cast<DeviceBlock*>(pointer_of(storage).get_context());
@@ -163,13 +162,15 @@ void leave_alone(c10::StorageImpl* storage, const char* reason) {
 }
 
 void place_below(c10::StorageImpl* storage, Bytes size, const SessionOptions& options) {
-  Accelerator& accelerator = Accelerator::open(storage->device());
-  DeviceBlock& block = accelerator.runtime.allocate_below(size, options);
+  attach(storage, Accelerator::open(storage->device()).runtime.allocate_below(size, options));
+}
+
+void attach(c10::StorageImpl* storage, DeviceBlock& block) {
   storage->set_data_ptr_noswap(
       {next_nowhere(block.size()), &block, &free_managed, storage->device()});
-  storage->set_nbytes(size);
+  storage->set_nbytes(block.name().size);
   const Operand operand{.bytes = block.name(), .handle = storage};
-  accelerator.runtime.claim({&operand, 1});
+  Accelerator::get()->runtime.claim({&operand, 1});
 }
 
 }  // namespace ebbtide

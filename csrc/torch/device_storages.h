@@ -8,6 +8,10 @@
 
 namespace ebbtide {
 
+// The start of that many addresses that fault. Each call gives others, because some code tells
+// storages apart by their addresses.
+void* next_nowhere(Bytes size);
+
 // Empty unless the runtime manages it.
 std::optional<Operand> as_device_operand(c10::StorageImpl* storage, bool writes);
 // Takes it over first, if it is large and plain and a session is at work.
@@ -16,5 +20,7 @@ std::optional<Operand> manage(c10::StorageImpl* storage, bool writes, DeviceRunt
 void leave_alone(c10::StorageImpl* storage, const char* reason);
 // Gives an empty storage that many bytes in the tier below.
 void place_below(c10::StorageImpl* storage, Bytes size, const SessionOptions& options);
+// Gives an empty storage a new block, which is not resident.
+void attach(c10::StorageImpl* storage, DeviceBlock& block);
 
 }  // namespace ebbtide

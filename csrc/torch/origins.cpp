@@ -2,6 +2,7 @@
 
 #include <ATen/SequenceNumber.h>
 #include <c10/core/GradMode.h>
+#include <c10/util/ArrayRef.h>
 #include <c10/util/ScopeExit.h>
 #include <c10/util/SmallVector.h>
 #include <pybind11/pybind11.h>

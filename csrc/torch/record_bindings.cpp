@@ -63,7 +63,8 @@ py::dict as_fields(const Counters& counters) {
       "recomputed_bytes"_a = counters.recomputed_bytes,
       "replay_seconds"_a = counters.replay_seconds, "stall_seconds"_a = counters.stall_seconds,
       "demand_loads"_a = counters.demand_loads, "rescues"_a = counters.rescues,
-      "plans_built"_a = counters.plans_built, "unmanaged_bytes"_a = counters.unmanaged_bytes);
+      "revoked_addresses"_a = counters.revoked_addresses, "plans_built"_a = counters.plans_built,
+      "unmanaged_bytes"_a = counters.unmanaged_bytes);
 }
 
 py::dict as_fields(const StepRecord& record) {

@@ -152,7 +152,7 @@ class BoundSession {
     const Budget& budget = session_->budget();
     accelerator_->largest_list =
         std::min(std::min(budget.total(), budget.storage_cap()) / 16, Accelerator::kLargestList);
-    take_back_addresses();
+    take_back_addresses_of_the_step();
     accelerator_->runtime.attend(session_);
     for (const std::uintptr_t address : existing) manage(storage_at(address), false, {});
   }
@@ -215,7 +215,6 @@ void bind_sessions(py::module_& module) {
       .def("stats", &BoundSession::stats);
   module.def("keep", &keep);
   module.def("allocate_below", &allocate_below);
-  module.def("lend_address", [](std::uintptr_t address) { lend_address(storage_at(address)); });
   module.def("take_over", [](std::uintptr_t address) {
     without_gil([&] { manage(storage_at(address), false, {}); });
   });

@@ -4,42 +4,60 @@ A storage that is away has no address on the device, so each of these must tell 
 """
 
 import functools
-import sys
 from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.utils.dlpack
+from torch.utils import _pytree
 
 from ebbtide import _adapter, _storages
+from ebbtide._address import Address
 
 _Method = Callable[..., Any]
+
+_NCCL_CALLS = ("all_gather", "all_reduce", "broadcast", "reduce", "reduce_scatter")
 
 
 @functools.cache
 def watch() -> None:
     """Wrap them, for the rest of the process. Storages on the CPU are not affected."""
     engine = _adapter.load()
-    storage, tensor = torch.UntypedStorage, torch.Tensor
+    storage, tensor, native = torch.UntypedStorage, torch.Tensor, torch._C
+    engine.watch_data_ptr(
+        _attributes(native.TensorBase, "data_ptr", "const_data_ptr"),
+        native.StorageBase.data_ptr,  # type: ignore[attr-defined]
+        Address,
+    )
+    for table in _attributes(native, "_dlpack_exchange_api", "_const_dlpack_exchange_api"):
+        engine.watch_dlpack_exchange(table())
     for name in ("resize_", "_write_file", "_set_from_file"):
         _call_first(storage, name, engine.lend_address)
-    # These hand the address out for good.
-    _call_first(storage, "_share_cuda_", lambda address: engine.keep([address]))
+    # These hand the address out for good. Tensor.__dlpack__ calls the first two. It stays as it is,
+    # since subclasses know it by its identity.
     for owner, name in [
-        (tensor, "__dlpack__"),
-        (tensor, "__cuda_array_interface__"),
+        (native, "_to_dlpack"),
+        (native, "_to_dlpack_versioned"),
         (torch, "to_dlpack"),
         (torch.utils.dlpack, "to_dlpack"),
+        (tensor, "__cuda_array_interface__"),
+        (storage, "_share_cuda_"),
     ]:
         _call_first(owner, name, lambda address: engine.keep([address]))
-    _call_first(tensor, "const_data_ptr", engine.lend_address)
+    for name in _NCCL_CALLS:
+        _run_as_collective(native, f"_nccl_{name}")
     if not engine.watches_addresses:
-        _call_first(storage, "data_ptr", engine.lend_address)
-        _call_first(tensor, "data_ptr", engine.lend_address)
+        # nn.DataParallel's. Where torch reports addresses, they need only one bucket at a time.
+        for name in ("_broadcast", "_broadcast_out", "_broadcast_coalesced"):
+            _run_as_collective(native, name)
     _make_room_for_storages()
-    _spare_saving()
     if not engine.sees_capture:
         _refuse_capture(engine.manages_device)
+
+
+def _attributes(owner: object, *names: str) -> list[Any]:
+    """Those that this torch has."""
+    return [getattr(owner, name) for name in names if hasattr(owner, name)]
 
 
 def _call_first(owner: object, name: str, action: Callable[[int], None]) -> None:
@@ -57,6 +75,26 @@ def _call_first(owner: object, name: str, action: Callable[[int], None]) -> None
         return method(self, *args, **kwargs)
 
     setattr(owner, name, property(watched) if isinstance(original, property) else watched)
+
+
+def _run_as_collective(owner: object, name: str) -> None:
+    """The function hands its tensors' addresses to NCCL, in C++."""
+    original = getattr(owner, name, None)
+    if original is None:
+        return
+
+    @functools.wraps(original)
+    def watched(*args: Any, **kwargs: Any) -> Any:
+        engine, values = _adapter.load(), _pytree.tree_leaves((args, kwargs))
+        tensors = [value for value in values if isinstance(value, torch.Tensor)]
+        storages = [each for each in _storages.storages_of(tensors) if _on_device(each)]
+        # The engine orders its copies only behind the current stream.
+        if any(isinstance(value, torch.Stream) for value in values):
+            engine.keep(_storages.addresses(storages))
+        call = functools.partial(original, *args, **kwargs)
+        return engine.run_collective(_storages.addresses(storages), call)
+
+    setattr(owner, name, watched)
 
 
 def _make_room_for_storages() -> None:
@@ -85,23 +123,10 @@ def _with_room(allocate: Callable[[], Any], size: object, device: Any) -> Any:
     except torch.OutOfMemoryError:
         if not isinstance(size, int) or device is None:
             raise
-    # An operator gets its room made, and leaves it in the allocator's cache.
-    torch.empty(size, dtype=torch.uint8, device=device)
+    # An operator gets its room made, and leaves it in the allocator's cache. A large `empty` would
+    # not be allocated until it was used.
+    torch.zeros(size, dtype=torch.uint8, device=device)
     return allocate()
-
-
-def _spare_saving() -> None:
-    """torch.save asks for every address, only to tell storages apart. That would load them all."""
-    original: _Method = torch.UntypedStorage.data_ptr
-
-    @functools.wraps(original)
-    def data_ptr(self: torch.UntypedStorage) -> Any:
-        asker = sys._getframe(1).f_globals.get("__name__")
-        if asker == "torch.serialization" and _on_device(self) and self.nbytes() > 0:
-            return _storages.addresses([self])[0]
-        return original(self)
-
-    torch.UntypedStorage.data_ptr = data_ptr  # type: ignore[assignment, method-assign]
 
 
 def _refuse_capture(manages_device: Callable[[], bool]) -> None:

@@ -24,6 +24,7 @@ class Counters:
     stall_seconds: float = 0.0
     demand_loads: int = 0
     rescues: int = 0
+    revoked_addresses: int = 0
     plans_built: int = 0
     over_budget_bytes: int = 0
     unmanaged_bytes: dict[str, int] = field(default_factory=dict)
@@ -32,6 +33,7 @@ class Counters:
         host = {
             "compacted": format_size(self.compacted_bytes),
             "written to host": format_size(self.host_written_bytes),
+            "revoked addresses": str(self.revoked_addresses),
         }
         return {
             "steps": str(self.steps),

@@ -9,7 +9,7 @@ import pytest
 import rig
 import torch
 from networks import mlp, rows
-from rig import DEVICE, UNIT, check_against_stock, pattern, sim, simulated, squeeze, tight_session
+from rig import DEVICE, check_against_stock, pattern, sim, simulated, squeeze, tight_session
 from support import assert_bit_identical
 
 import ebbtide
@@ -61,14 +61,6 @@ def test_a_swapped_tensor_reads_correctly(route):
         assert_bit_identical(result.cpu(), pattern())
 
 
-def test_saving_more_than_the_budget_stays_within_it():
-    with tight_session():
-        file = io.BytesIO()
-        torch.save([pattern(seed=seed).to(DEVICE) for seed in range(32)], file)
-    file.seek(0)
-    assert_bit_identical(torch.load(file, "cpu"), [pattern(seed=seed) for seed in range(32)])
-
-
 @pytest.mark.parametrize("route", ["save", "deepcopy", "storage resize"])
 def test_bare_storages_get_room_on_a_full_device(route):
     with tight_session():
@@ -107,30 +99,6 @@ def test_a_custom_operator_writes_a_tensor_that_is_not_its_argument():
         squeeze()
         assert hidden[0].item() == 7
         hidden = None  # The operator outlives the test.
-
-
-def test_addresses_that_a_backward_pass_took_last_are_free_again_after_the_step():
-    class Raw(torch.autograd.Function):
-        forward = staticmethod(lambda context, x: x.sum())
-        backward = staticmethod(lambda context, _: large.data_ptr() and None)
-
-    with tight_session() as session:
-        large = pattern(4).to(DEVICE)
-        Raw.apply(torch.ones(1, device=DEVICE, requires_grad=True)).backward()
-        session.step()
-        assert torch.ones(UNIT, device=DEVICE).min().item() == 1
-
-
-def test_addresses_outrank_the_budget_and_the_excess_is_reported():
-    with (
-        pytest.warns(RuntimeWarning, match="over its budget"),
-        ebbtide.Session(rig.reserved_at_rest() + 4 * UNIT) as session,
-    ):
-        tensors = [pattern(seed=seed).to(DEVICE) for seed in range(16)]
-        assert len({tensor.data_ptr() for tensor in tensors}) == 16
-        assert_bit_identical(tensors[0].cpu(), pattern())
-    session.close()
-    assert session.stats().over_budget_bytes > 0
 
 
 def test_a_kept_tensor_keeps_its_address_and_is_reported():

@@ -80,7 +80,10 @@ void DeviceRuntime::clear_the_way(Operation& operation, const Launch& launch,
   if (!cost.growth) {
     room = std::min(room, budget().limit() - residency_.anchored() - operation.argument_bytes);
   }
-  if (operation.bound && !session_->mover().make_room(room)) session_->mover().evict_all();
+  bool fits = !operation.bound || session_->mover().make_room(room);
+  // No address is revoked for a guess.
+  while (!fits && cost.growth && revoke_loans()) fits = session_->mover().make_room(room);
+  if (!fits) session_->mover().evict_all();
   if (operation.bound && cost.growth && !cost.wants_sample() && session_->counts_only_its_own() &&
       residency_.resident() + room > budget().limit()) {
     operation.peak_allocated = room;
@@ -186,9 +189,14 @@ bool DeviceRuntime::rescue(Operation& operation, Rescue& progress, Bytes request
   const bool pending = residency_.leaving() > 0;
   const Bytes least = std::max({requested, budget().ceiling() / 64, kSmallest});
   shed_failure_ = session_->mover().shed(pending ? 0 : least << std::min(progress.attempts, 8));
+  const bool revoked =
+      residency_.resident() == before && progress.attempts > 0 && revoke_loans(requested);
+  if (revoked) {
+    shed_failure_ = session_->mover().shed(residency_.resident());
+  }
   defragmenter_.doubt();
   make_hole(std::max(requested, operation.peak_allocated));
-  if (residency_.resident() < before || progress.attempts == 0) return true;
+  if (residency_.resident() < before || progress.attempts == 0 || revoked) return true;
   if (operation.in_kernel || operation.replay || std::exchange(progress.compacted, true))
     return false;
   // Its own arguments may each be holding a large segment.

@@ -53,6 +53,28 @@ DeviceBlock& DeviceRuntime::allocate_below(Bytes length, const SessionOptions& o
   return block(storage);
 }
 
+DeviceBlock* DeviceRuntime::allocate_untouched(Bytes length, const Context& context,
+                                               Initializer initialize) {
+  const Lock lock(mutex_);
+  if (lingering_ || length < kSmallest || !bind(context)) return nullptr;
+  // The rest is a margin for the allocator's gaps.
+  if (length <= (budget().limit() - residency_.anchored()) / 4 * 3) return nullptr;
+  Storage& storage = add_block(std::make_unique<DeviceBlock>(device_, length), State::kSwapped);
+  storage.facts.born = 0;
+  residency_.set_untouched(storage);
+  if (initialize) initializers_.emplace(storage.id(), std::move(initialize));
+  return &block(storage);
+}
+
+void DeviceRuntime::initialize(Storage& storage) {
+  if (initializers_.empty() || storage.state != State::kResident) return;
+  const auto pending = initializers_.find(storage.id());
+  if (pending == initializers_.end()) return;
+  storage.block->prepare_write();
+  pending->second(block(storage).data());
+  initializers_.erase(pending);
+}
+
 void DeviceRuntime::disown(Operation& operation, std::span<const Operand> operands) {
   const Lock lock(mutex_);
   for (const Operand& operand : operands) {
@@ -66,6 +88,7 @@ void DeviceRuntime::disown(Operation& operation, std::span<const Operand> operan
 void DeviceRuntime::give_back(Storage& storage) {
   auto* owner = static_cast<DeviceOwner*>(storage.owner.get());
   if (owner == nullptr || !owner->attached()) return;
+  initialize(storage);
   std::unique_ptr<Buffer> buffer = block(storage).surrender();
   // If it died during that wait, the thread that frees it still has its name.
   if (!owner->attached()) return;
@@ -76,14 +99,14 @@ void DeviceRuntime::give_back(Storage& storage) {
 
 // A recipe's input must stay watched.
 bool DeviceRuntime::may_give_back(const Storage& storage) const {
-  return storage.pins == 0 && storage.awaited == 0 && storage.state == State::kResident &&
-         !storage.retained && residency_.dropped() == 0;
+  return storage.pins == 0 && storage.held == 0 && storage.awaited == 0 &&
+         storage.state == State::kResident && !storage.retained && residency_.dropped() == 0;
 }
 
 // It returns what it has of the program's pool. With no budget, it becomes an ordinary tensor, but
 // an aborted group, which may be any size, is not loaded just for that.
 void DeviceRuntime::dismiss(Storage& storage, const Orders::Released& how) noexcept {
-  if (storage.pins > 0 || (!how.pooled && !lingering_)) return;
+  if (storage.pins > 0 || storage.held > 0 || (!how.pooled && !lingering_)) return;
   try {
     if (how.pooled || !how.aborted) session_->mover().fetch(storage, session_->watching());
     residency_.finish(storage);
@@ -93,28 +116,16 @@ void DeviceRuntime::dismiss(Storage& storage, const Orders::Released& how) noexc
   }
 }
 
-StorageId DeviceRuntime::hold(const Operand& operand) {
-  const Lock lock(mutex_);
-  Storage* storage = residency_.find(operand.bytes.data);
-  if (storage == nullptr) return StorageId::kNone;
-  storage->pin();
-  ++storage->held;
-  return storage->id();
-}
-
-void DeviceRuntime::unhold(std::span<const StorageId> storages) noexcept {
-  const Lock lock(mutex_);
-  for (const StorageId id : storages) {
-    Storage* storage = residency_.find(id);
-    if (storage == nullptr) continue;
-    --storage->held;
-    storage->unpin();
-  }
-  after_operation();
+bool DeviceRuntime::let_go(Storage& storage) {
+  loans_.forget(storage);
+  initializers_.erase(storage.id());
+  return false;
 }
 
 void DeviceRuntime::secure(Lock& lock, Operation& operation, Bytes extra) {
-  if (operation.bound && !make_room(lock, extra, operation)) {
+  bool fits = !operation.bound || make_room(lock, extra, operation);
+  while (!fits && revoke_loans()) fits = make_room(lock, extra, operation);
+  if (!fits) {
     // The headroom is a guess, so the allocator has the last word wherever there may be room.
     session_->mover().evict_all();
     Bytes needed = residency_.resident() + extra;
@@ -136,7 +147,10 @@ void DeviceRuntime::secure(Lock& lock, Operation& operation, Bytes extra) {
 
 // A kernel from outside the framework may write whatever its own operators have pinned.
 void DeviceRuntime::prepare(Storage& storage, const Operation& operation, bool writes) {
+  initialize(storage);
   Runtime::prepare(storage, operation, writes || !operation.info.builtin);
+  // The kernel takes this address at once, and may give the storage other memory.
+  if (writes && operation.info.builtin && storage.owner) storage.owner->set_watched(false);
 }
 
 // Another thread may have handed it to its own stream before this kernel was queued.
@@ -152,7 +166,7 @@ void DeviceRuntime::after_operation() {
   std::erase_if(awake_, [&](StorageId id) {
     Storage* storage = residency_.find(id);
     if (storage == nullptr || storage->anchor != Anchor::kBelow) return true;
-    if (storage->pins > 0 || storage->awaited > 0) return false;
+    if (storage->pins > 0 || storage->held > 0 || storage->awaited > 0) return false;
     try {
       residency_.interrupt(*storage);
       if (storage->state == State::kResident) residency_.start_out(*storage, Reason::kPlan);

@@ -2,6 +2,7 @@
 
 #include "accelerator/defragmenter.h"
 #include "accelerator/host_tier.h"
+#include "accelerator/loans.h"
 #include "device/operator_cost.h"
 #include "runtime/runtime.h"
 
@@ -70,11 +71,23 @@ class DeviceRuntime final : public Runtime {
   // A storage that is resident only while an operator uses it. With no session, one with these
   // options lingers for it.
   DeviceBlock& allocate_below(Bytes length, const SessionOptions& options);
+  // For a result whose contents are undefined. If it would take most of the budget, returns a
+  // storage that takes no memory in any tier until it is used. Otherwise null. `initialize`, if
+  // there is one, is then called once with its bytes, under the lock.
+  using Initializer = std::function<void(std::byte*)>;
+  DeviceBlock* allocate_untouched(Bytes length, const Context& context, Initializer initialize);
   // After `use` as written operands: gives them back to the framework for good.
   void disown(Operation& operation, std::span<const Operand> operands);
-  // After `use`: keeps the operand in place beyond the operation, until `unhold`.
-  StorageId hold(const Operand& operand);
-  void unhold(std::span<const StorageId> storages) noexcept;
+
+  // device_loans.cpp; loans.h describes these.
+  bool is_pinned_by(const Operation& operation, const Operand& operand);
+  bool renew_loan(const Operand& operand, Loans::Request request);
+  // After `use` as a written operand.
+  void lend(const Operand& operand, Loans::Request request, bool brief);
+  void watch_again(Borrower borrower);
+  void unprotect_loans(Borrower borrower) noexcept;
+  void end_brief_loans(Borrower borrower) noexcept;
+  void end_unprotected_loans() noexcept;
 
   // device_launch.cpp
   // After `use`, if the operator has large arguments. Nested operators call it again.
@@ -105,10 +118,17 @@ class DeviceRuntime final : public Runtime {
   void load_now(Storage& storage) override;
   bool compact() override;
   void dismiss(Storage& storage, const Orders::Released& how) noexcept override;
+  bool let_go(Storage& storage) override;
+  void initialize(Storage& storage);
   void follow_other_streams();
   bool may_give_back(const Storage& storage) const;
   Storage& add_block(std::unique_ptr<DeviceBlock> block, State state);
   void give_back(Storage& storage);
+
+  // device_loans.cpp
+  // Makes at least `size` bytes movable again, as far as it can. Returns whether it ended a loan.
+  bool revoke_loans(Bytes size = 0);
+  BudgetError refusal_of(const Operation& operation, bool ran_to_its_end) override;
 
   // device_launch.cpp
   struct Rescue;
@@ -125,6 +145,8 @@ class DeviceRuntime final : public Runtime {
 
   Device& device_;
   Defragmenter defragmenter_{device_, residency_};
+  Loans loans_{device_, residency_};
+  std::unordered_map<StorageId, Initializer> initializers_;
   std::atomic<bool> lingering_ = false;  // the session is closed, or was never entered
   Seconds last_needed_ = 0;              // while it lingers
   std::set<StreamId> streams_;           // that operators have run on while it lingers

@@ -42,7 +42,6 @@ inline constexpr NodeNumber kAnyNode = std::numeric_limits<NodeNumber>::max();
 struct Context {
   bool worker_thread = false;        // inside another operator's parallel loop
   bool backward_of_block = false;    // in the backward pass of a graph made under the budget
-  bool unbound = false;              // it outranks the budget
   bool for_trainer = false;          // on a thread that runs the training thread's backward pass
   Hash opaque_region = 0;            // inside a function that is not planned, or its backward
   std::optional<NodeNumber> node{};  // in a backward pass; kAnyNode if it has no place in the order

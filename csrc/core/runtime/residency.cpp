@@ -90,6 +90,12 @@ void Residency::set_anchor(Storage& storage, Anchor anchor) {
   tally(storage, 1);
 }
 
+void Residency::set_untouched(Storage& storage) {
+  tally(storage, -1);
+  storage.untouched = true;
+  tally(storage, 1);
+}
+
 void Residency::expose(Storage& storage) {
   interrupt(storage);
   storage.block->expose();
@@ -245,6 +251,7 @@ void Residency::transition(Storage& storage, State next) {
   if (!allowed(storage.state, next)) throw std::logic_error("ebbtide: impossible change of state");
   tally(storage, -1);
   storage.state = next;
+  storage.untouched = false;
   tally(storage, 1);
   if (storage.owner) storage.owner->set_resident(next == State::kResident);
 }
@@ -252,7 +259,8 @@ void Residency::transition(Storage& storage, State next) {
 void Residency::tally(const Storage& storage, Bytes sign) {
   const Bytes size = sign * storage.size();
   if (storage.takes_memory()) resident_ += size;
-  if (storage.state == State::kSwapped && storage.anchor != Anchor::kMapped) swapped_ += size;
+  if (storage.state == State::kSwapped && storage.anchor != Anchor::kMapped && !storage.untouched)
+    swapped_ += size;
   if (storage.state == State::kDropped) dropped_ += size;
   if (storage.state == State::kLeaving) leaving_bytes_ += size;
   if (storage.state == State::kSwapped && storage.address_taken)

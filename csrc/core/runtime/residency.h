@@ -31,6 +31,8 @@ class Residency {
   std::int64_t clock() const { return clock_; }
 
   void set_anchor(Storage& storage, Anchor anchor);
+  // Of a swapped storage that has no contents yet, and so takes no room below until it is loaded.
+  void set_untouched(Storage& storage);
   // Settles its transfer first.
   void expose(Storage& storage);
 
@@ -69,6 +71,7 @@ class Residency {
   std::exception_ptr take_failed_order() { return std::exchange(failed_order_, nullptr); }
 
   void count_stall(Seconds seconds) { counters_->stall_seconds += seconds; }
+  void count_revoked_address() { ++counters_->revoked_addresses; }
 
   Bytes resident() const { return resident_; }  // with the bytes in flight
   Bytes leaving() const { return leaving_bytes_; }

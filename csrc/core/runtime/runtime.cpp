@@ -111,7 +111,7 @@ void Runtime::begin(Operation& operation, std::span<Storage* const> arguments,
 }
 
 bool Runtime::bind(const Context& context) {
-  if (!session_ || context.unbound) return false;
+  if (!session_) return false;
   const bool bound =
       inside_ || context.backward_of_block || (context.worker_thread && running_bound_ > 0);
   if (bound) {

@@ -25,6 +25,7 @@ struct Counters {
   Seconds stall_seconds = 0;
   std::int64_t demand_loads = 0;
   std::int64_t rescues = 0;
+  std::int64_t revoked_addresses = 0;  // lent on a device, and taken back before the step's end
   std::int64_t plans_built = 0;
   BytesByReason unmanaged_bytes;
 
@@ -44,6 +45,7 @@ struct Counters {
     stall_seconds += later.stall_seconds;
     demand_loads += later.demand_loads;
     rescues += later.rescues;
+    revoked_addresses += later.revoked_addresses;
     plans_built += later.plans_built;
     unmanaged_bytes = later.unmanaged_bytes;
   }

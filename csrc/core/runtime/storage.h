@@ -62,8 +62,9 @@ struct Storage {
   Seconds asked = 0;              // for it, on the link's clock
   Anchor anchor = Anchor::kUnclaimed;
   bool address_taken = false;  // by code outside an operator, as far as is known
+  bool untouched = false;      // it was born swapped, and has no contents
   int pins = 0;                // operators that are using it
-  int held = 0;                // the pins that stand for an address in the hands of other code
+  int held = 0;                // loans of its address to code that no hook sees
   int awaited = 0;             // operators that will, but have unpinned it while they wait
   std::int64_t last_use = 0;
   std::shared_ptr<Version> version;  // if a recipe made or read these bytes
@@ -78,10 +79,11 @@ struct Storage {
   StorageId id() const { return facts.id; }
   Bytes size() const { return facts.size; }
   bool movable() const {
-    return anchor == Anchor::kNone && pins == 0 && (!owner || owner->attached());
+    return anchor == Anchor::kNone && pins == 0 && held == 0 && (!owner || owner->attached());
   }
   void pin() {
-    if (pins++ == 0 && owner) owner->set_watched(false);
+    // On a device, another thread that takes the address meanwhile needs a loan.
+    if (pins++ == 0 && owner && addressable) owner->set_watched(false);
   }
   void unpin() {
     if (--pins == 0 && owner) owner->set_watched(true);
