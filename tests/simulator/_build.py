@@ -43,7 +43,9 @@ def build_cuda():
         driver = folder / "libcuda.so.1"
         _link(driver, core, cuda)
         _link(folder / "libnvidia-ml.so.1", "-Wl,--no-as-needed", driver)
-        _link(folder / "kernels.so", kernels, cuda_kernels, driver, *TORCH_LIBRARIES, "-lc10_cuda")
+        # The folder goes on PYTHONPATH, so no name in it may be a module's.
+        library = folder / "cuda-kernels.so"
+        _link(library, kernels, cuda_kernels, driver, *TORCH_LIBRARIES, "-lc10_cuda")
         (plugin := folder / "emulated_cuda-1.dist-info").mkdir(exist_ok=True)
         (plugin / "METADATA").write_text("Name: emulated_cuda\nVersion: 1\n")
         (plugin / "entry_points.txt").write_text("[torch.backends]\nemulated = simulator:cuda\n")
@@ -60,7 +62,7 @@ def build_private_use():
 
 def _build(layers, link):
     cache = SOURCES.parents[1] / "build" / "simulator"
-    folder = cache / f"{layers[-1]}-{_fingerprint(*layers)}"
+    folder = cache / f"linked-{layers[-1]}-{_fingerprint(*layers)}"
     if (folder / "done").exists():
         return folder
     folder.mkdir(parents=True, exist_ok=True)

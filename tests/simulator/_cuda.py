@@ -89,7 +89,7 @@ def _load():
 @functools.cache
 def _wrap_kernels_at_first_use():
     """By then torch has registered its Python kernels, so these are wrapped too."""
-    library = Path(json.loads(os.environ[_SETTINGS])["folder"], "kernels.so")
+    library = Path(json.loads(os.environ[_SETTINGS])["folder"], "cuda-kernels.so")
     sys.modules["torch"].cuda._lazy_call(lambda: ctypes.PyDLL(library).sim_install_cuda())
 
 
