@@ -17,6 +17,7 @@
 #include "storages.h"
 #include "stress_bindings.h"
 #include "transfer/disk_link.h"
+#include "usage_watch.h"
 #include "without_gil.h"
 
 namespace ebbtide {
@@ -43,12 +44,16 @@ PYBIND11_MODULE(_engine, module) {
   bind_pool(module);
   bind_orders(module);
   bind_stress(module);
+  bind_usage(module);
   module.def("set_error_types", [](py::handle budget_error, py::handle spill_error) {
     set_error_types(budget_error.ptr(), spill_error.ptr());
   });
   module.def("learn_slices",
              [](std::uintptr_t slice) { learn_slices(pointer_of(storage_at(slice))); });
-  module.def("has_work", [] { return runtime().has_work() || Accelerator::has_work(); });
+  module.def("has_work", [] {
+    return runtime().has_work() || Accelerator::has_work() ||
+           watched_devices == Watched::kAllDevices;
+  });
   module.def("enter_opaque", &enter_opaque);
   module.def("leave_opaque", &leave_opaque);
   module.def("kernel_features", &kernel_features);

@@ -6,6 +6,7 @@
 #include "interception.h"
 #include "list_parts.h"
 #include "operator_hook.h"
+#include "usage_watch.h"
 
 namespace ebbtide {
 namespace {
@@ -25,6 +26,7 @@ void collect_within(const c10::IValue& value, bool writes, Operands& operands) {
 
 void BoxedHook::operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
                            c10::Stack* stack) {
+  if (watch_usage(*traits_, *stack, [&] { (*this)(op, keys, stack); })) return;
   if (!Accelerator::has_work()) return intercept_in_ram(op, keys, stack);
   if (!EngineWork::active()) hook_new_operators();
   intercept_on_device(*traits_, *stack,

@@ -24,6 +24,7 @@
 #include "boxed_hook.h"
 #include "interception.h"
 #include "operator_hook.h"
+#include "usage_watch.h"
 
 namespace ebbtide {
 namespace {
@@ -47,7 +48,9 @@ class TypedHook<Result(Arguments...)> final : public c10::OperatorKernel {
   }
 
   Result operator()(c10::DispatchKeySet keys, Arguments... arguments) {
-    if (Accelerator::has_work() && !EngineWork::active()) return run_boxed(keys, arguments...);
+    if ((Accelerator::has_work() || usage_matters(keys, arguments...)) && !EngineWork::active()) {
+      return run_boxed(keys, arguments...);
+    }
     if (!runtime().has_work()) return run(keys, std::forward<Arguments>(arguments)...);
     hook_new_operators();
     Interception interception(traits_);

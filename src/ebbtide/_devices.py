@@ -1,5 +1,6 @@
 """Which device a session manages, what its memory allows, and the cap on its allocator."""
 
+import glob
 import math
 import os
 import re
@@ -9,7 +10,9 @@ from typing import Any
 
 import torch
 
-from ebbtide._limits import is_auto, local_ranks, resolve_budget, total_bytes
+from ebbtide._limits import is_auto, resolve_budget, total_bytes
+from ebbtide._procfs import ROOT, read_counters
+from ebbtide._ranks import torchrun_local_ranks
 from ebbtide._sizes import parse_size
 
 Device = torch.device | str | int | None
@@ -18,6 +21,11 @@ Device = torch.device | str | int | None
 _SAFE_SHARE = 0.9
 # An expandable segment may pass the cap by up to one of these.
 _EXPANDABLE_PAGE = 20 << 20
+# What a loaded driver puts in /dev: NVIDIA's, Jetson's two, AMD's, Intel's, and any under WSL.
+_DRIVER_FILES = {
+    "cuda": ("nvidiactl", "nvgpu", "nvhost-ctrl-gpu", "kfd", "dxg"),
+    "xpu": ("dri/renderD*", "dxg"),
+}
 
 
 def resolve_device(device: Device) -> torch.device:
@@ -41,13 +49,32 @@ def resolve_device(device: Device) -> torch.device:
     return torch.device(named.type, index)
 
 
-def device_of_rank(device: str | None) -> torch.device:
-    """For a program that has yet to choose its device: with no index, the one of its local rank."""
-    resolved = resolve_device(device)
-    rank = os.environ.get("LOCAL_RANK", "").strip()
-    if resolved.type == "cpu" or ":" in (device or "") or not rank.isdecimal():
-        return resolved
-    return torch.device(resolved.type, int(rank) % torch.accelerator.device_count())
+def accelerator_type() -> str | None:
+    """The one that torch was built for, or that a plug-in has added. It starts no driver."""
+    accelerator = torch.accelerator.current_accelerator()
+    return None if accelerator is None else accelerator.type
+
+
+def may_have_accelerator() -> bool:
+    """Starts no driver, which would fix the visible devices and be of no use to a forked child."""
+    kind = accelerator_type()
+    if kind == "cuda":
+        cuda: Any = torch.cuda
+        # torch.cuda.device_count() asks the driver if the management library fails.
+        with warnings.catch_warnings(action="ignore"):
+            count = cuda._device_count_amdsmi() if torch.version.hip else cuda._device_count_nvml()
+        if count >= 0:
+            return bool(count)
+    if kind in _DRIVER_FILES:
+        return any(glob.glob(f"/dev/{name}") for name in _DRIVER_FILES[kind])
+    return kind is not None
+
+
+def peak_so_far(device: torch.device) -> int:
+    """As a budget counts it."""
+    if device.type == "cpu":
+        return read_counters(ROOT / "proc/self/status").get("VmHWM", 0)
+    return torch.accelerator.max_memory_reserved(device)
 
 
 def total_device_bytes(device: torch.device) -> int:
@@ -59,7 +86,7 @@ def resolve_device_budget(budget: int | str, device: torch.device) -> int:
     if device.type == "cpu":
         return resolve_budget(budget)
     free, total = torch.accelerator.get_memory_info(device)
-    sharers = math.ceil(local_ranks() / torch.accelerator.device_count())
+    sharers = math.ceil(torchrun_local_ranks() / torch.accelerator.device_count())
     if not is_auto(budget):
         return parse_size(budget, total=total // sharers)
     reachable = torch.accelerator.memory_reserved(device) + free // sharers

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ebbtide._sizes import parse_size
-from ebbtide._spill_dir import free_bytes, resolve_spill_dir
+from ebbtide._spill_dir import NoFolder, find_spill_dir, free_bytes, network_backing
 
 # The rest is left for checkpoints and logs.
 _SAFE_SHARE = 0.9
@@ -20,20 +20,30 @@ class Disk(NamedTuple):
     cap: int | None
     room: int | None  # Past this, the engine swaps only what it cannot recompute.
     bandwidth: int | None
+    network: str | None = None  # The kind of network file system that the folder is on.
+    why_no_folder: str | None = None  # If there is none, although a disk was not ruled out.
 
 
 def resolve_disk(
     spill_dir: str | os.PathLike[str] | None,
     disk_budget: int | str,
     disk_bandwidth: float | str | None,
+    *,
+    needed: bool = True,
 ) -> Disk:
+    """Unless it is ``needed``, or an option asks for it, a machine may have no disk to spill to."""
     bandwidth = None if disk_bandwidth is None else parse_bandwidth(disk_bandwidth)
-    if parse_disk_budget(disk_budget) == 0:
+    if (cap := parse_disk_budget(disk_budget)) == 0:
         return Disk(None, 0, 0, bandwidth)
-    folder = resolve_spill_dir(spill_dir)
+    folder = find_spill_dir(spill_dir)
+    if isinstance(folder, NoFolder):
+        if needed or cap is not None:
+            folder.fail()
+        return Disk(None, 0, 0, bandwidth, why_no_folder=folder.reason)
     free = free_bytes(folder)
     room = None if free is None else int(free * _SAFE_SHARE)
-    return Disk(folder, parse_disk_budget(disk_budget, free=free), room, bandwidth)
+    cap = parse_disk_budget(disk_budget, free=free)
+    return Disk(folder, cap, room, bandwidth, network=network_backing(folder))
 
 
 def parse_disk_budget(value: int | str, *, free: int | None = 1 << 40) -> int | None:

@@ -6,6 +6,7 @@ from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 from ebbtide._procfs import ROOT, read_counters, read_lines, read_mounts, read_number
+from ebbtide._ranks import local_ranks
 from ebbtide._sizes import parse_size
 
 # The rest is left for page tables, the page cache and the growth of other processes.
@@ -48,11 +49,6 @@ def resolve_host_budget(budget: int | str, *, root: Path = ROOT) -> int:
 
 def is_auto(size: int | str) -> bool:
     return isinstance(size, str) and size.strip().lower() == "auto"
-
-
-def local_ranks() -> int:
-    ranks = os.environ.get("LOCAL_WORLD_SIZE", "").strip()
-    return max(int(ranks), 1) if ranks.isdecimal() else 1
 
 
 def total_bytes(*, root: Path = ROOT) -> int:

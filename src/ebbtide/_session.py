@@ -5,26 +5,23 @@ import threading
 import warnings
 import weakref
 from collections.abc import Callable
-from typing import Any, ClassVar, Literal, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.hooks import RemovableHandle
 
-from ebbtide import _recording, _storages, planning
-from ebbtide._devices import (
-    Device,
-    cap_switch,
-    resolve_device,
-    resolve_device_budget,
-    total_device_bytes,
-)
-from ebbtide._disk import resolve_disk
-from ebbtide._limits import available_bytes, resolve_host_budget
-from ebbtide._setup import Setup
+from ebbtide import _adapter, _recording, _storages, planning
+from ebbtide._devices import Device, cap_switch, resolve_device, total_device_bytes
+from ebbtide._limits import available_bytes
+from ebbtide._setup import Setup, resolve_setup
 from ebbtide._sizes import format_size
+from ebbtide._spill_dir import network_warning
 from ebbtide._stats import Counters, Stats
 from ebbtide._trace_file import without_collection, write_trace
+
+if TYPE_CHECKING:
+    from ebbtide import _engine
 
 
 class Session:
@@ -51,6 +48,7 @@ class Session:
     _lock: ClassVar[threading.RLock] = threading.RLock()
     _active: ClassVar["Session | None"] = None
     _last_entered: ClassVar["weakref.ref[Session] | None"] = None
+    _step_hook: RemovableHandle | None = None
 
     def __init__(
         self,
@@ -64,13 +62,14 @@ class Session:
         recompute: bool = True,
         planner: planning.Planner | None = None,
     ) -> None:
-        resolved = resolve_device(device)
         self._open(
-            Setup(
-                device=resolved,
-                budget=resolve_device_budget(budget, resolved),
-                host_budget=resolve_host_budget(host_budget),
-                disk=resolve_disk(spill_dir, disk_budget, disk_bandwidth),
+            resolve_setup(
+                resolve_device(device),
+                budget,
+                host_budget=host_budget,
+                spill_dir=spill_dir,
+                disk_budget=disk_budget,
+                disk_bandwidth=disk_bandwidth,
                 recompute=recompute,
                 planner=planner,
             )
@@ -78,19 +77,23 @@ class Session:
 
     def _open(self, setup: Setup) -> None:
         options = setup.prepare_engine()
-        from ebbtide import _engine
+        capped = not setup.on_cpu and setup.own_cap is None
+        switch_cap = cap_switch(setup.device, setup.budget) if capped else None
+        self._attach(setup, _adapter.load().Session(str(setup.device), options), switch_cap)
+        if setup.on_cpu:
+            self._warn_of_network()
 
+    def _attach(
+        self, setup: Setup, engine: "_engine.Session", switch_cap: Callable[[bool], None] | None
+    ) -> None:
         self._setup = setup
         self._budget = setup.own_cap or setup.budget
         self._warned: set[str] = set()
-        self._switch_cap: Callable[[bool], None] | None = None
-        if not setup.on_cpu and setup.own_cap is None:
-            self._switch_cap = cap_switch(setup.device, setup.budget)
-        self._engine: _engine.Session | None = _engine.Session(str(setup.device), options)
+        self._switch_cap = switch_cap
+        self._engine: _engine.Session | None = engine
         self._process = os.getpid()
         self._final_stats: Stats | None = None
         self._failure: tuple[int, tuple[str, int]] | None = None  # The step, and its BudgetError.
-        self._step_hook: RemovableHandle | None = None
 
     @staticmethod
     def get_active() -> "Session | None":
@@ -121,13 +124,8 @@ class Session:
                 )
             # Between its own blocks a session sees every new storage, so it need not search again.
             again = Session._last_entered is not None and Session._last_entered() is self
-            existing = [] if again else _storages.live_storages()
-            Session._last_entered = weakref.ref(self)
-            if not again and not self._setup.on_cpu:
-                # Any of the program's streams may still be at work on them.
-                torch.accelerator.synchronize(self.device)
             try:
-                engine.enter(_storages.addresses(existing), self._switch_cap)
+                self._enter_engine(search=not again)
                 self._step_hook = register_optimizer_step_post_hook(lambda *_: self.step())
                 Session._active = self
             except BaseException:  # Ctrl-C too, after which no __exit__ follows.
@@ -135,6 +133,18 @@ class Session:
                 engine.leave()
                 raise
         return self
+
+    def _enter_engine(self, *, search: bool) -> None:
+        from ebbtide._engine import take_training_devices
+
+        assert self._engine is not None
+        existing = _storages.live_storages() if search else []
+        Session._last_entered = weakref.ref(self)
+        if search and not self._setup.on_cpu:
+            # Any of the program's streams may still be at work on them.
+            torch.accelerator.synchronize(self.device)
+        take_training_devices()  # What trained earlier is not this session's.
+        self._engine.enter(_storages.addresses(existing), self._switch_cap)
 
     def __exit__(self, *exception: object) -> None:
         try:
@@ -199,6 +209,8 @@ class Session:
         if failure is not None and Session._active is self and self._engine is not None:
             self._engine.end_step()
             self._failure = self.stats().steps, failure
+            if error is not None and (reason := self._setup.disk.why_no_folder):
+                error.add_note(f"Nothing could go on to disk, since ebbtide {reason}")
 
     def _ensure_record(self) -> None:
         """For a program that is over, and may never have ended a step."""
@@ -210,13 +222,15 @@ class Session:
 
         Swapped and dropped tensors come back into memory, as far as the machine's limits allow.
         """
-        if self._engine is None:
-            return
+        if self._engine is not None:
+            self._close(self._room_to_close())
+
+    def _room_to_close(self) -> int:
         if self._setup.on_cpu:
             room = available_bytes()
         else:
             room = total_device_bytes(self.device) - torch.accelerator.memory_allocated(self.device)
-        self._close(room=room * 3 // 4)
+        return room * 3 // 4
 
     def _close(self, room: int) -> None:
         self._leave()
@@ -245,6 +259,15 @@ class Session:
         if self._step_hook is not None:
             self._step_hook.remove()
 
+    def _summary(self) -> str:
+        return f"summary\n{self.stats()}"
+
+    def _managed_device(self) -> torch.device | None:
+        return self.device
+
+    def _expect_use_of(self, device: torch.device) -> None:
+        """A large tensor is about to be made there, and not by an operator."""
+
     def _with_overshoot(self, counters: dict[str, Any]) -> dict[str, Any]:
         return {**counters, "over_budget_bytes": max(counters["peak_bytes"] - self._budget, 0)}
 
@@ -268,6 +291,32 @@ class Session:
                 "refused to pin it. Copies there are slower, and make the host wait. Lower "
                 "host_budget, or raise the system's limit.",
             )
+        self._warn_of_other_devices()
+        # An accelerator may never need the disk.
+        unwarned = self._setup.disk.network and "network" not in self._warned
+        if unwarned and self.stats().written_bytes > 0:
+            self._warn_of_network()
+
+    def _warn_of_other_devices(self) -> None:
+        from ebbtide._engine import take_training_devices
+
+        if Session._active not in (self, None):
+            return
+        managed = self._managed_device()
+        for name in take_training_devices():
+            if name != str(managed):
+                where = f"is on {managed}" if managed else "waits for another device"
+                self._warn_once(
+                    name,
+                    f"the program trains on {name}, whose memory is not managed: the budget "
+                    f"{where}, and a process has one. To put it on {name}, pass --device {name} "
+                    f'or device="{name}".',
+                )
+
+    def _warn_of_network(self) -> None:
+        disk = self._setup.disk
+        if disk.folder and disk.network:
+            self._warn_once("network", network_warning(disk.folder, disk.network))
 
     def _warn_once(self, topic: str, message: str) -> None:
         if topic not in self._warned:

@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING
 import torch
 
 from ebbtide import _adapter, _compiled, _device_routes, _storages, planning
-from ebbtide._devices import check_allocator, total_device_bytes
+from ebbtide._devices import check_allocator, resolve_device_budget, total_device_bytes
 from ebbtide._disk import Disk, resolve_disk
-from ebbtide._limits import local_ranks, resolve_host_budget
+from ebbtide._limits import resolve_host_budget
+from ebbtide._ranks import torchrun_local_ranks
 
 if TYPE_CHECKING:
     from ebbtide import _engine
@@ -40,13 +41,10 @@ class Setup:
 
     def prepare_engine(self) -> "_engine.Options":
         """Load the engine, make it ready for the device, and return these options in its form."""
-        _adapter.load()
+        prepare_process()
         from ebbtide import _engine
 
-        example = torch.empty(2, device="cpu").untyped_storage()[1:]
-        _engine.learn_slices(*_storages.addresses([example]))
-        _compiled.watch()
-        _watch_frames()
+        threads = torch.get_num_threads()
         if not self.on_cpu:
             check_allocator(self.device)
             _device_routes.watch()
@@ -58,11 +56,44 @@ class Setup:
             disk_cap=self.disk.cap,
             disk_room=self.disk.room,
             disk_bandwidth=self.disk.bandwidth,
-            threads=torch.get_num_threads(),
-            busy_cores=torch.get_num_threads() * local_ranks() >= len(os.sched_getaffinity(0)),
+            threads=threads,
+            busy_cores=threads * torchrun_local_ranks() >= len(os.sched_getaffinity(0)),
             recompute=self.recompute,
             plans_itself=self.planner is None,
         )
+
+
+def resolve_setup(
+    device: torch.device,
+    budget: int | str = "auto",
+    *,
+    host_budget: int | str = "auto",
+    spill_dir: str | os.PathLike[str] | None = None,
+    disk_budget: int | str = "auto",
+    disk_bandwidth: float | str | None = None,
+    recompute: bool = True,
+    planner: planning.Planner | None = None,
+    needs_disk: bool = True,
+) -> Setup:
+    """From a session's arguments. An accelerator has the host to swap to, and needs no disk."""
+    needs_disk = needs_disk and device.type == "cpu"
+    return Setup(
+        device=device,
+        budget=resolve_device_budget(budget, device),
+        host_budget=resolve_host_budget(host_budget),
+        disk=resolve_disk(spill_dir, disk_budget, disk_bandwidth, needed=needs_disk),
+        recompute=recompute,
+        planner=planner,
+    )
+
+
+def prepare_process() -> None:
+    """Load the engine, and show it what it must know of torch on any device."""
+    engine = _adapter.load()
+    example = torch.empty(2, device="cpu").untyped_storage()[1:]
+    engine.learn_slices(*_storages.addresses([example]))
+    _compiled.watch()
+    _watch_frames()
 
 
 def setup_without_budget(device: torch.device) -> Setup:

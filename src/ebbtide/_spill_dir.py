@@ -15,6 +15,10 @@ _MIN_FREE_BYTES = 1 << 20
 # A default folder with less than this is passed over if another has more.
 _AMPLE_FREE_BYTES = 4 << 30
 _RAM_FILE_SYSTEMS = frozenset({"tmpfs", "ramfs", "devtmpfs", "hugetlbfs", "rootfs"})
+_NETWORK_FILE_SYSTEMS = frozenset(
+    {"nfs", "nfs4", "cifs", "smb3", "afs", "lustre", "gpfs", "beegfs", "panfs", "wekafs", "pvfs2"}
+    | {"ceph", "ceph-fuse", "glusterfs", "juicefs", "mfs", "sshfs", "s3fs", "gcsfuse", "rclone"}
+)
 _HOW_TO_CHOOSE = "with --spill-dir, spill_dir= or EBBTIDE_SPILL_DIR"
 
 
@@ -24,8 +28,25 @@ class _Fault(NamedTuple):
     errno: int | None
 
 
+class NoFolder(NamedTuple):
+    """None of the default folders will do."""
+
+    reason: str  # With the next step.
+
+    def fail(self) -> NoReturn:
+        _fail(self.reason, None)
+
+
 def resolve_spill_dir(spill_dir: str | os.PathLike[str] | None, *, root: Path = ROOT) -> Path:
     """Return a writable folder on a real disk, as an absolute path, or raise ``SpillError``."""
+    folder = find_spill_dir(spill_dir, root=root)
+    return folder.fail() if isinstance(folder, NoFolder) else folder
+
+
+def find_spill_dir(
+    spill_dir: str | os.PathLike[str] | None, *, root: Path = ROOT
+) -> Path | NoFolder:
+    """Likewise, but only a folder that was named raises."""
     origin = ""
     if spill_dir is None:
         spill_dir, origin = os.environ.get("EBBTIDE_SPILL_DIR"), " (from EBBTIDE_SPILL_DIR)"
@@ -49,23 +70,43 @@ def free_bytes(folder: Path) -> int | None:
     return info.f_bavail * info.f_frsize if info.f_blocks else None
 
 
-def _default_folder(root: Path) -> Path:
-    usable: dict[Path, int] = {}
+def network_backing(folder: Path, *, root: Path = ROOT) -> str | None:
+    """The kind of network file system that ``folder`` is on, if any."""
+    if (mount := _mount_written_to(folder, read_mounts(root))) is None:
+        return None
+    kind = mount.kind.removeprefix("fuse.")
+    names_a_server = re.match(r"[^/]+:/|//[^/]+/", mount.source)
+    return kind if kind in _NETWORK_FILE_SYSTEMS or names_a_server else None
+
+
+def network_warning(folder: Path, kind: str) -> str:
+    return (
+        f"the spill folder {folder} is on a network file system ({kind}), which is slow, and "
+        f"shared with others. Name a folder on a local disk {_HOW_TO_CHOOSE}."
+    )
+
+
+def _default_folder(root: Path) -> Path | NoFolder:
+    ample_but_remote = []
+    scant: dict[Path, int] = {}
     rejected = []
     for folder in _default_candidates():
         if fault := _find_fault(folder, root):
             rejected.append(f"{folder} {fault.cause}")
-        elif (free := free_bytes(folder)) is None or free >= _AMPLE_FREE_BYTES:
-            return folder
+        elif (free := free_bytes(folder)) is not None and free < _AMPLE_FREE_BYTES:
+            scant[folder] = free
+        elif network_backing(folder, root=root):
+            ample_but_remote.append(folder)
         else:
-            usable[folder] = free
-    if not usable:
-        _fail(
-            f"found no folder to spill to: {'; '.join(rejected)}. "
-            f"Name a writable folder on a disk {_HOW_TO_CHOOSE}.",
-            None,
-        )
-    return max(usable, key=usable.__getitem__)
+            return folder
+    if ample_but_remote:
+        return ample_but_remote[0]
+    if scant:
+        return max(scant, key=scant.__getitem__)
+    return NoFolder(
+        f"found no folder to spill to: {'; '.join(rejected)}. "
+        f"Name a writable folder on a disk {_HOW_TO_CHOOSE}."
+    )
 
 
 def _default_candidates() -> list[Path]:
@@ -130,18 +171,22 @@ def _explain(code: int | None) -> _Fault:
 
 def _ram_backing(folder: Path, mounts: list[Mount]) -> str | None:
     """The kind of RAM disk that ``folder`` is on, if any."""
-    mount = _mount_of(folder, mounts)
-    if mount is not None and mount.kind == "overlay":
-        # Writes go to the upper layer. In a container that is a host's path, and unknown to us.
-        uppers = [o.removeprefix("upperdir=") for o in mount.options if o.startswith("upperdir=")]
-        if uppers and os.path.isdir(uppers[0]):
-            mount = _mount_of(Path(uppers[0]), mounts)
-    if mount is None:
+    if (mount := _mount_written_to(folder, mounts)) is None:
         return None
     if mount.kind in _RAM_FILE_SYSTEMS:
         return mount.kind
     device = re.fullmatch(r"/dev/(z?ram)\d+", mount.source)
     return device[1] if device else None
+
+
+def _mount_written_to(folder: Path, mounts: list[Mount]) -> Mount | None:
+    mount = _mount_of(folder, mounts)
+    if mount is not None and mount.kind == "overlay":
+        # Writes go to the upper layer. In a container that is a host's path, and unknown to us.
+        uppers = [o.removeprefix("upperdir=") for o in mount.options if o.startswith("upperdir=")]
+        if uppers and os.path.isdir(uppers[0]):
+            return _mount_of(Path(uppers[0]), mounts)
+    return mount
 
 
 def _mount_of(folder: Path, mounts: list[Mount]) -> Mount | None:

@@ -37,6 +37,8 @@ def empty_with_swapped_memory(
 def _setup_for(device: torch.device) -> Setup:
     on_cpu = device.type == "cpu"
     session = Session.get_active()
+    if session:
+        session._expect_use_of(device)
     if session and session.device == device and (session._setup.disk.folder or not on_cpu):
         return session._setup
     return setup_without_budget(device)

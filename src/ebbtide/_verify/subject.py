@@ -8,8 +8,9 @@ import multiprocessing
 import os
 import random
 import sys
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import ebbtide
 from ebbtide._files import replace_file
@@ -17,6 +18,9 @@ from ebbtide._import_hook import after_import
 from ebbtide._procfs import ROOT, read_counters
 from ebbtide._verify.trial import Request, Trial, steps_file
 from ebbtide.cli._program import Program, run_as_main
+
+if TYPE_CHECKING:
+    import torch
 
 
 class _Witness:
@@ -30,6 +34,8 @@ class _Witness:
         self._steps = 0
         self._losses: list[tuple[str, str]] = []
         self._session: ebbtide.Session | None = None
+        self._device: torch.device | None = None  # If not named, known at the first step's end.
+        self._resident_at_start = 0
 
     def attach(self) -> None:
         """Once the program has imported torch."""
@@ -37,13 +43,15 @@ class _Witness:
         from torch.optim.optimizer import register_optimizer_step_post_hook
 
         from ebbtide._devices import resolve_device
+        from ebbtide._following import leaves_choice_open, session_for_program
 
-        options = dict(self._request.options)
+        options = self._request.options
         try:
-            self._device = resolve_device(options.pop("device"))
-            self._trial.base_bytes = self._memory("VmRSS", torch.accelerator.memory_reserved)
+            if not leaves_choice_open(options["device"]):
+                self._device = resolve_device(options["device"])
+            self._resident_at_start = read_counters(ROOT / "proc/self/status").get("VmRSS", 0)
             if options["budget"] is not None:
-                self._session = ebbtide.Session(device=self._device, **options).__enter__()
+                self._session = session_for_program(**options).__enter__()
         except Exception as error:  # The program could catch it, and run with no budget.
             self._trial.cannot_start = self._request.options["budget"] is None
             self.fail(error)
@@ -94,6 +102,7 @@ class _Witness:
         outputs = [tensors] if isinstance(tensors, torch.Tensor) else tensors
         outputs = [each for each in outputs if isinstance(each, torch.Tensor)]
         for output in outputs:
+            self._note_device(output)
             self._losses.append((f"loss {len(self._losses) + 1}", state.digest(output)))
         by_backward = self._request.steps_by == "backward"
         leaves = state.leaves_of(outputs) if by_backward else []
@@ -101,18 +110,28 @@ class _Witness:
         if by_backward:
             if self._session is not None:
                 self._session.step()
-            self._end_step(state.describe(leaves, {}, self._device))
+            self._end_step(leaves, {})
 
     def _optimized(self, optimizer: Any) -> None:
-        from ebbtide._verify import state
-
         if os.getpid() == self._pid:
             parameters = [each for group in optimizer.param_groups for each in group["params"]]
-            self._end_step(state.describe(parameters, optimizer.state, self._device))
+            self._end_step(parameters, optimizer.state)
 
-    def _end_step(self, tensors: list[tuple[str, str]]) -> None:
+    def _note_device(self, tensor: "torch.Tensor") -> None:
+        """The stock run has no session to ask, and both runs must compare the same generators."""
+        if self._device is None and not tensor.is_cpu and not tensor.is_meta:
+            self._device = tensor.device
+
+    def _end_step(self, parameters: "Sequence[torch.Tensor]", moments: Mapping[Any, Any]) -> None:
         import torch
 
+        from ebbtide._devices import peak_so_far
+        from ebbtide._verify import state
+
+        for parameter in parameters:
+            self._note_device(parameter)
+        device = self._device or torch.device("cpu")
+        tensors = state.describe(parameters, moments, device)
         trial = self._trial
         if ebbtide.Session.get_active() is not self._session:
             trial.cannot_start = True
@@ -122,7 +141,8 @@ class _Witness:
             file.write(json.dumps([*self._losses, *tensors]) + "\n")
         self._steps += 1
         self._losses.clear()
-        trial.peak_bytes = self._memory("VmHWM", torch.accelerator.max_memory_reserved)
+        trial.base_bytes = self._resident_at_start if device.type == "cpu" else 0
+        trial.peak_bytes = peak_so_far(device)
         if self._session is not None:
             stats = self._session.stats()
             trial.swapped_bytes = stats.swapped_out_bytes
@@ -130,11 +150,6 @@ class _Witness:
         self._save()
         if self._steps == self._request.steps:
             self._end(0)
-
-    def _memory(self, of_process: str, of_device: Any) -> int:
-        if self._device.type == "cpu":
-            return read_counters(ROOT / "proc/self/status").get(of_process, 0)
-        return int(of_device(self._device))
 
     def _save(self) -> None:
         replace_file(self._answer, json.dumps(dataclasses.asdict(self._trial)).encode())

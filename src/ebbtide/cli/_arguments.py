@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable
 from pathlib import Path
 
-from ebbtide._disk import parse_bandwidth, parse_disk_budget
+from ebbtide._disk import parse_bandwidth, parse_disk_budget, resolve_disk
 from ebbtide._files import is_stream
 from ebbtide._limits import resolve_budget, resolve_host_budget
 from ebbtide.cli._messages import unprefixed
@@ -32,8 +32,8 @@ def program_parser(
         ),
         parser.add_argument(
             "--device",
-            help="the device that the program uses, such as cpu or cuda:1 (default: the "
-            "accelerator, at the index LOCAL_RANK if that is set, else the CPU)",
+            help="the device that gets the budget: cpu, one such as cuda:1, or a type such as cuda "
+            "for the one at LOCAL_RANK, else the first used (default: the one that is used)",
         ),
         parser.add_argument(
             "--host-budget",
@@ -91,6 +91,12 @@ def parse_with_program(
         hint = ". Leave out `python`" if name.startswith("python") and rest else ""
         parser.error(f"can't open the script {name!r}: {cause}{hint}")
     return options, Program(name, False, rest)
+
+
+def check_spill_dir(options: argparse.Namespace) -> Path | None:
+    """Only RAM must have one, and whether the budget goes there may not be known yet."""
+    needed = options.device == "cpu"
+    return resolve_disk(options.spill_dir, options.disk_budget, None, needed=needed).folder
 
 
 def _program_start(arguments: list[str], valued: set[str]) -> int:

@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-import ebbtide
 from ebbtide._import_hook import after_import
 from ebbtide._sizes import format_size
 from ebbtide.cli._messages import print_error, say
@@ -66,10 +65,9 @@ class ProgramSession:
         if os.getpid() != self._pid:
             return
         try:
-            from ebbtide._devices import device_of_rank
+            from ebbtide._following import session_for_program
 
-            device = device_of_rank(self._device)
-            self._session = ebbtide.Session(device=device, **self._options).__enter__()
+            self._session = session_for_program(self._device, **self._options).__enter__()
             self._start = time.monotonic()
             report_long_waits()
         except Exception as error:
@@ -97,4 +95,4 @@ class ProgramSession:
         stats = self._session.stats()
         hourly = format_size(int(stats.written_bytes * 3600 / seconds))
         wear = f"\nwritten to disk an hour: {hourly}, over {seconds:.0f} s"
-        say(f"summary\n{stats}{wear if stats.written_bytes else ''}")
+        say(self._session._summary() + (wear if stats.written_bytes else ""))

@@ -11,7 +11,13 @@ from ebbtide import _adapter
 from ebbtide._adapter.toolchain import find_toolchain
 from ebbtide._limits import find_limits, resolve_budget
 from ebbtide._sizes import format_size
-from ebbtide._spill_dir import free_bytes, resolve_spill_dir
+from ebbtide._spill_dir import (
+    NoFolder,
+    find_spill_dir,
+    free_bytes,
+    network_backing,
+    network_warning,
+)
 from ebbtide.cli._messages import unprefixed
 
 _PROBE_BYTES = 256 << 20
@@ -77,9 +83,18 @@ def _memory() -> _Rows:
 
 
 def _disk(spill_dir: str | None) -> _Rows:
-    folder = resolve_spill_dir(spill_dir)
+    folder = find_spill_dir(spill_dir)
+    if isinstance(folder, NoFolder):
+        from ebbtide._devices import may_have_accelerator
+
+        if not may_have_accelerator():
+            folder.fail()
+        yield "spill folder", f"none, so the accelerator has only the host: ebbtide {folder.reason}"
+        return
     free = free_bytes(folder)
     yield "spill folder", str(folder)
+    if kind := network_backing(folder):
+        yield "warning", network_warning(folder, kind)
     yield "free space", "unknown" if free is None else format_size(free)
     if "ebbtide._engine" not in sys.modules:
         yield "speed", "not measured without the adapter"

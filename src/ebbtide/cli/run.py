@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ebbtide import _adapter
-from ebbtide._disk import resolve_disk
 from ebbtide._files import replace_file
-from ebbtide.cli._arguments import output_file, parse_with_program, program_parser
+from ebbtide._ranks import rank
+from ebbtide.cli._arguments import check_spill_dir, output_file, parse_with_program, program_parser
 from ebbtide.cli._messages import print_error, say
 from ebbtide.cli._program import run_as_main
 from ebbtide.cli._program_session import ProgramSession
@@ -37,7 +37,7 @@ def main(arguments: list[str]) -> int:
 
     # Fail before the program starts, and compile before it takes its memory.
     target = _adapter.find_target()
-    options.spill_dir = resolve_disk(options.spill_dir, options.disk_budget, None).folder
+    options.spill_dir = check_spill_dir(options)
     _adapter.ensure_built(target)
 
     at_end = (
@@ -50,10 +50,9 @@ def main(arguments: list[str]) -> int:
 
 def _of_rank(path: Path | None) -> Path | None:
     """Ranks are given the same arguments, and would replace each other's files."""
-    rank = os.environ.get("RANK", "").strip()
-    if path is None or not rank.isdecimal() or int(rank) == 0:
+    if path is None or rank() == 0:
         return path
-    return path.with_name(f"{path.stem}.rank{int(rank)}{path.suffix}")
+    return path.with_name(f"{path.stem}.rank{rank()}{path.suffix}")
 
 
 def _save(trace: Path | None, report: Path | None, session: "Session") -> None:

@@ -3,10 +3,9 @@
 import os
 
 from ebbtide import _adapter
-from ebbtide._disk import resolve_disk
 from ebbtide._verify.trial import Request
 from ebbtide._verify.verdict import verify
-from ebbtide.cli._arguments import parse_with_program, program_parser
+from ebbtide.cli._arguments import check_spill_dir, parse_with_program, program_parser
 from ebbtide.cli._messages import say
 
 _MOST_STEPS = 1000
@@ -51,7 +50,7 @@ def main(arguments: list[str]) -> int:
     if os.environ.get("WORLD_SIZE", "1").strip() not in ("", "1"):
         parser.error("it runs one process several times. Start it for one rank, with no launcher")
 
-    resolve_disk(options.spill_dir, options.disk_budget, None)
+    check_spill_dir(options)
     _adapter.ensure_built(_adapter.find_target())
     own = {name: vars(options).pop(name) for name in ("steps", "steps_by", "seed", "deterministic")}
     verdict = verify(Request(program=program, options=vars(options), **own), say)

@@ -1,0 +1,82 @@
+"""Ranks on one machine share its memory, whichever launcher started them."""
+
+import os
+from pathlib import Path
+
+import pytest
+import torch
+
+from ebbtide._devices import resolve_device_budget
+from ebbtide._limits import resolve_budget, resolve_host_budget
+from ebbtide.cli.run import _of_rank
+
+GIB = 1 << 30
+
+
+@pytest.fixture
+def launch(monkeypatch):
+    for name in list(os.environ):
+        if name.startswith(("SLURM_", "OMPI_", "MV2_", "MPI_", "PMI_", "PALS_", "LOCAL_", "RANK")):
+            monkeypatch.delenv(name)
+
+    def set_variables(text):
+        for setting in text.split():
+            monkeypatch.setenv(*setting.split("="))
+
+    return set_variables
+
+
+@pytest.mark.parametrize(
+    ("variables", "ranks"),
+    [
+        ("", 1),
+        ("LOCAL_WORLD_SIZE=4", 4),
+        ("OMPI_COMM_WORLD_LOCAL_SIZE=4 OMPI_COMM_WORLD_SIZE=16", 4),
+        ("MV2_COMM_WORLD_LOCAL_SIZE=4", 4),
+        ("MPI_LOCALNRANKS=4 PMI_SIZE=16", 4),
+        ("PALS_LOCAL_SIZE=4", 4),
+        ("SLURM_STEP_TASKS_PER_NODE=8 SLURM_NODEID=0", 8),
+        ("SLURM_STEP_TASKS_PER_NODE=4(x3),2,8 SLURM_NODEID=2", 4),
+        ("SLURM_STEP_TASKS_PER_NODE=4(x3),2,8 SLURM_NODEID=3", 2),
+        ("SLURM_STEP_TASKS_PER_NODE=4(x3),2,8", 8),
+        # A batch script with no srun, and an interactive shell.
+        ("SLURM_TASKS_PER_NODE=8 SLURM_NTASKS_PER_NODE=8 SLURM_NODEID=0", 1),
+        ("SLURM_TASKS_PER_NODE=8 SLURM_STEP_TASKS_PER_NODE=1 SLURM_NODEID=0", 1),
+        # srun starts one torchrun, or one of mpirun's daemons, on each node.
+        ("SLURM_STEP_TASKS_PER_NODE=1(x2) SLURM_NODEID=1 LOCAL_WORLD_SIZE=8", 8),
+        ("SLURM_STEP_TASKS_PER_NODE=1(x2) SLURM_NODEID=1 OMPI_COMM_WORLD_LOCAL_SIZE=4", 4),
+        ("SLURM_STEP_TASKS_PER_NODE=4(x", 1),
+        ("SLURM_STEP_TASKS_PER_NODE=0 MPI_LOCALNRANKS=many", 1),
+    ],
+)
+def test_automatic_budgets_are_shared_among_the_local_ranks(launch, tmp_path, variables, ranks):
+    (tmp_path / "proc").mkdir()
+    (tmp_path / "proc/meminfo").write_text(f"MemTotal: {64 << 20} kB\nMemAvailable: {32 << 20} kB")
+    launch(variables)
+    assert resolve_host_budget("auto", root=tmp_path) == 16 * GIB // ranks
+    assert resolve_budget("auto", root=tmp_path) == int(0.9 * (32 * GIB // ranks))
+
+
+@pytest.mark.parametrize(
+    ("variables", "share"), [("SLURM_STEP_TASKS_PER_NODE=8", 40), ("LOCAL_WORLD_SIZE=8", 5)]
+)
+def test_a_task_that_slurm_gave_one_gpu_does_not_share_it(launch, monkeypatch, variables, share):
+    monkeypatch.setattr(torch.accelerator, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.accelerator, "get_memory_info", lambda _: (80 * GIB, 80 * GIB))
+    launch(variables)
+    assert resolve_device_budget("50%", torch.device("cuda:0")) == share * GIB
+
+
+@pytest.mark.parametrize(
+    ("variables", "name"),
+    [
+        ("SLURM_PROCID=0", "t.json"),
+        ("SLURM_PROCID=3", "t.rank3.json"),
+        ("SLURM_PROCID=1 OMPI_COMM_WORLD_RANK=5", "t.rank5.json"),
+        ("PMI_RANK=2", "t.rank2.json"),
+        ("SLURM_PROCID=1 RANK=0", "t.json"),
+    ],
+)
+def test_each_rank_writes_a_trace_of_its_own(launch, variables, name):
+    launch(variables)
+    assert _of_rank(Path("t.json")) == Path(name)
