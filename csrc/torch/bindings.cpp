@@ -7,6 +7,7 @@
 #include "address_bindings.h"
 #include "allocator.h"
 #include "engine.h"
+#include "operator_hook.h"
 #include "order_bindings.h"
 #include "plan_bindings.h"
 #include "pool_bindings.h"
@@ -54,6 +55,7 @@ PYBIND11_MODULE(_engine, module) {
     return runtime().has_work() || Accelerator::has_work() ||
            watched_devices == Watched::kAllDevices;
   });
+  module.def("hook_operator", &hook_new_operator, py::call_guard<py::gil_scoped_release>());
   module.def("enter_opaque", &enter_opaque);
   module.def("leave_opaque", &leave_opaque);
   module.def("kernel_features", &kernel_features);

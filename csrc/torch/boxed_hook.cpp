@@ -35,9 +35,10 @@ void BoxedHook::operator()(const c10::OperatorHandle& op, c10::DispatchKeySet ke
 
 void BoxedHook::intercept_in_ram(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
                                  c10::Stack* stack) {
+  if (!runtime().has_work()) return run(op, keys, stack);
+  hook_new_operators();  // first, since this one may have been defined again
   const OperatorTraits& traits = *traits_;
-  if (!runtime().has_work() || traits.loops) return run(op, keys, stack);
-  hook_new_operators();
+  if (traits.loops) return run(op, keys, stack);
   const auto run_part = [&](c10::Stack& part) { intercept_in_ram(op, keys, &part); };
   if (traits.splits && current_device_operation == nullptr &&
       run_in_parts(traits, *stack, kLargestPart, run_part))

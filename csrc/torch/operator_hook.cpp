@@ -1,5 +1,7 @@
 #include "operator_hook.h"
 
+#include <c10/util/ScopeExit.h>
+
 #include <deque>
 
 #include "boxed_hook.h"
@@ -22,10 +24,19 @@ class NewOperators final : public c10::OpRegistrationListener {
 
   void onOperatorDeregistered(const c10::OperatorHandle& /*op*/) override {}
 
-  std::vector<c10::OperatorName> take() {
+  std::vector<c10::OperatorName> pending() {
     const std::lock_guard lock(mutex_);
-    any_new = false;
-    return std::exchange(names_, {});
+    return names_;
+  }
+
+  // Only once they are hooked, or another thread could call one of them first. The indices are into
+  // `pending`, in ascending order.
+  void remove(const std::vector<std::size_t>& hooked) {
+    const std::lock_guard lock(mutex_);
+    for (auto index = hooked.rbegin(); index != hooked.rend(); ++index) {
+      names_.erase(names_.begin() + static_cast<std::ptrdiff_t>(*index));
+    }
+    any_new = !names_.empty();
   }
 
  private:
@@ -47,12 +58,20 @@ class Registry {
     handles_.push_back(c10::Dispatcher::singleton().addRegistrationListener(std::move(listener)));
   }
 
-  void hook_new() {
+  // With a name, only its overloads that take tensors.
+  void hook_new(const std::string* only = nullptr) {
     const std::lock_guard lock(mutex_);
     IgnoreWarnings ignore;
     const c10::WarningUtils::WarningHandlerGuard quiet(&ignore);
-    for (const c10::OperatorName& name : listener_->take()) {
-      if (const auto op = c10::Dispatcher::singleton().findSchema(name)) hook(*op);
+    const std::vector<c10::OperatorName> names = listener_->pending();
+    std::vector<std::size_t> hooked;
+    const auto tidy = c10::make_scope_exit([&] { listener_->remove(hooked); });
+    for (std::size_t i = 0; i < names.size(); ++i) {
+      if (only != nullptr && names[i].name != *only) continue;
+      const auto op = c10::Dispatcher::singleton().findSchema(names[i]);
+      if (only != nullptr && op && !takes_tensors(op->schema())) continue;
+      hooked.push_back(i);
+      if (op) hook(*op);
     }
   }
 
@@ -96,17 +115,23 @@ class Registry {
 };
 
 // Never destroyed: an operator may be running on another thread when the process ends.
-Registry* registry = nullptr;
+std::atomic<Registry*> registry = nullptr;
 
 }  // namespace
 
 void install_operator_hook() {
   registry = new Registry;
-  registry->hook_new();
+  registry.load()->hook_new();
 }
 
 void hook_new_operators() {
-  if (any_new.load(std::memory_order_acquire)) registry->hook_new();
+  if (any_new.load(std::memory_order_acquire)) registry.load()->hook_new();
+}
+
+void hook_new_operator(const std::string& name) {
+  if (any_new.load(std::memory_order_acquire) && registry != nullptr) {
+    registry.load()->hook_new(&name);
+  }
 }
 
 }  // namespace ebbtide

@@ -12,6 +12,11 @@ bool holds_tensors(const c10::Type& type) {
                              [](const c10::TypePtr& inner) { return holds_tensors(*inner); });
 }
 
+bool any_tensor(const std::vector<c10::Argument>& values) {
+  return std::ranges::any_of(
+      values, [](const c10::Argument& value) { return holds_tensors(*value.type()); });
+}
+
 bool is_written(const c10::AliasInfo* alias) {
   return alias != nullptr &&
          (alias->isWrite() || std::ranges::any_of(alias->containedTypes(), [](const auto& inner) {
@@ -130,13 +135,11 @@ OperatorTraits::OperatorTraits(const c10::OperatorHandle& op)
   disowns = why_disowned(name, info.collective);
 }
 
+bool takes_tensors(const c10::FunctionSchema& schema) { return any_tensor(schema.arguments()); }
+
 bool needs_hook(const c10::OperatorHandle& op) {
   const c10::FunctionSchema& schema = op.schema();
-  const auto is_tensor = [](const c10::Argument& value) { return holds_tensors(*value.type()); };
-  if (std::ranges::none_of(schema.arguments(), is_tensor) &&
-      std::ranges::none_of(schema.returns(), is_tensor)) {
-    return false;
-  }
+  if (!takes_tensors(schema) && !any_tensor(schema.returns())) return false;
   using Key = c10::DispatchKey;
   const bool decomposes =
       op.hasKernelForDispatchKey(Key::CompositeImplicitAutograd) &&

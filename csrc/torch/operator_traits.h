@@ -42,6 +42,7 @@ struct OperatorTraits {
   const char* disowns = nullptr;  // why its storages can never move again
 };
 
+bool takes_tensors(const c10::FunctionSchema& schema);
 // False for operators that touch no bytes, or only through other operators.
 bool needs_hook(const c10::OperatorHandle& op);
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from ebbtide import _adapter, _compiled, _device_routes, _storages, planning
+from ebbtide import _adapter, _compiled, _device_routes, _new_operators, _storages, planning
 from ebbtide._devices import check_allocator, resolve_device_budget, total_device_bytes
 from ebbtide._disk import Disk, resolve_disk
 from ebbtide._limits import resolve_host_budget
@@ -93,6 +93,7 @@ def prepare_process() -> None:
     example = torch.empty(2, device="cpu").untyped_storage()[1:]
     engine.learn_slices(*_storages.addresses([example]))
     _compiled.watch()
+    _new_operators.watch()
     _watch_frames()
 
 
