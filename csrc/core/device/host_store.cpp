@@ -158,7 +158,7 @@ bool HostStore::start_write(Entry& entry) {
     entry.job = writer_.submit(
         [this, &extent = *entry.extent, host = entry.host, filled = entry.filled.mark] {
           if (filled) filled->synchronize();
-          count(written_, host.size, [&] { extent.write(host); });
+          count(written_, host.size, [&] { io_.write(extent, host); });
         });
   } catch (...) {
     entry.extent.reset();
@@ -187,7 +187,7 @@ void HostStore::start_read(Place place) {
                                  filled = freed_filled_.mark, copied = freed_copied_.mark] {
       if (filled) filled->synchronize();
       if (copied) copied->synchronize();
-      count(read_, host.size, [&] { extent.read(host); });
+      count(read_, host.size, [&] { io_.read(extent, host); });
     });
   } catch (...) {
     leave_host(place);

@@ -3,7 +3,7 @@
 #include <list>
 
 #include "device/device.h"
-#include "memory/spill_file.h"
+#include "device/pinned_io.h"
 #include "transfer/link.h"
 #include "transfer/pinned_pool.h"
 
@@ -98,6 +98,7 @@ class HostStore : public std::enable_shared_from_this<HostStore> {
   mutable std::mutex traffic_mutex_;
   Traffic written_;
   Traffic read_;
+  PinnedIo io_;
   // Last, so that their work ends before the rest dies.
   Stream writer_{"ebbtide-out"};
   Stream reader_{"ebbtide-in"};

@@ -1,0 +1,77 @@
+#include "device/pinned_io.h"
+
+#include <sys/mman.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include "device/host_store.h"
+#include "simulated_device.h"
+
+namespace ebbtide {
+namespace {
+
+// The kernel refuses direct I/O on secret memory, as it does on a driver's own mappings.
+TEST(PinnedIo, MovesMemoryOnWhichTheKernelRefusesDirectIo) {
+  constexpr Bytes kSize = 32 * kKiB;
+  constexpr int kMemfdSecret = 447;
+  const auto file = std::make_shared<SpillFile>(kFolder);
+  const int descriptor = static_cast<int>(syscall(kMemfdSecret, 0));
+  void* memory = MAP_FAILED;
+  if (descriptor >= 0 && ftruncate(descriptor, kSize) == 0) {
+    memory = mmap(nullptr, kSize, PROT_READ | PROT_WRITE, MAP_SHARED, descriptor, 0);
+  }
+  if (descriptor >= 0) close(descriptor);
+  if (memory == MAP_FAILED || !file->direct()) GTEST_SKIP() << "no secret memory, or no direct I/O";
+
+  const os::Span secret{static_cast<std::byte*>(memory), kSize};
+  const Extent extent = file->reserve(kSize);
+  fill(secret, 1);
+  EXPECT_THROW(extent.write(secret), SpillError);
+  PinnedIo().write(extent, secret);
+  fill(secret, 2);
+  PinnedIo().read(extent, secret);
+  EXPECT_TRUE(holds(secret, 1));
+  munmap(memory, kSize);
+}
+
+// Passes four times the host's cap through the store, in pieces that grow.
+void store_and_load_again() {
+  SimulatedDevice device({.schedule = sim::Schedule::kRandom});
+  const auto store =
+      std::make_shared<HostStore>(device, kMiB, std::make_shared<SpillFile>(kFolder), kUnlimited);
+  const auto buffer = device.allocate(store->largest_piece());
+  const auto bytes = [&](int piece) {
+    return os::Span{buffer->data(), store->largest_piece() / (piece < 4 ? 2 : 1)};
+  };
+  std::vector<std::shared_ptr<Piece>> pieces;
+  for (int i = 0; i < 34; ++i) {
+    device.write(bytes(i), i);
+    device.mark(device.current_stream())->stall(device.out_stream());
+    pieces.push_back(store->new_piece(bytes(i).size));
+    pieces[i]->fill(buffer->data(), bytes(i).size)->stall(device.current_stream());
+  }
+  for (int i = 0; i < std::ssize(pieces); ++i) {
+    pieces[i]->fetch();
+    device.mark(device.current_stream())->stall(device.in_stream());
+    pieces[i]->copy(0, buffer->data(), bytes(i).size)->stall(device.current_stream());
+    device.check(bytes(i), i);
+  }
+  device.expect_no_fault();
+  EXPECT_GE(store->read().bytes, 3 * kMiB);
+}
+
+TEST(PinnedIo, TheStoreLosesNothingWhenAWriteOrAReadIsRefused) {
+  for (const os::Call call : {os::Call::kWrite, os::Call::kRead}) {
+    const Fault fault(call, EFAULT, /*skip=*/1, /*count=*/1);  // past the file's own probe
+    EXPECT_NO_THROW(store_and_load_again());
+    EXPECT_TRUE(Fault::struck());
+  }
+}
+
+TEST(PinnedIo, AnyOtherErrorIsStillReported) {
+  const Fault fault(os::Call::kWrite, EIO, /*skip=*/1, /*count=*/1);
+  EXPECT_THROW(store_and_load_again(), SpillError);
+}
+
+}  // namespace
+}  // namespace ebbtide
