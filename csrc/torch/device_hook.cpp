@@ -7,6 +7,7 @@
 #include "device_call.h"
 #include "device_storages.h"
 #include "generators.h"
+#include "kernel_errors.h"
 #include "list_parts.h"
 #include "origins.h"
 #include "python_errors.h"
@@ -134,8 +135,8 @@ class DeviceInterception {
     }
     try {
       run_(stack_);
-    } catch (const c10::Error& error) {
-      rethrow_as_no_room(error);
+    } catch (const std::exception&) {
+      rethrow_as_no_room(accelerator_.device.id());
     }
   }
 
@@ -170,27 +171,34 @@ void run_disowning(const OperatorTraits& traits, c10::Stack& stack, Run run) {
   disown_last(traits.result_count);
 }
 
-}  // namespace
-
-void intercept_on_device(const OperatorTraits& traits, c10::Stack& stack, Run run) {
-  Accelerator& accelerator = *Accelerator::get();
-  if (EngineWork::active() ||
-      !involves(accelerator.device, torch::jit::last(stack, traits.argument_count))) {
-    return run(stack);
-  }
-  if (traits.disowns != nullptr) return run_disowning(traits, stack, run);
+void run_intercepted(const OperatorTraits& traits, c10::Stack& stack, Run run) {
   if (Operation* operation = current_device_operation) {
-    return DeviceInterception(traits, stack, run).run_within(*operation);
+    try {
+      return DeviceInterception(traits, stack, run).run_within(*operation);
+    } catch (const std::runtime_error&) {
+      remember_nested_error();
+      throw;
+    }
   }
   const auto run_whole = [&](c10::Stack& part) {
     DeviceInterception(traits, part, run).run_outermost();
   };
   try {
     if (defer_allocation(traits, stack, run)) return;
-    if (!run_in_parts(traits, stack, accelerator.largest_list, run_whole)) run_whole(stack);
+    if (!run_in_parts(traits, stack, Accelerator::get()->largest_list, run_whole)) run_whole(stack);
   } catch (...) {
     rethrow_for_python();
   }
+}
+
+}  // namespace
+
+void intercept_on_device(const OperatorTraits& traits, c10::Stack& stack, Run run) {
+  Accelerator& accelerator = *Accelerator::get();
+  const c10::ArrayRef<c10::IValue> arguments = torch::jit::last(stack, traits.argument_count);
+  if (EngineWork::active() || !involves(accelerator.device, arguments)) return run(stack);
+  if (traits.disowns != nullptr) return run_disowning(traits, stack, run);
+  run_intercepted(traits, stack, run);
 }
 
 }  // namespace ebbtide

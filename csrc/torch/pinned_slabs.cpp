@@ -1,6 +1,7 @@
 #include "pinned_slabs.h"
 
 #include <ATen/Context.h>
+#include <c10/core/DeviceGuard.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 #include <torch/headeronly/version.h>
 
@@ -24,17 +25,22 @@ void empty_host_cache(c10::DeviceType type) {
 
 class TorchSlab {
  public:
-  TorchSlab(c10::DeviceType type, Bytes size)
-      : type_(type), memory_(at::globalContext().getPinnedMemoryAllocator(type)->allocate(size)) {}
+  // Without the guards, a thread that has set no device would start a context on the first one.
+  TorchSlab(c10::Device device, Bytes size) : device_(device) {
+    c10::Allocator* allocator = at::globalContext().getPinnedMemoryAllocator(device.type());
+    const c10::OptionalDeviceGuard here(indexed());
+    memory_ = allocator->allocate(size);
+  }
 
   ~TorchSlab() {
     try {
+      const c10::OptionalDeviceGuard here(indexed());
       // This only moves it to torch's cache, where it would stay pinned.
       memory_.clear();
       // That records events, and the cache keeps it until they pass. Unpinning waits anyway.
-      const c10::impl::VirtualGuardImpl backend(type_);
+      const c10::impl::VirtualGuardImpl backend(device_.type());
       backend.synchronizeDevice(backend.getDevice().index());
-      empty_host_cache(type_);
+      empty_host_cache(device_.type());
     } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch)
       // The device has failed, which its next use reports, or the driver has shut down.
     }
@@ -43,17 +49,21 @@ class TorchSlab {
   std::byte* data() const { return static_cast<std::byte*>(memory_.get()); }
 
  private:
-  c10::DeviceType type_;
+  std::optional<c10::Device> indexed() const {
+    return device_.has_index() ? std::optional(device_) : std::nullopt;
+  }
+
+  c10::Device device_;
   c10::DataPtr memory_;
 };
 
 class TorchSlabs final : public SlabSource {
  public:
-  explicit TorchSlabs(c10::DeviceType type) : type_(type) {}
+  explicit TorchSlabs(c10::Device device) : device_(device) {}
 
   std::shared_ptr<std::byte> pin(Bytes size) override {
     try {
-      const auto slab = std::make_shared<TorchSlab>(type_, size);
+      const auto slab = std::make_shared<TorchSlab>(device_, size);
       if (slab->data() != nullptr) return {slab, slab->data()};
     } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch)
       // Back ends have no common error for a refusal, or for having no pinned memory at all.
@@ -62,13 +72,13 @@ class TorchSlabs final : public SlabSource {
   }
 
  private:
-  c10::DeviceType type_;
+  c10::Device device_;
 };
 
 }  // namespace
 
-std::shared_ptr<SlabSource> pinned_slabs(c10::DeviceType type) {
-  return std::make_shared<TorchSlabs>(type);
+std::shared_ptr<SlabSource> pinned_slabs(c10::Device device) {
+  return std::make_shared<TorchSlabs>(device);
 }
 
 }  // namespace ebbtide

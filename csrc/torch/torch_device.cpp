@@ -7,10 +7,8 @@
 #include <c10/core/Event.h>
 #include <c10/core/StreamGuard.h>
 
-#include <cstdlib>
-
-#include "base/errors.h"
 #include "compat.h"
+#include "kernel_errors.h"
 #include "pinned_slabs.h"
 #include "storages.h"
 
@@ -21,13 +19,15 @@ c10::Stream stream_on(c10::Device device, StreamId stream) {
   return c10::Stream(c10::Stream::UNSAFE, device, static_cast<c10::StreamId>(stream));
 }
 
-// A thread that has set no device, such as the disk's, would start a context on the first one. So
-// it is waited for and destroyed under a guard.
+// A thread that has set no device, such as the disk's, would start a context on the first one:
+// either in the driver's call, or when torch 2.11 sets that device back. A guard sets it back only
+// if it has a context, so every call is made under one.
 class TorchMark final : public Mark {
  public:
   TorchMark(c10::Device device, StreamId stream, bool timed)
       : device_(device),
         event_(device.type(), timed ? compat::kTimedEvent : c10::EventFlag::PYTORCH_DEFAULT) {
+    const c10::DeviceGuard here(device_);
     event_.record(stream_on(device, stream));
   }
 
@@ -40,8 +40,15 @@ class TorchMark final : public Mark {
     }
   }
 
-  bool reached() const override { return event_.query(); }
-  void stall(StreamId stream) const override { event_.block(stream_on(device_, stream)); }
+  bool reached() const override {
+    const c10::DeviceGuard here(device_);
+    return event_.query();
+  }
+
+  void stall(StreamId stream) const override {
+    const c10::DeviceGuard here(device_);
+    event_.block(stream_on(device_, stream));
+  }
 
   void synchronize() const override {
     const c10::DeviceGuard here(device_);
@@ -49,6 +56,7 @@ class TorchMark final : public Mark {
   }
 
   Seconds since(const Mark& earlier) const override {
+    const c10::DeviceGuard here(device_);
     return static_cast<const TorchMark&>(earlier).event_.elapsedTime(event_) / 1000;
   }
 
@@ -89,24 +97,6 @@ c10::impl::LocalDispatchKeySet direct_keys() {
 }  // namespace
 
 Undisturbed::Undisturbed() : direct_(direct_keys()) {}
-
-void rethrow_as_no_room(const c10::Error& error) {
-  const std::string message = error.what_without_backtrace();
-  // Where NVML refuses it, as under MIG, an older CUDA allocator fails while it writes its report.
-  const bool unreported = message.find("NVML_SUCCESS") != std::string::npos &&
-                          message.find("CUDACachingAllocator") != std::string::npos;
-  if (!unreported && dynamic_cast<const c10::OutOfMemoryError*>(&error) == nullptr) throw;
-  // The caching allocators all say "Tried to allocate 20.00 MiB".
-  constexpr std::string_view kLead = "Tried to allocate ";
-  double size = 0;
-  if (const std::size_t lead = message.find(kLead); lead != std::string::npos) {
-    char* unit = nullptr;
-    size = std::strtod(message.c_str() + lead + kLead.size(), &unit);
-    const std::size_t power = *unit == ' ' ? std::string_view("bKMGT").find(unit[1]) : 0;
-    if (power != std::string_view::npos) size = std::ldexp(size, 10 * static_cast<int>(power));
-  }
-  throw NoRoom(message, static_cast<Bytes>(std::clamp(size, 0.0, 0x1p56)));
-}
 
 TorchDevice::TorchDevice(c10::Device device) : id_(device), backend_(device.type()) {
   at::globalContext().lazyInitDevice(device.type());
@@ -194,8 +184,8 @@ std::unique_ptr<Buffer> TorchDevice::allocate(Bytes size) {
   const c10::DeviceGuard here(id_);
   try {
     return take(allocator_->allocate(size));
-  } catch (const c10::Error& error) {
-    rethrow_as_no_room(error);
+  } catch (const c10::Error&) {
+    rethrow_as_no_room(id_);
   }
 }
 
@@ -226,6 +216,6 @@ void TorchDevice::empty_cache() {
   allocator_->emptyCache();
 }
 
-std::shared_ptr<SlabSource> TorchDevice::pinned_memory() { return pinned_slabs(id_.type()); }
+std::shared_ptr<SlabSource> TorchDevice::pinned_memory() { return pinned_slabs(id_); }
 
 }  // namespace ebbtide

@@ -82,7 +82,4 @@ class EngineWork {
   Undisturbed undisturbed_;
 };
 
-// Call in its catch block. An error that does not mean a lack of memory goes on as it is.
-[[noreturn]] void rethrow_as_no_room(const c10::Error& error);
-
 }  // namespace ebbtide
