@@ -16,7 +16,7 @@ COPY = ROOT / "build" / "mutants" / "source"
 TREE = COPY.with_name("tree")
 # A stream's wait for a mark, a thread's for a mark or a job, and the allocator's for a stream.
 WAIT = re.compile(r"->(stall|synchronize|wait|share_with)\([^;]*\);")
-TESTS = "DeviceLink.*:DeviceBlock.*:DeviceRuntimeTest.*:OperatorCost.*:*Pool*:DiskProbe.*"
+TESTS = "Device*Test.*:DeviceLink.*:DeviceBlock.*:OperatorCost.*:*Pool*:DiskProbe.*"
 PATIENCE_SECONDS = 120
 
 

@@ -191,6 +191,20 @@ void run_intercepted(const OperatorTraits& traits, c10::Stack& stack, Run run) {
   }
 }
 
+// Whether the host waits for the device in this call, and the program then has values from there.
+bool reads_back(const OperatorTraits& traits, c10::ArrayRef<c10::IValue> arguments) {
+  if (current_device_operation != nullptr && current_device_operation->replay) return false;
+  if (traits.returns_a_value) return true;
+  if (traits.non_blocking_argument < 0 || arguments[traits.non_blocking_argument].toBool()) {
+    return false;
+  }
+  // A copy's target is its first argument, or else is given as a device.
+  if (traits.writes) return arguments.front().toTensor().is_cpu();
+  return std::ranges::any_of(arguments, [](const c10::IValue& value) {
+    return value.isDevice() && value.toDevice().is_cpu();
+  });
+}
+
 }  // namespace
 
 void intercept_on_device(const OperatorTraits& traits, c10::Stack& stack, Run run) {
@@ -198,7 +212,9 @@ void intercept_on_device(const OperatorTraits& traits, c10::Stack& stack, Run ru
   const c10::ArrayRef<c10::IValue> arguments = torch::jit::last(stack, traits.argument_count);
   if (EngineWork::active() || !involves(accelerator.device, arguments)) return run(stack);
   if (traits.disowns != nullptr) return run_disowning(traits, stack, run);
+  const bool shows_values = reads_back(traits, arguments);
   run_intercepted(traits, stack, run);
+  if (shows_values) accelerator.runtime.confirm_replays();
 }
 
 }  // namespace ebbtide

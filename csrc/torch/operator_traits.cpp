@@ -128,6 +128,10 @@ OperatorTraits::OperatorTraits(const c10::OperatorHandle& op)
   multiplies = trusted && (name.ends_with("mm") || name.ends_with("mm_"));
   splits = can_split(schema);
   fused = is_fused_optimizer(schema);
+  returns_a_value = name == "aten::_local_scalar_dense" || name == "aten::equal";
+  if ((name == "aten::copy_" || name == "aten::_to_copy") && schema.overload_name().empty()) {
+    non_blocking_argument = schema.argumentIndexWithName("non_blocking").value_or(-1);
+  }
   size_argument = schema.argumentIndexWithName("size").value_or(-1);
   scalars_argument = schema.argumentIndexWithName("scalars").value_or(-1);
   in_place_elementwise =

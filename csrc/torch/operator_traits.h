@@ -35,8 +35,10 @@ struct OperatorTraits {
   bool adapts = false;      // its library answers a shortage of memory with another algorithm
   bool multiplies = false;  // matrices
   bool in_place_elementwise = false;
-  bool splits = false;  // each index of its lists is independent
-  bool fused = false;   // an optimizer's whole step
+  bool splits = false;             // each index of its lists is independent
+  bool fused = false;              // an optimizer's whole step
+  bool returns_a_value = false;    // to the host, as `item` does
+  int non_blocking_argument = -1;  // of a copy
   int size_argument = -1;
   int scalars_argument = -1;      // one for each index of its lists
   const char* disowns = nullptr;  // why its storages can never move again

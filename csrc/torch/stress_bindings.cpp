@@ -2,6 +2,7 @@
 
 #include <pybind11/stl.h>
 
+#include "accelerator.h"
 #include "engine.h"
 #include "operator_traits.h"
 #include "storages.h"
@@ -39,6 +40,13 @@ int stop_failing() {
   return CallFault::seen;
 }
 
+void push_out(bool drop) {
+  without_gil([&] {
+    runtime().push_out(drop);
+    if (Accelerator::has_work()) Accelerator::get()->runtime.push_out(drop);
+  });
+}
+
 std::vector<int> written_arguments(const std::string& name, const std::string& overload) {
   const auto op = c10::Dispatcher::singleton().findSchemaOrThrow(name.c_str(), overload.c_str());
   std::vector<int> written;
@@ -64,8 +72,7 @@ void bind_stress(py::module_& module) {
   stress.def("stop_failing", &stop_failing);
   stress.def("written_arguments", &written_arguments);
   stress.def("set_smallest", [](Bytes size) { smallest_in_ram = size; });
-  stress.def(
-      "push_out", [](bool drop) { without_gil([&] { runtime().push_out(drop); }); }, "drop"_a);
+  stress.def("push_out", &push_out, "drop"_a);
 }
 
 }  // namespace ebbtide

@@ -3,6 +3,7 @@
 #include <ATen/Context.h>
 #include <ATen/ops/_foreach_copy.h>
 #include <ATen/ops/empty.h>
+#include <ATen/ops/sum.h>
 #include <c10/core/DeviceGuard.h>
 #include <c10/core/Event.h>
 #include <c10/core/StreamGuard.h>
@@ -106,6 +107,7 @@ TorchDevice::TorchDevice(c10::Device device) : id_(device), backend_(device.type
                     "torch extension, or pass device=\"cpu\".");
   out_ = StreamId{backend_.getNewStream(device).id()};
   in_ = StreamId{backend_.getNewStream(device).id()};
+  check_ = StreamId{backend_.getNewStream(device).id()};
   deleter_ = give(TorchDevice::allocate(1)).get_deleter();
 }
 
@@ -178,6 +180,24 @@ void TorchDevice::copy_within(std::span<const Copy> copies, StreamId stream) {
   // A plain copy is the faster for one large block.
   if (copies.size() == 1) return void(to.front().copy_(from.front(), /*non_blocking=*/true));
   at::_foreach_copy_(to, from, /*non_blocking=*/true);
+}
+
+void TorchDevice::sum_rows(std::byte* from, const Rows& rows, std::byte* sums, StreamId stream) {
+  constexpr Bytes kWord = sizeof(std::int64_t);
+  const EngineWork own;
+  const c10::StreamGuard there(stream_on(id_, stream));
+  const auto words = caffe2::TypeMeta::Make<std::int64_t>();
+  const Bytes end = rows.offset + (rows.count - 1) * rows.stride + rows.length;
+  const at::Tensor table =
+      new_tensor(words).set_(borrow(from, end), rows.offset / kWord,
+                             {rows.count, rows.length / kWord}, {rows.stride / kWord, 1});
+  at::Tensor result =
+      new_tensor(words).set_(borrow(sums, rows.count * kWord), 0, {rows.count}, {1});
+  try {
+    at::sum_out(result, table, 1);
+  } catch (const c10::Error&) {
+    rethrow_as_no_room(id_);
+  }
 }
 
 std::unique_ptr<Buffer> TorchDevice::allocate(Bytes size) {

@@ -33,11 +33,13 @@ class TorchDevice final : public Device {
   StreamId current_stream() const override;
   StreamId out_stream() const override { return out_; }
   StreamId in_stream() const override { return in_; }
+  StreamId check_stream() const override { return check_; }
   using Device::mark;
   MarkPtr mark(StreamId stream, Timed timed) override;
   void copy_to_host(const Copy& copy, StreamId stream) override;
   void copy_from_host(const Copy& copy, StreamId stream) override;
   void copy_within(std::span<const Copy> copies, StreamId stream) override;
+  void sum_rows(std::byte* from, const Rows& rows, std::byte* sums, StreamId stream) override;
   std::unique_ptr<Buffer> allocate(Bytes size) override;
   DeviceMemory memory() const override;
   Bytes vacant() const override;
@@ -53,6 +55,7 @@ class TorchDevice final : public Device {
   c10::DeleterFnPtr deleter_ = nullptr;
   StreamId out_{};
   StreamId in_{};
+  StreamId check_{};
 };
 
 // While one lives, this thread's operators go straight to their kernels: past autograd, autocast,

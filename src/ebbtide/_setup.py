@@ -1,6 +1,7 @@
 """A session's options, checked and turned into what the engine takes."""
 
 import os
+import warnings
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -58,7 +59,7 @@ class Setup:
             disk_bandwidth=self.disk.bandwidth,
             threads=threads,
             busy_cores=threads * torchrun_local_ranks() >= len(os.sched_getaffinity(0)),
-            recompute=self.recompute,
+            recompute=self.recompute and (self.on_cpu or _can_check_replays(self.device)),
             plans_itself=self.planner is None,
         )
 
@@ -106,6 +107,20 @@ def setup_without_budget(device: torch.device) -> Setup:
         disk=resolve_disk(None, "auto" if device.type == "cpu" else 0, None),
         recompute=False,
     )
+
+
+def _can_check_replays(device: torch.device) -> bool:
+    """The check calls ``sum`` under the engine's lock, where waiting for the GIL could deadlock."""
+    key = torch._C._dispatch_key_for_device(device.type)
+    if f"aten/sum.IntList_out/{key}" not in torch.library._impls:
+        return True
+    warnings.warn(
+        f"ebbtide: `sum` has a Python kernel on {device}, so replays cannot be checked, and this "
+        "session only swaps. Unset PYTORCH_SUM_INNER_TREE, or pass recompute=False.",
+        RuntimeWarning,
+        stacklevel=1,
+    )
+    return False
 
 
 def _watch_frames() -> None:

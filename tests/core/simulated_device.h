@@ -3,6 +3,8 @@
 
 #include <gtest/gtest.h>
 
+#include <numeric>
+
 #include "base/errors.h"
 #include "device/device.h"
 #include "simulator/core/plain_allocator.h"
@@ -34,6 +36,7 @@ class SimulatedDevice final : public Device {
   StreamId current_stream() const override { return current; }
   StreamId out_stream() const override { return out_; }
   StreamId in_stream() const override { return in_; }
+  StreamId check_stream() const override { return check_; }
   using Device::mark;
   MarkPtr mark(StreamId stream, Timed /*timed*/) override {
     sim::Event event = sim->timeline().record(id(stream));
@@ -50,6 +53,18 @@ class SimulatedDevice final : public Device {
     for (const Copy& copy : copies) {
       sim->copy(id(stream), sim::Direction::kDeviceToDevice, copy.to, copy.from, copy.size);
     }
+  }
+
+  void sum_rows(std::byte* from, const Rows& rows, std::byte* sums, StreamId stream) override {
+    const os::Span table{from + rows.offset, (rows.count - 1) * rows.stride + rows.length};
+    const auto add_up = [=] {
+      for (std::int64_t row = 0; row < rows.count; ++row) {
+        const auto* words = reinterpret_cast<std::uint64_t*>(table.data + row * rows.stride);
+        reinterpret_cast<std::uint64_t*>(sums)[row] = std::reduce(words, words + rows.length / 8);
+      }
+    };
+    sim->launch(id(stream),
+                {.reads = {span(table)}, .writes = {span({sums, rows.count * 8})}, .body = add_up});
   }
 
   std::unique_ptr<Buffer> allocate(Bytes size) override {
@@ -121,6 +136,7 @@ class SimulatedDevice final : public Device {
   sim::PlainAllocator allocator_{sim};
   const StreamId out_ = new_stream();
   const StreamId in_ = new_stream();
+  const StreamId check_ = new_stream();
   std::atomic<int> wrong_ = 0;
 };
 

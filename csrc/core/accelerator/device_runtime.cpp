@@ -163,6 +163,7 @@ void DeviceRuntime::after_use(Lock& /*lock*/, const Operation& /*operation*/, St
 }
 
 void DeviceRuntime::after_operation() {
+  note_mismatch();
   std::erase_if(awake_, [&](StorageId id) {
     Storage* storage = residency_.find(id);
     if (storage == nullptr || storage->anchor != Anchor::kBelow) return true;

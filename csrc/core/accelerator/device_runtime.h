@@ -4,6 +4,7 @@
 #include "accelerator/host_tier.h"
 #include "accelerator/loans.h"
 #include "device/operator_cost.h"
+#include "device/replay_checker.h"
 #include "runtime/runtime.h"
 
 namespace ebbtide {
@@ -46,7 +47,7 @@ class DeviceRuntime final : public Runtime {
   // Makes it current without entering it, so that storages can be taken over.
   void attend(const std::shared_ptr<Session>& session);
   // Resident storages go back to the framework. While others remain, the session lingers to load
-  // them on demand.
+  // them on demand. At its end it throws as `confirm_replays` does.
   void close(Session& session, Bytes room) override;
 
   void stand_by(const SessionOptions& options) override;
@@ -93,6 +94,11 @@ class DeviceRuntime final : public Runtime {
   // After `use`, if the operator has large arguments. Nested operators call it again.
   void launch(Operation& operation, const Launch& launch);
 
+  // device_checks.cpp
+  // Waits until every replay so far has been checked, and throws if one gave another result. Call
+  // it before the program sees values from the device. Otherwise a later operator throws.
+  void confirm_replays();
+
  private:
   static DeviceBlock& block(const Storage& storage) {
     return static_cast<DeviceBlock&>(*storage.block);
@@ -102,6 +108,7 @@ class DeviceRuntime final : public Runtime {
 
   // device_sessions.cpp
   std::shared_ptr<Session> make_session(const SessionOptions& options, bool tuned);
+  void hand_back(Lock& lock, Session& session, Bytes room);
   void linger(const SessionOptions& options);
   void switch_to(std::shared_ptr<Session> session) override;
   void fit(Lock& lock, const std::shared_ptr<Session>& session,
@@ -143,7 +150,15 @@ class DeviceRuntime final : public Runtime {
   void restore_arguments(Operation& operation);
   void run(Lock& lock, Operation& operation, const Launch& launch, OperatorCost* sampled);
 
+  // device_checks.cpp
+  void sample_original(Storage& storage) override;
+  bool matches_original(Operation& replay, const Storage& dropped, Storage& rebuilt) override;
+  void after_step() override;
+  void open_checker();
+  void note_mismatch();
+
   Device& device_;
+  ReplayChecker checker_{device_};
   Defragmenter defragmenter_{device_, residency_};
   Loans loans_{device_, residency_};
   std::unordered_map<StorageId, Initializer> initializers_;

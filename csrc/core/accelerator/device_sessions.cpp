@@ -25,12 +25,19 @@ std::shared_ptr<Session> DeviceRuntime::make_session(const SessionOptions& optio
 }
 
 void DeviceRuntime::switch_to(std::shared_ptr<Session> session) {
+  checker_.close();
+  note_mismatch();
   Runtime::switch_to(std::move(session));
   lingering_ = false;
   streams_.clear();
   costs_.clear();
   defragmenter_.restart();
   if (!session_) return;
+  try {
+    if (session_->recomputes()) open_checker();
+  } catch (const NoRoom&) {
+    // The device is full. The first drop tries again.
+  }
   budget().measure_fully();
   link().before_allocating([this](Bytes size) { make_hole(size); });
 }
@@ -68,6 +75,7 @@ void DeviceRuntime::attend(const std::shared_ptr<Session>& session) {
 void DeviceRuntime::fit(Lock& lock, const std::shared_ptr<Session>& session,
                         std::span<const Operand> /*existing*/) {
   if (session != session_) switch_to(session);
+  after_step();  // of the last block
   session->stop_watching();
   budget().reset_overhead();
   budget().measure_fully();
@@ -89,6 +97,15 @@ void DeviceRuntime::fit(Lock& lock, const std::shared_ptr<Session>& session,
 void DeviceRuntime::close(Session& session, Bytes room) {
   Lock lock(mutex_);
   if (&session != session_.get() || lingering_) return;
+  checker_.close();
+  note_mismatch();
+  // Held back, or a replay below would throw it.
+  const std::exception_ptr wrong_replay = std::exchange(lost_, nullptr);
+  hand_back(lock, session, room);
+  if (wrong_replay) std::rethrow_exception(wrong_replay);
+}
+
+void DeviceRuntime::hand_back(Lock& lock, Session& session, Bytes room) {
   lingering_ = true;
   recomputes_ = false;
   session.stop_watching();

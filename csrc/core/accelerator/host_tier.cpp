@@ -36,7 +36,7 @@ Machine HostTier::machine() const {
   // A copy engine takes nothing from computing. These stand for the host's time to queue the work.
   machine.cost_per_transfer = 5e-6;
   machine.cost_per_byte = 0;
-  machine.cost_per_drop = 2e-6;
+  machine.cost_per_drop = 10e-6;  // mostly its two digests
   machine.margin = 200e-6;
   machine.trust = 0.9;
   machine.far_write_speed = store_->written().speed_or(machine.far_write_speed);

@@ -19,11 +19,13 @@ class HostTier final : public Tier {
   Bytes window() const override { return kUnlimited; }
   Machine machine() const override;
   Accounts accounts() override;
+  const std::shared_ptr<HostStore>& store() const { return store_; }
   void trim() { store_->trim(); }
 
  private:
   Bytes with_disk(Bytes disk) const {
-    return std::min(host_ - store_->staging() + store_->borrowed() + disk, kUnlimited);
+    const Bytes pinned = host_ - store_->staging() - store_->set_aside_bytes();
+    return std::min(pinned + store_->borrowed() + disk, kUnlimited);
   }
 
   const DiskOptions disk_;

@@ -57,15 +57,23 @@ class Device {
     std::byte* from;
     Bytes size;
   };
+  // Equal parts of a buffer, evenly spaced. They may overlap. All sizes are multiples of 8.
+  struct Rows {
+    std::int64_t count = 0;
+    Bytes offset = 0;  // of the first
+    Bytes length = 0;
+    Bytes stride = 0;
+  };
   enum class Timed { kNo, kYes };
 
   virtual ~Device() = default;
 
   // Where the calling thread's operators go.
   virtual StreamId current_stream() const = 0;
-  // The engine's own two, which never change.
+  // The engine's own three, which never change.
   virtual StreamId out_stream() const = 0;
   virtual StreamId in_stream() const = 0;
+  virtual StreamId check_stream() const = 0;  // for digests, which must not queue behind swaps
   virtual MarkPtr mark(StreamId stream, Timed timed) = 0;
   MarkPtr mark(StreamId stream) { return mark(stream, Timed::kNo); }
 
@@ -73,6 +81,9 @@ class Device {
   virtual void copy_from_host(const Copy& copy, StreamId stream) = 0;
   // All in one launch.
   virtual void copy_within(std::span<const Copy> copies, StreamId stream) = 0;
+  // Writes each row's sum of 64-bit words, modulo 2^64, in one launch. Rows of 1 MiB or more may
+  // need a little scratch, and so throw NoRoom.
+  virtual void sum_rows(std::byte* from, const Rows& rows, std::byte* sums, StreamId stream) = 0;
 
   // On the current stream. Throws NoRoom.
   virtual std::unique_ptr<Buffer> allocate(Bytes size) = 0;

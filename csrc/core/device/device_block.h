@@ -8,6 +8,8 @@
 
 namespace ebbtide {
 
+struct Digest;
+
 // One storage's bytes on an accelerator. They get a new address at each load, so the block's own
 // address serves as the storage's name.
 //
@@ -45,6 +47,7 @@ class DeviceBlock final : public Block {
 
  private:
   friend class DeviceLink;
+  friend class ReplayChecker;
 
   struct Part {
     std::shared_ptr<Piece> piece;
@@ -72,7 +75,8 @@ class DeviceBlock final : public Block {
   MarkPtr arrival_;               // of a load that `user_` does not wait for yet
   MarkPtr departure_;             // likewise, of a copy to the host
   std::vector<Part> copy_;
-  bool replaced_ = false;  // it no longer has its first buffer
+  std::shared_ptr<Digest> digest_;  // from its last drop
+  bool replaced_ = false;           // it no longer has its first buffer
   bool depends_ = false;
   bool exposed_ = false;
 };

@@ -41,20 +41,25 @@ HostStore::HostStore(Device& device, Bytes cap, std::shared_ptr<SpillFile> file,
              .before_free =
                  [this] {
                    try {
-                     if (freed_filled_.mark) freed_filled_.mark->synchronize();
-                     if (freed_copied_.mark) freed_copied_.mark->synchronize();
+                     await_freed_memory();
                    } catch (const std::exception&) {
                      // A device that has failed copies nothing more.
                    }
                  }},
             device.pinned_memory()) {}
 
+void HostStore::await_freed_memory() const {
+  if (freed_filled_.mark) freed_filled_.mark->synchronize();
+  if (freed_copied_.mark) freed_copied_.mark->synchronize();
+}
+
 Bytes HostStore::largest_piece(const PinnedPool* lender) const {
   return lender == nullptr ? largest_piece_ : kLargestPiece;
 }
 
 void HostStore::admit(Bytes size) const {
-  if (file_ && size > 0 && depended_on_ + size - (cap_ - staging()) > disk_cap_) {
+  if (file_ && size > 0 &&
+      depended_on_ + set_aside_bytes_ + size - (cap_ - staging()) > disk_cap_) {
     throw NoRoom(kUsedUp, size);
   }
 }
@@ -74,6 +79,24 @@ std::shared_ptr<Piece> HostStore::new_piece(Bytes size, const std::shared_ptr<Pi
   const auto place = in_host_.insert(in_host_.end(), {.size = size, .host = host});
   depend(*place, 1);
   return std::make_shared<Piece>(shared_from_this(), place);
+}
+
+os::Span HostStore::set_aside(Bytes size) {
+  admit(size);
+  const os::Span host = acquire(size, For::kWrite);
+  try {
+    await_freed_memory();
+  } catch (...) {
+    pool_.release(host.data);
+    throw;
+  }
+  set_aside_bytes_ += host.size;
+  return host;
+}
+
+void HostStore::put_back(os::Span host) noexcept {
+  pool_.release(host.data);
+  set_aside_bytes_ -= host.size;
 }
 
 std::shared_ptr<Piece> HostStore::borrow(Bytes size, const std::shared_ptr<PinnedPool>& lender) {

@@ -36,6 +36,11 @@ class HostStore : public std::enable_shared_from_this<HostStore> {
   // outside the cap, and never goes to disk.
   std::shared_ptr<Piece> new_piece(Bytes size, const std::shared_ptr<PinnedPool>& lender = nullptr);
   Bytes borrowed() const { return borrowed_bytes_; }
+  // Pinned memory within the cap for the caller's own use, on any stream. It waits for earlier
+  // copies, and throws as `new_piece` does. No copy may be using it when it is put back.
+  os::Span set_aside(Bytes size);
+  void put_back(os::Span host) noexcept;
+  Bytes set_aside_bytes() const { return set_aside_bytes_; }
   // Gives idle pinned memory back to the system, which waits for the device.
   void trim() { pool_.trim(); }
   // Frees the pieces that died during a job which has ended since.
@@ -65,6 +70,7 @@ class HostStore : public std::enable_shared_from_this<HostStore> {
 
   enum class For { kWrite, kRead };
 
+  void await_freed_memory() const;
   void depend(Entry& entry, int change);
   os::Span acquire(Bytes size, For purpose);
   bool reclaim(For purpose);
@@ -92,6 +98,7 @@ class HostStore : public std::enable_shared_from_this<HostStore> {
   std::list<Entry> elsewhere_;
   std::list<Entry> borrowed_;
   Bytes borrowed_bytes_ = 0;
+  Bytes set_aside_bytes_ = 0;
   Bytes awaited_ = 0;
   Bytes depended_on_ = 0;
   bool any_dead_ = false;

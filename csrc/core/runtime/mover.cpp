@@ -113,6 +113,8 @@ bool Mover::try_evict(Storage& storage, bool drop, Reason reason, bool far) {
     residency_.drop(storage, reason);
   } catch (const std::system_error& error) {
     log_debug("could not drop: ", error.what());
+  } catch (const NoRoom& error) {
+    log_debug("not dropped, since its replay could not be checked: ", error.what());
   }
   return storage.state == State::kDropped;
 }

@@ -20,7 +20,7 @@ struct Version {
   std::unordered_set<Recipe*> readers{};
   bool defined = true;  // false while any of it may be uninitialised
   int wanted = 0;       // by the rebuild in progress
-  Hash sample = 0;      // taken when it was dropped
+  Hash sample = 0;      // taken when it was dropped from RAM
 
   os::Span bytes() const { return holder != nullptr ? holder->bytes : foreign; }
   // What its readers know of a foreign one.

@@ -4,7 +4,6 @@
 #include <stdexcept>
 
 #include "runtime/log.h"
-#include "runtime/recipes.h"
 
 namespace ebbtide {
 namespace {
@@ -153,7 +152,7 @@ void Residency::start_in(Storage& storage, Reason reason) {
 
 void Residency::drop(Storage& storage, Reason reason) {
   const Seconds start = now();
-  storage.version->sample = storage.sample();
+  if (observer_) observer_(storage);
   storage.block->drop();
   transition(storage, State::kDropped);
   counters_->dropped_bytes += storage.size();

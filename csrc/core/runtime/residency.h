@@ -43,6 +43,8 @@ class Residency {
   void start_out(Storage& storage, Reason reason, bool far = false);
   void start_out_by_route(Storage& storage, Reason reason, Bytes pack);
   void start_in(Storage& storage, Reason reason);
+  // It sees each storage that is about to be dropped, and may throw to prevent that.
+  void before_dropping(std::function<void(Storage&)> observer) { observer_ = std::move(observer); }
   // At once. The storage must have a version.
   void drop(Storage& storage, Reason reason);
   // The donor is left without pages, to be removed.
@@ -108,6 +110,7 @@ class Residency {
   Bytes outside_ = 0;
   Bytes peak_ = 0;
   std::exception_ptr failed_order_;
+  std::function<void(Storage&)> observer_;
   Link* link_ = nullptr;
   Counters* counters_ = nullptr;
   Journal* journal_ = nullptr;

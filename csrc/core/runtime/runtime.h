@@ -83,7 +83,9 @@ class Runtime {
   using Lock = std::unique_lock<std::mutex>;
   using Versions = std::span<const std::shared_ptr<Version>>;
 
-  explicit Runtime(Framework& framework) : framework_(framework) {}
+  explicit Runtime(Framework& framework) : framework_(framework) {
+    residency_.before_dropping([this](Storage& storage) { sample_original(storage); });
+  }
 
   // What each kind of top tier does in its own way. All are called under the lock, and those that
   // take it may release it for a while.
@@ -108,6 +110,10 @@ class Runtime {
   virtual Storage& copy_of(Operation* operation, const Version& version) = 0;
   // Returns whether another thread will rebuild the targets for this asker.
   virtual bool delegate_rebuild(const Operation& /*asker*/, Versions /*targets*/) { return false; }
+  // The check of a replay: the first comes before a drop, and the second gets the pinned result.
+  // One that cannot tell yet returns true, and reports a mismatch later through `lost_`.
+  virtual void sample_original(Storage& storage);
+  virtual bool matches_original(Operation& replay, const Storage& dropped, Storage& rebuilt);
   virtual void load_now(Storage& storage) = 0;
   // Where the places of resident storages matter: moves them out of the way, and returns true.
   virtual bool compact() { return false; }
@@ -195,8 +201,8 @@ class Runtime {
   std::atomic<bool> has_session_{false};
   std::atomic<bool> recomputes_{false};
   bool rebuilding_ = false;
-  std::exception_ptr lost_;  // why a tensor that was read outside any operator got wrong bytes
-  bool inside_ = false;      // the session's block
+  std::exception_ptr lost_;        // why a tensor got wrong bytes, if no operator could say so then
+  bool inside_ = false;            // the session's block
   bool stepped_in_block_ = false;  // since it was entered
   int running_ = 0;                // operations, without those that wait for room
   int running_bound_ = 0;

@@ -143,9 +143,9 @@ void Runtime::replay(Lock& lock, Operation& operation, const Recipe& recipe) {
   for (std::size_t i = 0; i < recipe.results.size(); ++i) {
     const std::shared_ptr<Version> version = recipe.results[i].lock();
     if (!version || version->present()) continue;
-    const bool same = results.size() == recipe.results.size() &&
-                      results[i]->bytes.size == version->size &&
-                      (!version->dropped() || results[i]->sample() == version->sample);
+    const bool same =
+        results.size() == recipe.results.size() && results[i]->bytes.size == version->size &&
+        (!version->dropped() || matches_original(operation, *version->holder, *results[i]));
     if (!same) throw cannot_rebuild(name + " gave another result than in the forward pass");
     if (version->dropped()) {
       refill(*version->holder, *results[i]);
@@ -153,6 +153,14 @@ void Runtime::replay(Lock& lock, Operation& operation, const Recipe& recipe) {
       RecipeBook::attach(*results[i], version);
     }
   }
+}
+
+void Runtime::sample_original(Storage& storage) {
+  storage.version->sample = sampled_checksum(storage.bytes);
+}
+
+bool Runtime::matches_original(Operation& /*replay*/, const Storage& dropped, Storage& rebuilt) {
+  return sampled_checksum(rebuilt.bytes) == dropped.version->sample;
 }
 
 void Runtime::refill(Storage& dropped, Storage& donor) {

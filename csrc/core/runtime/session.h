@@ -65,6 +65,7 @@ class Session {
   void trace_droppable(const Storage& storage);
   void trace_wish(const Storage& storage, Wish wish);
   void trace_free(const Storage& storage);
+  std::int64_t ended_steps() const { return earlier_.steps; }
   bool between_steps() const { return !step_started_; }
   bool step_has_operators() { return !schedule_.recorder().trace().ops.empty(); }
   // Returns its peak. A step that is not `worth_recording` leaves an earlier one's record in place.

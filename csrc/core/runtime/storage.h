@@ -2,7 +2,6 @@
 
 #include <memory>
 
-#include "memory/checksum.h"
 #include "runtime/journal.h"
 
 namespace ebbtide {
@@ -95,7 +94,6 @@ struct Storage {
   }
   Anchor usual_anchor() const { return counted || retained ? Anchor::kNone : Anchor::kOutside; }
   bool must_load() const { return state == State::kSwapped && anchor != Anchor::kMapped; }
-  Hash sample() const { return addressable ? sampled_checksum(bytes) : 0; }
   bool traced() const { return anchor == Anchor::kNone && !retained; }
   bool away() const { return state == State::kSwapped || state == State::kLeaving; }
   bool takes_memory() const { return state != State::kSwapped && state != State::kDropped; }
