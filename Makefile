@@ -35,11 +35,15 @@ bench-large: adapter ## Train 1B parameters in 3 GiB; needs 24 GiB of disk
 bench-forecast: adapter ## Check `ebbtide plan` against real runs, and time `ebbtide report`
 	$(BIN)/python -m benchmarks.forecast $(ARGS)
 
-bench-simulated: adapter ## Time Llama-shaped models on a simulated H100
-	$(BIN)/python -m benchmarks.accelerator --simulated $(ARGS)
+bench-simulated: adapter ## Time fine-tuning jobs on an emulated H100 and 24 GB card
+	$(BIN)/python -m benchmarks.accelerator --emulated $(ARGS)
 
 gpu-check: ## On a GPU, with the installed torch and no network: build, test and benchmark
 	PYTHON=$(PYTHON) scripts/gpu-check $(ARGS)
+
+.PHONY: test-gpu-check
+test-gpu-check: adapter ## Run gpu-check's script on the emulator, posing as the hardware
+	PYTHON=$(BIN)/python PYTHONPATH=tests $(BIN)/python -m simulator scripts/gpu-check --quick
 
 test: lint test-core test-suites ## Run the checks that CI does
 
@@ -51,7 +55,7 @@ test-suites: adapter
 	  $(MAKE) --keep-going test-python test-manual test-stacks; others=$$?; \
 	  wait $$device; status=$$?; cat build/test-device.log; exit $$((status || others))
 
-test-long: test-examples test-schedules test-mutants test-sweeps ## Run the checks that take too long for CI
+test-long: test-gpu-check test-examples test-schedules test-mutants test-sweeps ## Run the checks that take too long for CI
 
 lint: lint-python lint-format lint-tidy ## ruff, mypy, clang-format and clang-tidy
 
