@@ -147,6 +147,37 @@ TEST_F(DeviceRuntimeTest, ServesThreadsOnStreamsOfTheirOwn) {
   }
 }
 
+TEST_F(DeviceRuntimeTest, ALentStorageLeavesBehindItsBorrowersLastKernel) {
+  step(1);
+  const StreamId other = device.new_stream();
+  const OperatorInfo info{.name = "data_ptr", .kind = 3};
+  const Loans::Request request{Borrower{1}, Loans::Kind::kArgument};
+  for (std::uint64_t round = 1; round <= 20; ++round) {
+    auto tensor = make(256 * kKiB, round, nullptr);
+    SimulatedDevice::current = other;
+    Operation operation(info);
+    runtime.use(operation, std::array{tensor->operand(true)});
+    runtime.lend(tensor->operand(true), request, /*brief=*/false);
+    runtime.end(operation, {});
+    const os::Span address = tensor->bytes();
+
+    SimulatedDevice::current = StreamId{0};
+    release(make(64 * kKiB, 0, tensor.get()));
+    runtime.push_out(false);
+    ASSERT_EQ(tensor->block->data(), address.data);
+    SimulatedDevice::current = other;
+    device.check(address, round);
+
+    SimulatedDevice::current = StreamId{0};
+    runtime.end_brief_loans(request.borrower);
+    runtime.end_unprotected_loans();
+    runtime.push_out(false);
+    ASSERT_EQ(tensor->block->data(), nullptr);
+    release(make(256 * kKiB, 0, nullptr));
+    release(std::move(tensor));
+  }
+}
+
 TEST(Holes, AWindowHasTheFewestBytesThatFitElsewhere) {
   const std::vector<Occupant> occupants = {
       {4, 6, true}, {12, 1, true}, {16, 2, false}, {23, 2, true}};

@@ -112,7 +112,6 @@ def test_a_kept_tensor_keeps_its_address_and_is_reported():
         assert session.stats().unmanaged_bytes["kept"] == tensor.nbytes
 
 
-@pytest.mark.skipif(not rig.HARDWARE, reason="the simulator has no DLPack type")
 @pytest.mark.parametrize("export", [lambda x: x, lambda x: torch.utils.dlpack.to_dlpack(x)])
 def test_an_exported_tensor_stays_shared(export):
     with tight_session():
@@ -144,7 +143,8 @@ def test_saved_tensors_of_every_layout():
         for _ in range(6):
             y = y.t().sin()
             y = y[::2].cos().repeat(2, 1) + y[:1].expand_as(y).tanh() * y[3, 4].exp()
-            y = y * torch.view_as_complex(torch.stack([y, y], -1)).conj().sin().real
+            z = torch.view_as_complex(torch.stack([y.sin(), y.cos()], -1))
+            y = y * (z.conj() * (z + 1)).real
             y = y + y[:0].sin().sum()
         y.sum().backward(retain_graph=True)
         y.square().sum().backward()
