@@ -136,6 +136,7 @@ def test_a_tensor_that_is_recorded_on_another_stream_is_left_alone():
         assert_bit_identical(result, pattern())
 
 
+@rig.hollow
 def test_saved_tensors_of_every_layout():
     def program():
         x = rows().requires_grad_()
@@ -153,6 +154,7 @@ def test_saved_tensors_of_every_layout():
     check_against_stock(program)
 
 
+@rig.hollow
 def test_double_backward_and_functional_gradients():
     def program():
         model, x = mlp(6).eval(), rows().requires_grad_()
@@ -163,6 +165,7 @@ def test_double_backward_and_functional_gradients():
     check_against_stock(program)
 
 
+@rig.hollow
 def test_inference_mode_first():
     def program():
         model = mlp(32)

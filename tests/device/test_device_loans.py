@@ -151,6 +151,24 @@ def test_training_through_kernels_that_use_an_address_some_operators_later():
     assert check_against_stock(program).last_step.over_budget_bytes == 0
 
 
+@rig.hollow
+def test_the_plan_moves_other_tensors_in_place_of_lent_ones():
+    def program():
+        lent, others = filled(2, 1), filled(6, 1)
+        for _ in range(8):
+            for tensor in lent:
+                tensor.add_(1).data_ptr()
+            for tensor in others * 2:
+                tensor.mul_(2)
+            if session := ebbtide.Session.get_active():
+                session.step()
+        return lent, others
+
+    last = check_against_stock(program).last_step
+    assert last.swapped_out_bytes > 0
+    assert (last.rescues, last.revoked_addresses) == (0, 0)
+
+
 def test_addresses_that_a_backward_pass_took_last_are_free_again_after_the_step():
     class Raw(torch.autograd.Function):
         forward = staticmethod(lambda context, x: x.sum())

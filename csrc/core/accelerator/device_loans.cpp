@@ -20,7 +20,11 @@ bool DeviceRuntime::renew_loan(const Operand& operand, Loans::Request request) {
 
 void DeviceRuntime::lend(const Operand& operand, Loans::Request request, bool brief) {
   const Lock lock(mutex_);
-  if (Storage* storage = residency_.find(operand.bytes.data)) loans_.add(*storage, request, brief);
+  Storage* storage = residency_.find(operand.bytes.data);
+  if (storage == nullptr) return;
+  loans_.add(*storage, request, brief);
+  // So that the plan moves other storages in its stead.
+  if (!brief && !loans_overflow_ && session_) session_->trace_wish(*storage, Wish::kKeep);
 }
 
 void DeviceRuntime::watch_again(Borrower borrower) {
@@ -42,11 +46,18 @@ void DeviceRuntime::end_brief_loans(Borrower borrower) noexcept {
 void DeviceRuntime::end_unprotected_loans() noexcept {
   const Lock lock(mutex_);
   loans_.end_unprotected();
+  loans_overflow_ = false;
   after_operation();
 }
 
 // Some are ended ahead of need, or every later operator would first evict all that is not lent.
 bool DeviceRuntime::revoke_loans(Bytes size) {
+  // A plan that spared them would now only move the other storages more often.
+  if (!std::exchange(loans_overflow_, true)) {
+    for (const Storage& storage : residency_.all()) {
+      if (storage.held > 0) session_->trace_wish(storage, storage.wish);
+    }
+  }
   if (!loans_.revoke(
           std::max({size, std::min(budget().limit(), budget().ceiling()) / 8, kSmallest})))
     return false;

@@ -161,6 +161,7 @@ class DeviceRuntime final : public Runtime {
   ReplayChecker checker_{device_};
   Defragmenter defragmenter_{device_, residency_};
   Loans loans_{device_, residency_};
+  bool loans_overflow_ = false;  // the budget has needed their memory in this step
   std::unordered_map<StorageId, Initializer> initializers_;
   std::atomic<bool> lingering_ = false;  // the session is closed, or was never entered
   Seconds last_needed_ = 0;              // while it lingers
