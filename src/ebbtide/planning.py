@@ -36,7 +36,8 @@ class Storage:
     freed: int | None = None  # A position; None if it outlives the step.
     movable: bool = True  # False if it is also used where the trace cannot see.
     droppable: bool = False  # Whether it is an activation whose address nobody has.
-    policy: str | None = None  # Set by hand: "MUST_SAVE", "PREFER_SAVE" or "MUST_SWAP".
+    # Set by hand: "MUST_SAVE", "PREFER_SAVE" or "MUST_SWAP". A device's data_ptr() sets the first.
+    policy: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)

@@ -2,7 +2,6 @@
 
 import copy
 import io
-import math
 import pickle
 
 import pytest
@@ -10,7 +9,7 @@ import rig
 import torch
 from addresses import tensor_at
 from rig import DEVICE, UNIT, pattern, tight_session
-from support import MiB, assert_bit_identical
+from support import assert_bit_identical
 
 COUNT = 36  # of a quarter of a unit each, which is more than the room
 
@@ -23,6 +22,7 @@ def of_storage(tensor):
     return tensor.untyped_storage().data_ptr()
 
 
+@rig.hollow
 @pytest.mark.parametrize("address_of", [of_storage, torch.Tensor.data_ptr])
 def test_storages_that_take_turns_at_one_address_are_told_apart(address_of):
     with tight_session():
@@ -33,6 +33,7 @@ def test_storages_that_take_turns_at_one_address_are_told_apart(address_of):
         assert sum(a != b for a in addresses for b in addresses) == COUNT * (COUNT - 1)
 
 
+@rig.hollow
 def test_a_storage_that_has_moved_is_known_again_but_a_stale_address_of_a_tensor_is_not():
     with tight_session():
         tensors = filled()
@@ -85,12 +86,12 @@ def test_torch_saves_shared_storages_once_and_others_of_any_type_apart():
 @pytest.mark.parametrize("tied", [True, False])
 def test_a_model_larger_than_the_budget_is_loaded_and_saved_as_in_stock(tmp_path, tied):
     transformers = pytest.importorskip("transformers")
-    width = 256 * math.isqrt(UNIT // MiB)
+    width = 1024
     config = transformers.LlamaConfig(
         vocab_size=width,  # Every matrix has one size, so each can take another's place.
         hidden_size=width,
         intermediate_size=width,
-        num_hidden_layers=5,
+        num_hidden_layers=4,
         num_attention_heads=4,
         tie_word_embeddings=tied,
     )

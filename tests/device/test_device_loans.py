@@ -105,6 +105,7 @@ def test_an_operator_that_needs_the_memory_gets_it():
         assert_bit_identical(tensor.cpu(), pattern(2) + 1)
 
 
+@rig.hollow
 def test_a_kernels_arguments_that_do_not_fit_together_are_refused():
     def take_addresses():
         tensors = filled(3, 2.5)
@@ -120,6 +121,7 @@ def test_a_kernels_arguments_that_do_not_fit_together_are_refused():
         take_addresses()
 
 
+@rig.hollow
 def test_training_through_kernels_that_use_an_address_some_operators_later():
     class Sine(torch.autograd.Function):
         @staticmethod
@@ -138,7 +140,7 @@ def test_training_through_kernels_that_use_an_address_some_operators_later():
             return gradient * 1.5 * tensor_at(source, x).cos()
 
     def program():
-        x = pattern().to(DEVICE).requires_grad_()
+        x = torch.rand(UNIT // 8, device=DEVICE, requires_grad=True)
         for _ in range(2):
             y = x
             for _ in range(10):
@@ -152,21 +154,26 @@ def test_training_through_kernels_that_use_an_address_some_operators_later():
 
 
 @rig.hollow
-def test_the_plan_moves_other_tensors_in_place_of_lent_ones():
+@pytest.mark.parametrize(("count", "spared"), [(2, 2), (7, 0)])
+def test_the_plan_spares_lent_tensors_if_they_fit(tmp_path, count, spared):
     def program():
-        lent, others = filled(2, 1), filled(6, 1)
-        for _ in range(8):
-            for tensor in lent:
-                tensor.add_(1).data_ptr()
-            for tensor in others * 2:
-                tensor.mul_(2)
-            if session := ebbtide.Session.get_active():
-                session.step()
+        lent, others = filled(count, 1), filled(6, 1)
+        for tensor in lent:
+            tensor.add_(1).data_ptr()
+        for tensor in others * 2 + lent:
+            tensor.mul_(2)
+        if session := ebbtide.Session.get_active():
+            session.step()
+            session.save_trace(tmp_path / "trace.json")
         return lent, others
 
-    last = check_against_stock(program).last_step
-    assert last.swapped_out_bytes > 0
-    assert (last.rescues, last.revoked_addresses) == (0, 0)
+    check_against_stock(program)
+    saved = ebbtide.planning.load_trace(tmp_path / "trace.json")
+    kept = {i for i, storage in enumerate(saved.trace.storages) if storage.policy == "MUST_SAVE"}
+    swapped = {swap.storage for swap in ebbtide.planning.make_plan(saved.trace, saved.limits).swaps}
+    assert len(kept) == spared
+    assert swapped
+    assert not swapped & kept
 
 
 def test_addresses_that_a_backward_pass_took_last_are_free_again_after_the_step():

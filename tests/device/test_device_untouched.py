@@ -34,6 +34,7 @@ def describe(tensor):
     return layout, tensor.device, tensor.requires_grad, tensor.is_inference(), tensor._version
 
 
+@rig.hollow
 @pytest.mark.parametrize("factory", FACTORIES)
 def test_an_empty_tensor_larger_than_the_budget_is_stocks_but_for_its_memory(factory):
     expected = describe(FACTORIES[factory](ROOM))
