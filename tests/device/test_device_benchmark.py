@@ -47,6 +47,12 @@ def test_a_job_runs_in_every_way_and_is_labelled_as_emulated(tmp_path):
 
 
 @rig.simulated
+def test_kernels_from_cub_run_on_the_24_gb_card():
+    source = "import torch; print(torch.ones(2048, device='cuda').long().cumsum(0)[-1].item())"
+    assert rig.run_python(source, profile="pcie4").stdout == "2048\n"
+
+
+@rig.simulated
 def test_a_job_that_finds_no_device_fails_and_says_so():
     result = rig.run_command(
         *("-m", "benchmarks.accelerator", "--job=toy"),

@@ -113,7 +113,8 @@ cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* result, const void* /*func
   *result = {};
   result->maxThreadsPerBlock = 1024;
   result->numRegs = 32;
-  result->ptxVersion = result->binaryVersion = machine()->config().card == Card::kH100 ? 90 : 89;
+  // The wheels have no code for 8.9, which runs that of 8.6. CUB refuses a version that it lacks.
+  result->ptxVersion = result->binaryVersion = machine()->config().card == Card::kH100 ? 90 : 86;
   return cudaSuccess;
 }
 
