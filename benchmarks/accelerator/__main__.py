@@ -23,7 +23,7 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add = parser.add_argument
     add("--emulated", action="store_true", help="on the emulator, where large tensors are hollow")
     add("--profile", choices=PROFILES, action="append", help="the emulated card; default: both")
-    add("--job", choices=JOBS, action="append", help="default: all but the toy")
+    add("--job", choices=JOBS, action="append", help="default: all but llama-1b and toy")
     add("--batch", type=int, help="default: the job's own, for a card of this size")
     add("--warmup", type=int, default=8, help="how many steps come before the timed ones")
     add("--steps", type=int, default=6, help="how many to time")

@@ -29,7 +29,7 @@ EXTRA_WAYS = (Way.ROOMY, Way.HIDDEN_SWAPS, Way.SAVE_ON_CPU)
 @dataclass(frozen=True, kw_only=True)
 class Job:
     config: Mapping[str, Any]  # For transformers' AutoConfig.for_model.
-    batches: Mapping[str, int]  # By profile: a power of two that fills the card in a stock run.
+    batches: Mapping[str, int]  # By profile: the largest power of two that stock fits, or 1.
     length: int = 2048
     changing: bool = False  # Each step then has another length, from half of `length` up.
     lora: bool = False
@@ -58,7 +58,7 @@ _LLAMA_8B = _decoder("llama", 32, 4096, 14336, 32, 128256)
 
 JOBS = {
     "qwen3-0.6b": Job(config=_QWEN3_0_6B, batches={"h100": 8, "pcie4": 2}),
-    "llama-1b": Job(config=_LLAMA_1B, batches={"h100": 8, "pcie4": 2}),
+    "llama-1b": Job(config=_LLAMA_1B, batches={"h100": 8, "pcie4": 2}, by_default=False),
     "llama-1b-changing": Job(config=_LLAMA_1B, batches={"h100": 8, "pcie4": 2}, changing=True),
     "llama-8b-lora": Job(config=_LLAMA_8B, batches={"h100": 2, "pcie4": 1}, lora=True),
     # For checking the benchmark itself. A CPU can compute it, and it dwarfs cuBLAS's workspaces.
