@@ -34,8 +34,16 @@ def write_training(*, steps=3, batch="torch.randn(32768, 128)", ending=""):
     write(TRAINING.format(steps=steps, batch=batch, ending=ending))
 
 
+def child_environment(**variables):
+    """For a process that runs one program. As for a user, no feature is disabled."""
+    inherited = dict(os.environ)
+    if inherited.get("EBBTIDE_DISABLE") == "code_release":
+        del inherited["EBBTIDE_DISABLE"]
+    return inherited | variables
+
+
 def call(*command, **variables):
-    environment = {**os.environ, **variables}
+    environment = child_environment(**variables)
     return subprocess.run(
         command, capture_output=True, text=True, input="typed\n", env=environment, timeout=300
     )

@@ -1,4 +1,6 @@
+import gc
 import os
+import sys
 
 import pytest
 
@@ -6,8 +8,19 @@ import pytest
 if not os.environ.get("EBBTIDE_TEST_HARDWARE"):
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
-# A tight test leaves tensors some tens of MiB. The release of unused code would multiply that, and
-# shift the process's size for later tests. It has tests of its own, in fresh processes.
+# Code that one test released would fault back into the next one's room, which is only some tens of
+# MiB. So it is off where tests share a process. `child_environment` turns it back on.
 os.environ.setdefault("EBBTIDE_DISABLE", "code_release")
 
 pytest.register_assert_rewrite("support")
+
+_FROZEN_MODULES = pytest.StashKey[int]()
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    """Hides what imports have made from the collector, which each tight session walks 3 times."""
+    if len(sys.modules) > item.config.stash.get(_FROZEN_MODULES, 0) + 100:
+        item.config.stash[_FROZEN_MODULES] = len(sys.modules)
+        gc.collect()
+        gc.freeze()

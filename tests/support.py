@@ -14,6 +14,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from commands import child_environment
 
 import ebbtide
 
@@ -158,12 +159,17 @@ def check_recomputed(program, room=ROOM):
     return stats
 
 
+def python_environment(**variables):
+    """For a fresh process that can import the tests' modules."""
+    search_path = os.pathsep.join(filter(None, [str(TESTS), os.environ.get("PYTHONPATH")]))
+    return child_environment(**{"PYTHONPATH": search_path, **variables})
+
+
 def run_python(source, *, before=(), check=True, **variables):
     """Run `source` in a fresh process, where it can import the tests' modules."""
-    search_path = os.pathsep.join(filter(None, [str(TESTS), os.environ.get("PYTHONPATH")]))
     result = subprocess.run(
         [*before, sys.executable, "-c", textwrap.dedent(source)],
-        env={**os.environ, "PYTHONPATH": search_path, **variables},
+        env=python_environment(**variables),
         capture_output=True,
         text=True,
         timeout=300,

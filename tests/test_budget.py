@@ -12,12 +12,12 @@ import torch
 from models import digest, train_family
 from support import (
     ROOM,
-    TESTS,
     MiB,
     assert_bit_identical,
     budget_with_room,
     is_swapped,
     pattern,
+    python_environment,
     reset_kernel_peak,
     run_python,
     soon,
@@ -230,10 +230,11 @@ def test_training_finishes_under_a_data_limit_that_kills_stock(tmp_path):
     (tmp_path / "train.py").write_text(UNDER_A_LIMIT)
 
     def run(limit_kib, *arguments):
-        command = f'ulimit -d {limit_kib} && PYTHONPATH="{TESTS}" exec "$@"'
+        command = f'ulimit -d {limit_kib} && exec "$@"'
         return subprocess.run(
             ["sh", "-c", command, "sh", sys.executable, *arguments],
             cwd=tmp_path,
+            env=python_environment(),
             capture_output=True,
             text=True,
             timeout=300,

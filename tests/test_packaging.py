@@ -13,6 +13,7 @@ import zipfile
 from pathlib import Path
 
 import pytest
+from commands import child_environment
 
 pytestmark = pytest.mark.packaging
 
@@ -28,12 +29,12 @@ def status(field):
         return int(re.search(field + r":\\s*(\\d+)", file.read())[1]) << 10
 
 torch.manual_seed(0)
-layers = [m for _ in range(24) for m in (torch.nn.Linear(128, 128), torch.nn.Tanh())]
+layers = [m for _ in range(24) for m in (torch.nn.Linear(32, 32), torch.nn.Tanh())]
 model = torch.nn.Sequential(*layers)
 optimizer = torch.optim.AdamW(model.parameters())
 idle = status("VmRSS")
 for _ in range(3):
-    model(torch.randn(65536, 128)).square().mean().backward()
+    model(torch.randn(262144, 32)).square().mean().backward()
     optimizer.step()
     optimizer.zero_grad()
 weights = repr([parameter.tolist() for parameter in model.parameters()])
@@ -42,7 +43,7 @@ print(hashlib.sha256(weights.encode()).hexdigest(), idle, status("VmHWM"))
 
 
 def run(*command, cwd, **variables):
-    inherited = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    inherited = {name: value for name, value in child_environment().items() if name != "PYTHONPATH"}
     # A borrowed package's programs, such as ninja, are not in the new environment's bin.
     inherited["PATH"] += os.pathsep + sysconfig.get_path("scripts")
     result = subprocess.run(

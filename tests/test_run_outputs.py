@@ -55,7 +55,8 @@ def test_a_run_writes_its_last_training_step_within_the_budget_and_tells_the_wea
 
 
 def test_a_run_that_ends_in_budget_error_leaves_a_trace_for_each_rank(budget):
-    write_training(steps=1, batch="torch.randn(256, 128)", ending="torch.ones(40 << 20).cos()")
+    too_large = "torch.ones(1 << 20).expand(256, -1).cos()"
+    write_training(steps=1, batch="torch.randn(256, 128)", ending=too_large)
     outputs = ("--trace", "step.json", "--report", "step.html")
     result = call(*EBBTIDE, "run", "--budget", budget, *outputs, "train.py", RANK="1")
     assert result.returncode == 1

@@ -8,7 +8,14 @@ import subprocess
 import sys
 
 import pytest
-from support import TESTS, MiB, assert_bit_identical, pattern, swapped_out, tight_session
+from support import (
+    MiB,
+    assert_bit_identical,
+    pattern,
+    python_environment,
+    swapped_out,
+    tight_session,
+)
 
 import ebbtide
 
@@ -54,7 +61,7 @@ with support.tight_session(spill_dir=sys.argv[1]):
 
 @pytest.mark.parametrize("disabled", ["", "tmpfile"])
 def test_two_processes_share_a_folder_and_one_is_killed(disabled, tmp_path):
-    environment = {**os.environ, "PYTHONPATH": str(TESTS), "EBBTIDE_DISABLE": disabled}
+    environment = python_environment(EBBTIDE_DISABLE=disabled)
     command = [sys.executable, "-c", SWAP_AND_WAIT, tmp_path]
     with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True) as other:
         try:
