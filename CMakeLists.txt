@@ -24,6 +24,10 @@ if(EBBTIDE_SANITIZE)
 endif()
 
 add_subdirectory(csrc/core)
+# Optimising takes longer than the other layers' tests do, but the planner's tests are all search.
+if(EBBTIDE_SANITIZE MATCHES address)
+  target_compile_options(ebbtide_plan PRIVATE -O1)
+endif()
 if(EBBTIDE_TORCH_DIR)
   add_subdirectory(csrc/torch)
 endif()

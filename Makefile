@@ -13,12 +13,22 @@ CXX_FILES = $(shell find csrc tests benchmarks -name '*.cpp' -o -name '*.h' | so
 TORCH_DIR = $(shell $(BIN)/python -c \
   'from ebbtide._adapter import find_target; print(find_target().torch_dir)')
 
-# Each build already uses every core.
-.NOTPARALLEL:
+# Each job's output comes in one piece, when it ends.
+IN_PARALLEL := --no-print-directory --keep-going --output-sync=target -j
+# These spend their time in child processes, so the rest of tests/*.py runs beside them.
+COMMAND_TESTS := $(patsubst %,tests/test_%.py,adapter_build benchmark_harness cli heap_exhaustion \
+  packaging released_code run_outputs simulator small_storages verify)
+# Longest first, so that no core is left idle at the end.
+SUITES := test-device test-engine test-commands
+
+# The tests start hundreds of interpreters, and each would compile its modules again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: help demo bench test lint lint-python lint-format lint-tidy format test-core test-asan \
-  test-tsan test-python test-manual test-stacks test-examples test-device test-long \
-  test-suites test-schedules test-mutants test-torch-oldest bench-large bench-simulated gpu-check \
-  bench-forecast test-operators test-sweeps adapter clean
+  test-tsan test-python test-engine test-commands test-manual test-stacks test-examples \
+  test-device test-long test-schedules test-mutants test-torch-oldest bench-large \
+  bench-simulated gpu-check test-gpu-check bench-forecast test-operators test-sweeps test-further \
+  adapter clean
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  %-18s %s\n", $$1, $$2 }' Makefile
@@ -26,7 +36,7 @@ help: ## List the targets
 demo: adapter ## Fine-tune a small model, stock and then in a fraction of the memory
 	$(BIN)/python examples/demo.py $(ARGS)
 
-bench: $(VENV)/.installed-bench adapter ## Run the benchmarks; ARGS are passed on
+bench: adapter ## Run the benchmarks; ARGS are passed on
 	$(BIN)/python -m benchmarks $(ARGS)
 
 bench-large: adapter ## Train 1B parameters in 3 GiB; needs 24 GiB of disk
@@ -41,21 +51,24 @@ bench-simulated: adapter ## Time fine-tuning jobs on an emulated H100 and 24 GB 
 gpu-check: ## On a GPU, with the installed torch and no network: build, test and benchmark
 	PYTHON=$(PYTHON) scripts/gpu-check $(ARGS)
 
-.PHONY: test-gpu-check
 test-gpu-check: adapter ## Run gpu-check's script on the emulator, posing as the hardware
 	PYTHON=$(BIN)/python PYTHONPATH=tests $(BIN)/python -m simulator scripts/gpu-check --quick
 
-test: lint test-core test-suites ## Run the checks that CI does
+# The core needs no torch, so its tests run while that is installed. Then a suite runs on each core,
+# and clang-tidy takes the time in which they wait for the disk.
+test: ## Run the checks that CI does
+	@$(REQUIRE) python compiler googletest clang-format clang-tidy chromedriver git
+	$(MAKE) $(IN_PARALLEL) $(JOBS) adapter test-core lint-python lint-format
+	$(MAKE) $(IN_PARALLEL) $$(($(JOBS) + 1)) lint-tidy $(SUITES) test-stacks test-operators test-manual
 
-# The device suite has one thread and a virtual clock, and the operators' samples are tiny, so these
-# run beside the others.
-test-suites: export OMP_WAIT_POLICY := PASSIVE
-test-suites: adapter
-	$(MAKE) test-device test-operators >build/test-device.log 2>&1 & device=$$!; \
-	  $(MAKE) --keep-going test-python test-manual test-stacks; others=$$?; \
-	  wait $$device; status=$$?; cat build/test-device.log; exit $$((status || others))
+# A thread that spins while it waits would take its core from another suite.
+test test-torch-oldest: export OMP_WAIT_POLICY := PASSIVE
 
-test-long: test-gpu-check test-examples test-schedules test-mutants test-sweeps ## Run the checks that take too long for CI
+# The packaging tests reuse the adapter's objects.
+adapter test-python test-commands: export CMAKE_CXX_COMPILER_LAUNCHER ?= \
+  $(CURDIR)/scripts/compile-once;$(CURDIR)/build/objects
+
+test-long: test-gpu-check test-examples test-schedules test-mutants test-sweeps test-further ## Run the checks that take too long for CI
 
 lint: lint-python lint-format lint-tidy ## ruff, mypy, clang-format and clang-tidy
 
@@ -73,7 +86,7 @@ lint-tidy: $(VENV)/.installed
 	$(CMAKE) -S . -B build/tidy -DEBBTIDE_TESTS=ON -DEBBTIDE_TORCH_DIR=$(TORCH_DIR) \
 	  -DPython_EXECUTABLE=$(abspath $(BIN))/python
 	@echo clang-tidy; find build/tidy -name 'unity_*.cxx' | sort -r | \
-	  xargs -P $(JOBS) -n 1 clang-tidy -p build/tidy --config-file=.clang-tidy --quiet \
+	  xargs -P $(JOBS) -n 1 nice -n 19 clang-tidy -p build/tidy --config-file=.clang-tidy --quiet \
 	    --extra-arg=-fno-caret-diagnostics
 
 format: $(VENV)/.installed ## Reformat all Python and C++
@@ -85,26 +98,35 @@ format: $(VENV)/.installed ## Reformat all Python and C++
 test-core: test-asan test-tsan ## The C++ core's tests, under the sanitizers
 
 test-asan: SANITIZE := address,undefined
+test-asan: SELECTION := --exclude-regex '^Long\.'
 test-tsan: SANITIZE := thread
 # The planner's tests are slow, and start no thread.
-test-tsan: SELECTION := --exclude-regex '^(Planner|DevicePlan|ThreeTiers)\.|EachAdamW'
+test-tsan: SELECTION := --exclude-regex '^(Long|Planner|DevicePlan|ThreeTiers)\.|EachAdamW'
 # Older sanitizer runtimes crash at the address randomisation of newer kernels.
 test-asan test-tsan: FIXED_LAYOUT = $(shell setarch -R true 2>/dev/null && echo setarch -R)
-test-asan test-tsan: $(VENV)/.installed
+test-asan test-tsan: | $(BIN)/ninja
 	@$(REQUIRE) compiler googletest
 	$(CMAKE) -S . -B build/$@ -DEBBTIDE_TESTS=ON -DEBBTIDE_SANITIZE=$(SANITIZE)
 	$(FIXED_LAYOUT) $(BIN)/cmake --build build/$@ -j $(JOBS)
 	$(FIXED_LAYOUT) $(BIN)/ctest --test-dir build/$@ -j $(JOBS) $(SELECTION) --output-on-failure --no-tests=error
 
 test-python: adapter ## pytest; ARGS are passed on
-	@$(REQUIRE) chromedriver
+	@$(REQUIRE) chromedriver git
 	$(BIN)/python -m pytest $(ARGS)
+
+test-engine: adapter ## The part of test-python that trains in its own process
+	@$(REQUIRE) chromedriver
+	$(BIN)/python -m pytest $(addprefix --ignore=,$(COMMAND_TESTS)) $(ARGS)
+
+test-commands: adapter ## The part of test-python that starts other processes
+	@$(REQUIRE) git
+	$(BIN)/python -m pytest $(wildcard $(COMMAND_TESTS)) $(ARGS)
 
 test-manual: adapter ## The manual controls
 	$(BIN)/python -m pytest tests/manual $(ARGS)
 
-test-stacks: adapter ## Callbacks, compiled code and large state
-	$(BIN)/python -m pytest tests/stacks -m "not examples" $(ARGS)
+test-stacks: adapter ## Callbacks, compiled code, large state and two ranks
+	$(BIN)/python -m pytest tests/stacks -m "not examples and not long" $(ARGS)
 
 test-operators: adapter ## torch's operator samples, with every storage forced out or replayed
 	$(BIN)/python -m pytest tests/operators $(ARGS)
@@ -113,6 +135,10 @@ test-sweeps: export EBBTIDE_TEST_SHARE := 1
 test-sweeps: test-operators ## All the samples, faults and fuzzed traces, and a soak of 2,000 steps
 	$(BIN)/python -m pytest tests/test_faults_in_turn.py tests/test_heap_exhaustion.py \
 	  tests/test_fuzz.py tests/test_leaks.py $(ARGS)
+
+test-further: adapter ## The further seeds and models that `make test` leaves out
+	$(BIN)/python -m pytest -m long $(ARGS)
+	$(MAKE) test-asan SELECTION="--tests-regex '^Long\.'"
 
 test-examples: adapter ## Each training stack's example, stock and under a budget
 	$(BIN)/python -m pytest tests/stacks -m examples $(ARGS)
@@ -127,8 +153,10 @@ test-mutants: $(VENV)/.installed ## Take out each of the engine's waits, and see
 	@$(REQUIRE) compiler googletest
 	$(BIN)/python scripts/mutate_waits.py $(CMAKE)
 
+test-torch-oldest: OLDEST := VENV=.venv-oldest PIN='$(OLDEST_TORCH)'
 test-torch-oldest: ## pytest against the oldest supported torch, in a second environment
-	$(MAKE) test-python test-manual test-device VENV=.venv-oldest PIN='$(OLDEST_TORCH)'
+	@$(REQUIRE) python compiler chromedriver git
+	$(MAKE) $(IN_PARALLEL) $$(($(JOBS) + 1)) $(OLDEST) $(SUITES) test-manual
 
 adapter: $(VENV)/.installed ## Set up the environment and compile the adapter
 	@$(REQUIRE) compiler
@@ -141,10 +169,12 @@ $(BIN)/python:
 	@$(REQUIRE) python
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/.installed: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --editable '.[test,lint]' $(if $(PIN),'$(PIN)')
-	@touch $@
+$(BIN)/ninja: | $(BIN)/python
+	$(BIN)/python -m pip install cmake ninja
 
-$(VENV)/.installed-bench: $(VENV)/.installed
-	$(BIN)/python -m pip install --editable '.[bench]' $(if $(PIN),'$(PIN)')
+# Few of the installed modules are ever imported, so only those are compiled. The largest import
+# comes now, since compiling would add to the memory that a test measures.
+$(VENV)/.installed: pyproject.toml | $(BIN)/ninja
+	$(BIN)/python -m pip install --no-compile --editable '.[test,lint]' $(if $(PIN),'$(PIN)')
+	$(BIN)/python -c 'import torch._dynamo'
 	@touch $@

@@ -54,7 +54,8 @@ def cache(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def target(tmp_path, cache):
+def target(tmp_path, cache, monkeypatch):
+    monkeypatch.delenv("CMAKE_CXX_COMPILER_LAUNCHER", raising=False)
     target = Target(tmp_path / "toy sources", False, tmp_path / "site/torch", "2.11.0")
     make_torch(target.torch_dir, "2.11.0")
     (target.source_dir / "csrc").mkdir(parents=True)

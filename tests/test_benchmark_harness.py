@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from benchmarks import plot
+from benchmarks import optimum, plot
 from benchmarks.__main__ import select
 from benchmarks.digest import digest_state
 from benchmarks.heat import pack, run_heat
@@ -198,10 +198,7 @@ def one_gap_trace() -> Trace:
 
 @pytest.fixture
 def fastest_step():
-    pytest.importorskip("highspy", reason="needs the bench extra")
-    from benchmarks.optimum import fastest_step
-
-    return functools.partial(fastest_step, seconds=5)
+    return functools.partial(optimum.fastest_step, seconds=5)
 
 
 def tiny_bench(folder: Path, *, memory_limit_bytes: int = 2**34) -> Bench:
@@ -535,7 +532,6 @@ def test_the_plot_sorts_rows_into_curves_and_is_the_same_every_time(tmp_path):
         "checkpoint": [1.3],
     }
 
-    pytest.importorskip("matplotlib", reason="needs the bench extra")
     pictures = [tmp_path / "first.svg", tmp_path / "second.svg"]
     for picture in pictures:
         plot.main([*map(str, files), "--workload", "tiny", "-o", str(picture)])

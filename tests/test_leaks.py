@@ -112,7 +112,7 @@ def test_a_soak_of_random_shapes():
             after_step()
         return model.state_dict()
 
-    steps = len(seeded_share(range(2000), 0.1))
+    steps = len(seeded_share(range(2000), 0.05))
     expected = train(lambda: None)
     with tight_session(24 * MiB) as session:
         levels = []

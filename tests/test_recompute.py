@@ -46,7 +46,14 @@ def gradients(model):
     return [parameter.grad for parameter in model.parameters()]
 
 
-@pytest.mark.parametrize("family", sorted(set(FAMILIES) - {"recurrent"}))
+FURTHER_FAMILIES = [
+    pytest.param(family, marks=pytest.mark.long) for family in ("gpt2", "perceptron", "resnet")
+]
+
+
+@pytest.mark.parametrize(
+    "family", ["convolutional", "encoder-decoder", "experts", "llama", *FURTHER_FAMILIES]
+)
 def test_a_model_trains_identically_with_no_disk(family):
     room = {"perceptron": 112, "resnet": 96}.get(family, 72) * MiB
     stats = check_recomputed(lambda: train_family(family), room)

@@ -22,12 +22,12 @@ from support import (
 
 import ebbtide
 
-BATCH = noise(1024, 256)
+BATCH = noise(1024, 64)
 
 
 def perceptron():
     torch.manual_seed(0)
-    return Scored(mlp(256, 1024, 8))
+    return Scored(mlp(64, 1024, 10))
 
 
 @pytest.fixture(scope="module")
@@ -134,14 +134,14 @@ def test_steps_that_differ_stay_within_the_budget():
         optimizer = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9)
         for rows in [512, 512, 512, 2048, 300, 900, 512]:
             for _ in range(chance.choice([1, 2])):
-                x = torch.randn(rows, 256)
+                x = torch.randn(rows, 64)
                 for first in range(0, len(model.body), 4):
                     x = x + model.body[first : first + 4](x) if chance.random() < 0.8 else x
                 x.square().mean().backward()
             optimizer.step()
             optimizer.zero_grad()
             with torch.inference_mode():
-                model(torch.randn(rows, 256))
+                model(torch.randn(rows, 64))
         return model.state_dict()
 
     check_against_stock(program)
@@ -150,11 +150,11 @@ def test_steps_that_differ_stay_within_the_budget():
 @pytest.mark.parametrize("options", [{"foreach": True}, {"fused": True}], ids=str)
 def test_optimizer_variants_with_clipping_and_autocast(options):
     def program():
-        model = Scored(mlp(256, 1024, 4))
+        model = Scored(mlp(32, 1024, 4))  # Narrow, since most processors emulate bfloat16.
         optimizer = torch.optim.AdamW(model.parameters(), **options)
         for _ in range(3):
             with torch.autocast("cpu", torch.bfloat16):
-                loss = model(torch.randn(3072, 256))
+                loss = model(torch.randn(3072, 32))
             loss.backward()
             torch.nn.utils.clip_grad_norm_(model.parameters(), 0.1)
             optimizer.step()

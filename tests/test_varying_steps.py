@@ -25,8 +25,15 @@ def llama():
     return language_model("llama", num_hidden_layers=4, **config)
 
 
-@pytest.mark.parametrize("check", CHECKS)
-@pytest.mark.parametrize("order", [(0, 1), (1, 0)], ids=str)
+@pytest.mark.parametrize(
+    ("check", "order"),
+    [
+        (check_against_stock, (1, 0)),
+        pytest.param(check_recomputed, (0, 1), marks=needs_address_watching),
+        pytest.param(check_against_stock, (0, 1), marks=pytest.mark.long),
+        pytest.param(check_recomputed, (1, 0), marks=[needs_address_watching, pytest.mark.long]),
+    ],
+)
 def test_no_grad_then_two_forwards_and_generation_then_the_backwards(check, order):
     def program():
         model, outputs = llama(), []
@@ -76,13 +83,13 @@ def test_skipped_layers_varying_lengths_accumulation_and_one_batch_four_times_lo
 
 
 def test_plans_are_scaled_to_new_lengths_and_their_number_levels_off():
-    model = Scored(mlp(128, 512, 12))
+    model = Scored(mlp(32, 512, 12))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
     lengths, history = iter([1024, 1100, *random.Random(0).sample(range(1000, 1250), 38)]), []
-    train(model, lambda: torch.randn(1024, 128), 1, optimizer)
+    train(model, lambda: torch.randn(1024, 32), 1, optimizer)
     with tight_session() as session:
         for _ in range(40):
-            train(model, lambda: torch.randn(next(lengths), 128), 1, optimizer)
+            train(model, lambda: torch.randn(next(lengths), 32), 1, optimizer)
             history.append(session.stats().last_step)
         assert session.mode == "replay"
     assert sum(step.plans_built for step in history[20:]) < 15

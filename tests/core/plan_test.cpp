@@ -167,8 +167,8 @@ TEST(Check, GivesTheReasonWhyAPlanIsInvalid) {
   EXPECT_PRED2(says, why_refused(far, {.disk = kMiB, .host = kMiB}), "no tier beyond");
 }
 
-TEST(Planner, FitsRandomStepsWheneverEachOperatorFits) {
-  for (unsigned seed = 0; seed < 60; ++seed) {
+void expect_random_steps_fit(unsigned first_seed, unsigned end_seed) {
+  for (unsigned seed = first_seed; seed < end_seed; ++seed) {
     std::mt19937 random(seed);
     Recorder recorder;
     std::vector<StorageFacts> live;
@@ -200,6 +200,11 @@ TEST(Planner, FitsRandomStepsWheneverEachOperatorFits) {
     EXPECT_LE(planned(trace, tiered).peak, limit) << "three tiers, seed " << seed;
   }
 }
+
+TEST(Planner, FitsRandomStepsWheneverEachOperatorFits) { expect_random_steps_fit(0, 8); }
+
+// The suite `Long` runs in `make test-long`.
+TEST(Long, ThePlannerFitsFurtherRandomSteps) { expect_random_steps_fit(8, 60); }
 
 }  // namespace
 }  // namespace ebbtide

@@ -10,10 +10,13 @@ from support import assert_bit_identical
 from ebbtide._limits import total_bytes
 from ebbtide._sizes import parse_size
 
-pytestmark = pytest.mark.examples
+FURTHER_KINDS = [
+    pytest.param(kind, marks=pytest.mark.examples)
+    for kind in ("ddp", "tensor", "1f1b", "interleaved")
+]
 
 
-@pytest.mark.parametrize("kind", ["ddp", "fsdp", "tensor", "1f1b", "interleaved"])
+@pytest.mark.parametrize("kind", ["fsdp", *FURTHER_KINDS])
 def test_each_kind_of_parallelism_fits(tmp_path, kind):
     check_example(tmp_path, "ranks.py", kind, before=TORCHRUN)
 
@@ -30,6 +33,7 @@ def with_budgets(folder, budgets, **options):
     return launch(*TORCHRUN, script, EXAMPLES / "ranks.py", folder / "ours", "fsdp", **options)
 
 
+@pytest.mark.examples
 def test_ranks_with_different_budgets_share_a_folder_and_one_error_ends_the_job(tmp_path):
     stock = launch(*TORCHRUN, EXAMPLES / "ranks.py", tmp_path / "stock", "fsdp")
     ours = with_budgets(tmp_path, [runs.budget_for(stock), "auto"])
