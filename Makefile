@@ -17,7 +17,7 @@ TORCH_DIR = $(shell $(BIN)/python -c \
 IN_PARALLEL := --no-print-directory --keep-going --output-sync=target -j
 # These spend their time in child processes, so the rest of tests/*.py runs beside them.
 COMMAND_TESTS := $(patsubst %,tests/test_%.py,adapter_build benchmark_harness cli heap_exhaustion \
-  packaging released_code run_outputs simulator small_storages verify)
+  packaging released_code run_outputs small_storages verify)
 # Longest first, so that no core is left idle at the end.
 SUITES := test-device test-engine test-commands
 
@@ -120,7 +120,7 @@ test-engine: adapter ## The part of test-python that trains in its own process
 
 test-commands: adapter ## The part of test-python that starts other processes
 	@$(REQUIRE) git
-	$(BIN)/python -m pytest $(wildcard $(COMMAND_TESTS)) $(ARGS)
+	$(BIN)/python -m pytest $(COMMAND_TESTS) $(ARGS)
 
 test-manual: adapter ## The manual controls
 	$(BIN)/python -m pytest tests/manual $(ARGS)
