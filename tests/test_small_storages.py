@@ -61,7 +61,9 @@ def train(room=None):
 
 
 def train_apart(room=None):
-    return json.loads(run_python(f"import test_small_storages as t; t.train({room})").stdout)
+    # Released code would leave the tensors far more than a quarter.
+    script = f"import test_small_storages as t; t.train({room})"
+    return json.loads(run_python(script, EBBTIDE_DISABLE="code_release").stdout)
 
 
 @pytest.mark.skipif(not os.path.exists("/proc/self/io"), reason="the kernel counts no I/O")
