@@ -142,7 +142,9 @@ class Session:
         Session._last_entered = weakref.ref(self)
         if search and not self._setup.on_cpu:
             # Any of the program's streams may still be at work on them.
-            torch.accelerator.synchronize(self.device)
+            # Without the guard, torch 2.11 starts a context on the thread's current device.
+            with torch.accelerator.device_index(self.device.index):
+                torch.accelerator.synchronize(self.device)
         take_training_devices()  # What trained earlier is not this session's.
         self._engine.enter(_storages.addresses(existing), self._switch_cap)
 
