@@ -25,6 +25,7 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--profile", choices=PROFILES, action="append", help="the emulated card; default: both")
     add("--job", choices=JOBS, action="append", help="default: all but llama-1b and toy")
     add("--batch", type=int, help="default: the job's own, for a card of this size")
+    add("--half-batch", action="store_true", help="halve the job's own, to save time on a card")
     add("--warmup", type=int, default=8, help="how many steps come before the timed ones")
     add("--steps", type=int, default=6, help="how many to time")
     add("--all-ways", action="store_true", help=f"add: {'; '.join(EXTRA_WAYS)}")
@@ -44,6 +45,7 @@ def _run_job(job: str, profile: str | None, results: Path, arguments: argparse.N
     command += [f"--warmup={arguments.warmup}", f"--steps={arguments.steps}"]
     command += [f"--batch={arguments.batch}"] if arguments.batch else []
     command += [f"--traces={arguments.traces.resolve()}"] if arguments.traces else []
+    command += ["--half-batch"] if arguments.half_batch else []
     command += ["--all-ways"] if arguments.all_ways else []
     if profile is not None:
         emulator = ["-m", "simulator", "--profile", profile, "--hollow", "--host-time"]

@@ -56,7 +56,9 @@ class Bench:
             card.release_memory()
             return min(rival.peak * 9 // 8, torch.accelerator.get_memory_info()[0])
         if way is Way.HIDDEN_SWAPS:
-            return rival.allocated - int(_HIDDEN_SHARE * rival.seconds * speeds.link_speed())
+            hideable = int(_HIDDEN_SHARE * rival.seconds * speeds.link_speed())
+            # A step that is bound by the host may be long enough to swap everything.
+            return rival.allocated - min(hideable, rival.allocated // 2)
         return rival.peak
 
     def _run(self, way: Way, budget: int | None) -> Run:
@@ -120,15 +122,18 @@ def main() -> None:
     parser.add_argument("job", choices=JOBS)
     parser.add_argument("results", type=Path)
     parser.add_argument("--batch", type=int)
+    parser.add_argument("--half-batch", action="store_true")
     parser.add_argument("--warmup", type=int, required=True)
     parser.add_argument("--steps", type=int, required=True)
     parser.add_argument("--all-ways", action="store_true")
     parser.add_argument("--traces", type=Path)
     arguments = parser.parse_args()
+    device = card.open_card()
+    batch = JOBS[arguments.job].batches[card.profile()]
     bench = Bench(
-        device=card.open_card(),
+        device=device,
         job=arguments.job,
-        batch=arguments.batch or JOBS[arguments.job].batches[card.profile()],
+        batch=arguments.batch or (max(batch // 2, 1) if arguments.half_batch else batch),
         warmup_steps=arguments.warmup,
         timed_steps=arguments.steps,
         traces=arguments.traces,
