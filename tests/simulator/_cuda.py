@@ -47,6 +47,7 @@ def environment(**settings):
         "LD_PRELOAD": before("LD_PRELOAD", folder / "libcuda.so.1"),
         "LD_LIBRARY_PATH": before("LD_LIBRARY_PATH", folder),
         "TRITON_LIBCUDA_PATH": str(folder),
+        "USE_HUB_KERNELS": "0",  # Those that transformers downloads would compute nothing.
         "PYTHONPATH": before("PYTHONPATH", folder, Path(__file__).resolve().parents[1]),
     }
 
@@ -54,9 +55,7 @@ def environment(**settings):
 def start_cuda(**settings):
     """Put this process and its children on the emulated CUDA, for good. Returns its controls."""
     if "torch" in sys.modules and not is_emulated():
-        raise RuntimeError(
-            "torch is bound to the real CUDA. Call this before importing it."
-        )
+        raise RuntimeError("torch is bound to the real CUDA. Call this before importing it.")
     if not is_emulated():
         os.environ.update(environment(**settings))
     return cuda()

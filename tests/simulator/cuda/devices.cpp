@@ -166,6 +166,9 @@ CUresult cuInit(unsigned /*flags*/) {
   return visible_devices() > 0 ? CUDA_SUCCESS : CUDA_ERROR_NO_DEVICE;
 }
 
+// NVRTC asks for the driver's private interface, and does without it.
+CUresult cuGetExportTable(const void** /*table*/, const CUuuid* /*name*/) { return not_emulated(); }
+
 CUresult cuDriverGetVersion(int* version) { return CUresult(cudaDriverGetVersion(version)); }
 CUresult cuDeviceGetCount(int* count) { return CUresult(answer(count, visible_devices())); }
 CUresult cuDeviceGet(CUdevice* device, int index) { return CUresult(answer(device, index)); }

@@ -1,7 +1,15 @@
 // Loading and launching kernels, none of which is ever run.
 #include "simulator/cuda/launches.h"
 
+#include <fstream>
+#include <sstream>
+
+#include "simulator/cuda/cubin.h"
 #include "simulator/cuda/operator_scope.h"
+
+struct CUmod_st {
+  std::map<std::string, CUfunc_st> kernels;
+};
 
 namespace ebbtide::sim {
 namespace {
@@ -14,8 +22,6 @@ struct Configuration {
 };
 
 thread_local Configuration pushed;
-// Triton's launchers check each pointer argument just before the launch.
-thread_local std::vector<const void*> checked_pointers;
 
 // Something that is not null, for handles that are never looked into.
 template <typename Handle>
@@ -23,6 +29,19 @@ CUresult give_handle(Handle* handle) {
   static void* anything;
   *handle = reinterpret_cast<Handle>(&anything);
   return CUDA_SUCCESS;
+}
+
+// Its arguments that are device addresses, or ebbtide's address for a storage that is away.
+std::vector<const void*> pointers_among(CUfunction kernel, void** arguments) {
+  std::vector<const void*> pointers;
+  if (kernel == nullptr || arguments == nullptr) return pointers;
+  for (const size_t index : kernel->wide_parameters) {
+    const Span byte{*static_cast<void**>(arguments[index]), 1};
+    if (machine()->memory().find(byte).space == Space::kDevice || byte.begin() >> 48 == 0xEBB7) {
+      pointers.push_back(byte.data);
+    }
+  }
+  return pointers;
 }
 
 // A kernel outside any operator is taken to read each allocation that it was given, and to write
@@ -61,13 +80,12 @@ OperatorScope*& OperatorScope::innermost() {
   return scope;
 }
 
-cudaError_t launch_opaque(cudaStream_t stream) {
+cudaError_t launch_opaque(cudaStream_t stream, CUfunction kernel, void** arguments) {
   if (OperatorScope* scope = OperatorScope::innermost()) {
     ++scope->launches;
   } else {
-    launch_unseen(id_of(stream), checked_pointers);
+    launch_unseen(id_of(stream), pointers_among(kernel, arguments));
   }
-  checked_pointers.clear();
   return cudaSuccess;
 }
 
@@ -129,11 +147,25 @@ cudaError_t cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(int* blocks, 
 }
 
 // What Triton and torch's run-time compiler call.
-CUresult cuModuleLoad(CUmodule* module, const char* /*path*/) { return give_handle(module); }
-CUresult cuModuleLoadData(CUmodule* module, const void* /*image*/) { return give_handle(module); }
+CUresult cuModuleLoadData(CUmodule* module, const void* image) {
+  *module = new CUmod_st{read_cubin(static_cast<const char*>(image))};
+  return CUDA_SUCCESS;
+}
 
-CUresult cuModuleGetFunction(CUfunction* function, CUmodule /*module*/, const char* /*name*/) {
-  return give_handle(function);
+CUresult cuModuleLoad(CUmodule* module, const char* path) {
+  std::ostringstream image;
+  if (!(image << std::ifstream(path, std::ios::binary).rdbuf())) return CUDA_ERROR_FILE_NOT_FOUND;
+  return cuModuleLoadData(module, image.str().c_str());
+}
+
+CUresult cuModuleUnload(CUmodule module) {
+  delete module;
+  return CUDA_SUCCESS;
+}
+
+CUresult cuModuleGetFunction(CUfunction* function, CUmodule module, const char* name) {
+  *function = &module->kernels[name];
+  return CUDA_SUCCESS;
 }
 
 CUresult cuFuncGetAttribute(int* value, CUfunction_attribute name, CUfunction /*function*/) {
@@ -149,18 +181,18 @@ CUresult cuPointerGetAttribute(void* result, CUpointer_attribute name, CUdevicep
   if (machine()->memory().find({pointer, 1}).space == Space::kUnknown) {
     return CUDA_ERROR_INVALID_VALUE;
   }
-  checked_pointers.push_back(pointer);
   *static_cast<CUdeviceptr*>(result) = address;
   return CUDA_SUCCESS;
 }
 
-CUresult cuLaunchKernel(CUfunction, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned,
-                        unsigned, CUstream stream, void**, void**) {
-  return CUresult(launch_opaque(stream));
+CUresult cuLaunchKernel(CUfunction kernel, unsigned, unsigned, unsigned, unsigned, unsigned,
+                        unsigned, unsigned, CUstream stream, void** arguments, void**) {
+  return CUresult(launch_opaque(stream, kernel, arguments));
 }
 
-CUresult cuLaunchKernelEx(const CUlaunchConfig* launch, CUfunction, void**, void**) {
-  return CUresult(launch_opaque(launch->hStream));
+CUresult cuLaunchKernelEx(const CUlaunchConfig* launch, CUfunction kernel, void** arguments,
+                          void**) {
+  return CUresult(launch_opaque(launch->hStream, kernel, arguments));
 }
 
 }  // extern "C"
@@ -176,7 +208,6 @@ EBBTIDE_SUCCEEDS(cudaFuncSetAttribute)
 EBBTIDE_SUCCEEDS(cudaKernelSetAttributeForDevice)
 EBBTIDE_SUCCEEDS(cuFuncSetAttribute)
 EBBTIDE_SUCCEEDS(cuFuncSetCacheConfig)
-EBBTIDE_SUCCEEDS(cuModuleUnload)
 EBBTIDE_SUCCEEDS(cuOccupancyMaxActiveClusters)
 EBBTIDE_SUCCEEDS(cuTensorMapEncodeIm2col)
 EBBTIDE_SUCCEEDS(cuTensorMapEncodeTiled)

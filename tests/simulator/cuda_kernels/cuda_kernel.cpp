@@ -15,8 +15,9 @@ namespace {
 
 // Excluded on a thread while torch's code for an operator runs, so that the operators that it calls
 // count as its parts. ebbtide may move or recompute tensors in the middle of that code. It resets
-// the thread's keys first, and so its operators count as their own.
-constexpr c10::DispatchKey kInsideOperator = c10::DispatchKey::TESTING_ONLY_GenericMode;
+// the thread's keys first, and so its operators count as their own. Any unused key below Python
+// would do: a Python mode excludes all those above.
+constexpr c10::DispatchKey kInsideOperator = c10::DispatchKey::Vulkan;
 
 c10::Device device_among(Values arguments) {
   std::optional<c10::Device> found;
