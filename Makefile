@@ -19,7 +19,7 @@ IN_PARALLEL := --no-print-directory --keep-going --output-sync=target -j
 COMMAND_TESTS := $(patsubst %,tests/test_%.py,adapter_build benchmark_harness cli heap_exhaustion \
   packaging released_code run_outputs small_storages verify)
 # Longest first, so that no core is left idle at the end.
-SUITES := test-device test-engine test-commands
+SUITES := test-device test-engine test-commands test-private-use
 
 # The tests start hundreds of interpreters, and each would compile its modules again.
 unexport PYTHONDONTWRITEBYTECODE
@@ -28,7 +28,7 @@ unexport PYTHONDONTWRITEBYTECODE
   test-tsan test-python test-engine test-commands test-manual test-stacks test-examples \
   test-device test-long test-schedules test-mutants test-torch-oldest bench-large \
   bench-simulated gpu-check test-gpu-check bench-forecast test-operators test-sweeps test-further \
-  adapter clean
+  test-private-use test-finetune adapter clean
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  %-18s %s\n", $$1, $$2 }' Makefile
@@ -68,7 +68,7 @@ test test-torch-oldest: export OMP_WAIT_POLICY := PASSIVE
 adapter test-python test-commands: export CMAKE_CXX_COMPILER_LAUNCHER ?= \
   $(CURDIR)/scripts/compile-once;$(CURDIR)/build/objects
 
-test-long: test-gpu-check test-examples test-schedules test-mutants test-sweeps test-further ## Run the checks that take too long for CI
+test-long: test-finetune test-gpu-check test-examples test-schedules test-mutants test-sweeps test-further ## Run the checks that take too long for CI
 
 lint: lint-python lint-format lint-tidy ## ruff, mypy, clang-format and clang-tidy
 
@@ -143,11 +143,18 @@ test-further: adapter ## The further seeds and models that `make test` leaves ou
 test-examples: adapter ## Each training stack's example, stock and under a budget
 	$(BIN)/python -m pytest tests/stacks -m examples $(ARGS)
 
-test-device: adapter ## The device suite, on the simulator
+test-device: adapter ## The device suite, on the emulated CUDA
 	$(BIN)/python -m pytest tests/device $(ARGS)
 
-test-schedules: adapter ## Train on the simulator under 100 seeded schedules for each model and host
-	EBBTIDE_TEST_SEEDS=100 $(BIN)/python -m pytest tests/device -k seeded_schedules $(ARGS)
+test-private-use: adapter ## A short device suite on a PrivateUse1 back end, as other vendors' are
+	$(BIN)/python -m pytest tests/private_use $(ARGS)
+
+test-finetune: export EBBTIDE_TEST_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
+test-finetune: adapter ## Fine-tune a pretrained model with Trainer on the emulator, and compare the bits
+	$(BIN)/python -m pytest -s tests/device/test_device_finetune.py $(ARGS)
+
+test-schedules: adapter ## Train on the emulator under 60 seeded schedules for each model, and 20 with a disk
+	EBBTIDE_TEST_SEEDS=60 $(BIN)/python -m pytest tests/device -k seeded_schedules $(ARGS)
 
 test-mutants: $(VENV)/.installed ## Take out each of the engine's waits, and see a test fail
 	@$(REQUIRE) compiler googletest

@@ -6,14 +6,14 @@ from torch import nn
 
 
 class DeepConvNet(nn.Module):
-    def __init__(self, blocks, channels=8):
+    def __init__(self, blocks, channels=8, dropout=0.1):
         super().__init__()
         self.stem = nn.Conv2d(3, channels, 3, padding=1)
         self.blocks = nn.ModuleList(
             nn.Sequential(
                 nn.BatchNorm2d(channels),
                 nn.ReLU(inplace=True),
-                nn.Dropout(0.1),
+                nn.Dropout(dropout),
                 nn.Conv2d(channels, channels, 3, padding=1),
             )
             for _ in range(blocks)
@@ -29,7 +29,7 @@ class DeepConvNet(nn.Module):
 class LanguageModel(nn.Module):
     """Takes tokens and returns the loss."""
 
-    def __init__(self, layers, width):
+    def __init__(self, layers, width, dropout=0.1):
         import transformers
 
         super().__init__()
@@ -40,7 +40,7 @@ class LanguageModel(nn.Module):
             num_hidden_layers=layers,
             num_attention_heads=4,
             num_key_value_heads=2,
-            attention_dropout=0.1,
+            attention_dropout=dropout,
             use_cache=False,
         )
         self.llama = transformers.LlamaForCausalLM(config)
@@ -49,7 +49,7 @@ class LanguageModel(nn.Module):
         return self.llama(input_ids=tokens, labels=tokens).loss
 
 
-def transformer(layers=8):
+def transformer(layers=9):
     return LanguageModel(layers, 512), torch.randint(512, (16, 64))
 
 

@@ -14,6 +14,7 @@ import simulator
 HARDWARE = bool(os.environ.get("EBBTIDE_TEST_HARDWARE"))
 os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
 os.environ.setdefault("TORCH_CUBLAS_WORKSPACE_CACHE", "1")
+os.environ["USE_HUB_KERNELS"] = "0"  # transformers would download them.
 sim = None if HARDWARE else simulator.start_cuda()
 
 import torch  # noqa: E402

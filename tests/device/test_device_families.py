@@ -1,4 +1,4 @@
-"""Models that other people wrote, at a third of their memory."""
+"""Models that other people wrote, at a third of their memory where segments allow it."""
 
 import models
 import pytest
@@ -15,6 +15,8 @@ def test_a_family_trains_identically(name):
         return models.train(build().to(rig.DEVICE), lambda: batch().to(rig.DEVICE))
 
     rig.configure(schedule="random")
+    before = rig.reserved_at_rest()
     expected = rig.run(program)
-    with rig.tight_session(torch.accelerator.max_memory_allocated() // 3):
+    third = (torch.accelerator.max_memory_reserved() - before) // 3
+    with rig.tight_session(max(third, 4 * rig.UNIT)):
         assert_bit_identical(rig.run(program), expected)

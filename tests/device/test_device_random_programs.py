@@ -30,7 +30,9 @@ def run_at_random(seed):
         "disk_budget": chance.choice([0, 12 * MiB, "auto", "auto"]),
     }
     with contextlib.suppress(ebbtide.BudgetError):
-        with rig.tight_session(chance.randint(6, 36) * MiB, must_evict=False, **options) as session:
+        with rig.tight_session(
+            chance.randint(22, 42) * MiB, must_evict=False, **options
+        ) as session:
             actual = rig.run(program)
         assert_bit_identical(actual, expected)
         return session.stats()

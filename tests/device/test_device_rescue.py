@@ -84,6 +84,37 @@ def test_a_failure_at_any_allocation_is_survived_or_reported():
 
 @rig.hollow
 @simulated
+@pytest.mark.parametrize("count", [1, 1000])
+def test_a_failed_copy_is_survived_or_reported_and_loses_nothing(count):
+    def tensors():
+        return [torch.rand(UNIT // 8, device=DEVICE) for _ in range(16)]
+
+    def change(each):
+        """An operator that fails must not have changed its argument, so it can be run again."""
+        try:
+            each.mul_(2)
+        except RuntimeError as error:
+            assert "CUDA error" in str(error)
+            failures.append(error.args)
+            sim.fail_copy(0)
+            each.mul_(2)
+
+    expected, failures = rig.run(lambda: [each.mul_(2).mul_(2) for each in tensors()])[0], []
+    for nth in range(1, 20, 2):
+        with tight_session(4 * UNIT, recompute=False):
+            torch.manual_seed(0)
+            held = tensors()
+            sim.fail_copy(nth, count)
+            for each in held * 2:
+                change(each)
+            sim.fail_copy(0)
+            assert_bit_identical(rig.on_cpu(held), expected)
+            del held, each
+    assert failures or count == 1
+
+
+@rig.hollow
+@simulated
 def test_a_convolution_never_runs_without_its_workspace():
     expected = rig.run(trainer(lambda: convolutional(6), 2))
     passed = 0

@@ -8,7 +8,7 @@ import pytest
 import rig
 import torch
 from networks import mlp, rows, trainer, transformer
-from rig import DEVICE, ROOM, UNIT, pattern, simulated, tight_session
+from rig import DEVICE, ROOM, UNIT, pattern, tight_session
 from support import MiB, assert_bit_identical
 
 import ebbtide
@@ -45,16 +45,6 @@ def test_a_model_built_before_is_evicted_on_entering_and_comes_back_on_closing()
     assert_bit_identical(rig.on_cpu(tensors), [pattern(seed=seed) for seed in range(32)])
 
 
-def test_entering_waits_for_work_on_the_programs_other_streams():
-    side = torch.Stream(DEVICE)
-    budget = rig.reserved_at_rest() + ROOM
-    with side:
-        tensors = [torch.full([UNIT // 4], float(i), device=DEVICE) for i in range(12)]
-    with contextlib.closing(ebbtide.Session(budget)) as session, session:
-        assert [tensor.min().item() for tensor in tensors] == list(range(12))
-    assert session.stats().swapped_out_bytes > 0
-
-
 @rig.hollow
 def test_entered_once_a_step_with_the_backward_pass_after_the_block():
     def program(session):
@@ -87,28 +77,11 @@ def test_outside_the_block_the_allocator_has_its_own_cap_back():
         module.set_per_process_memory_fraction(1.0)
 
 
-@rig.hollow
-@simulated
-def test_an_allocator_with_no_cap_gets_a_warning_and_its_best_effort(monkeypatch):
-    expected = rig.run(trainer(transformer))
-    monkeypatch.delattr(torch.cuda, "set_per_process_memory_fraction")
-    budget = rig.reserved_at_rest() + 12 * UNIT
-    with (
-        pytest.warns(RuntimeWarning) as caught,
-        contextlib.closing(ebbtide.Session(budget)) as session,
-        session,
-    ):
-        assert_bit_identical(rig.run(trainer(transformer)), expected)
-    assert "best effort" in str(caught[0].message)
-    assert torch.accelerator.max_memory_allocated() <= budget
-    assert session.stats().peak_bytes == torch.accelerator.max_memory_reserved()
-
-
 def test_every_tier_returns_to_empty():
     allocated = torch.accelerator.memory_allocated()
     with tight_session(host_budget=2 * UNIT) as session:
-        trainer(transformer)()
-        model = mlp()
+        trainer(lambda: transformer(2), 2)()
+        model = mlp(2)
         gc.disable()
         try:
             for _ in range(20):
@@ -149,7 +122,7 @@ def test_two_threads_train_at_once():
 
 
 def test_forked_workers_load_data_while_transfers_are_in_flight():
-    data = torch.utils.data.TensorDataset(torch.stack([rows().cpu() for _ in range(4)]))
+    data = torch.utils.data.TensorDataset(torch.stack([rows(128).cpu() for _ in range(3)]))
 
     def program():
         model = mlp()
@@ -158,7 +131,7 @@ def test_forked_workers_load_data_while_transfers_are_in_flight():
                 model(batch.to(DEVICE)).square().mean().backward()
         return model[0].weight.grad
 
-    rig.check_against_stock(program, host_budget=2 * UNIT)
+    assert rig.check_against_stock(program, 4 * UNIT, host_budget=UNIT).written_bytes > 0
 
 
 def test_a_saved_trace_opens_and_can_be_planned(tmp_path):

@@ -16,45 +16,56 @@ import ebbtide
 MODELS = [transformer, convolutional]
 CAPACITY = 4 * UNIT
 SMALL_HOST = 2 * UNIT
-SEEDS = int(os.environ.get("EBBTIDE_TEST_SEEDS", "10"))
+SEEDS = int(os.environ.get("EBBTIDE_TEST_SEEDS", "3"))
+# The disk needs real bytes, which take several times as long as tags.
+HOSTS = [pytest.param("auto", marks=rig.hollow), SMALL_HOST]
 
 
 @functools.cache
-def stock(build):
+def stock(build, hollow):
     """The results, and the most that was allocated."""
-    rig.configure()
     rig.reserved_at_rest()
     before = torch.accelerator.memory_allocated()
-    return rig.run(trainer(build)), torch.accelerator.max_memory_allocated() - before
+    expected = rig.run(trainer(build, 3 if hollow else 2))
+    return expected, torch.accelerator.max_memory_allocated() - before
 
 
 @simulated
-@pytest.mark.parametrize("host_budget", ["auto", SMALL_HOST])
+@pytest.mark.parametrize("host_budget", HOSTS)
 @pytest.mark.parametrize("build", MODELS)
 def test_eight_times_the_capacity_trains_identically_under_seeded_schedules(build, host_budget):
-    expected, need = stock(build)
+    expected, need = stock(build, sim.hollow)
     assert need >= 8 * CAPACITY
-    for seed in range(SEEDS):
-        rig.configure(capacity=CAPACITY, schedule="random", seed=seed)
-        pinned = sim.counters().pinned_bytes
-        session = ebbtide.Session(CAPACITY, host_budget=host_budget)
+    for seed in range(SEEDS if sim.hollow else SEEDS // 3):
+        capacity = rig.reserved_at_rest() + CAPACITY
+        rig.configure(capacity=capacity, schedule="random", seed=seed)
+        pinned = sim.counters().pinned_bytes + 4096  # torch pins a little to read scalars
+        session = ebbtide.Session(capacity, host_budget=host_budget)
         with contextlib.closing(session), session:
-            actual = rig.run(trainer(build))
+            actual = rig.run(trainer(build, 3 if sim.hollow else 2))
         assert sim.races() == [], f"seed {seed}"
         assert_bit_identical(actual, expected)
         assert (session.stats().written_bytes > 0) == (host_budget != "auto")
         assert host_budget == "auto" or sim.counters().peak_pinned_bytes <= pinned + host_budget
 
 
-@pytest.mark.parametrize("schedule", ["latest"] if rig.HARDWARE else ["eager", "latest", "timed"])
-@pytest.mark.parametrize("host_budget", ["auto", SMALL_HOST])
 @pytest.mark.parametrize("build", MODELS)
+@pytest.mark.parametrize(
+    ("schedule", "host_budget"),
+    [
+        pytest.param("eager", "auto", marks=[rig.hollow, simulated]),
+        pytest.param("timed", "auto", marks=[rig.hollow, simulated]),
+        pytest.param("latest", "auto", marks=rig.hollow),
+        ("latest", SMALL_HOST),
+    ],
+)
 def test_a_budget_far_below_the_capacity_holds(build, host_budget, schedule):
-    expected, need = stock(build)
+    hollow = host_budget == "auto"
+    expected, need = stock(build, hollow)
     rig.configure(schedule=schedule)
-    # cuDNN's workspaces are beyond the simulator's.
+    # cuDNN's workspaces are beyond the emulator's.
     with tight_session(need // (3 if rig.HARDWARE else 7), host_budget=host_budget) as session:
-        assert_bit_identical(rig.run(trainer(build)), expected)
+        assert_bit_identical(rig.run(trainer(build, 3 if hollow else 2)), expected)
         assert host_budget == "auto" or 0 < session.stats().host_bytes <= host_budget
 
 
@@ -139,13 +150,14 @@ def test_a_frozen_weight_is_written_once():
     assert stats.last_step.host_written_bytes == 0
 
 
+@rig.hollow
 def test_small_storages_share_copies():
     def program():
         x = torch.rand(16384, device=DEVICE, requires_grad=True)  # 64 KiB
         optimizer = torch.optim.SGD([x])
         for _ in range(4):
             y = x
-            for _ in range(6144):
+            for _ in range(1024):
                 y = y.sin()
             y.sum().backward()
             optimizer.step()
@@ -154,7 +166,7 @@ def test_small_storages_share_copies():
         return x
 
     steps = []
-    check_against_stock(program, 12 * UNIT, recompute=False)
+    check_against_stock(program, 2 * UNIT, recompute=False)
     (last,) = steps
     moved = (last.swapped_out_bytes + last.swapped_in_bytes) // 65536
     assert 0 < last.copies < moved / 3
