@@ -29,10 +29,9 @@ def run_at_random(seed):
         "host_budget": chance.choice([MiB, 8 * MiB, "auto"]),
         "disk_budget": chance.choice([0, 12 * MiB, "auto", "auto"]),
     }
+    room = chance.randint(22, 42) * MiB  # A sort's temporaries take a segment of 20.
     with contextlib.suppress(ebbtide.BudgetError):
-        with rig.tight_session(
-            chance.randint(22, 42) * MiB, must_evict=False, **options
-        ) as session:
+        with rig.tight_session(room, must_evict=False, **options) as session:
             actual = rig.run(program)
         assert_bit_identical(actual, expected)
         return session.stats()
