@@ -21,7 +21,7 @@ struct Tracked {
 class Rig {
  public:
   Rig(sim::Schedule schedule, std::uint64_t seed, Bytes host, Bytes disk = kUnlimited)
-      : device({.schedule = schedule, .seed = seed, .scale = 16}),
+      : device({.schedule = schedule, .seed = seed}),
         store(std::make_shared<HostStore>(
             device, host, disk > 0 ? std::make_shared<SpillFile>(kFolder) : nullptr, disk)),
         link(std::make_unique<DeviceLink>(device, store, 128 * kKiB, 64 * kKiB, 4 * kMiB)) {}
