@@ -127,7 +127,11 @@ class SimulatedDevice final : public Device {
 
     std::shared_ptr<std::byte> pin(Bytes size) override {
       std::byte* pinned = device->malloc(sim::Space::kPinned, 0, size);
-      return {pinned, [&owner = device](std::byte* data) { owner->free(data); }};
+      return {pinned, [&owner = device, size](std::byte* data) {
+                // Not every back end's free waits for the device.
+                owner->host_access(span({data, size}), sim::Access::kWrite);
+                owner->free(data);
+              }};
     }
 
     sim::SharedMachine& device;
