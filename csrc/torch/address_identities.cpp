@@ -36,10 +36,14 @@ class AddressIdentities {
     return identity;
   }
 
+  // A storage that stays in place keeps its identity, so that its address goes on equalling itself.
   void clear() {
     const std::lock_guard lock(mutex_);
-    entries_.clear();
-    by_identity_.clear();
+    for (auto entry = entries_.begin(); entry != entries_.end();) {
+      const bool stays =
+          !entry->second.reference.expired() && !as_device_operand(entry->first, false);
+      entry = stays ? std::next(entry) : erase(entry);
+    }
   }
 
  private:

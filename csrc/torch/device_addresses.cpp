@@ -129,8 +129,11 @@ void take_back_addresses_of_the_step() {
 HeldAddress::HeldAddress(c10::StorageImpl* storage, c10::function_ref<void()> take) {
   const std::optional<Operand> operand = operand_to_lend(storage);
   if (!operand) {
-    leave_alone(storage, "kept");
+    count_export(storage, 1);
+    auto undo = c10::make_scope_exit([&] { count_export(storage, -1); });
     take();
+    undo.release();
+    unmanaged_ = storage;
     return;
   }
   DeviceRuntime& runtime = Accelerator::get()->runtime;
@@ -150,6 +153,7 @@ HeldAddress::HeldAddress(c10::StorageImpl* storage, c10::function_ref<void()> ta
 }
 
 HeldAddress::~HeldAddress() {
+  if (unmanaged_ != nullptr) count_export(unmanaged_, -1);
   if (Accelerator::has_work()) Accelerator::get()->runtime.end_brief_loans(borrower_at(this));
 }
 

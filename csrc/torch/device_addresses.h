@@ -45,6 +45,10 @@ class HeldAddress {
   HeldAddress(const HeldAddress&) = delete;
   HeldAddress& operator=(const HeldAddress&) = delete;
   ~HeldAddress();
+
+ private:
+  // Set if the storage was not managed, and so must not be taken over meanwhile.
+  c10::StorageImpl* unmanaged_ = nullptr;
 };
 
 // Calls `work` as one operator that reads and writes these storages. `info` lives for ever.

@@ -89,7 +89,8 @@ Launch describe_launch(const OperatorTraits& traits, c10::ArrayRef<c10::IValue> 
     launch.guess = kWorkspaceShare * launch.touched + kLeastWorkspace;
     return launch;
   }
-  if (traits.writes) launch.risk = Launch::Risk::kChanges;
+  // A custom operator may draw random numbers, or change anything else, whatever its schema says.
+  if (traits.writes || !traits.info.builtin) launch.risk = Launch::Risk::kChanges;
   const bool has_self =
       !arguments.empty() && arguments[0].isTensor() && arguments[0].toTensor().defined();
   const Bytes item = has_self ? static_cast<Bytes>(arguments[0].toTensor().itemsize()) : 4;

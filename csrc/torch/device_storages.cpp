@@ -89,7 +89,12 @@ class DeviceStorages final : public Framework {
 
   bool is_left_alone(c10::StorageImpl* storage) {
     const std::lock_guard lock(mutex_);
-    return left_alone_.contains(storage);
+    return left_alone_.contains(storage) || exports_.contains(storage);
+  }
+
+  void count_export(c10::StorageImpl* storage, int change) {
+    const std::lock_guard lock(mutex_);
+    if ((exports_[storage] += change) == 0) exports_.erase(storage);
   }
 
  private:
@@ -105,6 +110,7 @@ class DeviceStorages final : public Framework {
 
   std::mutex mutex_;
   std::unordered_map<c10::StorageImpl*, Entry> left_alone_;
+  std::unordered_map<c10::StorageImpl*, int> exports_;
   std::size_t prune_at_ = 0;
 };
 
@@ -159,6 +165,10 @@ std::optional<Operand> manage(c10::StorageImpl* storage, bool writes,
 
 void leave_alone(c10::StorageImpl* storage, const char* reason) {
   if (bytes_of(*storage).size >= Runtime::kSmallest) storages().leave_alone(storage, reason);
+}
+
+void count_export(c10::StorageImpl* storage, int change) {
+  storages().count_export(storage, change);
 }
 
 void place_below(c10::StorageImpl* storage, Bytes size, const SessionOptions& options) {

@@ -18,6 +18,8 @@ std::optional<Operand> as_device_operand(c10::StorageImpl* storage, bool writes)
 std::optional<Operand> manage(c10::StorageImpl* storage, bool writes, DeviceRuntime::Origin origin);
 // It will not be taken over. `reason` lives for ever.
 void leave_alone(c10::StorageImpl* storage, const char* reason);
+// Nor is a storage whose count of exports is above zero.
+void count_export(c10::StorageImpl* storage, int change);
 // Gives an empty storage that many bytes in the tier below.
 void place_below(c10::StorageImpl* storage, Bytes size, const SessionOptions& options);
 // Gives an empty storage a new block, which is not resident.

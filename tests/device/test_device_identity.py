@@ -11,6 +11,8 @@ from addresses import tensor_at
 from rig import DEVICE, UNIT, pattern, tight_session
 from support import assert_bit_identical
 
+import ebbtide
+
 COUNT = 36  # of a quarter of a unit each, which is more than the room
 
 
@@ -106,3 +108,15 @@ def test_a_model_larger_than_the_budget_is_loaded_and_saved_as_in_stock(tmp_path
     assert (b"lm_head.weight" in ours.read_bytes()[:65536]) != tied
     identical = ours.read_bytes() == stock.read_bytes()
     assert identical
+
+
+@rig.hollow
+def test_a_kept_tensors_address_equals_itself_in_later_steps():
+    with tight_session() as session:
+        tensors = filled()
+        for tensor in tensors:
+            tensor.data_ptr()
+        ebbtide.keep(tensors[0])
+        address = tensors[0].data_ptr()
+        session.step()
+        assert tensors[0].data_ptr() in {address}

@@ -124,3 +124,20 @@ def test_a_custom_operators_first_call_finds_its_argument_on_the_device(define):
         result = define(define.__name__, kernel)(x)
         assert loaded == [1]
         assert_bit_identical(result.cpu(), pattern() + 1)
+
+
+def test_a_custom_operator_with_no_tensor_arguments_is_not_run_twice():
+    draws = []
+
+    @torch.library.custom_op("ebbtide_test::draws_and_fails", mutates_args=())
+    def draws_and_fails(device: torch.device) -> torch.Tensor:
+        draws.append(torch.rand(4, device=device))
+        # Past the dispatcher, as Inductor allocates.
+        torch._C._dynamo.guards._empty_strided_cuda((UNIT,), (1,), torch.float32)
+        return draws[-1].clone()
+
+    with tight_session(), contextlib.suppress(ebbtide.BudgetError):
+        held = [torch.ones(UNIT // 8, device=DEVICE) for _ in range(16)]
+        draws_and_fails(DEVICE)
+        del held
+    assert len(draws) == 1

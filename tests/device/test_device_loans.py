@@ -242,6 +242,36 @@ def test_an_export_by_the_c_exchange_holds_its_tensor_until_it_is_deleted():
         assert_bit_identical(tensor.cpu(), pattern(2) + 1)
 
 
+def test_an_export_inside_an_operator_holds_its_result_only_until_it_is_deleted():
+    @torch.library.custom_op("ebbtide_test::exported", mutates_args=())
+    def exported(x: torch.Tensor) -> torch.Tensor:
+        result = x + 1
+        export_by_exchange(result).delete()
+        return result
+
+    with tight_session():
+        result = exported(pattern(2).to(DEVICE))
+        fill_the_room()
+        assert_bit_identical(result.cpu(), pattern(2) + 1)
+
+
+@rig.hollow
+@pytest.mark.parametrize("count", range(17, 22))
+def test_an_older_address_costs_none_of_those_of_one_kernel_that_fit(count):
+    def distinct(older):
+        session.step()
+        for tensor in older:
+            tensor.data_ptr()
+        small.add_(1)
+        return len({int(tensor.data_ptr()) for tensor in tensors[:count]})
+
+    with tight_session() as session:
+        tensors, small = filled(30, 0.25), torch.ones(4, device=DEVICE)
+        alone = distinct([])
+        assert distinct(tensors[-1:]) == distinct(tensors[-2:]) == alone
+        assert alone == count or count > 17
+
+
 @needs_read_only
 def test_a_read_only_export_works_and_stays_in_place():
     with tight_session() as session:
@@ -277,8 +307,8 @@ def test_such_a_call_finds_its_tensors_in_place_between_its_own_operators():
 
     def broadcast(tensors):
         addresses = [address_in_cpp(tensor) for tensor in tensors]
-        for _ in range(3):
-            torch.zeros(UNIT // 2, device=DEVICE)
+        scratch = [torch.zeros(UNIT // 8, device=DEVICE) for _ in range(4)]
+        del scratch
         for address, tensor in zip(addresses, tensors, strict=True):
             tensor_at(address, tensor).add_(1)
 

@@ -58,9 +58,8 @@ bool DeviceRuntime::revoke_loans(Bytes size) {
       if (storage.held > 0) session_->trace_wish(storage, storage.wish);
     }
   }
-  if (!loans_.revoke(
-          std::max({size, std::min(budget().limit(), budget().ceiling()) / 8, kSmallest})))
-    return false;
+  const Bytes ahead = std::min(budget().limit(), budget().ceiling()) / 8;
+  if (!loans_.revoke(std::max(size, kSmallest), ahead)) return false;
   after_operation();
   return true;
 }

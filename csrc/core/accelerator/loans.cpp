@@ -22,7 +22,7 @@ bool Loans::renew(Storage& storage, Request request) {
 }
 
 void Loans::add(Storage& storage, Request request, bool brief) {
-  const Loan loan{&storage, request.borrower, device_.current_stream(), brief};
+  const Loan loan{&storage, request.borrower, device_.current_stream(), brief, ++last_serial_};
   const std::pair key(storage.id(), request.borrower);
   if (const auto known = positions_.find(key); known != positions_.end()) {
     *known->second = loan;
@@ -36,6 +36,7 @@ void Loans::add(Storage& storage, Request request, bool brief) {
   Recent& recent = recent_[request.borrower];
   if (brief && !is_protected(storage.id(), request.borrower)) recent.brief.push_back(storage.id());
   recent.last = storage.id();
+  recent.first_serial = std::min(recent.first_serial, loan.serial);
   if (request.kind != Kind::kArgument) return;
   std::erase(recent.arguments, storage.id());
   recent.arguments.push_back(storage.id());
@@ -54,6 +55,7 @@ void Loans::unprotect(Borrower borrower) {
   watch_again(borrower);
   recent->second.arguments.clear();
   recent->second.last = StorageId::kNone;
+  recent->second.first_serial = UINT64_MAX;
 }
 
 void Loans::end_brief(Borrower borrower) {
@@ -72,10 +74,12 @@ void Loans::end_unprotected() {
   }
 }
 
-bool Loans::revoke(Bytes size) {
+bool Loans::revoke(Bytes size, Bytes ahead) {
   bool any = false;
-  for (auto loan = by_age_.begin(); loan != by_age_.end() && size > 0;) {
+  Bytes freed = 0;
+  for (auto loan = by_age_.begin(); loan != by_age_.end() && freed < std::max(size, ahead);) {
     const Storage& storage = *loan->storage;
+    if (freed >= size && is_recent(*loan)) break;
     if (storage.pins > 0 || is_protected(storage.id(), loan->borrower)) {
       ++loan;
       continue;
@@ -84,7 +88,7 @@ bool Loans::revoke(Bytes size) {
               static_cast<std::uint64_t>(storage.id()));
     loan = end(loan);
     residency_.count_revoked_address();
-    if (storage.held == 0) size -= storage.size();
+    if (storage.held == 0) freed += storage.size();
     any = true;
   }
   return any;
@@ -105,6 +109,11 @@ bool Loans::is_protected(StorageId storage, Borrower borrower) const {
   const auto recent = recent_.find(borrower);
   return recent != recent_.end() && (recent->second.last == storage ||
                                      std::ranges::count(recent->second.arguments, storage) > 0);
+}
+
+bool Loans::is_recent(const Loan& loan) const {
+  const auto recent = recent_.find(loan.borrower);
+  return recent != recent_.end() && loan.serial >= recent->second.first_serial;
 }
 
 Loans::Position Loans::end(Position loan) {

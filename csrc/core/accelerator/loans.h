@@ -46,9 +46,10 @@ class Loans {
   // Unprotects its loans, and ends the brief ones.
   void end_brief(Borrower borrower);
   void end_unprotected();
-  // Ends the oldest until they come to `size` bytes, or none is left that no operator uses.
-  // Returns whether it ended any.
-  bool revoke(Bytes size);
+  // Ends the oldest until they come to `size` bytes, or none is left that no operator uses. It goes
+  // on to `ahead` bytes only with loans whose borrower has run an operator since: the others may
+  // all be for one kernel. Returns whether it ended any.
+  bool revoke(Bytes size, Bytes ahead);
   // Before the storage is removed.
   void forget(const Storage& storage);
 
@@ -58,6 +59,7 @@ class Loans {
     Borrower borrower;
     StreamId stream;  // on which the borrower is taken to use it
     bool brief;
+    std::uint64_t serial;
   };
   using Position = std::list<Loan>::iterator;
 
@@ -66,9 +68,11 @@ class Loans {
     std::deque<StorageId> arguments;
     StorageId last = StorageId::kNone;
     std::vector<StorageId> brief;
+    std::uint64_t first_serial = UINT64_MAX;
   };
 
   bool is_protected(StorageId storage, Borrower borrower) const;
+  bool is_recent(const Loan& loan) const;
   Position end(Position loan);
 
   Device& device_;
@@ -76,6 +80,7 @@ class Loans {
   std::list<Loan> by_age_;
   std::map<std::pair<StorageId, Borrower>, Position> positions_;
   std::map<Borrower, Recent> recent_;
+  std::uint64_t last_serial_ = 0;
 };
 
 }  // namespace ebbtide
