@@ -73,7 +73,7 @@ TEST_P(AnySchedule, AMissingWaitIsARace) {
   download(side);
   EXPECT_TRUE(reported("unordered with a write by fill on stream 0"));
   fill(kDefaultStream, block, 2);
-  EXPECT_TRUE(reported("unordered with a read by a copy to the host on stream 1"));
+  EXPECT_TRUE(reported("unordered with a read by a copy to the host on stream 8"));
 }
 
 TEST_P(AnySchedule, OnlyOverlappingBytesRace) {
@@ -155,7 +155,10 @@ TEST(Simulator, PageableMemoryIsStagedOnTheWayInAndBlocksOnTheWayOut) {
 }
 
 TEST(Simulator, EnginesOverlapButEachTakesOneThingAtATime) {
-  Rig rig({.speeds = {.link_bandwidth = kSize, .link_latency = 0, .launch_cost = 0}});
+  Rig rig({.speeds = {.link_bandwidth = kSize,
+                      .link_latency = 0,
+                      .pinning_bandwidth = kSize,
+                      .launch_cost = 0}});
   rig.machine->timeline().restart();
   rig.machine->launch(kDefaultStream, {.seconds = 1.5});
   rig.download(rig.side);
