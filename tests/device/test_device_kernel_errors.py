@@ -82,16 +82,21 @@ def test_a_budget_error_keeps_its_class_across_a_custom_operator():
 ANOTHERS = "CUDA out of memory. Tried to allocate 2.00 GiB. GPU 7 has a total capacity of 8.00 GiB"
 
 
-@pytest.mark.parametrize("error", [ValueError("out of memory"), torch.OutOfMemoryError(ANOTHERS)])
-def test_a_python_kernels_other_errors_pass_unchanged_and_evict_nothing(error):
+@pytest.mark.parametrize(
+    ("kind", "message"), [(ValueError, "out of memory"), (torch.OutOfMemoryError, ANOTHERS)]
+)
+def test_a_python_kernels_other_errors_pass_unchanged_and_evict_nothing(kind, message):
+    error = kind(message)
+
     def hypot(*_):
         raise error
 
     with python_kernel("hypot", hypot), tight_session(must_evict=False) as session:
         idle, x = pattern().to(DEVICE), torch.ones(8, device=DEVICE)
-        with pytest.raises(type(error)) as caught:
+        with pytest.raises(kind) as caught:
             torch.hypot(x, x)
         assert caught.value is error
+        error.__traceback__ = None  # torch never frees the kernel, and so would keep these tensors.
         assert session.stats().swapped_out_bytes == 0
         assert_bit_identical(idle.cpu(), pattern())
 
