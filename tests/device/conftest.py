@@ -9,19 +9,27 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "hollow: runs with tags in place of large tensors' values")
 
 
+def held():
+    torch.accelerator.empty_cache()
+    return torch.accelerator.memory_reserved(), torch.accelerator.memory_allocated()
+
+
 @pytest.fixture(scope="session")
 def workspaces():
-    """What torch reserves with no tensor alive."""
+    """What torch holds with no tensor alive."""
     rig.warm_up()
-    return rig.reserved_at_rest()
+    rig.reserved_at_rest()
+    return held()
 
 
 @pytest.fixture(autouse=True)
 def _free_of_races(request, workspaces):
-    torch.accelerator.empty_cache()
-    if torch.accelerator.memory_reserved() > workspaces and rig.DEVICE.type == "cuda":
-        # A workspace that was taken in an earlier test may be holding a whole segment of its.
-        torch._C._cuda_clearCublasWorkspaces()
+    # What an earlier test left would become room in this one. Autograd's thread keeps its last
+    # graph until the next, and a workspace may be holding a whole segment.
+    if held() != workspaces:
+        rig.warm_up()
+        if rig.DEVICE.type == "cuda":
+            torch._C._cuda_clearCublasWorkspaces()
         rig.reserved_at_rest()
         rig.warm_up()
     rig.configure(hollow=request.node.get_closest_marker("hollow") is not None)
