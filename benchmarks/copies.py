@@ -1,4 +1,4 @@
-"""Count what `group_swap` saves on the simulated device, which needs a process of its own."""
+"""Count what `group_swap` saves on the emulated device, which needs a process of its own."""
 
 from benchmarks.job import Command, JobError, started
 from benchmarks.progress import Progress
@@ -9,7 +9,7 @@ MIN_REDUCTION = 10
 
 
 def count_copies(progress: Progress) -> CopyCounts | Failure:
-    command = Command(label="simulated device", arguments=("-m", "benchmarks.copies_worker"))
+    command = Command(label="emulated device", arguments=("-m", "benchmarks.copies_worker"))
     progress.begin(GROUP_SWAP, [command.label])
     try:
         with started(command) as (job,):

@@ -201,7 +201,7 @@ def _case_cells(row: Row | Failure) -> list[str]:
 
 def _describe_copies(counts: CopyCounts) -> str:
     return section(
-        "Simulated: a step's copies of small tensors, to the host and back.",
+        "Emulated: a step's copies of small tensors, to the host and back.",
         ["group_swap", "copies", "bytes"],
         [
             ["False", str(counts.single), mebibytes(counts.single_bytes)],

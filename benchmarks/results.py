@@ -180,7 +180,7 @@ class HookCost:
 
 @dataclass(frozen=True, kw_only=True)
 class CopyCounts:
-    """A step's copies between the simulated device and the host, without and with `group_swap`."""
+    """A step's copies between the emulated device and the host, without and with `group_swap`."""
 
     single: int
     grouped: int

@@ -205,7 +205,7 @@ def _judge_plan_qualities(results: Sequence[PlanQuality]) -> Iterator[Verdict]:
 
 
 def _judge_copies(counts: CopyCounts) -> Iterator[Verdict]:
-    verdict = partial(Verdict, subject=f"{GROUP_SWAP} (simulated)")
+    verdict = partial(Verdict, subject=f"{GROUP_SWAP} (emulated)")
     same = "identical" if counts.identical else "differ"
     yield verdict(target="bit-identical", figure=same, met=counts.identical)
     yield verdict(

@@ -79,6 +79,7 @@ def unwritten_bytes(action: Callable[[], torch.Tensor], device: torch.device) ->
             continue
         data = torch.empty(0, dtype=torch.uint8, device=device).set_(storage).cpu()
         count += 4 * int((data[: len(data) // 4 * 4].view(torch.int32) == -1).sum())
+    tensors.clear()  # Their graph holds the list, in a cycle that Python cannot see.
     return count
 
 
