@@ -28,7 +28,9 @@ def recorded(tmp_path_factory, budget):
     with contextlib.chdir(folder):
         write_training(ending="model(torch.randn(512, 128)); __import__('os').chdir('/')")
         outputs = ("--trace", "step.json", "--report", "step.html")
-        result = call(*EBBTIDE, "run", "--budget", budget, *outputs, "train.py")
+        command = (*EBBTIDE, "run", "--budget", budget, *outputs, "train.py")
+        # Released code would add to the room, by an amount that differs between torch's versions.
+        result = call(*command, EBBTIDE_DISABLE="code_release")
     assert result.returncode == 0, result.stderr
     return folder, result.stderr
 

@@ -116,13 +116,14 @@ def test_group_swap_shares_copies_and_gives_each_tensor_its_own_storage():
         before = sim.counters()
         loss = call(chain, x)
         sizes = []
-        loss.grad_fn.next_functions[0][0].register_prehook(
+        hook = loss.grad_fn.next_functions[0][0].register_prehook(
             lambda _: sizes.append(
                 loss.grad_fn.next_functions[0][0]._saved_self.untyped_storage().nbytes()
             )
         )
         (gradient,) = torch.autograd.grad(loss, x)
         after = sim.counters()
+        hook.remove()  # It holds the graph that holds it.
         assert sizes == [x.nbytes]
         return (
             after.d2h_copies + after.h2d_copies - before.d2h_copies - before.h2d_copies,
