@@ -330,6 +330,35 @@ TEST(DeviceLink, ReadsEverythingBackFromADiskThatIsFullOrAtItsCap) {
   }
 }
 
+TEST(DeviceLink, ReadsFromAFullDiskWhenTheFreePinnedMemoryIsAllInSmallHoles) {
+  Rig rig(sim::Schedule::kLatest, 0, 8 * kMiB, kMiB);
+  Tracked large = rig.make(kMiB);
+  rig.move(large, /*far=*/true);
+  Rig::finish(large);
+
+  const auto swapped_out = [&](int count, Bytes size) {
+    std::vector<Tracked> blocks(count);
+    for (Tracked& tracked : blocks) {
+      tracked = rig.make(size);
+      rig.move(tracked);
+      Rig::finish(tracked);
+    }
+    return blocks;
+  };
+  swapped_out(6, kMiB);  // leaves slabs of this size
+  // Every other block leaves a hole that is too small for the later ones.
+  std::vector<Tracked> kept;
+  for (const auto& [count, size] : {std::pair(24, 256 * kKiB), std::pair(4, 512 * kKiB)}) {
+    std::vector<Tracked> blocks = swapped_out(count, size);
+    for (int i = 0; i < count; i += 2) kept.push_back(std::move(blocks[i]));
+  }
+
+  rig.check(large);
+  EXPECT_EQ(rig.store->read().bytes, kMiB);
+  EXPECT_LE(rig.store->pool().held(), 8 * kMiB);
+  for (Tracked& tracked : kept) rig.check(tracked);
+}
+
 TEST(OperatorCost, SettlesOnTheShortestSampleWhateverHasRun) {
   SimulatedDevice device({});
   OperatorCost cost(9);

@@ -38,19 +38,20 @@ HostStore::HostStore(Device& device, Bytes cap, std::shared_ptr<SpillFile> file,
       disk_cap_(disk_cap),
       pool_({.cap = cap_,
              .alignment = os::page_size(),
-             .before_free =
-                 [this] {
-                   try {
-                     await_freed_memory();
-                   } catch (const std::exception&) {
-                     // A device that has failed copies nothing more.
-                   }
-                 }},
+             .before_free = [this] { before_unmapping(); }},
             device.pinned_memory()) {}
 
 void HostStore::await_freed_memory() const {
   if (freed_filled_.mark) freed_filled_.mark->synchronize();
   if (freed_copied_.mark) freed_copied_.mark->synchronize();
+}
+
+void HostStore::before_unmapping() const noexcept {
+  try {
+    await_freed_memory();
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch)
+    // A device that has failed copies nothing more.
+  }
 }
 
 Bytes HostStore::largest_piece(const PinnedPool* lender) const {
@@ -121,10 +122,14 @@ void HostStore::repay(Place place) noexcept {
 }
 
 os::Span HostStore::acquire(Bytes size, For purpose) {
-  while (true) {
+  do {
     if (const std::optional<os::Span> host = pool_.try_acquire(size)) return *host;
-    if (!reclaim(purpose)) throw NoRoom(kUsedUp, size);
-  }
+  } while (reclaim(purpose));
+  if (purpose != For::kFetch || overflow_.size() > 0) throw NoRoom(kUsedUp, size);
+  Frames overflow(size);
+  overflow.append_fresh(size);
+  overflow_ = std::move(overflow);
+  return overflow_.span();
 }
 
 // Frees one piece's pinned memory, in the cheapest way that is left.
@@ -140,8 +145,7 @@ bool HostStore::reclaim(For purpose) {
     if (place == in_host_.end() || place->dependents > 0) spill_ahead();
   } catch (const SpillError&) {
     // On a full disk, what is left of the staging room is kept for reading.
-    const auto on_disk = [](const Entry& entry) { return entry.extent.has_value(); };
-    if (purpose == For::kWrite || std::ranges::none_of(in_host_, on_disk)) throw;
+    if (purpose == For::kWrite) throw;
   }
   for (const bool awaited : {false, true}) {
     if (place != in_host_.end()) break;
@@ -191,11 +195,11 @@ bool HostStore::start_write(Entry& entry) {
   return true;
 }
 
-void HostStore::start_read(Place place) {
+void HostStore::start_read(Place place, For purpose) {
   // Even if nothing depends on it yet, making room must not take its extent.
   ++place->dependents;
   try {
-    place->host = acquire(place->size, For::kRead);
+    place->host = acquire(place->size, purpose);
   } catch (...) {
     --place->dependents;
     throw;
@@ -237,7 +241,12 @@ void HostStore::leave_host(Place place) {
   raise(freed_filled_, std::exchange(place->filled, {}));
   raise(freed_copied_, std::exchange(place->copied, {}));
   if (std::exchange(place->awaited, false)) awaited_ -= place->size;
-  pool_.release(std::exchange(place->host, {}).data);
+  if (const os::Span host = std::exchange(place->host, {}); host.data == overflow_.span().data) {
+    before_unmapping();
+    overflow_ = Frames();
+  } else {
+    pool_.release(host.data);
+  }
   elsewhere_.splice(elsewhere_.end(), in_host_, place);
 }
 
@@ -302,7 +311,7 @@ bool Piece::prefetch() noexcept {
   try {
     if (place_->host.data == nullptr) {
       if (store_->awaited_ + place_->size > store_->staging()) return false;
-      store_->start_read(place_);
+      store_->start_read(place_, HostStore::For::kPrefetch);
     }
     if (!place_->reading || !place_->job) return true;
     if (!place_->job->done()) return false;
@@ -314,7 +323,7 @@ bool Piece::prefetch() noexcept {
 }
 
 void Piece::fetch() {
-  if (place_->host.data == nullptr) store_->start_read(place_);
+  if (place_->host.data == nullptr) store_->start_read(place_, HostStore::For::kFetch);
   if (place_->reading) store_->finish_job(place_);
 }
 
@@ -323,9 +332,11 @@ MarkPtr Piece::copy(Bytes offset, std::byte* to, Bytes size) {
   if (const MarkPtr& filled = place_->filled.mark) filled->stall(device.in_stream());
   device.copy_from_host({.to = to, .from = place_->host.data + offset, .size = size},
                         device.in_stream());
-  place_->copied = {device.mark(device.in_stream()), ++store_->last_serial_};
+  MarkPtr end = device.mark(device.in_stream());
+  place_->copied = {end, ++store_->last_serial_};
   if (std::exchange(place_->awaited, false)) store_->awaited_ -= place_->size;
-  return place_->copied.mark;
+  if (place_->host.data == store_->overflow_.span().data) store_->leave_host(place_);
+  return end;
 }
 
 }  // namespace ebbtide

@@ -4,6 +4,7 @@
 
 #include "device/device.h"
 #include "device/pinned_io.h"
+#include "memory/frames.h"
 #include "transfer/link.h"
 #include "transfer/pinned_pool.h"
 
@@ -68,15 +69,16 @@ class HostStore : public std::enable_shared_from_this<HostStore> {
   };
   using Place = std::list<Entry>::iterator;
 
-  enum class For { kWrite, kRead };
+  enum class For { kWrite, kPrefetch, kFetch };
 
   void await_freed_memory() const;
+  void before_unmapping() const noexcept;
   void depend(Entry& entry, int change);
   os::Span acquire(Bytes size, For purpose);
   bool reclaim(For purpose);
   void spill_ahead();
   bool start_write(Entry& entry);
-  void start_read(Place place);
+  void start_read(Place place, For purpose);
   void finish_job(Place place);
   void leave_host(Place place);
   void forget(Place place) noexcept;
@@ -94,6 +96,9 @@ class HostStore : public std::enable_shared_from_this<HostStore> {
   Fence freed_filled_;
   Fence freed_copied_;
   PinnedPool pool_;
+  // With the disk full, the pool's free room may be all in small holes, and stay so. A piece that
+  // must be read then passes through this ordinary memory, which lasts until its copy has ended.
+  Frames overflow_;
   std::list<Entry> in_host_;  // least recently used first
   std::list<Entry> elsewhere_;
   std::list<Entry> borrowed_;
