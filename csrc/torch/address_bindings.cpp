@@ -79,7 +79,7 @@ class DataPtrMethod {
     if (storage == nullptr) return original_(self, nullptr);
     return or_python_error<PyObject*>(nullptr, [&] {
       // Kernels are given tensors. A storage is mostly asked only to tell it from the others.
-      lend_address(storage, of_storage_ ? Loans::Kind::kSingle : Loans::Kind::kArgument);
+      lend_address_to_python(storage, of_storage_ ? Loans::Kind::kSingle : Loans::Kind::kArgument);
       const AlreadyLent lent(storage);
       const auto address = py::reinterpret_steal<py::object>(original_(self, nullptr));
       if (!address) throw py::error_already_set();

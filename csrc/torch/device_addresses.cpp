@@ -8,6 +8,7 @@
 #include "device_storages.h"
 #include "python_errors.h"
 #include "regions.h"
+#include "storages.h"
 
 namespace ebbtide {
 namespace {
@@ -43,6 +44,9 @@ ThreadLoans& current_loans() {
   thread_local UntilThreadEnds own;
   return torch::autograd::get_current_graph_task_id() >= 0 ? backward_loans() : own;
 }
+
+// Those whose addresses Python has taken within this thread's custom operator.
+thread_local std::vector<WeakStorage> addressed_in_operator;
 
 const OperatorInfo& taking_an_address() {
   static const auto* const info = new OperatorInfo{.name = "data_ptr", .kind = 3};
@@ -106,6 +110,14 @@ void lend_address(c10::StorageImpl* storage, Loans::Kind kind) {
   });
 }
 
+void lend_address_to_python(c10::StorageImpl* storage, Loans::Kind kind) {
+  const Operation* running = current_device_operation;
+  if (running != nullptr && !running->info.builtin) {
+    addressed_in_operator.push_back(weak_storage(storage));
+  }
+  lend_address(storage, kind);
+}
+
 void on_device_address_taken(c10::StorageImpl* storage) {
   if (storage != AlreadyLent::storage()) lend_address(storage, Loans::Kind::kArgument);
 }
@@ -113,6 +125,19 @@ void on_device_address_taken(c10::StorageImpl* storage) {
 void before_device_operator() {
   const ThreadLoans& loans = current_loans();
   if (loans.any) Accelerator::get()->runtime.unprotect_loans(borrower_at(&loans));
+}
+
+void extend_addresses_past(const Operation& operation) {
+  if (addressed_in_operator.empty()) return;
+  DeviceRuntime& runtime = Accelerator::get()->runtime;
+  ThreadLoans& loans = current_loans();
+  for (const WeakStorage& addressed : std::exchange(addressed_in_operator, {})) {
+    const c10::intrusive_ptr<c10::StorageImpl> storage = addressed.lock();
+    const std::optional<Operand> operand = as_device_operand(storage.get(), true);
+    if (!operand || !runtime.is_pinned_by(operation, *operand)) continue;
+    loans.any = true;
+    runtime.lend(*operand, {borrower_at(&loans), Loans::Kind::kSingle}, /*brief=*/!operation.bound);
+  }
 }
 
 void after_device_operator() { current_loans().end_brief(); }

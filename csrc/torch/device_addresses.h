@@ -8,17 +8,22 @@
 #include <span>
 
 #include "accelerator/loans.h"
+#include "runtime/operation.h"
 
 namespace ebbtide {
 
 // Loads the storage, counts it as written, and holds it in place for this thread. Within an
 // operator, that operator's own storages are held only until it ends.
 void lend_address(c10::StorageImpl* storage, Loans::Kind kind);
+// Likewise, but Python code in a custom operator may keep an address, so it outlasts the operator.
+void lend_address_to_python(c10::StorageImpl* storage, Loans::Kind kind);
 // torch's materializer, which reports that C++ code takes a storage's address.
 void on_device_address_taken(c10::StorageImpl* storage);
 
 // Around each outermost operator of this thread.
 void before_device_operator();
+// Once its results are taken over, and before it ends.
+void extend_addresses_past(const Operation& operation);
 void after_device_operator();
 void take_back_addresses_of_the_step();
 

@@ -50,6 +50,7 @@ class DeviceInterception {
             traits_.repeatable && accelerator_.runtime.recomputes() && in_forward_pass();
         launch(operation, records);
         results = collect_results(operation);
+        extend_addresses_past(operation);
         if (records) {
           recording = capture(traits_, std::move(saved_), results, draw_ ? &*draw_ : nullptr,
                               &accelerator_.device);

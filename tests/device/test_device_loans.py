@@ -229,6 +229,29 @@ def test_an_address_taken_during_another_threads_operator_lasts(address_of):
         assert_bit_identical(tensor.cpu(), pattern() + 1)
 
 
+_noted_addresses = []
+
+
+@torch.library.custom_op("ebbtide_test::note_addresses", mutates_args=())
+def _note_addresses(x: torch.Tensor) -> torch.Tensor:
+    result, scratch = x + 1, x + 2
+    _noted_addresses[:] = [tensor.data_ptr() for tensor in (x, result, scratch)]
+    return result
+
+
+def test_addresses_that_a_custom_operator_takes_last_until_the_step_ends():
+    with tight_session() as session:
+        argument = away(1)
+        result = _note_addresses(argument)
+        squeeze()
+        for address in _noted_addresses[:2]:
+            tensor_at(address, result).mul_(2)
+        session.step()
+        fill_the_room()
+        assert_bit_identical([argument.cpu(), result.cpu()], [pattern(1) * 2, (pattern(1) + 1) * 2])
+        assert session.stats().revoked_addresses == 0
+
+
 def test_an_export_by_the_c_exchange_holds_its_tensor_until_it_is_deleted():
     with tight_session() as session:
         tensor = away(2)
