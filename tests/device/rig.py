@@ -18,7 +18,7 @@ os.environ["USE_HUB_KERNELS"] = "0"  # transformers would download them.
 sim = None if HARDWARE else simulator.start_cuda()
 
 import torch  # noqa: E402
-from support import TESTS, MiB, assert_bit_identical, evicted_bytes  # noqa: E402
+from support import MiB, assert_bit_identical, evicted_bytes, python_environment  # noqa: E402
 
 import ebbtide  # noqa: E402
 
@@ -46,11 +46,10 @@ def configure(**options):
 
 def run_command(*arguments, cwd=None, check=True, variables=None, **settings):
     """Runs Python in a fresh process on the device. The settings are `simulator.environment`'s."""
-    path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(TESTS)]))
     device = {} if HARDWARE else simulator.environment(**settings)
     result = subprocess.run(
         [sys.executable, *map(str, arguments)],
-        env={**os.environ, "PYTHONPATH": path, **device, **(variables or {})},
+        env=python_environment(**{**device, **(variables or {})}),
         cwd=cwd,
         capture_output=True,
         text=True,
