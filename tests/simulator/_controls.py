@@ -22,10 +22,8 @@ _SIGNATURES = {
     "sim_races": [c_char_p],
     "sim_counters": [None, c_void_p],
     "sim_now": [c_double],
-    "sim_advance": [None, c_double],
     "sim_host_access": [None, c_void_p, c_size_t, c_bool],
     "sim_take_memory": [c_size_t, c_size_t],
-    "sim_give_back_memory": [None],
     "sim_fail_malloc": [None, c_uint64, c_uint64],
     "sim_fail_pinning_after": [None, c_size_t],
     "sim_fail_copy": [None, c_uint64, c_uint64],
@@ -147,10 +145,6 @@ class Controls:
         """The host's virtual time, in seconds. Synchronise first to get the device's."""
         return self._library.sim_now()
 
-    def advance(self, seconds):
-        """Let the host spend virtual time."""
-        self._library.sim_advance(seconds)
-
     def host_access(self, tensor, *, write=False):
         """Declare that the host touches a contiguous pinned tensor. CPU operators go unseen."""
         self._library.sim_host_access(tensor.data_ptr(), tensor.nbytes, write)
@@ -161,9 +155,6 @@ class Controls:
     def take_memory(self, nbytes):
         """Another process takes up to this much of what is free. Returns how much."""
         return self._library.sim_take_memory(nbytes)
-
-    def give_back_memory(self):
-        self._library.sim_give_back_memory()
 
     def fail_malloc(self, nth=1, count=2):
         """Refuse `count` requests for device memory that pass the cache, from the nth from now.

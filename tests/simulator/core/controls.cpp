@@ -7,7 +7,6 @@ using ebbtide::sim::machine;
 void sim_configure(const ebbtide::sim::Config* config) { machine()->configure(*config); }
 void sim_counters(ebbtide::sim::Counters* counters) { *counters = machine()->counters(); }
 double sim_now() { return machine()->timeline().now(); }
-void sim_advance(double seconds) { machine()->timeline().advance(seconds); }
 
 // One a line. The text lasts until this thread's next call.
 const char* sim_races() {
@@ -24,7 +23,6 @@ void sim_host_access(const void* data, size_t size, bool write) {
 }
 
 size_t sim_take_memory(size_t bytes) { return machine()->memory().take(bytes); }
-void sim_give_back_memory() { machine()->memory().give_back(); }
 void sim_fail_malloc(uint64_t nth, uint64_t count) { machine()->memory().inject({nth, count}); }
 void sim_fail_pinning_after(size_t bytes) { machine()->memory().fail_pinning_after(bytes); }
 void sim_fail_copy(uint64_t nth, uint64_t count) { machine()->fail_copy({nth, count}); }
