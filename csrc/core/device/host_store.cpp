@@ -126,9 +126,7 @@ os::Span HostStore::acquire(Bytes size, For purpose) {
     if (const std::optional<os::Span> host = pool_.try_acquire(size)) return *host;
   } while (reclaim(purpose));
   if (purpose != For::kFetch || overflow_.size() > 0) throw NoRoom(kUsedUp, size);
-  Frames overflow(size);
-  overflow.append_fresh(size);
-  overflow_ = std::move(overflow);
+  overflow_ = Frames::fresh(size);
   return overflow_.span();
 }
 

@@ -39,9 +39,7 @@ void PinnedIo::read(const Extent& extent, os::Span to) {
 os::Span PinnedIo::bounce_buffer(Bytes size) {
   if (buffer_.size() < size) {
     buffer_ = Frames();
-    Frames larger(size);
-    larger.append_fresh(size);
-    buffer_ = std::move(larger);
+    buffer_ = Frames::fresh(size);
   }
   return buffer_.span().part(0, size);
 }

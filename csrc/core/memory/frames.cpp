@@ -20,6 +20,12 @@ void insist_on_move(os::Span from, std::byte* to) {
 
 Frames::Frames(Bytes capacity) : span_(os::reserve(capacity)) {}
 
+Frames Frames::fresh(Bytes size) {
+  Frames frames(size);
+  frames.append_fresh(size);
+  return frames;
+}
+
 Frames& Frames::operator=(Frames&& other) noexcept {
   Frames(std::move(other)).swap(*this);
   return *this;

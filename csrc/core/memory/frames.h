@@ -21,6 +21,8 @@ class Frames {
 
   // Reserves addresses for `capacity` bytes, which `append` and `append_fresh` then fill.
   explicit Frames(Bytes capacity);
+  // Filled with new pages.
+  static Frames fresh(Bytes size);
   // Moves the pages of `piece` in. On failure they stay where they are.
   [[nodiscard]] bool try_append(os::Span piece);
   void append_fresh(Bytes size);

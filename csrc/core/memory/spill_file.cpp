@@ -107,8 +107,7 @@ void SpillFile::read(os::Spans to, Bytes offset) try {
 
 // Some file systems accept the flag and then refuse the I/O.
 bool SpillFile::probe_direct() const {
-  Frames page(os::page_size());
-  page.append_fresh(os::page_size());
+  const Frames page = Frames::fresh(os::page_size());
   bool direct = os::features().direct_io && file_.try_set_direct(true);
   while (true) {
     try {
