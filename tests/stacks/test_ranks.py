@@ -43,7 +43,8 @@ def test_ranks_with_different_budgets_share_a_folder_and_one_error_ends_the_job(
     assert len(budgets) == 2 and max(map(parse_size, budgets)) < total_bytes() * 0.55
 
     fixed = max(map(parse_size, re.findall(r"unmanaged: ([\d.]+ \w+) \(code", ours.errors)))
-    failed = with_budgets(tmp_path, ["auto", fixed], check=False)
+    # Released code would make room for the job in this budget.
+    failed = with_budgets(tmp_path, ["auto", fixed], check=False, EBBTIDE_DISABLE="code_release")
     assert failed.code != 0
     assert re.search(r"ebbtide: a RAM budget of .* is too small", failed.errors)
     assert not any((tmp_path / "spill").iterdir())
