@@ -1,9 +1,14 @@
 #include "engine.h"
 
+#include <ATen/record_function.h>
+#include <c10/core/GradMode.h>
 #include <pthread.h>
+
+#include <tuple>
 
 #include "allocator.h"
 #include "memory/heap_reserve.h"
+#include "memory/helper_thread.h"
 #include "operator_hook.h"
 #include "storages.h"
 
@@ -19,6 +24,10 @@ void install_hooks() {
   std::call_once(once, [] {
     runtime();
     heap_reserve::install();
+    set_thread_locals_hook([] {
+      std::ignore = at::hasCallbacks();           // libtorch_cpu's
+      std::ignore = c10::GradMode::is_enabled();  // libc10's
+    });
     install_operator_hook();
   });
 }

@@ -2,6 +2,7 @@
 #include <cstring>
 
 #include "cpu/cpu_runtime.h"
+#include "memory/helper_thread.h"
 #include "runtime/log.h"
 
 namespace ebbtide {
@@ -57,7 +58,7 @@ void CpuRuntime::stop_serving_demands(Lock& lock) {
 }
 
 void CpuRuntime::serve_demands() {
-  os::become_helper_thread("ebbtide-rebuild");
+  become_helper_thread("ebbtide-rebuild");
   while (true) {
     Guard::await_demand();
     Lock lock(mutex_);

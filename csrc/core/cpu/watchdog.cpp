@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "memory/helper_thread.h"
 #include "runtime/log.h"
 
 namespace ebbtide {
@@ -44,7 +45,7 @@ void Watchdog::alert() {
 }
 
 void Watchdog::run() {
-  os::become_helper_thread("ebbtide-watch");
+  become_helper_thread("ebbtide-watch");
   std::unique_lock lock(mutex_);
   while (!stopping_) {
     woken_ = false;

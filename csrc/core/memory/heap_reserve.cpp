@@ -2,6 +2,7 @@
 
 #include <array>
 #include <atomic>
+#include <cstdlib>
 #include <new>
 #include <tuple>
 
@@ -16,14 +17,20 @@ std::array<std::atomic<std::byte*>, 4> reserve_pieces;
 std::atomic<bool> reserve_drawn{false};
 std::atomic<std::new_handler> earlier_new_handler;
 
-void give_a_piece() {
+bool give_a_piece() noexcept {
   for (std::atomic<std::byte*>& piece : reserve_pieces) {
     if (std::byte* data = piece.exchange(nullptr)) {
       // Only now, or a refill in between would clear the mark and miss the gap.
       reserve_drawn = true;
-      return os::unmap({data, kReservePiece});
+      os::unmap({data, kReservePiece});
+      return true;
     }
   }
+  return false;
+}
+
+void handle_failed_new() {
+  if (give_a_piece()) return;
   const std::new_handler next = earlier_new_handler;
   if (next == nullptr) throw std::bad_alloc();
   next();
@@ -34,7 +41,17 @@ void give_a_piece() {
 void install() noexcept {
   reserve_drawn = true;
   std::ignore = refill();
-  earlier_new_handler = std::set_new_handler(&give_a_piece);
+  earlier_new_handler = std::set_new_handler(&handle_failed_new);
+}
+
+bool make_room(Bytes size) noexcept {
+  while (true) {
+    // Volatile, or the compiler takes the call out and assumes that it succeeded.
+    void* const volatile block = std::malloc(static_cast<std::size_t>(size));
+    const bool found = block != nullptr;
+    std::free(block);
+    if (found || !give_a_piece()) return found;
+  }
 }
 
 bool refill() noexcept {

@@ -6,10 +6,16 @@
 // resident.
 #pragma once
 
+#include "base/units.h"
+
 namespace ebbtide::heap_reserve {
 
 // Becomes the process's new-handler, in front of the one that it has. Call it once.
 void install() noexcept;
+
+// For C code, which calls no new-handler. Draws on the reserve until malloc has `size` bytes to
+// give, and returns whether it has.
+[[nodiscard]] bool make_room(Bytes size) noexcept;
 
 // Takes back what was given out, and returns whether the system allowed that.
 [[nodiscard]] bool refill() noexcept;

@@ -2,10 +2,8 @@
 
 #include <fcntl.h>
 #include <malloc.h>
-#include <pthread.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
-#include <sys/syscall.h>
 #include <sys/uio.h>
 #include <unistd.h>
 
@@ -13,7 +11,6 @@
 #include <atomic>
 #include <cerrno>
 #include <climits>
-#include <csignal>
 #include <cstdlib>
 #include <fstream>
 #include <string_view>
@@ -345,30 +342,6 @@ Seconds thread_time() noexcept {
   timespec time{};
   clock_gettime(CLOCK_THREAD_CPUTIME_ID, &time);
   return static_cast<Seconds>(time.tv_sec) + 1e-9 * static_cast<Seconds>(time.tv_nsec);
-}
-
-void become_helper_thread(const char* name) noexcept {
-  pthread_setname_np(pthread_self(), name);
-
-  sigset_t signals;
-  sigfillset(&signals);
-  sigdelset(&signals, SIGSEGV);
-  sigdelset(&signals, SIGBUS);
-  pthread_sigmask(SIG_BLOCK, &signals, nullptr);
-
-  // The kernel's struct sched_attr. Linux before 6.12 ignores the slice.
-  struct {
-    std::uint32_t size, policy;
-    std::uint64_t flags;
-    std::int32_t nice;
-    std::uint32_t priority;
-    std::uint64_t slice_ns, deadline, period;
-  } attributes{};
-  if (syscall(SYS_sched_getattr, 0, &attributes, sizeof attributes, 0) == 0 &&
-      attributes.policy == SCHED_OTHER) {
-    attributes.slice_ns = 100'000;
-    syscall(SYS_sched_setattr, 0, &attributes, 0);
-  }
 }
 
 }  // namespace ebbtide::os

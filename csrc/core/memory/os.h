@@ -141,8 +141,5 @@ Seconds thread_time() noexcept;
 void trim_heap() noexcept;
 // Takes the libraries' code and constants out of the resident set. What is used again faults back.
 void release_code() noexcept;
-// Names the calling thread, leaves signals to the program's own threads, and asks for short time
-// slices, so that it runs soon after it wakes even when every core is computing.
-void become_helper_thread(const char* name) noexcept;
 
 }  // namespace ebbtide::os

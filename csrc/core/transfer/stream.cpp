@@ -6,7 +6,7 @@
 #include <mutex>
 #include <optional>
 
-#include "memory/os.h"
+#include "memory/helper_thread.h"
 
 namespace ebbtide {
 namespace {
@@ -118,7 +118,7 @@ EventPtr Stream::enqueue(std::shared_ptr<Job> job, Urgency urgency) {
 }
 
 void Stream::run() {
-  os::become_helper_thread(name_);
+  become_helper_thread(name_);
   for (Batch batch = await_batch(); !batch.empty(); batch = await_batch()) {
     const Seconds start = now();
     perform(batch);
