@@ -282,3 +282,28 @@ def test_two_devices_with_expandable_segments_and_a_race_that_fails_the_process(
     assert result.stdout.split() == ["1048576.0", "23"], result.stderr
     assert result.returncode != 0
     assert "unordered with a write by aten::mul_" in result.stderr
+
+
+def test_a_script_may_end_before_the_autograd_thread_has_freed_its_task():
+    rig.run_python(
+        """
+        import ctypes, os, pathlib, sys, time, torch
+        x = torch.ones(8, device="cuda", requires_grad=True)
+        x.sum().backward()
+        core = {min(os.sched_getaffinity(0))}
+        os.sched_setaffinity(0, core)
+        for thread in pathlib.Path("/proc/self/task").iterdir():
+            if "autograd" in (thread / "comm").read_text():
+                os.sched_setaffinity(int(thread.name), core)
+                os.sched_setscheduler(int(thread.name), os.SCHED_IDLE, os.sched_param(0))
+
+        class SlowToFinalize:
+            def __del__(self, sleep=time.sleep):
+                sleep(0.3)
+
+        slow = SlowToFinalize()
+        sys.setswitchinterval(100)
+        x.sin().sum().backward()
+        ctypes.PyDLL(None).usleep(300_000)  # With the GIL held.
+        """
+    )

@@ -1,11 +1,14 @@
 """Starting the emulated CUDA: in this process, or in the environment of another."""
 
 import atexit
+import contextlib
 import ctypes
 import functools
 import json
 import os
+import re
 import sys
+import time
 from pathlib import Path
 
 from simulator._controls import Controls
@@ -82,6 +85,7 @@ def _load():
     controls = CudaControls(ctypes.CDLL(folder / "libcuda.so.1", ctypes.RTLD_GLOBAL), **settings)
     ctypes.CDLL(folder / "libnvidia-ml.so.1")
     atexit.register(_fail_on_races, controls)
+    atexit.register(_let_autograd_finish)
     return controls
 
 
@@ -90,6 +94,20 @@ def _wrap_kernels_at_first_use():
     """By then torch has registered its Python kernels, so these are wrapped too."""
     library = Path(json.loads(os.environ[_SETTINGS])["folder"], "cuda-kernels.so")
     sys.modules["torch"].cuda._lazy_call(lambda: ctypes.PyDLL(library).sim_install_cuda())
+
+
+def _let_autograd_finish():
+    """A device's autograd thread frees its task after `backward` has returned, and takes the GIL
+    for that. If Python has begun to finalize by then, torch aborts. On a busy machine it may have.
+    """
+    deadline = time.monotonic() + 10
+    for thread in Path("/proc/self/task").iterdir():
+        with contextlib.suppress(OSError):  # It has just ended.
+            # Reading releases the GIL, so a thread that waits for the GIL shows as running.
+            while re.search(r"\(pt_autograd.*\) [RD]", (thread / "stat").read_text()):
+                if time.monotonic() > deadline:
+                    return
+                time.sleep(0.001)
 
 
 def _fail_on_races(controls):
