@@ -112,9 +112,10 @@ def test_traces_and_recipes_stay_bounded_in_a_loop_with_no_optimizer():
     shift = torch.ones(128)
     with tight_session(128 * MiB, must_evict=False):
         x, levels = torch.zeros(128, 128), []
-        for _ in range(8):
-            for _ in range(40_000):
+        # The heap falls whenever a trace is cut, so rare samples could all miss its peaks.
+        for _ in range(160):
+            for _ in range(2_000):
                 x = x + shift
             levels.append(heap_bytes())
     assert x[0, 0] == 320_000
-    assert max(levels[4:]) < max(levels[:4]) + 8 * MiB
+    assert max(levels[80:]) < max(levels[:80]) + 8 * MiB
