@@ -123,7 +123,13 @@ def steady_training(session, model, steps):
 def test_in_a_planned_step_the_host_never_waits_and_nothing_is_rescued(schedule):
     rig.configure(schedule=schedule)
     with tight_session(12 * UNIT) as session:
-        steps = [(sim.counters(), last) for last in steady_training(session, mlp(24), 16)]
+        steps, plans = [], []
+        for last in steady_training(session, mlp(24), 100):
+            steps.append((sim.counters(), last))
+            plans.append(session.stats().plans_built)
+            # Plans are made on a thread, so on a busy machine they take more steps to settle.
+            if plans.count(plans[-1]) == 10:
+                break
         assert session.mode == "replay"
     (before, _), (after, last) = steps[-4], steps[-1]
     assert after.host_waits == before.host_waits
