@@ -1,9 +1,14 @@
 """Seeded random training programs, and bad planners to run them under."""
 
+import ctypes
 import dataclasses
 import itertools
+import os
 import random
+import zlib
+from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import torch
 from torch.nn import functional
 
@@ -54,6 +59,61 @@ WRITES = [
 ]
 
 
+def _on_a_thread(function, *arguments):
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def _fill_from_two_threads(x, y):
+    rows, source = x.detach(), y.detach().clone()
+    with ThreadPoolExecutor(1) as pool:
+        other = pool.submit(rows[:300].copy_, source[:300])
+        rows[310:].fill_(0.5)
+        other.result()
+
+
+def _through_address(tensor):
+    address = getattr(tensor, "const_data_ptr", tensor.data_ptr)()
+    return ctypes.string_at(address, 64)
+
+
+def _in_a_child(read, tensor):
+    readable, writable = os.pipe()
+    if (child := os.fork()) == 0:
+        try:
+            torch.set_num_threads(1)
+            os.write(writable, read(tensor))
+        finally:
+            os._exit(0)
+    os.close(writable)
+    with open(readable, "rb") as pipe:
+        found = pipe.read()
+    os.waitpid(child, 0)
+    return found
+
+
+# These pass the dispatcher, or leave the training thread. They need tensors in RAM.
+RAW_READS = [
+    lambda x: np.array(x[9].tolist()).tobytes(),
+    lambda x: b"%d" % zlib.crc32(x.numpy().tobytes()),
+    _through_address,
+]
+PLACES = [lambda read, x: read(x), _on_a_thread, _on_a_thread, _in_a_child]
+KEPT_VIEWS = [torch.Tensor.numpy, np.from_dlpack]
+
+
+def _act_outside_operators(chance, x, y, views, outcomes):
+    match chance.choice(["read", "read", "keep", "refill", "refill", "threads"]):
+        case "read":
+            outcomes.append(chance.choice(PLACES)(chance.choice(RAW_READS), y.tensor.detach()))
+        case "keep":
+            views[:] = [*views[-2:], chance.choice(KEPT_VIEWS)(x.tensor.detach())]
+        case "refill" if views:
+            chance.choice(views)[::2] *= 0.5  # Autograd does not notice, even if it saved them.
+        case "threads" if not y.saved:
+            _fill_from_two_threads(y.tensor, x.tensor)
+
+
 def run_program(seed, steps=4):
     """Returns all that the program computes. Its steps differ in length."""
     torch.manual_seed(seed)
@@ -70,7 +130,7 @@ def run_program(seed, steps=4):
 
 def _run_step(chance, weights, length, outcomes):
     pool = [Value(weight * torch.rand(SIDE, SIDE), []) for weight in weights]
-    losses = []
+    losses, views = [], []
     for _ in range(length):
         x, y = chance.choice(pool[-4:]), chance.choice(pool)
         match chance.choices(["function", "view", "write", "read", "loss"], [14, 2, 5, 1, 1])[0]:
@@ -91,6 +151,8 @@ def _run_step(chance, weights, length, outcomes):
                 x.saved.append(1)
                 if chance.random() < 0.3:
                     losses[-1].backward(retain_graph=True)
+        if x.tensor.is_cpu and chance.random() < 0.1:
+            _act_outside_operators(chance, x, y, views, outcomes)
         if len(pool) > 16:
             del pool[chance.randrange(len(pool))]
     sum(losses + [(value.tensor * weights[0]).mean() for value in pool]).backward()

@@ -17,6 +17,7 @@ import torch
 from commands import child_environment
 
 import ebbtide
+from ebbtide import _adapter
 
 MiB = 1 << 20
 ROOM = 48 * MiB
@@ -91,10 +92,12 @@ def is_dropped(tensor):
 
 def middle_of(tensor):
     """The address of the middle of the tensor's storage."""
-    # data_ptr() would tell the engine that the address is known.
-    first = tensor.const_data_ptr() if hasattr(tensor, "const_data_ptr") else tensor.data_ptr()
-    start = first - tensor.storage_offset() * tensor.element_size()
-    return start + tensor.untyped_storage().nbytes() // 2
+    return unannounced_address(tensor) + tensor.untyped_storage().nbytes() // 2
+
+
+def unannounced_address(tensor):
+    """Of the tensor's storage, as native code can take it without the engine's knowledge."""
+    return _adapter.load().stress.address_of(tensor.untyped_storage()._cdata)
 
 
 def _mapping_at(address):

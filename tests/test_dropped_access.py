@@ -5,6 +5,7 @@ import copy
 import ctypes
 import io
 import os
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -17,12 +18,18 @@ from support import (
     is_dropped,
     needs_address_watching,
     pattern,
+    run_python,
     tight_session,
+    unannounced_address,
 )
+from torch.utils.data import DataLoader
+
+from ebbtide import _adapter
 
 pytestmark = needs_address_watching
 
 ROOM = 40 * MiB
+stress = _adapter.load().stress
 
 
 def activation(source=None):
@@ -116,16 +123,81 @@ def test_a_forked_child_rebuilds_its_own_copy(reader):
         assert is_dropped(tensor)
 
 
-def test_an_input_changed_through_a_kept_address_is_an_error_and_never_a_wrong_number():
-    with tight_session(ROOM, disk_budget=0):
-        source = pattern().requires_grad_()
-        values = at(source.data_ptr(), source)
-        push_out(tensor := activation(source))
-        values[12345] += 1
-        with pytest.raises(RuntimeError, match=r"aten::exp was changed through its address"):
-            tensor.sum()
-        del tensor
-        assert activation(source).isfinite().all()
+def test_native_code_reads_it_with_no_notice():
+    with dropped_tensor() as tensor:
+        actual = at(unannounced_address(tensor), tensor).sum()
+    assert actual == activation().numpy().sum()
+
+
+def test_it_reads_correctly_whatever_the_program_does_to_signals():
+    script = """
+        import ctypes, faulthandler, signal, threading, numpy, torch
+        from support import is_dropped, unannounced_address
+        from test_dropped_access import READERS, activation, at, push_out, tight_session, ROOM
+
+        READERS["native"] = lambda x: at(unannounced_address(x), x).sum()
+        libc = ctypes.CDLL(None)
+
+        def block_in_python():
+            signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+
+        def block_in_c():
+            libc.sigfillset(signals := ctypes.create_string_buffer(128))
+            libc.pthread_sigmask(signal.SIG_BLOCK, signals, None)
+
+        def check(reader, *disturbances):
+            expected, found = READERS[reader](activation()), []
+            for disturb in disturbances:
+                push_out(tensor := activation())
+                work = lambda: (disturb(), found.append(READERS[reader](tensor)))
+                thread = threading.Thread(target=work)
+                thread.start()
+                thread.join()
+                assert found.pop() == expected
+
+        with tight_session(ROOM, disk_budget=0):
+            for reader in ("tolist", "print", "numpy", "const_data_ptr"):
+                check(reader, block_in_c, lambda: libc.signal(signal.SIGSEGV, None))
+            check("native", block_in_python, faulthandler.enable, faulthandler.disable)
+    """
+    run_python(script)
+
+
+@pytest.mark.parametrize("reader", ["tolist", "native"])
+def test_a_loader_worker_reads_it(reader):
+    def read(batch):
+        if reader == "native":
+            return float(at(unannounced_address(tensor), tensor)[5])
+        return tensor[5:6].tolist()[0]
+
+    with dropped_tensor() as tensor:
+        (value,) = DataLoader([0], num_workers=1, collate_fn=read, multiprocessing_context="fork")
+        assert is_dropped(tensor)
+    assert value == activation()[5].item()
+
+
+def test_replacing_a_kernel_rebuilds_it_and_nothing_is_replayed_meanwhile():
+    calls = []
+
+    def fickle_exp(x):
+        calls.append(1)
+        return x + len(calls)
+
+    expected, source = activation(), pattern().requires_grad_()
+    with tight_session(ROOM) as session, warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        tensor = activation(source)
+        stress.push_out(drop=True)
+        assert is_dropped(tensor)
+        with torch.library._scoped_library("aten", "IMPL") as library:
+            library.impl("exp", fickle_exp, "CPU")
+            assert not is_dropped(tensor)
+            dropped, other = session.stats().dropped_bytes, activation(source)
+            stress.push_out(drop=True)
+            assert other[:9].tolist() == (pattern() + 1).sin()[:9].tolist()
+            assert (session.stats().dropped_bytes, len(calls)) == (dropped, 1)
+        assert_bit_identical(tensor, expected)
+    assert sum("aten::exp has a Python kernel" in str(each.message) for each in caught) == 1
 
 
 def test_threads_that_train_at_once_rebuild_in_turn():

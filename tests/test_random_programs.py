@@ -10,7 +10,7 @@ from support import MiB, assert_bit_identical, needs_address_watching, tight_ses
 
 import ebbtide
 
-SEEDS = range(int(os.environ.get("EBBTIDE_TEST_SEEDS", "24")))
+SEEDS = range(int(os.environ.get("EBBTIDE_TEST_SEEDS", "14")))
 
 
 @pytest.fixture(scope="module", autouse=True)

@@ -172,6 +172,16 @@ def test_a_checkpoint_loads_within_the_budget(tmp_path):
             assert_bit_identical(tensor, pattern(8, seed))
 
 
+def test_a_mapped_weight_is_not_taken_for_one_that_can_be_copied_on_write(tmp_path):
+    torch.save(pattern(), tmp_path / "weight.pt")
+    with tight_session(must_evict=False):
+        weight = torch.load(tmp_path / "weight.pt", mmap=True)
+        weight.sum()
+        with pytest.raises(RuntimeError):  # As in stock.
+            torch._lazy_clone(weight)
+        assert_bit_identical(weight.add_(1), pattern() + 1)
+
+
 def test_forked_loader_workers_read_swapped_data_while_training_goes_on():
     def program():
         data = TensorDataset(torch.randn(4096, 256))

@@ -111,6 +111,24 @@ def test_dropout_and_a_branch_on_pythons_random():
     check_recomputed(program)
 
 
+@pytest.mark.parametrize(
+    "layer",
+    [
+        lambda x: functional.rrelu(x - 0.1, training=True),
+        lambda x: functional.logsigmoid(x),
+        lambda x: (x * torch.empty_like(x).log_normal_(0, 0.1)).sin(),
+    ],
+    ids=["rrelu", "logsigmoid", "log_normal"],
+)
+def test_activations_that_keep_noise_or_a_buffer(layer):
+    def program():
+        x = torch.randn(256, 1024, requires_grad=True)
+        deep(x, layer).sum().backward()
+        return x.grad
+
+    check_recomputed(program, 32 * MiB)
+
+
 def test_routing_with_tied_scores_and_an_operator_that_answers_differently_each_call():
     calls = []
 

@@ -8,16 +8,21 @@ import subprocess
 import sys
 
 import pytest
+import torch
 from support import (
+    TESTS,
     MiB,
     assert_bit_identical,
+    needs_address_watching,
     pattern,
     python_environment,
+    run_python,
     swapped_out,
     tight_session,
 )
 
 import ebbtide
+from ebbtide import _adapter
 
 
 def test_a_full_disk_raises_and_the_session_goes_on(tmp_path):
@@ -39,6 +44,53 @@ def test_a_full_disk_raises_and_the_session_goes_on(tmp_path):
     for error in [caught.value, pickle.loads(pickle.dumps(caught.value))]:
         assert isinstance(error, OSError) and error.errno == errno.EFBIG
         assert str(tmp_path) in str(error) and "Free some space" in str(error)
+
+
+@needs_address_watching
+@pytest.mark.parametrize(("call", "code"), [("allocate", errno.ENOSPC), ("write", errno.EIO)])
+def test_a_disk_that_fails_is_no_worse_than_none(call, code):
+    def program():
+        x = leaf = pattern(1).view(512, 512).requires_grad_()
+        for _ in range(40):
+            x = (x @ x).tanh() / 512
+        return torch.autograd.grad(x.sum(), leaf)
+
+    expected, stress = program(), _adapter.load().stress
+    with pytest.warns(RuntimeWarning, match="spill file"), tight_session(32 * MiB) as session:
+        stress.fail_calls(getattr(stress.Call, call), code, skip=2, count=1 << 30)
+        try:
+            assert_bit_identical(program(), expected)
+        finally:
+            stress.stop_failing()
+    assert session.stats().recomputed_bytes > 16 * MiB
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("system", ["btrfs", "xfs"])
+def test_a_store_to_a_swapped_tensor_survives_a_full_disk(system):
+    """On XFS, a clone of the spill file makes each store need new space, as snapshots do."""
+    script = f"""
+        import glob, os, subprocess, support, torch
+        with support.tight_session(128 << 20):
+            views = [support.pattern(4, seed).numpy() for seed in range(16)]
+            support.squeeze(128 << 20)
+            (spill,) = [
+                path for path in glob.glob(f"/proc/{{os.getpid()}}/fd/*")
+                if os.path.realpath(path).startswith(os.getcwd())
+            ]
+            if {system == "xfs"}:
+                subprocess.run(["cp", "--reflink=always", spill, "clone"], check=True)
+            subprocess.run("cat /dev/zero > log; sync -f .; cat /dev/zero >> log", shell=True)
+            for lap in range(2):
+                for view in views:
+                    view[:] = lap
+            assert all(view.min() == view.max() == 1 for view in views)
+    """
+    on_system = [TESTS.parent / "scripts/on-system", "--size", "500M", "--cd", system]
+    result = run_python(script, before=on_system, check=False)
+    if result.returncode == 77:
+        pytest.skip(result.stderr)
+    assert result.returncode == 0, result.stderr
 
 
 def test_a_session_refuses_a_folder_that_is_missing_or_in_ram(tmp_path):

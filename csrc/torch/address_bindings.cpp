@@ -8,7 +8,7 @@
 #include "address_identities.h"
 #include "device_addresses.h"
 #include "device_storages.h"
-#include "python_errors.h"
+#include "native_patch.h"
 #include "storages.h"
 
 namespace ebbtide {
@@ -30,65 +30,31 @@ c10::StorageImpl* storage_of_tensor(void* tensor) {
       THPVariable_Unpack(static_cast<PyObject*>(tensor)).unsafeGetTensorImpl()->unsafe_storage());
 }
 
-// For a function that C calls. Returns `failure` with Python's error set, if `function` throws.
-template <typename Result, typename Function>
-Result or_python_error(Result failure, Function function) noexcept {
-  try {
-    try {
-      return function();
-    } catch (...) {
-      rethrow_for_python();
-    }
-  } catch (py::error_already_set& error) {
-    error.restore();
-  } catch (const std::exception& error) {
-    PyErr_SetString(PyExc_RuntimeError, error.what());
-  }
-  return failure;
-}
+py::handle address_type;
 
-// A method keeps its Python object, and only calls another C function. So it still passes every
-// test of identity, as in `__torch_function__` and Dynamo.
+template <bool kOfStorage>
 class DataPtrMethod {
  public:
-  static inline py::handle address_type;
-
-  template <std::size_t kIndex>
-  static void watch(py::handle method, bool of_storage) {
-    static DataPtrMethod instance;
-    TORCH_CHECK(
-        Py_IS_TYPE(method.ptr(), &PyMethodDescr_Type) &&
-            reinterpret_cast<PyMethodDescrObject*>(method.ptr())->d_method->ml_flags == METH_NOARGS,
-        "ebbtide: this torch's data_ptr is of an unknown kind, so no accelerator can be "
-        "managed. Upgrade ebbtide, or pass device=\"cpu\".");
-    if (instance.original_ != nullptr) return;
-    PyMethodDef*& definition = reinterpret_cast<PyMethodDescrObject*>(method.ptr())->d_method;
-    instance.of_storage_ = of_storage;
-    instance.original_ = definition->ml_meth;
-    instance.definition_ = *definition;
-    instance.definition_.ml_meth = [](PyObject* self, PyObject*) { return instance.call(self); };
-    definition = &instance.definition_;
-  }
-
- private:
-  PyObject* call(PyObject* self) const {
+  template <typename Original>
+  static PyObject* call(PyObject* self, Original original) {
     c10::StorageImpl* storage = nullptr;
     if (Accelerator::has_work()) {
-      storage = of_storage_ ? on_accelerator(THPStorage_Unpack(self)) : storage_of_tensor(self);
+      storage = kOfStorage ? on_accelerator(THPStorage_Unpack(self)) : storage_of_tensor(self);
     }
-    if (storage == nullptr) return original_(self, nullptr);
+    if (storage == nullptr) return original();
     return or_python_error<PyObject*>(nullptr, [&] {
       // Kernels are given tensors. A storage is mostly asked only to tell it from the others.
-      lend_address_to_python(storage, of_storage_ ? Loans::Kind::kSingle : Loans::Kind::kArgument);
+      lend_address_to_python(storage, kOfStorage ? Loans::Kind::kSingle : Loans::Kind::kArgument);
       const AlreadyLent lent(storage);
-      const auto address = py::reinterpret_steal<py::object>(original_(self, nullptr));
+      const auto address = py::reinterpret_steal<py::object>(original());
       if (!address) throw py::error_already_set();
       return with_identity(address, storage).release().ptr();
     });
   }
 
+ private:
   // A subclass of Tensor may have answered with anything.
-  py::object with_identity(const py::object& address, c10::StorageImpl* storage) const {
+  static py::object with_identity(const py::object& address, c10::StorageImpl* storage) {
     const os::Span bytes = bytes_of(*storage);
     if (bytes.size == 0 || !PyLong_CheckExact(address.ptr())) return address;
     const auto start = reinterpret_cast<std::uintptr_t>(bytes.data);
@@ -96,20 +62,16 @@ class DataPtrMethod {
     if (identity == start || address < py::int_(start) || address > py::int_(start + bytes.size)) {
       return address;
     }
-    return address_type(address, start, bytes.size, identity, of_storage_);
+    return address_type(address, start, bytes.size, identity, kOfStorage);
   }
-
-  PyMethodDef definition_{};
-  PyCFunction original_ = nullptr;
-  bool of_storage_ = false;
 };
 
 void watch_data_ptr(const std::vector<py::handle>& tensor_methods, py::handle storage_method,
-                    py::handle address_type) {
-  DataPtrMethod::address_type = address_type.inc_ref();
-  DataPtrMethod::watch<0>(storage_method, true);
-  DataPtrMethod::watch<1>(tensor_methods.at(0), false);
-  if (tensor_methods.size() > 1) DataPtrMethod::watch<2>(tensor_methods[1], false);
+                    py::handle type) {
+  address_type = type.inc_ref();
+  NativePatch<DataPtrMethod<true>>::apply(storage_method);
+  NativePatch<DataPtrMethod<false>>::apply(tensor_methods.at(0));
+  if (tensor_methods.size() > 1) NativePatch<DataPtrMethod<false>, 1>::apply(tensor_methods[1]);
 }
 
 // A DLPack tensor that holds its storage in place until its consumer deletes it.

@@ -57,7 +57,10 @@ struct Slices {
   }
 };
 
-void free_slice(void* data) {
+// A slice's context is one past its address. If the two were equal, torch would take the storage
+// for one that it can copy on write, although it has no allocator.
+void free_slice(void* context) {
+  void* const data = static_cast<std::byte*>(context) - 1;
   if (release(data) != Runtime::Released::kDone) Slices::get().take(data);
 }
 
@@ -135,7 +138,7 @@ void manage_slice(c10::DataPtr& pointer) {
   Slices& slices = Slices::get();
   const std::lock_guard lock(slices.mutex);
   slices.bases.emplace(data, c10::DataPtr(data, pointer.release_context(), deleter, c10::kCPU));
-  pointer = c10::DataPtr(data, data, &free_slice, c10::kCPU);
+  pointer = c10::DataPtr(data, static_cast<std::byte*>(data) + 1, &free_slice, c10::kCPU);
 }
 
 bool is_managed_slice(const c10::DataPtr& pointer) { return pointer.get_deleter() == &free_slice; }

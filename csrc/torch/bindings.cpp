@@ -7,11 +7,13 @@
 #include "address_bindings.h"
 #include "allocator.h"
 #include "engine.h"
+#include "extension_calls.h"
 #include "operator_hook.h"
 #include "order_bindings.h"
 #include "plan_bindings.h"
 #include "pool_bindings.h"
 #include "python_errors.h"
+#include "ram_routes.h"
 #include "record_bindings.h"
 #include "regions.h"
 #include "session_bindings.h"
@@ -40,6 +42,8 @@ PYBIND11_MODULE(_engine, module) {
   using namespace ebbtide;
   bind_sessions(module);
   bind_addresses(module);
+  bind_ram_routes(module);
+  bind_extension_calls(module);
   bind_planning(module);
   bind_records(module);
   bind_pool(module);
@@ -56,6 +60,8 @@ PYBIND11_MODULE(_engine, module) {
            watched_devices == Watched::kAllDevices;
   });
   module.def("hook_operator", &hook_new_operator, py::call_guard<py::gil_scoped_release>());
+  module.def("unhook_removed_operators", &unhook_removed_operators,
+             py::call_guard<py::gil_scoped_release>());
   module.def("enter_opaque", &enter_opaque);
   module.def("leave_opaque", &leave_opaque);
   module.def("kernel_features", &kernel_features);

@@ -2,6 +2,7 @@
 
 #include <ATen/MapAllocator.h>
 #include <ATen/SavedTensorHooks.h>
+#include <Python.h>
 #include <c10/core/AutogradState.h>
 
 #include <algorithm>
@@ -41,6 +42,17 @@ bool is_shared(const c10::DataPtr& pointer) {
          (mapping->flags() & (at::ALLOCATOR_MAPPED_SHARED | at::ALLOCATOR_MAPPED_SHAREDMEM)) != 0;
 }
 
+PyTypeObject* parameter_type = nullptr;
+
+// The caller holds the tensor, and so its Python object. Reading that one's type needs no GIL.
+bool is_weight(const at::Tensor& tensor) {
+  const at::TensorBase& base = tensor.is_view() ? tensor._base() : tensor;
+  if (base.requires_grad()) return base.is_leaf();
+  PyObject* object = base.unsafeGetTensorImpl()->pyobj_slot()->load_pyobj();
+  return object != nullptr && parameter_type != nullptr &&
+         PyType_IsSubtype(Py_TYPE(object), parameter_type) != 0;
+}
+
 bool fills_every_row(const c10::Stack& arguments) {
   if (!arguments[2].isTensor()) return true;
   const at::Tensor& rows = arguments[0].toTensor();
@@ -64,6 +76,7 @@ bool can_repeat(const Repeatable& how, const c10::Stack& arguments, const TorchD
   const c10::DispatchKeySet autocast =
       c10::getAutocastRelatedKeySetFromBackend(c10::toBackendComponent(dense));
   if (how.obeys_autocast && !c10::impl::tls_is_dispatch_keyset_excluded(autocast)) return false;
+  if (how.fills_noise && !arguments[4].toBool()) return false;  // not in training
   if (device == nullptr) return how.on_cpu && (!how.grouped || fills_every_row(arguments));
   return how.on_device && (!how.convolves || convolves_repeatably(arguments));
 }
@@ -143,7 +156,9 @@ class Dismantler {
     }
     input->viewed += static_cast<Bytes>(tensor.nbytes());
     input->activation = !(tensor.requires_grad() && tensor.is_leaf());
-    input->overwritten = input->overwritten || (how_.in_place && argument == 0);
+    input->overwritten = input->overwritten || (how_.in_place && argument == 0) ||
+                         (how_.fills_noise && argument == 1);
+    input->weight = input->weight || (device == nullptr && is_weight(tensor) && !is_lent(&storage));
     taken.source = static_cast<std::size_t>(input - inputs.begin());
     return input->bytes.size == bytes.size;
   }
@@ -155,6 +170,8 @@ class Dismantler {
 };
 
 }  // namespace
+
+void set_parameter_type(PyObject* type) { parameter_type = reinterpret_cast<PyTypeObject*>(type); }
 
 bool in_forward_pass() { return c10::GradMode::is_enabled() || in_custom_forward(); }
 
@@ -172,6 +189,16 @@ std::optional<Recording> capture(const OperatorTraits& traits, c10::Stack argume
     if (result.touched.size == result.bytes.size) continue;
     if (!how.in_place) return std::nullopt;
     recording.defines = Recording::Defines::kWhatWasDefined;
+  }
+  if (how.fills_noise) {
+    const at::Tensor& noise = arguments[1].toTensor();
+    const auto filled = as_operand(noise.storage().unsafeGetStorageImpl(), true);
+    if (!filled || !noise.is_contiguous() ||
+        std::cmp_not_equal(noise.nbytes(), filled->bytes.size) ||
+        noise.numel() != arguments[0].toTensor().numel()) {
+      return std::nullopt;
+    }
+    recording.results.push_back(filled->bytes);
   }
   auto parts = Dismantler(traits, how, recording, device).dismantle(std::move(arguments));
   if (!parts) return std::nullopt;

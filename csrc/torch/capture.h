@@ -6,6 +6,9 @@
 
 namespace ebbtide {
 
+// Python's torch.nn.Parameter.
+void set_parameter_type(PyObject* type);
+
 // Whether this thread's operators may become part of an autograd graph.
 bool in_forward_pass();
 

@@ -119,7 +119,9 @@ void lend_address_to_python(c10::StorageImpl* storage, Loans::Kind kind) {
 }
 
 void on_device_address_taken(c10::StorageImpl* storage) {
-  if (storage != AlreadyLent::storage()) lend_address(storage, Loans::Kind::kArgument);
+  if (storage == AlreadyLent::storage()) return;
+  (LastingAddresses::active() ? lend_address_to_python : lend_address)(storage,
+                                                                       Loans::Kind::kArgument);
 }
 
 void before_device_operator() {
@@ -189,7 +191,8 @@ void run_as_device_operator(const OperatorInfo& info, std::span<c10::StorageImpl
     if (const auto operand = operand_to_lend(storage)) operands.push_back(*operand);
   }
   if (!Accelerator::has_work()) return work();
-  if (current_device_operation == nullptr) before_device_operator();
+  const bool outermost = current_device_operation == nullptr;
+  if (outermost) before_device_operator();
   without_gil_if_held([&] {
     with_resident(info, operands, [&](Operation& operation) {
       const auto restore =
@@ -199,6 +202,7 @@ void run_as_device_operator(const OperatorInfo& info, std::span<c10::StorageImpl
             operation.in_kernel = in_kernel;
           });
       work();
+      if (outermost) extend_addresses_past(operation);
     });
   });
 }

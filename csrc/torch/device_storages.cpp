@@ -5,6 +5,7 @@
 
 #include "compat.h"
 #include "device_addresses.h"
+#include "python_program.h"
 #include "storages.h"
 
 namespace ebbtide {
@@ -69,6 +70,8 @@ class DeviceStorages final : public Framework {
   std::unique_ptr<Owner> own(void* handle) override {
     return std::make_unique<TorchDeviceOwner>(static_cast<c10::StorageImpl*>(handle));
   }
+
+  Program& program() override { return python_program(); }
 
   BytesByReason left_alone() override {
     const std::lock_guard lock(mutex_);

@@ -1,6 +1,5 @@
 #include "kernel_settings.h"
 
-#include <ATen/Parallel.h>
 #include <c10/core/GradMode.h>
 
 namespace ebbtide {
@@ -23,27 +22,28 @@ void set_precision(at::Float32Backend backend, at::Float32Op op, at::Float32Prec
 
 }  // namespace
 
+ThreadSettings::ThreadSettings(bool on_cpu)
+    : grad_mode_(c10::GradMode::is_enabled()), team_(on_cpu ? ThreadTeam::current() : nullptr) {}
+
+void ThreadSettings::apply() const {
+  c10::GradMode::set_enabled(grad_mode_);
+  if (team_) team_->apply();
+}
+
 KernelSettings::KernelSettings()
-    : threads_(at::get_num_threads()),
-      grad_mode_(c10::GradMode::is_enabled()),
-      onednn_(at::globalContext().userEnabledMkldnn()),
+    : onednn_(at::globalContext().userEnabledMkldnn()),
       nnpack_(at::globalContext().userEnabledNNPACK()),
       matmul_precision_(precision(kOneDnn, at::Float32Op::MATMUL)),
       conv_precision_(precision(kOneDnn, at::Float32Op::CONV)),
-      default_dtype_(c10::get_default_dtype()) {
-  std::fegetenv(&floating_point_);
-}
+      default_dtype_(c10::get_default_dtype()) {}
 
 void KernelSettings::apply() const {
   at::Context& context = at::globalContext();
-  if (at::get_num_threads() != threads_) at::set_num_threads(threads_);
-  c10::GradMode::set_enabled(grad_mode_);
   if (context.userEnabledMkldnn() != onednn_) context.setUserEnabledMkldnn(onednn_);
   if (context.userEnabledNNPACK() != nnpack_) context.setUserEnabledNNPACK(nnpack_);
   set_precision(kOneDnn, at::Float32Op::MATMUL, matmul_precision_);
   set_precision(kOneDnn, at::Float32Op::CONV, conv_precision_);
   if (c10::get_default_dtype() != default_dtype_) c10::set_default_dtype(default_dtype_);
-  std::fesetenv(&floating_point_);
 }
 
 DeviceSettings::DeviceSettings()

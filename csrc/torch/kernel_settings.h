@@ -1,28 +1,37 @@
+// The state outside its arguments from which a kernel picks its algorithm or result type. Each
+// class takes it as it is now, and `apply` sets only what differs.
 #pragma once
 
 #include <ATen/Context.h>
 
-#include <cfenv>
+#include "thread_team.h"
 
 namespace ebbtide {
 
-// The state outside its arguments from which a CPU kernel picks its algorithm or result type.
-class KernelSettings {
+// What belongs to the calling thread.
+class ThreadSettings {
  public:
-  KernelSettings();  // as they are now
-
-  // Some are shared by all threads, so it sets only those that differ.
+  explicit ThreadSettings(bool on_cpu);
   void apply() const;
 
  private:
-  int threads_;
   bool grad_mode_;
+  std::shared_ptr<const ThreadTeam> team_;  // null for a device's kernel
+};
+
+// What all threads share.
+class KernelSettings {
+ public:
+  KernelSettings();
+  void apply() const;
+  bool operator==(const KernelSettings&) const = default;
+
+ private:
   bool onednn_;
   bool nnpack_;
   at::Float32Precision matmul_precision_;
   at::Float32Precision conv_precision_;
   caffe2::TypeMeta default_dtype_;
-  std::fenv_t floating_point_{};
 };
 
 // Likewise for an accelerator's libraries.
@@ -30,6 +39,7 @@ class DeviceSettings {
  public:
   DeviceSettings();
   void apply() const;
+  bool operator==(const DeviceSettings&) const = default;
 
  private:
   bool cudnn_;

@@ -22,7 +22,15 @@ class NewOperators final : public c10::OpRegistrationListener {
     any_new = true;
   }
 
-  void onOperatorDeregistered(const c10::OperatorHandle& /*op*/) override {}
+  void onOperatorDeregistered(const c10::OperatorHandle& op) override {
+    const std::lock_guard lock(mutex_);
+    removed_.push_back(op.operator_name());
+  }
+
+  std::vector<c10::OperatorName> take_removed() {
+    const std::lock_guard lock(mutex_);
+    return std::exchange(removed_, {});
+  }
 
   std::vector<c10::OperatorName> pending() {
     const std::lock_guard lock(mutex_);
@@ -42,6 +50,7 @@ class NewOperators final : public c10::OpRegistrationListener {
  private:
   std::mutex mutex_;
   std::vector<c10::OperatorName> names_;
+  std::vector<c10::OperatorName> removed_;
 };
 
 // Displacing a kernel draws a warning.
@@ -52,10 +61,18 @@ class IgnoreWarnings final : public c10::WarningHandler {
 class Registry {
  public:
   // The dispatcher first reports every operator that it already has.
-  Registry() {
-    auto listener = std::make_unique<NewOperators>();
-    listener_ = listener.get();
-    handles_.push_back(c10::Dispatcher::singleton().addRegistrationListener(std::move(listener)));
+  Registry()
+      : listener_(new NewOperators),
+        listening_(c10::Dispatcher::singleton().addRegistrationListener(
+            std::unique_ptr<NewOperators>(listener_))) {}
+
+  void unhook_removed() {
+    const std::lock_guard lock(mutex_);
+    for (const c10::OperatorName& name : listener_->take_removed()) {
+      if (c10::Dispatcher::singleton().findSchema(name)) continue;
+      boxed_.erase(name);
+      handles_.erase(name);
+    }
   }
 
   // With a name, only its overloads that take tensors.
@@ -80,9 +97,10 @@ class Registry {
     if (const auto known = boxed_.find(op.operator_name()); known != boxed_.end()) {
       known->second->redefine(traits_.emplace_back(op));
     } else if (needs_hook(op)) {
-      handles_.push_back(c10::Dispatcher::singleton().registerImpl(
-          op.operator_name(), kHookKey, make_hook(op), std::nullopt, nullptr,
-          "registered by ebbtide"));
+      handles_.insert_or_assign(op.operator_name(),
+                                c10::Dispatcher::singleton().registerImpl(
+                                    op.operator_name(), kHookKey, make_hook(op), std::nullopt,
+                                    nullptr, "registered by ebbtide"));
     }
   }
 
@@ -107,11 +125,12 @@ class Registry {
   }
 
   std::mutex mutex_;
-  NewOperators* listener_;
+  NewOperators* listener_;  // the dispatcher owns it
+  c10::RegistrationHandleRAII listening_;
   std::deque<OperatorTraits> traits_;
   std::unordered_map<c10::OperatorName, BoxedHook*> boxed_;
   std::vector<std::unique_ptr<BoxedHook>> behind_typed_;
-  std::vector<c10::RegistrationHandleRAII> handles_;
+  std::unordered_map<c10::OperatorName, c10::RegistrationHandleRAII> handles_;
 };
 
 // Never destroyed: an operator may be running on another thread when the process ends.
@@ -126,6 +145,10 @@ void install_operator_hook() {
 
 void hook_new_operators() {
   if (any_new.load(std::memory_order_acquire)) registry.load()->hook_new();
+}
+
+void unhook_removed_operators() {
+  if (registry != nullptr) registry.load()->unhook_removed();
 }
 
 void hook_new_operator(const std::string& name) {

@@ -16,4 +16,8 @@ void hook_new_operators();
 // and take tensors. The rest are left for later, since their library may be half registered.
 void hook_new_operator(const std::string& name);
 
+// A hook keeps the dispatcher's entry for a removed operator alive, and with it a dead Python
+// object that the next definition would inherit. Call this before an operator is defined.
+void unhook_removed_operators();
+
 }  // namespace ebbtide

@@ -41,6 +41,7 @@ OperatorReplay::OperatorReplay(const OperatorTraits& traits, const Repeatable& h
     : traits_(traits),
       how_(how),
       arguments_(std::move(arguments)),
+      thread_settings_(arguments_.device == nullptr),
       device_settings_(arguments_.device != nullptr ? std::optional(DeviceSettings())
                                                     : std::nullopt),
       footprint_(static_cast<Bytes>(sizeof(*this) +
@@ -63,6 +64,11 @@ OperatorReplay::~OperatorReplay() {
 Replay::Foreign OperatorReplay::foreign_input(std::size_t input) const {
   const c10::Storage& storage = arguments_.foreign[input];
   return {bytes_of(*storage.unsafeGetStorageImpl()), storage.use_count()};
+}
+
+bool OperatorReplay::needs_other_settings() const {
+  return settings_ != KernelSettings() ||
+         (device_settings_ && *device_settings_ != DeviceSettings());
 }
 
 bool OperatorReplay::owes_copies() const {
@@ -135,8 +141,14 @@ c10::Stack OperatorReplay::make_stack(std::span<const os::Span> inputs,
 
 void OperatorReplay::run(std::span<const os::Span> inputs, Operation& operation,
                          const Results& results) const {
-  const auto restore = c10::make_scope_exit([before = KernelSettings()] { before.apply(); });
+  const auto restore = c10::make_scope_exit(
+      [&, own = ThreadSettings(arguments_.device == nullptr), shared = KernelSettings()] {
+        own.apply();
+        // Otherwise a difference is what another thread has set meanwhile.
+        if (shared != settings_) shared.apply();
+      });
   const Undisturbed direct;
+  thread_settings_.apply();
   settings_.apply();
   std::vector<Snapshot> copies;
   c10::Stack stack = make_stack(inputs, copies);
@@ -151,12 +163,14 @@ void OperatorReplay::call_in_ram(c10::Stack& stack, Operation& operation,
     stack.clear();
     current_call = outer;
   });
+  c10::IValue filled = how_.fills_noise ? stack[1] : c10::IValue();
   try {
     how_.op.callBoxed(stack);
   } catch (...) {
     call.remember_failure();
   }
   call.rethrow_failure();
+  stack.push_back(std::move(filled));
   std::vector<os::Span> made;
   for (const c10::IValue& value : stack) {
     if (!value.isTensor() || !value.toTensor().has_storage()) continue;
@@ -172,7 +186,7 @@ void OperatorReplay::call_on_device(c10::Stack& stack, Operation& operation,
       [&, outer = std::exchange(current_device_operation, &operation), before = DeviceSettings()] {
         stack.clear();
         current_device_operation = outer;
-        before.apply();
+        if (before != device_settings_) before.apply();
       });
   if (device_settings_) device_settings_->apply();
   const c10::DeviceGuard there(arguments_.device->id());

@@ -44,6 +44,13 @@ bool picks_elements(std::string_view name) {
       kWords, [&](const char* word) { return name.find(word) != std::string_view::npos; });
 }
 
+bool rereads_memory(std::string_view name) {
+  constexpr std::array kWords = {"mm", "attention", "rnn", "linalg", "sort", "fft", "dist"};
+  return picks_elements(name) || std::ranges::any_of(kWords, [&](const char* word) {
+           return name.find(word) != std::string_view::npos;
+         });
+}
+
 bool uses_only_shapes(std::string_view name) {
   return is_builtin(name) &&
          (name.ends_with("_like") || name.starts_with("aten::new_") || name == "aten::set_");
@@ -121,6 +128,9 @@ OperatorTraits::OperatorTraits(const c10::OperatorHandle& op)
       .pure = trusted && !writes_any && !draws,
       .collective = name.starts_with("c10d::") || name.starts_with("_c10d_functional"),
       .sparing = !trusted || picks_elements(name),
+      .peeks = name == "aten::_local_scalar_dense",
+      .rereads = rereads_memory(name),
+      .reorders = name.find("conv") != std::string::npos || name.find("sort") != std::string::npos,
   };
   writes = writes_any;
   loops = name.starts_with("aten::_foreach_");

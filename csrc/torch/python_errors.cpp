@@ -14,11 +14,12 @@ namespace py = pybind11;
 py::handle budget_error_type;
 py::handle spill_error_type;
 
-[[noreturn]] void raise(py::handle type, const char* message, std::int64_t number) {
+[[noreturn]] void raise(py::handle make_error, const char* message, std::int64_t number) {
   const py::gil_scoped_acquire gil;
   // The message may hold a folder's name, in any encoding.
   const auto text = py::reinterpret_steal<py::object>(PyUnicode_DecodeFSDefault(message));
-  PyErr_SetObject(type.ptr(), type(text, number).ptr());
+  const py::object error = make_error(text, number);
+  PyErr_SetObject(py::type::handle_of(error).ptr(), error.ptr());
   throw py::error_already_set();
 }
 
@@ -36,6 +37,10 @@ void rethrow_for_python() {
     throw;
   } catch (const BudgetError& error) {
     raise(budget_error_type, error.what(), error.needed());
+  } catch (const Interrupted&) {
+    const py::gil_scoped_acquire gil;
+    PyErr_SetNone(PyExc_KeyboardInterrupt);
+    throw py::error_already_set();
   } catch (const NoRoom& error) {
     C10_THROW_ERROR(OutOfMemoryError, error.what());
   } catch (const SpillError& error) {

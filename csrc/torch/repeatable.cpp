@@ -27,12 +27,13 @@ constexpr std::string_view kCopies =
 // Those that lack the tag `pointwise` on some torch.
 constexpr std::string_view kPointwise =
     "gelu silu mish elu leaky_relu hardtanh hardswish hardsigmoid softplus glu threshold "
-    "_prelu_kernel rsub complex polar";
+    "_prelu_kernel rsub complex polar celu hardshrink softshrink log_sigmoid_forward";
 constexpr std::string_view kFills =
     "copy fill zero zeros ones full arange eye zeros_like ones_like full_like new_zeros new_ones "
     "new_full";
 constexpr std::string_view kDraws =
-    "bernoulli uniform normal exponential random rand randn randint rand_like randn_like";
+    "bernoulli uniform normal exponential random rand randn randint rand_like randn_like "
+    "cauchy geometric log_normal poisson";
 constexpr std::string_view kEmpties = "empty empty_like empty_strided new_empty new_empty_strided";
 // An accelerator's kernels for these add or pick in whatever order their threads finish.
 constexpr std::string_view kOnlyOnCpu = "cumsum topk index_add scatter scatter_add _grouped_mm";
@@ -78,6 +79,11 @@ std::optional<Repeatable> as_repeatable(const c10::OperatorHandle& op) {
   const auto aliased = std::ranges::count_if(
       arguments, [](const c10::Argument& argument) { return argument.alias_info() != nullptr; });
   Repeatable repeatable{.op = op, .in_place = name.ends_with('_') && !name.ends_with("__")};
+  if (name == "rrelu_with_noise" && aliased == 1 && schema.overload_name().empty()) {
+    repeatable.fills_noise = true;
+    repeatable.on_device = false;
+    return add_generator(repeatable, name) ? std::optional(repeatable) : std::nullopt;
+  }
   if (aliased != (repeatable.in_place ? 1 : 0)) return std::nullopt;
   if (repeatable.in_place) name.remove_suffix(1);
 

@@ -17,6 +17,7 @@ struct Repeatable {
   bool inserts_generator = false;  // because the overload that was called has none
   bool obeys_autocast = false;     // its kernel calls operators that autocast would change
   bool grouped = false;            // leaves the rows after its last group uninitialised
+  bool fills_noise = false;        // RReLU: its second argument is its last result
   bool on_cpu = true;
   bool on_device = true;
   bool convolves = false;

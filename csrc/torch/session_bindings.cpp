@@ -99,6 +99,15 @@ class BoundSession {
     act([&] { runtime_->close(*session_, room); });
   }
 
+  void abandon_transfers() {
+    if (accelerator_ == nullptr) without_gil([&] { runtime_->abandon_transfers(); });
+  }
+
+  py::bytes take_disk_failure() {
+    if (accelerator_ != nullptr) return {};
+    return without_gil([&] { return runtime().take_disk_failure(); });
+  }
+
   bool replaying() {
     return without_gil([&] { return runtime_->replaying(*session_); });
   }
@@ -206,6 +215,8 @@ void bind_sessions(py::module_& module) {
       .def("enter", &BoundSession::enter)
       .def("leave", &BoundSession::leave)
       .def("end_step", &BoundSession::end_step)
+      .def("abandon_transfers", &BoundSession::abandon_transfers)
+      .def("take_disk_failure", &BoundSession::take_disk_failure)
       .def("close", &BoundSession::close)
       .def("unplanned_step", &BoundSession::unplanned_step)
       .def("has_record", &BoundSession::has_record)

@@ -1,17 +1,58 @@
 #include "storages.h"
 
+#include <pthread.h>
+
 #include <unordered_map>
 
 #include "allocator.h"
 #include "compat.h"
 #include "engine.h"
+#include "python_errors.h"
+#include "python_program.h"
+#include "regions.h"
 
 namespace ebbtide {
 namespace {
 
 void on_address_taken(c10::StorageImpl* storage) {
-  runtime().expose(static_cast<std::byte*>(pointer_of(storage).get()));
+  try {
+    runtime().expose(static_cast<std::byte*>(pointer_of(storage).get()), current_context());
+  } catch (...) {
+    rethrow_for_python();
+  }
 }
+
+// Its lock comes after the runtime's. It exists before the runtime, so a fork takes them in order.
+class LentStorages {
+ public:
+  LentStorages() {
+    pthread_atfork([] { mutex_.lock(); }, [] { mutex_.unlock(); }, [] { mutex_.unlock(); });
+  }
+
+  void add(c10::StorageImpl* storage) {
+    const std::lock_guard lock(mutex_);
+    if (entries_.size() >= prune_at_) {
+      std::erase_if(entries_, [](const auto& entry) { return entry.second.expired(); });
+      prune_at_ = 2 * entries_.size() + 64;
+    }
+    entries_.try_emplace(storage, weak_storage(storage));
+    any_ = true;
+  }
+
+  bool contains(c10::StorageImpl* storage) const {
+    if (!any_) return false;
+    const std::lock_guard lock(mutex_);
+    return entries_.contains(storage);
+  }
+
+ private:
+  static inline std::mutex mutex_;
+  std::unordered_map<c10::StorageImpl*, WeakStorage> entries_;
+  std::size_t prune_at_ = 0;
+  std::atomic<bool> any_ = false;
+};
+
+LentStorages* const lent_storages = new LentStorages;
 
 class TorchOwner final : public Owner {
  public:
@@ -30,10 +71,7 @@ class TorchOwner final : public Owner {
     }
   }
 
-  // That is the mark that numpy() leaves, but a slice is born with it.
-  bool lent() const override {
-    return !storage_->resizable() && !is_managed_slice(pointer_of(storage_));
-  }
+  bool lent() const override { return is_lent(storage_); }
 
   std::int64_t holders() const override { return holders_of(weak_); }
 
@@ -78,6 +116,8 @@ class TorchStorages final : public Framework {
 
   void give_back(std::byte* data) override { free_unmanaged(data); }
 
+  Program& program() override { return python_program(); }
+
   BytesByReason left_alone() override {
     prune();
     BytesByReason reasons;
@@ -119,6 +159,15 @@ os::Span dense_part(const c10::TensorImpl& tensor, os::Span storage) {
   const auto item = static_cast<Bytes>(tensor.itemsize());
   const os::Span part = storage.part(tensor.storage_offset() * item, tensor.numel() * item);
   return part.end() <= storage.end() ? part : os::Span{};
+}
+
+void mark_lent(c10::StorageImpl* storage) { lent_storages->add(storage); }
+
+// numpy() leaves a mark of its own, also before any session. Foreign memory is born with it.
+bool is_lent(c10::StorageImpl* storage) {
+  const c10::DataPtr& pointer = pointer_of(storage);
+  return (!storage->resizable() && is_managed(pointer) && !is_managed_slice(pointer)) ||
+         lent_storages->contains(storage);
 }
 
 void end_borrowing(void* /*data*/) {}

@@ -18,6 +18,10 @@ inline Bytes smallest_in_ram = Runtime::kSmallest;
 // The bytes of `storage` that the tensor covers, if it covers them without gaps.
 os::Span dense_part(const c10::TensorImpl& tensor, os::Span storage);
 
+// Notes that the program holds the storage's address, whether or not it is managed yet.
+void mark_lent(c10::StorageImpl* storage);
+bool is_lent(c10::StorageImpl* storage);
+
 // A replay's view of bytes that the runtime has already made resident.
 c10::Storage borrow(os::Span bytes);
 void end_borrowing(void* data);

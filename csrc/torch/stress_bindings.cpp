@@ -72,6 +72,9 @@ void bind_stress(py::module_& module) {
   stress.def("stop_failing", &stop_failing);
   stress.def("written_arguments", &written_arguments);
   stress.def("set_smallest", [](Bytes size) { smallest_in_ram = size; });
+  stress.def("address_of", [](std::uintptr_t storage) {
+    return os::address_of(bytes_of(*storage_at(storage)).data);
+  });
   stress.def("push_out", &push_out, "drop"_a);
 }
 

@@ -1,4 +1,4 @@
-"""Hooks a custom operator when Python first looks it up, and so before its first call."""
+"""Hooks a custom operator before its first call, and unhooks it before it is defined again."""
 
 import functools
 from collections.abc import Callable
@@ -11,8 +11,17 @@ from ebbtide import _adapter
 
 @functools.cache
 def watch() -> None:
-    """Wrap the two private functions behind ``torch.ops``, for the rest of the process."""
-    hook_operator = _adapter.load().hook_operator
+    """Wrap the private functions behind ``torch.ops`` and ``define``, for good."""
+    engine = _adapter.load()
+    hook_operator, library = engine.hook_operator, torch._C._DispatchModule
+    define: Callable[..., Any] = library.define
+
+    @functools.wraps(define)
+    def define_afresh(*args: Any, **kwargs: Any) -> Any:
+        engine.unhook_removed_operators()
+        return define(*args, **kwargs)
+
+    library.define = define_afresh  # type: ignore[method-assign]
     for name in ("_jit_get_operation", "_get_operation_overload"):
         setattr(torch._C, name, _followed_by(getattr(torch._C, name), hook_operator))
 

@@ -11,7 +11,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.hooks import RemovableHandle
 
-from ebbtide import _adapter, _recording, _storages, planning
+from ebbtide import _adapter, _recording, _refusals, _replaced_kernels, _storages, planning
 from ebbtide._devices import Device, cap_switch, resolve_device, total_device_bytes
 from ebbtide._limits import available_bytes
 from ebbtide._setup import Setup, resolve_setup
@@ -147,18 +147,26 @@ class Session:
                 torch.accelerator.synchronize(self.device)
         take_training_devices()  # What trained earlier is not this session's.
         self._engine.enter(_storages.addresses(existing), self._switch_cap)
+        if self._setup.on_cpu:
+            _replaced_kernels.check()
 
     def __exit__(self, *exception: object) -> None:
+        error = next((part for part in exception if isinstance(part, BaseException)), None)
         try:
-            self._note_failure(next((e for e in exception if isinstance(e, BaseException)), None))
+            self._note_failure(error)
         finally:
-            left = self._leave()
-        if left and all(part is None for part in exception):
+            try:
+                left = self._leave()
+            except RuntimeWarning:  # Where warnings are errors, it must not hide the program's.
+                if error is None:
+                    raise
+        if error is None and left:
             self._ask_planner()
 
     def step(self) -> None:
         """End a step. Only a loop that calls no optimizer's ``step()`` needs to."""
         if self._engine is not None:
+            _refusals.forget()
             self._warn_of(*self._engine.end_step())
             self._ask_planner()
 
@@ -206,7 +214,16 @@ class Session:
         )
 
     def _note_failure(self, error: BaseException | None) -> None:
-        """Make the step that a ``BudgetError`` has cut short the recorded one."""
+        """Make the step that a ``BudgetError`` has cut short the recorded one.
+
+        Raises:
+            BudgetError: ``error`` is what a library has made of one.
+        """
+        if isinstance(error, KeyboardInterrupt) and self._engine is not None:
+            self._engine.abandon_transfers()
+        if hidden := _refusals.hidden_by(error):
+            self._note_failure(hidden)
+            raise hidden from error
         failure = _recording.failure_of(error)
         if failure is not None and Session._active is self and self._engine is not None:
             self._engine.end_step()
@@ -293,6 +310,9 @@ class Session:
                 "refused to pin it. Copies there are slower, and make the host wait. Lower "
                 "host_budget, or raise the system's limit.",
             )
+        if self._engine is not None and (failure := self._engine.take_disk_failure()):
+            cause = os.fsdecode(failure).removeprefix("ebbtide: ")
+            self._warn_once("disk", f"{cause} Meanwhile, more is recomputed or kept in RAM.")
         self._warn_of_other_devices()
         # An accelerator may never need the disk.
         unwarned = self._setup.disk.network and "network" not in self._warned

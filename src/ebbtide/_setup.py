@@ -7,7 +7,16 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from ebbtide import _adapter, _compiled, _device_routes, _new_operators, _storages, planning
+from ebbtide import (
+    _adapter,
+    _compiled,
+    _device_routes,
+    _extensions,
+    _new_operators,
+    _ram_routes,
+    _storages,
+    planning,
+)
 from ebbtide._devices import check_allocator, resolve_device_budget, total_device_bytes
 from ebbtide._disk import Disk, resolve_disk
 from ebbtide._limits import resolve_host_budget
@@ -95,6 +104,8 @@ def prepare_process() -> None:
     engine.learn_slices(*_storages.addresses([example]))
     _compiled.watch()
     _new_operators.watch()
+    _ram_routes.watch()
+    _extensions.watch()
     _watch_frames()
 
 

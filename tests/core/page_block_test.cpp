@@ -1,7 +1,9 @@
 #include "memory/page_block.h"
 
+#include <sys/syscall.h>
 #include <sys/wait.h>
 
+#include <csignal>
 #include <thread>
 
 #include "base/errors.h"
@@ -188,6 +190,51 @@ TEST_P(BlockTest, AChildKeepsItsViewAndItsSpaceUntilItEnds) {
   const Fault no_growth(os::Call::kAllocate, ENOSPC);
   const Extent first = file->reserve(kSize);
   EXPECT_NO_THROW(file->reserve(kSize));
+}
+
+TEST_P(BlockTest, APrivateViewIsSharedAgainWithItsStores) {
+  for (const bool stored : {false, true}) {
+    auto block = filled(1);
+    block->swap_out(*file);
+    block->prepare_fork(true);
+    if (stored) fill(block->span(), 2);
+    const std::int64_t writes = file->copies().writes;
+    block->share_view();
+    EXPECT_FALSE(block->view_is_private());
+    EXPECT_EQ(file->copies().writes > writes, stored);
+    EXPECT_EQ(file->in_use(), kSize);
+    block->swap_in();
+    EXPECT_TRUE(holds(block->span(), stored ? 2 : 1));
+  }
+}
+
+TEST_P(BlockTest, AStoreThatTheDiskHasNoRoomForGoesToRam) {
+  auto block = filled(1);
+  block->swap_out(*file);
+  // What the kernel sends for such a store.
+  siginfo_t fault{};
+  fault.si_signo = SIGBUS;
+  fault.si_code = BUS_ADRERR;
+  fault.si_addr = block->span().data + kMiB;
+  ASSERT_EQ(syscall(SYS_rt_tgsigqueueinfo, getpid(), syscall(SYS_gettid), SIGBUS, &fault), 0);
+  EXPECT_TRUE(block->view_is_private());
+  EXPECT_TRUE(holds(block->span(), 1));
+  fill(block->span(), 2);
+  memory.views.drop_pages();
+  {
+    const Fault full(os::Call::kWrite, ENOSPC);
+    block->share_view();
+  }
+  EXPECT_TRUE(block->view_is_private());
+  block->swap_in();
+  block->swap_out(*file);
+  EXPECT_TRUE(holds(block->span(), 2));
+}
+
+TEST(SpillFile, AStrideHoldsTheLargestFolioOfEachPageSize) {
+  EXPECT_EQ(largest_folio(4 * kKiB), 2 * kMiB);
+  EXPECT_EQ(largest_folio(16 * kKiB), 32 * kMiB);
+  EXPECT_EQ(largest_folio(64 * kKiB), 128 * kMiB);
 }
 
 INSTANTIATE_TEST_SUITE_P(Fallbacks, BlockTest,

@@ -60,7 +60,7 @@ TEST_F(NoDiskTest, AWriteToAnInputCopiesItOrRebuildsFirstWhicheverIsSmaller) {
   }
 }
 
-TEST_F(NoDiskTest, TakingTheAddressRebuildsOnAnotherThread) {
+TEST_F(NoDiskTest, TakingTheAddressRebuilds) {
   const Tensor result = run({}, 4 * kMiB, 1, true);
   squeeze(0);
   EXPECT_EQ(counters().dropped_bytes, 4 * kMiB);
@@ -68,6 +68,30 @@ TEST_F(NoDiskTest, TakingTheAddressRebuildsOnAnotherThread) {
   EXPECT_TRUE(holds(result.bytes, 1));
   EXPECT_THROW(squeeze(0), BudgetError);
   free(result);
+}
+
+TEST_F(NoDiskTest, AParallelLoopLeavesRebuildingToAnotherThread) {
+  const Tensor result = run({}, 4 * kMiB, 1, true);
+  squeeze(0);
+  runtime.expose(result.bytes.data, {.worker_thread = true});
+  EXPECT_TRUE(holds(result.bytes, 1));
+  free(result);
+}
+
+TEST_F(NoDiskTest, RecipesReadASnapshotOfAnExposedInputOnceThatPays) {
+  const Tensor input = run({}, 2 * kMiB, 1);
+  runtime.expose(input.bytes.data);
+  std::vector<Tensor> results;
+  for (int seed = 2; seed < 10; ++seed) results.push_back(run({input}, 2 * kMiB, seed, true));
+  fill(input.bytes, 99);
+  for (const Tensor& result : results) {
+    free(run({result}, kMiB, 0));
+    free(result);
+  }
+  EXPECT_GE(counters().recomputed_bytes, 8 * kMiB);
+  free(input);
+  runtime.end_step(*session);
+  expect_empty();
 }
 
 TEST_F(NoDiskTest, ALongChainOfRecipesIsFreedWithoutRecursion) {

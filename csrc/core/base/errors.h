@@ -42,6 +42,12 @@ class NoRoom : public std::runtime_error {
   Bytes requested_;
 };
 
+// The user has pressed Ctrl-C while the engine was waiting.
+class Interrupted : public std::runtime_error {
+ public:
+  Interrupted() : std::runtime_error("ebbtide: interrupted") {}
+};
+
 // For a plan or a trace that comes from outside and cannot be used.
 class PlanError : public std::invalid_argument {
  public:

@@ -1,11 +1,82 @@
-// Rebuilding for an access outside any operator, on a thread that does nothing else.
-#include <cstring>
-
+// Rebuilding for an access outside any operator. The routes that announce one rebuild on their own
+// thread. Native code that does not waits at a page fault, for a thread that does nothing else.
 #include "cpu/cpu_runtime.h"
 #include "memory/helper_thread.h"
 #include "runtime/log.h"
 
 namespace ebbtide {
+namespace {
+
+const OperatorInfo& reading() {
+  static const OperatorInfo kReading{.name = "Reading a dropped tensor"};
+  return kReading;
+}
+
+}  // namespace
+
+void CpuRuntime::expose(const std::byte* data, const Context& context) {
+  Lock lock(mutex_);
+  Storage* storage = residency_.find(data);
+  if (storage == nullptr) return;
+  bring_back(lock, std::shared_ptr(storage->version), context);
+  give_address_away(lock, *storage, context);
+  if (session_) session_->trace_droppable(*storage);
+  residency_.expose(*storage);
+  // A private view under RLIMIT_DATA waits for a store, which a system call does not make.
+  if (storage->lent()) storage->block->prepare_write();
+  if (storage->state == State::kSwapped && watchdog_) watchdog_->alert();
+}
+
+StorageId CpuRuntime::begin_reading(const std::byte* data, const Context& context) {
+  Lock lock(mutex_);
+  Storage* storage = residency_.find(data);
+  if (storage == nullptr) return StorageId::kNone;
+  bring_back(lock, std::shared_ptr(storage->version), context);
+  if (storage->state == State::kLeaving) residency_.interrupt(*storage);
+  ++storage->held;
+  return storage->id();
+}
+
+void CpuRuntime::end_reading(StorageId id) noexcept {
+  const Lock lock(mutex_);
+  if (Storage* storage = residency_.find(id)) --storage->held;
+}
+
+bool CpuRuntime::set_stock_kernels(bool stock, const Context& context) {
+  Lock lock(mutex_);
+  stock_kernels_ = stock;
+  const bool recomputed = recomputes_.exchange(session_ && session_->recomputes() && stock);
+  if (stock) return recomputed;
+  std::vector<std::shared_ptr<Version>> dropped;
+  for (Storage& storage : residency_.all()) {
+    storage.activation = false;
+    if (storage.state == State::kDropped) dropped.push_back(storage.version);
+  }
+  for (const auto& version : dropped) bring_back(lock, version, context);
+  for (Storage& storage : residency_.all()) {
+    if (storage.version && storage.version->durable()) storage.version->recipe.reset();
+  }
+  return recomputed;
+}
+
+// A tensor that the program can reach outranks the budget.
+void CpuRuntime::bring_back(Lock& lock, const std::shared_ptr<Version>& version,
+                            const Context& context) {
+  if (!version || !version->dropped()) return;
+  Operation asker(reading());
+  asker.context = context;
+  asker.serves_demands = demand_thread_ && demand_thread_->get_id() == std::this_thread::get_id();
+  asker.bound = session_ && session_->watching();
+  try {
+    return rebuild(lock, asker, {&version, 1});
+  } catch (const BudgetError& error) {
+    log_debug("rebuilding past the budget: ", error.what());
+  } catch (const SpillError& error) {
+    log_debug("rebuilding past the budget: ", error.what());
+  }
+  asker.bound = false;
+  rebuild(lock, asker, {&version, 1});
+}
 
 // Inside a parallel loop, or after a fork, a kernel would not get the threads that it first had.
 bool CpuRuntime::delegate_rebuild(const Operation& asker, Versions targets) {
@@ -16,17 +87,16 @@ bool CpuRuntime::delegate_rebuild(const Operation& asker, Versions targets) {
   return true;
 }
 
-// Parts it from its version, where nothing may be thrown or replayed.
-void CpuRuntime::give_address_away(Lock& lock, Storage& storage) noexcept {
-  while (storage.state == State::kDropped) {
-    demand(storage);
-    operation_ended_.wait(lock);
-  }
-  while (storage.version && storage.version->wanted > 0) operation_ended_.wait(lock);
+// Parts a storage that is not dropped from its version.
+void CpuRuntime::give_address_away(Lock& lock, Storage& storage, const Context& context) noexcept {
+  Operation waiting(reading());
+  waiting.context = context;
+  storage.activation = false;
+  while (storage.version && storage.version->wanted > 0) wait_for_others(lock, waiting);
   const std::shared_ptr<Version> version = storage.version;
   if (!version) return;
   try {
-    if (!version->recipe && !RecipeBook::dependents(*version).empty()) {
+    if (!version->recipe && RecipeBook::has_dependents(*version)) {
       if (session_ && session_->watching())
         std::ignore = session_->mover().make_room(storage.size());
       return preserve(nullptr, version);
@@ -73,32 +143,21 @@ void CpuRuntime::serve_demands() {
   }
 }
 
-// The waiting thread cannot be refused, so its bytes come before the budget.
+// A thread at a page fault cannot be given an error, so a shortage gets a few seconds to pass.
 void CpuRuntime::serve(Lock& lock, const std::shared_ptr<Version>& version) noexcept {
-  static const OperatorInfo kServing{.name = "Reading a dropped tensor"};
-  Operation asker(kServing);
-  asker.serves_demands = true;
-  asker.context.worker_thread = true;
-  asker.bound = session_ && session_->watching();
-  for (bool hopeless = false; version->dropped(); asker.bound = false) {
+  constexpr int kAttempts = 300;
+  for (int attempt = 1; version->dropped(); ++attempt) {
     try {
-      if (hopeless) {
-        // Bytes of all ones are NaN in every float format, and the next operator reports it.
-        std::unique_ptr<PageBlock> block = allocate_block(version->holder->size());
-        const os::Span bytes = block->span();
-        std::memset(bytes.data, 0xff, bytes.size);
-        Storage& poison = add(std::move(block), bytes, State::kResident);
-        retain(poison);
-        refill(*version->holder, poison);
-      } else {
-        rebuild(lock, asker, {&version, 1});
-      }
+      version->failure = nullptr;
+      bring_back(lock, version, {.worker_thread = true});
     } catch (const std::exception& error) {
       log_debug("could not rebuild: ", error.what());
-      if (hopeless) operation_ended_.wait_for(lock, std::chrono::milliseconds(10));
-      if (asker.bound || std::exchange(hopeless, true)) continue;
-      lost_ = std::make_exception_ptr(std::runtime_error(
-          error.what() + std::string(" It was read outside an operator, and got NaN.")));
+      if (attempt < kAttempts) {
+        operation_ended_.wait_for(lock, std::chrono::milliseconds(10));
+      } else if (version->dropped()) {
+        version->failure = std::current_exception();
+        return pages(*version->holder).mark_lost();
+      }
     }
   }
 }

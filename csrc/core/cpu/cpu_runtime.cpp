@@ -11,8 +11,14 @@ namespace {
 // impossible ones. The arena would make them resident at once.
 constexpr Bytes kLargestUnbound = 256 * kMiB;
 
-// An operator that needs more than this many budgets is refused without being measured.
-constexpr Bytes kMostMeasured = 4;
+// Nothing can interrupt a kernel, so only one that needs no more than this is run on disk to be
+// measured. That takes a few seconds at most.
+constexpr Bytes kMostMeasured = 512 * kMiB;
+constexpr Bytes kMostMeasuredIfReread = 128 * kMiB;
+
+// How long a pause waits for other threads: as a rule, and when the operator would be refused.
+constexpr Seconds kBriefPatience = 0.02;
+constexpr Seconds kLastPatience = 5;
 
 }  // namespace
 
@@ -20,6 +26,7 @@ std::byte* CpuRuntime::allocate(Bytes size, Operation& operation) {
   Lock lock(mutex_);
   // A replay's results must be blocks, whose pages can go to the dropped storage's address.
   if (!operation.replay) {
+    await_own_settings(lock, operation);
     if (!session_ || !has_capacity()) return nullptr;
     if (!operation.begun) begin(operation, {}, {});
     if (!operation.bound && size > kLargestUnbound) return nullptr;
@@ -101,34 +108,54 @@ void CpuRuntime::keep(std::span<const Operand> operands) {
   }
 }
 
-void CpuRuntime::expose(const std::byte* data) noexcept {
-  Lock lock(mutex_);
-  Storage* storage = residency_.find(data);
-  if (storage == nullptr) return;
-  storage->activation = false;
-  if (session_) session_->trace_droppable(*storage);
-  give_address_away(lock, *storage);
-  residency_.expose(*storage);
-  if (storage->state == State::kSwapped && watchdog_) watchdog_->alert();
+std::string CpuRuntime::take_disk_failure() {
+  const Lock lock(mutex_);
+  return std::exchange(disk_failure_, {});
 }
 
 void CpuRuntime::secure(Lock& lock, Operation& operation, Bytes extra) {
+  // The mapping serves it. Libraries index storages in code that would swallow a refusal.
+  if (operation.info.peeks && extra == 0) return;
   if (operation.bound && (operation.refused || !find_room(lock, operation, extra))) {
     refuse(operation);
   }
+  if (session_ && !operation.refused) load_lent(lock, operation, extra);
   // With no session, as in a forked child, the spill file's mapping serves.
   if (!session_ || operation.refused) return;
   start_loads(operation);
   if (operation.bound && !operation.replay) expect_buffers(operation, extra);
 }
 
+// A disk that fails is no worse than none: its error counts only if there is no other way.
 bool CpuRuntime::find_room(Lock& lock, Operation& operation, Bytes extra) {
+  std::optional<SpillError> failure;
+  for (int failures = 0;;) {
+    try {
+      if (find_room_once(lock, operation, extra)) break;
+    } catch (const SpillError& error) {
+      if (!session_ || ++failures > 2) throw;
+      residency_.finish_if([](const Storage& storage) { return storage.state == State::kLeaving; });
+      disk().distrust_beyond(failure ? 0 : residency_.swapped());
+      if (!failure) failure = error;
+      continue;
+    }
+    if (!session_ || !disk().trust_again()) return false;
+    if (failure) throw SpillError(*failure);
+  }
+  if (failure) disk_failure_ = failure->what();
+  return true;
+}
+
+bool CpuRuntime::find_room_once(Lock& lock, Operation& operation, Bytes extra) {
   const auto release_code = [&](bool or_refuse) {
     return session_ && !session_->counts_only_its_own() && ram_budget().release_code(or_refuse);
   };
   release_code(false);
-  return make_room(lock, extra, operation) ||
-         (release_code(true) && make_room(lock, extra, operation));
+  evict_lent(lock, operation, kBriefPatience);
+  while (!make_room(lock, extra, operation)) {
+    if (!evict_lent(lock, operation, kLastPatience) && !release_code(true)) return false;
+  }
+  return true;
 }
 
 // When a library first meets a large operator, it takes buffers faster than the watchdog can evict.
@@ -157,8 +184,10 @@ void CpuRuntime::await_loads(Operation& operation) {
 
 void CpuRuntime::prepare(Storage& storage, const Operation& operation, bool writes) {
   Runtime::prepare(storage, operation, writes);
-  if (!operation.refused) pages(storage).populate();
-  if (storage.anchor == Anchor::kMapped && watchdog_) watchdog_->alert();
+  if (!operation.refused && !operation.info.peeks) pages(storage).populate();
+  if (storage.state != State::kSwapped) return;
+  if (storage.anchor == Anchor::kMapped && !storage.lent()) pages(storage).share_view();
+  if (watchdog_) watchdog_->alert();
 }
 
 void CpuRuntime::after_use(Lock& lock, const Operation& operation, Storage& storage) {
@@ -166,15 +195,9 @@ void CpuRuntime::after_use(Lock& lock, const Operation& operation, Storage& stor
   // Nobody watched its address meanwhile, and a kernel from outside the framework may keep it.
   const bool was_used = storage.state != State::kDropped;
   if (was_used && !storage.address_taken && (!operation.info.builtin || storage.lent())) {
-    give_address_away(lock, storage);
+    give_address_away(lock, storage, operation.context);
     residency_.expose(storage);
   }
-}
-
-// The kernel cannot wait at a guard as a thread does, so a buffer that the program may pass to a
-// system call moves only while the program is inside the engine.
-void CpuRuntime::after_operation() {
-  residency_.finish_if([](const Storage& storage) { return storage.lent(); });
 }
 
 // An operator's scratch shows only as it runs. So that the error can name a budget that is
@@ -182,7 +205,8 @@ void CpuRuntime::after_operation() {
 void CpuRuntime::refuse(Operation& operation) {
   if (!session_) return;
   if (!operation.info.pure || operation.replay || operation.context.worker_thread ||
-      operation.need() / kMostMeasured > session_->budget().total() ||
+      operation.need() > (operation.info.rereads ? kMostMeasuredIfReread : kMostMeasured) ||
+      disk().throttled() ||
       session_->tier().cap() - residency_.swapped() <
           residency_.resident() + 2 * operation.need()) {
     throw refusal_of(operation, false);

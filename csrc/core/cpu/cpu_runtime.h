@@ -30,8 +30,19 @@ class CpuRuntime final : public Runtime {
   // A storage that stays in a spill file in `folder`, and is used through its mapping.
   std::byte* allocate_below(Bytes size, const std::string& folder);
   void keep(std::span<const Operand> operands);
-  // Code outside an operator is about to learn the address.
-  void expose(const std::byte* data) noexcept;
+  // Why a write failed that the session did without, once.
+  std::string take_disk_failure();
+
+  // cpu_demands.cpp. These three rebuild what is dropped, past the budget if need be, and throw
+  // only if that is impossible. Code outside an operator is about to learn the address.
+  void expose(const std::byte* data, const Context& context = {});
+  // Keeps the storage readable with no fault, for code that forgets the address by `end_reading`.
+  // Returns kNone if it is not managed.
+  StorageId begin_reading(const std::byte* data, const Context& context);
+  void end_reading(StorageId id) noexcept;
+  // A replay may not run the program's own code, so while a kernel is replaced, nothing is dropped.
+  // Returns whether the session was recomputing until now.
+  bool set_stock_kernels(bool stock, const Context& context);
 
  private:
   static PageBlock& pages(const Storage& storage) {
@@ -40,6 +51,7 @@ class CpuRuntime final : public Runtime {
   static SpillFile* file_of(Session& session) {
     return static_cast<DiskTier&>(session.tier()).file().get();
   }
+  DiskTier& disk() { return static_cast<DiskTier&>(session_->tier()); }
   RamBudget& ram_budget() { return static_cast<RamBudget&>(session_->budget()); }
 
   // cpu_sessions.cpp
@@ -48,17 +60,18 @@ class CpuRuntime final : public Runtime {
   void fit(Lock& lock, const std::shared_ptr<Session>& session,
            std::span<const Operand> existing) override;
   void after_step() override;
+  void stop_helpers(Lock& lock);
   Seconds check(bool pages_were_shed);
 
   // cpu_runtime.cpp
   void secure(Lock& lock, Operation& operation, Bytes extra) override;
   bool find_room(Lock& lock, Operation& operation, Bytes extra);
+  bool find_room_once(Lock& lock, Operation& operation, Bytes extra);
   void expect_buffers(const Operation& operation, Bytes extra);
   void tidy() override;
   void await_loads(Operation& operation) override;
   void prepare(Storage& storage, const Operation& operation, bool writes) override;
   void after_use(Lock& lock, const Operation& operation, Storage& storage) override;
-  void after_operation() override;
   BudgetError refusal_of(const Operation& operation, bool ran_to_its_end) override;
   Storage& copy_of(Operation* operation, const Version& version) override;
   void load_now(Storage& storage) override;
@@ -73,9 +86,17 @@ class CpuRuntime final : public Runtime {
   Storage& add_adopted(std::unique_ptr<PageBlock> block, os::Span bytes);
   void free_orphans();
 
+  // cpu_lent.cpp
+  static bool may_pause(const Operation& operation);
+  bool evict_lent(Lock& lock, const Operation& operation, Seconds patience);
+  void load_lent(Lock& lock, Operation& operation, Bytes extra);
+  void watch_private_views();
+  void share_private_views();
+
   // cpu_demands.cpp
+  void bring_back(Lock& lock, const std::shared_ptr<Version>& version, const Context& context);
   bool delegate_rebuild(const Operation& asker, Versions targets) override;
-  void give_address_away(Lock& lock, Storage& storage) noexcept;
+  void give_address_away(Lock& lock, Storage& storage, const Context& context) noexcept;
   static void demand(Storage& storage);
   void start_serving_demands();
   void stop_serving_demands(Lock& lock);
@@ -94,10 +115,15 @@ class CpuRuntime final : public Runtime {
   Seconds last_release_ = 0;  // of unneeded pages
   Seconds last_check_ = 0;    // these two are the watchdog's
   Seconds resumed_at_ = 0;
+  Bytes overhead_when_shared_ = 0;  // the least since private views were last seen to
+  std::string disk_failure_;
   bool forked_ = false;
   bool stopping_ = false;  // the thread that serves demands
   std::unique_ptr<std::thread> demand_thread_;
   std::unique_ptr<Watchdog> watchdog_;
+  // It may wait for the program, so it is never joined under the lock.
+  std::unique_ptr<Stream> view_sharer_;
+  EventPtr views_shared_;
 };
 
 }  // namespace ebbtide

@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "cpu/cpu_runtime.h"
+#include "runtime/refusal.h"
 
 namespace ebbtide {
 namespace {
@@ -26,12 +27,14 @@ constexpr Seconds kUnneededAfter = 0.35;
 // After this long with no operator, ordered swaps no longer wait for those who hold the storages.
 constexpr Seconds kRestAfter = 0.2;
 
+constexpr Seconds kPatienceToClose = 0.25;
+
 }  // namespace
 
 CpuRuntime::~CpuRuntime() {
   Lock lock(mutex_);
   switch_to(nullptr);
-  stop_serving_demands(lock);
+  stop_helpers(lock);
   clear();
 }
 
@@ -87,8 +90,13 @@ void CpuRuntime::fit(Lock& lock, const std::shared_ptr<Session>& session,
   }
   session->stop_watching();
   // Twice, because the edges of adopted storages and the allocator's own pages stay behind.
-  for (int round = 0; round < 2; ++round) make_room_to_enter(lock, *session);
-  after_operation();
+  for (int round = 0; round < 2; ++round) {
+    Operation nothing(entering());
+    session->budget().measure();
+    if (!find_room(lock, nothing, 0)) {
+      throw refusal(*session, {.what = entering(), .stranded = session->mover().stranded()});
+    }
+  }
   if (watchdog_) watchdog_->wake();
 }
 
@@ -105,7 +113,14 @@ void CpuRuntime::close(Session& session, Bytes room) {
   free_orphans();
   // Under another session's budget they load on demand.
   if (inside_) return;
+  std::unique_ptr<Pause> pause;
+  if (std::ranges::any_of(residency_.all(), [](const Storage& storage) {
+        return storage.away() && storage.lent();
+      })) {
+    pause = pause_program(lock, kPatienceToClose);
+  }
   for (Storage& storage : residency_.all()) {
+    if (pause && pause->may_fill(storage.bytes) && storage.lent()) continue;
     residency_.finish(storage);
     if (pages(storage).file() != file_of(session)) continue;
     if (storage.state == State::kSwapped && storage.size() <= room) {
@@ -114,8 +129,17 @@ void CpuRuntime::close(Session& session, Bytes room) {
     }
     if (storage.state == State::kResident) storage.block->prepare_write();  // drops its copy
   }
+  pause.reset();
   rebuild_all(lock, room);
-  if (!session_ && residency_.dropped() == 0) stop_serving_demands(lock);
+  if (!session_ && residency_.dropped() == 0) stop_helpers(lock);
+}
+
+void CpuRuntime::stop_helpers(Lock& lock) {
+  std::unique_ptr<Stream> sharer = std::move(view_sharer_);
+  lock.unlock();
+  sharer.reset();
+  lock.lock();
+  if (!session_) stop_serving_demands(lock);
 }
 
 Seconds CpuRuntime::check(bool pages_were_shed) {
@@ -123,8 +147,8 @@ Seconds CpuRuntime::check(bool pages_were_shed) {
   if (now() - std::exchange(last_check_, now()) > kStoppedAfter) resumed_at_ = now();
   const Lock lock(mutex_, std::try_to_lock);
   if (!lock || !session_) return kMediumPause;
-  // A library that installs its own handler would take the fault on a dropped storage for a crash.
-  if (residency_.dropped() > 0) Guard::install_handler();
+  // A library that installs its own handler would take the fault on a storage for a crash.
+  if (residency_.dropped() + residency_.swapped() > 0) Guard::install_handler();
   const Seconds idle = running_ > 0 ? 0 : now() - std::max(last_active_, resumed_at_);
   if (idle > kRestAfter) orders_.rest();
   if (!inside_ && idle > kIdleAfter) {
@@ -148,6 +172,7 @@ Seconds CpuRuntime::check(bool pages_were_shed) {
     session_->mover().relieve(pages_were_shed ? kRoomForMappedPages : 0);
   }
   if (pages_were_shed) memory_.arena.release_idle();
+  watch_private_views();
   const Bytes room = session_->budget().limit() - residency_.resident();
   if (residency_.swapped() == 0 && room > kAmpleRoom) return kLongPause;
   if (idle >= kMediumPause) return idle < kAsleepAfter ? kShortPause : kMediumPause;
@@ -175,6 +200,8 @@ void CpuRuntime::after_fork(bool in_child) noexcept {
   if (in_child) {
     // The child has none of the threads that these would join, so they are left undestroyed.
     std::ignore = watchdog_.release();
+    std::ignore = view_sharer_.release();
+    views_shared_.reset();
     for (const auto& session : std::exchange(sessions_, {})) abandoned_.push_back(session.lock());
     session_ = nullptr;
     orders_.connect(nullptr);
@@ -186,7 +213,7 @@ void CpuRuntime::after_fork(bool in_child) noexcept {
     running_ = 0;
     running_bound_ = 0;
     recomputes_ = false;
-    rebuilding_ = false;
+    rebuilding_ = settings_changed_ = false;
     stopping_ = false;
     forked_ = true;
     below_.reset();
@@ -196,6 +223,10 @@ void CpuRuntime::after_fork(bool in_child) noexcept {
       Guard::wake();
     }
     recipes_.clear_wanted();
+    // The copies on disk are the parent's, which may reuse the space of those that are not mapped.
+    for (Storage& storage : residency_.all()) {
+      if (storage.state == State::kResident) storage.block->prepare_write();
+    }
     has_work_ = residency_.count() > 0;
   }
   mutex_.unlock();

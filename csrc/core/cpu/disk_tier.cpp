@@ -6,6 +6,8 @@ namespace {
 // With a core to spare, a transfer still interrupts the others, and shares their memory.
 constexpr double kStolenFromIdleCores = 0.25;
 
+constexpr Seconds kDistrustFor = 30;
+
 }  // namespace
 
 bool DiskTier::make_room(const Storage& storage, Residency& residency) const {
@@ -14,6 +16,7 @@ bool DiskTier::make_room(const Storage& storage, Residency& residency) const {
   // A write that is queued has no extent yet.
   const auto fits = [&] { return file_->taken() + residency.leaving() + storage.size() <= cap(); };
   if (residency.swapped() + residency.leaving() + storage.size() > cap()) return false;
+  if (fits()) return true;
   for (auto other = residency.all().begin(); other != residency.all().end() && !fits(); ++other) {
     if (other->state == State::kResident) other->block->prepare_write();
   }
@@ -40,6 +43,7 @@ Seconds DiskTier::end_step(const Trace& trace, bool cold) {
   const Seconds in_this_step = stolen() - stolen_before_;
   if (!cold) interference_.learn(trace);
   stolen_before_ = stolen();
+  if (now() - failed_at_ > kDistrustFor) trust_again();
   return in_this_step;
 }
 

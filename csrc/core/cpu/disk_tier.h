@@ -1,5 +1,7 @@
 #pragma once
 
+#include <cmath>
+
 #include "runtime/tier.h"
 #include "trace/timing.h"
 #include "transfer/disk_link.h"
@@ -15,8 +17,16 @@ class DiskTier final : public Tier {
   const std::shared_ptr<SpillFile>& file() const { return file_; }  // null with no disk
 
   Link& link() override { return link_; }
-  Bytes cap() const override { return options_.caps.space; }
-  Bytes space() const override { return std::min(options_.caps.space, options_.comfortable); }
+  Bytes cap() const override { return std::min(options_.caps.space, working_); }
+  Bytes space() const override { return std::min(cap(), options_.comfortable); }
+  // After a failed write, the disk counts as that large, so that the rest is dropped or kept. That
+  // lasts until the end of a step a while later, or until `trust_again`.
+  void distrust_beyond(Bytes size) {
+    working_ = size;
+    failed_at_ = now();
+  }
+  bool trust_again() { return std::exchange(working_, kUnlimited) != kUnlimited; }
+  bool throttled() const { return std::isfinite(options_.caps.bandwidth); }
   bool make_room(const Storage& storage, Residency& residency) const override;
   Bytes window() const override { return 64 * kMiB; }
   Machine machine() const override;
@@ -33,6 +43,8 @@ class DiskTier final : public Tier {
   DiskLink link_;
   Interference interference_;
   Seconds stolen_before_ = 0;  // this step
+  Bytes working_ = kUnlimited;
+  Seconds failed_at_ = 0;
 };
 
 }  // namespace ebbtide

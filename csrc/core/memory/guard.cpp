@@ -1,22 +1,32 @@
 #include "memory/guard.h"
 
+#include <pthread.h>
 #include <semaphore.h>
+#include <unistd.h>
 
 #include <atomic>
 #include <cerrno>
 #include <csignal>
 #include <ctime>
 #include <mutex>
+#include <string_view>
+#include <tuple>
 
 namespace ebbtide {
 
-enum class GuardState { kOpen, kArmed, kHeld, kOpening, kAbsent, kDemanded };
+enum class GuardState { kOpen, kArmed, kHeld, kOpening, kAbsent, kDemanded, kLost };
+// kDropping is kShared while its pages are being dropped, which would lose a private one's stores.
+enum class GuardedFile { kNone, kShared, kDropping, kTurnedPrivate };
 
 // The handler may read an entry at any time, so entries are recycled but never freed.
 struct Guard::Entry {
   std::atomic<std::byte*> begin{nullptr};  // null while unused
   std::atomic<std::byte*> end{nullptr};
   std::atomic<GuardState> state{GuardState::kOpen};
+  std::atomic<GuardedFile> mapping{GuardedFile::kNone};
+  const os::File* file = nullptr;  // these two change only while it is held
+  Bytes offset = 0;
+  std::atomic<int> retries{0};  // of accesses that got SIGBUS before the mapping last changed
   Entry* next = nullptr;
   Entry* next_unused = nullptr;
 };
@@ -27,20 +37,31 @@ using State = GuardState;
 
 std::atomic<Guard::Entry*> all_entries{nullptr};
 
-// Guards the rest. Only threads that a fork first drains take it.
+// Guards the rest.
 std::mutex mutex;
+[[maybe_unused]] const int mutex_survives_forks =
+    pthread_atfork([] { mutex.lock(); }, [] { mutex.unlock(); }, [] { mutex.unlock(); });
 Guard::Entry* unused_entries = nullptr;
-bool installed = false;
-struct sigaction first_displaced {};
-struct sigaction last_displaced {};
+
+// The handlers that ours has replaced, for one signal.
+struct Displaced {
+  bool any = false;
+  struct sigaction first {};
+  struct sigaction last {};
+};
+Displaced displaced_for_segv;
+Displaced displaced_for_bus;
+
+Displaced& displaced(int signal) {
+  return signal == SIGSEGV ? displaced_for_segv : displaced_for_bus;
+}
 
 // The one way to wake a thread from a signal handler.
 sem_t demands;
 [[maybe_unused]] const int demands_made = sem_init(&demands, 0, 0);
 
-void demand(Guard::Entry& entry) {
-  State absent = State::kAbsent;
-  if (entry.state.compare_exchange_strong(absent, State::kDemanded)) sem_post(&demands);
+void demand(Guard::Entry& entry, State from = State::kAbsent) {
+  if (entry.state.compare_exchange_strong(from, State::kDemanded)) sem_post(&demands);
 }
 
 void pause_briefly() {
@@ -57,37 +78,74 @@ bool try_hard_to_open(os::Span span) {
   return false;
 }
 
-// Returns whether the access should be tried again.
-bool resolve(const std::byte* address) {
+Guard::Entry* entry_at(const std::byte* address) {
   for (Guard::Entry* entry = all_entries; entry != nullptr; entry = entry->next) {
-    std::byte* begin = entry->begin;
-    std::byte* end = entry->end;
-    if (begin == nullptr || address < begin || address >= end || begin != entry->begin) continue;
-    for (State state = entry->state; state != State::kOpen; state = entry->state) {
-      if (state != State::kArmed) {
-        demand(*entry);
-        pause_briefly();
-      } else if (entry->state.compare_exchange_strong(state, State::kOpening)) {
-        const bool opened = try_hard_to_open({begin, end - begin});
-        entry->state = opened ? State::kOpen : State::kArmed;
-        return opened;
-      }
+    const std::byte* begin = entry->begin;
+    if (begin != nullptr && address >= begin && address < entry->end && begin == entry->begin) {
+      return entry;
     }
-    return true;
   }
-  return false;
+  return nullptr;
+}
+
+os::Span span_of(const Guard::Entry& entry) {
+  std::byte* begin = entry.begin;
+  return {begin, entry.end - begin};
+}
+
+// These two return whether the access should be tried again.
+bool await_access(Guard::Entry& entry) {
+  for (State state = entry.state; state != State::kOpen; state = entry.state) {
+    if (state == State::kLost) {
+      constexpr std::string_view kMessage =
+          "ebbtide: native code has read a tensor that was dropped and cannot be recomputed. "
+          "Use recompute=False or --no-recompute.\n";
+      std::ignore = write(STDERR_FILENO, kMessage.data(), kMessage.size());
+      return false;
+    }
+    if (state != State::kArmed) {
+      demand(entry);
+      pause_briefly();
+    } else if (entry.state.compare_exchange_strong(state, State::kOpening)) {
+      const bool opened = try_hard_to_open(span_of(entry));
+      entry.state = opened ? State::kOpen : State::kArmed;
+      return opened;
+    }
+  }
+  return true;
+}
+
+bool turn_private(Guard::Entry& entry) {
+  // A failed read comes back however the file is mapped, and is then passed on.
+  constexpr int kMostRetries = 10'000;
+  State state = State::kOpen;
+  if (!entry.state.compare_exchange_strong(state, State::kOpening)) {
+    pause_briefly();
+    return state != State::kArmed || ++entry.retries < kMostRetries;
+  }
+  GuardedFile was = GuardedFile::kShared;
+  if (entry.mapping.compare_exchange_strong(was, GuardedFile::kTurnedPrivate) &&
+      !entry.file->try_map(span_of(entry), entry.offset, os::Sharing::kPrivate,
+                           os::Access::kReadWrite)) {
+    entry.mapping = GuardedFile::kShared;
+  }
+  entry.state = State::kOpen;
+  if (was == GuardedFile::kDropping) pause_briefly();
+  return was == GuardedFile::kDropping || ++entry.retries < kMostRetries;
 }
 
 void on_fault(int signal, siginfo_t* info, void* context) {
   const int saved_errno = errno;
   const bool raised = info->si_code <= 0;
-  const bool resolved = !raised && resolve(static_cast<std::byte*>(info->si_addr));
+  Guard::Entry* entry = raised ? nullptr : entry_at(static_cast<std::byte*>(info->si_addr));
+  const bool resolved =
+      entry != nullptr && (signal == SIGSEGV ? await_access(*entry) : turn_private(*entry));
   errno = saved_errno;
   if (resolved) return;
 
   // A later handler, such as Python's faulthandler, ends by restoring this one and raising the
   // signal again. Passing that back to it would never end.
-  const struct sigaction& next = raised ? first_displaced : last_displaced;
+  const struct sigaction& next = raised ? displaced(signal).first : displaced(signal).last;
   if (next.sa_handler == SIG_DFL || next.sa_handler == SIG_IGN) {
     sigaction(signal, &next, nullptr);
     if (raised) (void)raise(signal);
@@ -109,6 +167,8 @@ Guard::Entry* claim_entry(os::Span span) {
     all_entries = entry;
   }
   entry->state = State::kOpen;
+  entry->mapping = GuardedFile::kNone;
+  entry->retries = 0;
   entry->end = span.end();
   entry->begin = span.data;
   return entry;
@@ -129,15 +189,30 @@ State seize(Guard::Entry& entry) {
 
 void Guard::install_handler() noexcept {
   const std::lock_guard lock(mutex);
-  struct sigaction current {};
-  sigaction(SIGSEGV, nullptr, &current);
-  if (current.sa_sigaction == on_fault) return;
-  if (!std::exchange(installed, true)) first_displaced = current;
-  last_displaced = current;
-  struct sigaction action {};
-  action.sa_sigaction = on_fault;
-  action.sa_flags = SA_SIGINFO | SA_ONSTACK | SA_NODEFER | SA_RESTART;
-  sigaction(SIGSEGV, &action, nullptr);
+  for (const int signal : {SIGSEGV, SIGBUS}) {
+    struct sigaction current {};
+    sigaction(signal, nullptr, &current);
+    if (current.sa_sigaction == on_fault) continue;
+    Displaced& before = displaced(signal);
+    if (!std::exchange(before.any, true)) before.first = current;
+    before.last = current;
+    struct sigaction action {};
+    action.sa_sigaction = on_fault;
+    action.sa_flags = SA_SIGINFO | SA_ONSTACK | SA_NODEFER | SA_RESTART;
+    sigaction(signal, &action, nullptr);
+  }
+}
+
+void Guard::restore_handler() noexcept {
+  if (all_entries != nullptr) install_handler();
+}
+
+void Guard::unblock_signals() noexcept {
+  sigset_t signals;
+  sigemptyset(&signals);
+  sigaddset(&signals, SIGSEGV);
+  sigaddset(&signals, SIGBUS);
+  pthread_sigmask(SIG_UNBLOCK, &signals, nullptr);
 }
 
 Guard::~Guard() {
@@ -175,7 +250,32 @@ bool Guard::open() noexcept {
 
 void Guard::mark_absent() noexcept { entry_->state = State::kAbsent; }
 
-void Guard::demand() noexcept { ebbtide::demand(*entry_); }
+void Guard::mark_lost() noexcept { entry_->state = State::kLost; }
+
+void Guard::demand() noexcept {
+  for (const State from : {State::kAbsent, State::kLost}) ebbtide::demand(*entry_, from);
+}
+
+void Guard::set_shared_file(const os::File* file, Bytes offset) noexcept {
+  entry_->file = file;
+  entry_->offset = offset;
+  entry_->mapping = file != nullptr ? GuardedFile::kShared : GuardedFile::kNone;
+  entry_->retries = 0;
+}
+
+bool Guard::turned_private() const noexcept {
+  return entry_ != nullptr && entry_->mapping == GuardedFile::kTurnedPrivate;
+}
+
+void Guard::drop_pages(os::Sharing sharing) const noexcept {
+  GuardedFile shared = GuardedFile::kShared;
+  if (sharing == os::Sharing::kPrivate ||
+      !entry_->mapping.compare_exchange_strong(shared, GuardedFile::kDropping)) {
+    return os::drop_pages(span_, os::Sharing::kPrivate);
+  }
+  os::drop_pages(span_, os::Sharing::kShared);
+  entry_->mapping = GuardedFile::kShared;
+}
 
 bool Guard::demanded() const noexcept {
   return entry_ != nullptr && entry_->state == State::kDemanded;

@@ -14,7 +14,12 @@ namespace ebbtide {
 //   absent held, with no bytes behind it. A thread that faults also demands that they be rebuilt
 //
 // The kernel does not fault: a system call that stores to an armed or held span gets EFAULT.
-// One thread at a time may call the methods.
+//
+// It also handles SIGBUS for a span that is a shared mapping of a file. A file system that copies
+// on write needs new space for each store, and answers with that signal if it has none. The handler
+// then maps the file privately, so that the store goes to RAM.
+//
+// One thread at a time may call the methods, except `drop_pages`.
 class Guard {
  public:
   explicit Guard(os::Span span) : span_(span) {}
@@ -34,6 +39,8 @@ class Guard {
 
   // From held; the span must be inaccessible. `mark_open` ends it.
   void mark_absent() noexcept;
+  // From absent, when the bytes cannot be rebuilt. Until the next `demand`, a fault is a real one.
+  void mark_lost() noexcept;
   // Does what a fault does, but does not wait.
   void demand() noexcept;
   bool demanded() const noexcept;
@@ -41,8 +48,19 @@ class Guard {
   static void await_demand() noexcept;
   static void wake() noexcept;
 
-  // Puts the handler in front again, if another has been installed since.
+  // While held: the span is now a shared mapping of this part of the file, or with null it is not.
+  void set_shared_file(const os::File* file, Bytes offset = 0) noexcept;
+  // Whether the handler has replaced that mapping with a private one.
+  bool turned_private() const noexcept;
+  // Like os::drop_pages, but safe while the handler does that.
+  void drop_pages(os::Sharing sharing) const noexcept;
+
+  // Puts the handlers in front again, if others have been installed since.
   static void install_handler() noexcept;
+  // The same, but only if they were ever installed.
+  static void restore_handler() noexcept;
+  // The kernel ends a process whose thread faults with these signals blocked.
+  static void unblock_signals() noexcept;
 
   struct Entry;
 

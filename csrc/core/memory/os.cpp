@@ -1,7 +1,9 @@
 #include "memory/os.h"
 
 #include <fcntl.h>
+#include <linux/fs.h>
 #include <malloc.h>
+#include <sys/ioctl.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
 #include <sys/uio.h>
@@ -88,6 +90,15 @@ void transfer(Call call, const char* name, Spans spans, Bytes offset, Function f
     if (moved <= 0) fail(name, moved == 0 ? EIO : errno);
     done += moved;
   }
+}
+
+// btrfs honours the flag while the file is empty. Other file systems refuse it.
+int without_copy_on_write(int fd) {
+  int flags = 0;
+  if (ioctl(fd, FS_IOC_GETFLAGS, &flags) != 0) return fd;
+  flags = (flags | FS_NOCOW_FL) & ~FS_COMPR_FL;
+  ioctl(fd, FS_IOC_SETFLAGS, &flags);
+  return fd;
 }
 
 struct flock lock_request(short type, Bytes offset, Bytes size) {
@@ -222,12 +233,12 @@ void drop_pages(Span span, Sharing sharing) noexcept {
 File File::create_unnamed(const std::string& folder) {
   if (features().tmpfile) {
     const int fd = open(folder.c_str(), O_TMPFILE | O_EXCL | O_RDWR | O_CLOEXEC, 0600);
-    if (fd >= 0) return File(fd);
+    if (fd >= 0) return File(without_copy_on_write(fd));
   }
   std::string path = folder + "/ebbtide-XXXXXX";
   const int fd = mkostemp(path.data(), O_CLOEXEC);
   if (fd < 0) fail("open");
-  File file(fd);
+  File file(without_copy_on_write(fd));
   if (unlink(path.c_str()) != 0) fail("unlink");
   return file;
 }
@@ -300,12 +311,14 @@ void File::drop_cache(Bytes offset, Bytes size) const noexcept {
 }
 
 void File::map(Span at, Bytes offset, Sharing sharing, Access access) const {
+  if (!try_map(at, offset, sharing, access)) fail("mmap");
+}
+
+bool File::try_map(Span at, Bytes offset, Sharing sharing, Access access) const noexcept {
   const int flags =
       MAP_FIXED | (sharing == Sharing::kShared ? MAP_SHARED : MAP_PRIVATE | MAP_NORESERVE);
-  if (fails(Call::kMapFile) ||
-      mmap(at.data, length(at), protection(access), flags, fd_, offset) == MAP_FAILED) {
-    fail("mmap");
-  }
+  return !fails(Call::kMapFile) &&
+         mmap(at.data, length(at), protection(access), flags, fd_, offset) != MAP_FAILED;
 }
 
 void File::lock_shared(Bytes offset, Bytes size) const {

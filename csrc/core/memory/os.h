@@ -28,6 +28,7 @@ struct Span {
   Bytes size = 0;
 
   std::byte* end() const { return data + size; }
+  bool overlaps(Span other) const { return data < other.end() && other.data < end(); }
   Span part(Bytes offset, Bytes length) const { return {data + offset, length}; }
 };
 
@@ -98,7 +99,8 @@ void drop_pages(Span span, Sharing sharing) noexcept;
 
 class File {
  public:
-  // A file with no name, which vanishes however the process ends.
+  // A file with no name, which vanishes however the process ends. Where the file system can, it is
+  // overwritten in place, so that space which was reserved for it is enough.
   static File create_unnamed(const std::string& folder);
   // An empty file that belongs to no mounted file system.
   static File create_in_memory();
@@ -125,6 +127,8 @@ class File {
   void flush(Bytes offset, Bytes size) const;
   void drop_cache(Bytes offset, Bytes size) const noexcept;  // size 0: to the end
   void map(Span at, Bytes offset, Sharing sharing, Access access) const;
+  // Async-signal-safe.
+  [[nodiscard]] bool try_map(Span at, Bytes offset, Sharing sharing, Access access) const noexcept;
   void lock_shared(Bytes offset, Bytes size) const;
   bool locked_by_another(Bytes offset, Bytes size) const noexcept;
 

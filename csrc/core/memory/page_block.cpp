@@ -21,8 +21,10 @@ std::unique_ptr<PageBlock> PageBlock::allocate_swapped_out(Memory& memory, Bytes
   Extent extent = file.reserve(size, SpillFile::Use::kMappedFirst);
   std::unique_ptr<PageBlock> block(new PageBlock(memory, os::reserve(size)));
   block->resident_ = false;
-  block->extent_.emplace(std::move(extent)).map(block->span_, Sharing::kShared, Access::kReadWrite);
-  memory.views.add(block->span_, *block->extent_, Sharing::kShared);
+  block->guard_.hold(Access::kNone);
+  block->map_view(block->extent_.emplace(std::move(extent)), Sharing::kShared, Access::kReadWrite);
+  block->guard_.mark_open();
+  block->list_view();
   return block;
 }
 
@@ -90,9 +92,8 @@ Bytes PageBlock::finish_swap_out(SpillFile& file) {
     throw;
   }
   resident_ = in_file_ = false;
-  sharing_ = Sharing::kShared;
   guard_.mark_open();
-  memory_.views.add(span_, *extent_, sharing_);
+  list_view();
   return clean ? 0 : span_.size;
 }
 
@@ -116,7 +117,8 @@ void PageBlock::replace_frames_with_view() {
   const bool recycle = !exposed_ && os::features().dontunmap;
   // Between the move and the mapping the span would read as zeros, so readers must wait too.
   if (recycle) os::protect(span_, Access::kNone);
-  give_up_frames(recycle, [&] { extent_->map(span_, Sharing::kShared, Access::kReadWrite); });
+  const Sharing sharing = extent_->seen_by_child() ? Sharing::kPrivate : Sharing::kShared;
+  give_up_frames(recycle, [&] { map_view(*extent_, sharing, Access::kReadWrite); });
 }
 
 void PageBlock::drop() {
@@ -153,7 +155,9 @@ PageBlock::Arrival PageBlock::begin_swap_in() {
   Arrival arrival{.frames = memory_.arena.take(span_.size)};
   try {
     arrival.was_armed = guard_.hold();
+    arrival.in_file = !view_is_private() || os::matches_its_file(span_);
   } catch (...) {
+    guard_.open();
     memory_.arena.give(std::move(arrival.frames));
     throw;
   }
@@ -163,7 +167,7 @@ PageBlock::Arrival PageBlock::begin_swap_in() {
 void PageBlock::finish_swap_in(Arrival arrival) {
   Frames& frames = arrival.frames;
   try {
-    if (sharing_ == Sharing::kPrivate) {
+    if (!arrival.in_file) {
       copy_view_to(frames.span());
     } else if (!arrival.filled) {
       extent_->read(frames.span());
@@ -175,8 +179,9 @@ void PageBlock::finish_swap_in(Arrival arrival) {
     throw;
   }
   resident_ = true;
+  guard_.set_shared_file(nullptr);
   // RLIMIT_DATA does not count read-only pages, so under one a guard might fail to open.
-  if (sharing_ == Sharing::kPrivate || exposed_ || os::data_limit()) {
+  if (!arrival.in_file || exposed_ || extent_->file()->inherited() || os::data_limit()) {
     extent_.reset();
     guard_.open();
   } else {
@@ -184,12 +189,11 @@ void PageBlock::finish_swap_in(Arrival arrival) {
   }
 }
 
-// A private view may hold stores that the file lacks.
 void PageBlock::copy_view_to(os::Span target) const {
   for (Bytes done = 0; done < span_.size; done += os::kHugePage) {
     const os::Span chunk = span_.part(done, std::min(os::kHugePage, span_.size - done));
     std::memcpy(target.data + done, chunk.data, chunk.size);
-    os::drop_pages(chunk, sharing_);
+    os::drop_pages(chunk, Sharing::kPrivate);
   }
 }
 
@@ -203,7 +207,7 @@ void PageBlock::replace_view_with(Frames frames) {
     return;
   }
   memory_.arena.account(-span_.size, [&] { frames = Frames(); });
-  memory_.views.add(span_, *extent_, sharing_);
+  list_view();
   throw os::Error("mremap", ENOMEM);
 }
 
@@ -224,44 +228,11 @@ void PageBlock::prepare_write() noexcept {
 }
 
 void PageBlock::expose() noexcept {
-  exposed_ = true;
+  // Until now no system call had the address, or else it met the armed guard anyway.
+  const bool may_protect = !std::exchange(exposed_, true) || guard_.armed();
   if (resident_) prepare_write();
-  if (!resident_ && guard_.armed() && !extent_->seen_by_child()) share_view_again();
+  if (may_protect && !resident_ && extent_ && !extent_->seen_by_child()) share_view();
   prepare_read();
-}
-
-// For a private view that was never stored to, once the child is gone.
-void PageBlock::share_view_again() noexcept {
-  try {
-    if (!guard_.hold()) return void(guard_.open());
-    memory_.views.remove(span_);
-    extent_->map(span_, Sharing::kShared, Access::kReadWrite);
-    sharing_ = Sharing::kShared;
-    guard_.mark_open();
-  } catch (const std::exception&) {
-    guard_.open();
-  }
-  memory_.views.add(span_, *extent_, sharing_);
-}
-
-void PageBlock::prepare_fork(bool must_stay_writable) noexcept {
-  if (resident_) {
-    guard_.open();
-    extent_.reset();
-    return;
-  }
-  if (sharing_ == Sharing::kPrivate || !extent_) return;
-  try {
-    guard_.hold();
-    extent_->map(span_, Sharing::kPrivate, Access::kRead);
-    sharing_ = Sharing::kPrivate;
-    memory_.views.add(span_, *extent_, sharing_);
-    guard_.arm();
-  } catch (const std::exception&) {
-    // Out of mappings. The view stays shared, which is wrong only if both processes store to it.
-  }
-  // RLIMIT_DATA counts a private view once it is writable, so under one that waits for a store.
-  if (sharing_ == Sharing::kShared || must_stay_writable || !os::data_limit()) guard_.open();
 }
 
 }  // namespace ebbtide

@@ -63,6 +63,7 @@ class PageBlock final : public Block {
   void refill(Block& donor) override;
   void demand() noexcept { guard_.demand(); }
   bool demanded() const { return guard_.demanded(); }
+  void mark_lost() noexcept { guard_.mark_lost(); }
   bool has_clean_copy() const override { return resident_ && extent_ && guard_.armed(); }
 
   // Makes the untouched pages of adopted memory resident, so that the accounts expect them.
@@ -75,6 +76,15 @@ class PageBlock final : public Block {
   void expose() noexcept override;
   // Makes later stores by either process invisible to the other.
   void prepare_fork(bool must_stay_writable) noexcept;
+  // Of a swapped block. Stores to a private view stay in RAM.
+  bool view_is_private() const {
+    return sharing_ == os::Sharing::kPrivate || guard_.turned_private();
+  }
+  // Whether `share_view` has anything to do.
+  bool can_share_view() const;
+  // Makes a private view shared again. If it was stored to, it is first written to a new extent.
+  // It is write-protected meanwhile, and stays private if any of that fails.
+  void share_view() noexcept;
   // Before the death of an adopted block: false if its memory cannot be given back.
   [[nodiscard]] bool restore_foreign() noexcept;
   // Instead, for a mapped one, whose bytes the rest of the mapping's users may still read. Returns
@@ -87,6 +97,7 @@ class PageBlock final : public Block {
   struct Arrival {
     Frames frames;
     bool was_armed = false;
+    bool in_file = true;  // false if a private view holds stores that the file lacks
     bool filled = false;
   };
 
@@ -106,7 +117,10 @@ class PageBlock final : public Block {
   // `cover` maps something else over the span, which must be inaccessible if `recycle` is set.
   template <typename Cover>
   void give_up_frames(bool recycle, Cover cover);
-  void share_view_again() noexcept;
+  // These two need the guard held.
+  void map_view(const Extent& extent, os::Sharing sharing, os::Access access);
+  Extent copy_of_view() const;
+  void list_view() { memory_.views.add(span_, *extent_, sharing_, guard_); }
   void replace_view_with(Frames frames);
   void copy_view_to(os::Span target) const;
 

@@ -57,8 +57,6 @@ void PageBlock::swap_in_together(std::span<Move> moves) {
     Arrival arrival;
 
     const Extent& extent() const { return *move->block->extent_; }
-    // A private view may hold stores that the file lacks.
-    bool reads_file() const { return move->block->sharing_ == os::Sharing::kShared; }
   };
   std::vector<Load> loads;
   loads.reserve(moves.size());
@@ -68,7 +66,7 @@ void PageBlock::swap_in_together(std::span<Move> moves) {
   std::ranges::sort(loads, {}, [](const Load& load) { return load.extent().offset(); });
 
   const auto apart = [](const Load& one, const Load& next) {
-    return !one.reads_file() || !next.reads_file() || !next.extent().follows(one.extent());
+    return !one.arrival.in_file || !next.arrival.in_file || !next.extent().follows(one.extent());
   };
   for (std::span<Load> rest = loads; !rest.empty();) {
     std::size_t count = 1;

@@ -21,7 +21,7 @@ bool PageBlock::try_leave_for_its_file() {
   untouched_ = 0;
   resident_ = false;
   guard_.open();
-  memory_.views.add(span_);
+  memory_.views.add(span_, guard_);
   return true;
 }
 
@@ -51,10 +51,7 @@ std::optional<Extent> PageBlock::leave_mapping(SpillFile* file) noexcept {
       guard_.hold();
       std::ignore = try_leave_for_its_file();
     }
-    if (!resident_ && extent_ && sharing_ == os::Sharing::kShared) {
-      guard_.hold();  // as the mapping was, for a fork's sake
-      extent_->map(span_, os::Sharing::kPrivate, os::Access::kReadWrite);
-    }
+    prepare_fork(true);  // private, as the mapping was
   } catch (const std::exception&) {
     // The pages stay until the file is unmapped, as they would have.
   }

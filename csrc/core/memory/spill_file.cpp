@@ -5,15 +5,18 @@
 #include <stdexcept>
 
 #include "base/errors.h"
+#include "memory/abandoning.h"
 #include "memory/frames.h"
 
 namespace ebbtide {
 namespace {
 
-constexpr Bytes kStride = os::kHugePage;
+Bytes stride() { return largest_folio(os::page_size()); }
 
 // Bounds the page cache that buffered I/O fills.
 constexpr Bytes kBufferedChunk = 8 * kMiB;
+// Bounds the time until a transfer can be abandoned.
+constexpr Bytes kDirectChunk = 64 * kMiB;
 
 SpillError spill_error(const char* action, const std::string& folder, int code) {
   const bool full = code == ENOSPC || code == EDQUOT || code == EFBIG;
@@ -40,13 +43,15 @@ Extent::~Extent() {
   if (file_) file_->release(offset_);
 }
 
-Bytes Extent::group() const { return offset_ / kStride; }
+Bytes Extent::group() const { return offset_ / stride(); }
 
 bool Extent::follows(const Extent& other) const {
   return file_ == other.file_ && group() == other.group() && offset_ == other.offset_ + other.size_;
 }
 
-void Extent::write(os::Span from) const { file_->write(os::Spans(&from, 1), offset_); }
+void Extent::write(os::Span from, Bytes at) const {
+  file_->write(os::Spans(&from, 1), offset_ + at);
+}
 
 void Extent::read(os::Spans to) const { file_->read(to, offset_); }
 
@@ -56,9 +61,13 @@ void Extent::map(os::Span at, os::Sharing sharing, os::Access access) const try 
   file_->fail("map", cause);
 }
 
+const os::File& Extent::os_file() const { return file_->file_; }
+
 bool Extent::seen_by_child() const noexcept {
   const std::lock_guard lock(file_->mutex_);
-  return file_->inherited_ || file_->held_by_child(offset_, size_);
+  if (file_->inherited_) return true;
+  bool& seen = file_->live_.find(offset_)->second.seen_by_child;
+  return seen = seen && file_->held_by_child(offset_, size_);
 }
 
 SpillFile::SpillFile(std::string folder, const DiskCaps& caps)
@@ -69,15 +78,16 @@ SpillFile::SpillFile(std::string folder, const DiskCaps& caps)
       throttle_(caps.bandwidth) {}
 
 Bytes SpillFile::chunk() const {
-  return std::min(throttle_.chunk(), direct_ ? kUnlimited : kBufferedChunk);
+  return std::min(throttle_.chunk(), direct_ ? kDirectChunk : kBufferedChunk);
 }
 
 // Under a cap on bandwidth, a larger group would be split, and only keep its first member waiting.
-Bytes SpillFile::largest_group() const { return std::min(chunk(), kStride); }
+Bytes SpillFile::largest_group() const { return std::min(chunk(), os::kHugePage); }
 
 void SpillFile::write(os::Spans from, Bytes offset) try {
   for (Bytes done = 0, all = os::total_size(from); done < all; done += chunk()) {
     const Bytes size = std::min(chunk(), all - done);
+    if (done > 0) stop_if_abandoned();
     throttle_.admit(size);
     const BusyClock::Running busy(io_clock_);
     ++writes_;
@@ -95,6 +105,7 @@ void SpillFile::read(os::Spans to, Bytes offset) try {
   file_.flush(offset, all);
   for (Bytes done = 0; done < all; done += chunk()) {
     const Bytes size = std::min(chunk(), all - done);
+    if (done > 0) stop_if_abandoned();
     throttle_.admit(size);
     const BusyClock::Running busy(io_clock_);
     ++reads_;
@@ -156,13 +167,13 @@ Bytes SpillFile::claim(Bytes size, Use use) {
                          format_size(space_) + ". Raise disk_budget or the budget.",
                      EDQUOT);
   }
-  const Bytes offset = find_space(round_up(size, kStride));
+  const Bytes offset = find_space(round_up(size, stride()));
   try {
     if (!back(offset, size) && use == Use::kMappedFirst) {
       throw std::system_error(EOPNOTSUPP, std::generic_category());
     }
   } catch (const std::system_error& cause) {
-    free_.add(offset, round_up(size, kStride));
+    free_.add(offset, round_up(size, stride()));
     fail("grow", cause);
   }
   return offset;
@@ -202,12 +213,12 @@ bool SpillFile::back(Bytes offset, Bytes size) {
 
 // For an extent that is in neither table any more.
 void SpillFile::free_if_last(Bytes offset, Bytes size) {
-  const Bytes start = round_down(offset, kStride);
+  const Bytes start = round_down(offset, stride());
   const auto occupies = [&](const auto& extents) {
     const auto next = extents.lower_bound(start);
-    return next != extents.end() && next->first < start + kStride;
+    return next != extents.end() && next->first < start + stride();
   };
-  if (!occupies(live_) && !occupies(left_to_children_)) free_.add(start, round_up(size, kStride));
+  if (!occupies(live_) && !occupies(left_to_children_)) free_.add(start, round_up(size, stride()));
 }
 
 bool SpillFile::held_by_child(Bytes offset, Bytes size) const noexcept {
@@ -277,20 +288,26 @@ void SpillFile::before_fork() noexcept {
   mutex_.lock();
   if (live_.empty() || inherited_) return;  // an inherited lock passes on by itself
   for (auto& [offset, range] : live_) range.seen_by_child = true;
+  has_children_ = true;
   try {
     lock_for_child();
     // On a system that drops the locks with the descriptor, every child would look dead.
-    if (!held_by_child(live_.begin()->first, kStride)) children_tracked_ = false;
+    if (!held_by_child(live_.begin()->first, stride())) children_tracked_ = false;
   } catch (const std::system_error&) {
     children_tracked_ = false;
   }
+}
+
+bool SpillFile::take_end_of_fork() {
+  const std::lock_guard lock(mutex_);
+  return has_children_ && !held_by_child(0, end_) && std::exchange(has_children_, false);
 }
 
 void SpillFile::lock_for_child() {
   if (!lock_file_) lock_file_.emplace(os::File::create_in_memory());
   const os::File description = lock_file_->reopen();
   for (const auto& [offset, range] : live_) {
-    description.lock_shared(round_down(offset, kStride), round_up(range.size, kStride));
+    description.lock_shared(round_down(offset, stride()), round_up(range.size, stride()));
   }
   // A mapping keeps the description, and so its locks, even in a child that closes every file.
   child_lock_ = os::reserve(os::page_size());

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <atomic>
 #include <map>
 #include <memory>
@@ -44,12 +45,13 @@ class Extent {
   bool follows(const Extent& other) const;
 
   // Only for an extent from `reserve`, which must not be mapped meanwhile.
-  void write(os::Span from) const;
+  void write(os::Span from, Bytes at = 0) const;
   // Includes what was written through a shared mapping.
   void read(os::Span to) const { read(os::Spans(&to, 1)); }
   // This extent and those that follow it, a span for each.
   void read(os::Spans to) const;
   void map(os::Span at, os::Sharing sharing, os::Access access) const;
+  const os::File& os_file() const;
   // Whether another process may be reading it, since a fork.
   bool seen_by_child() const noexcept;
 
@@ -62,6 +64,10 @@ class Extent {
   Bytes offset_;
   Bytes size_;
 };
+
+// The most that the page cache keeps in one folio, on a kernel with pages of that size: what one
+// page of page-table entries maps, and at most 2,048 pages.
+constexpr Bytes largest_folio(Bytes page) { return page * std::min<Bytes>(page / 8, 2048); }
 
 // A sparse file with no name, read and written past the page cache where the file system allows.
 // Thread-safe.
@@ -97,6 +103,9 @@ class SpillFile : public std::enable_shared_from_this<SpillFile> {
   // lives. It inherits a lock on them, which the kernel releases when it exits or execs.
   void before_fork() noexcept;
   void after_fork(bool in_child) noexcept;
+  bool inherited() const { return inherited_; }  // from the parent, which alone may write it
+  // True once, when the last child that could see any extent has gone.
+  bool take_end_of_fork();
 
  private:
   friend class Extent;
@@ -141,6 +150,7 @@ class SpillFile : public std::enable_shared_from_this<SpillFile> {
   os::Span child_lock_;           // between before_fork and after_fork
   bool children_tracked_ = true;  // false once a child could not be given its lock
   bool inherited_ = false;
+  bool has_children_ = false;
   // Children's locks are on this file, at their extents' offsets. The spill file cannot carry them:
   // on overlayfs a mapping keeps only the underlying file open, and not the one that was locked.
   std::optional<os::File> lock_file_;

@@ -4,6 +4,7 @@
 #include <mutex>
 #include <set>
 
+#include "memory/guard.h"
 #include "memory/spill_file.h"
 
 namespace ebbtide {
@@ -13,16 +14,17 @@ namespace ebbtide {
 // for a transfer.
 class SpillViews {
  public:
-  // The extent must outlive its entry, and `remove` must come before other pages go to `span`.
-  void add(os::Span span, const Extent& extent, os::Sharing sharing) {
+  // The extent and the guard must outlive the entry, and `remove` must come before other pages go
+  // to `span`.
+  void add(os::Span span, const Extent& extent, os::Sharing sharing, const Guard& guard) {
     const std::lock_guard lock(mutex_);
-    views_.insert_or_assign(span.data, View{span, &extent, sharing});
+    views_.insert_or_assign(span.data, View{&guard, &extent, sharing});
   }
 
   // For a private mapping of a file of the program's.
-  void add(os::Span span) {
+  void add(os::Span span, const Guard& guard) {
     const std::lock_guard lock(mutex_);
-    views_.insert_or_assign(span.data, View{span, nullptr, os::Sharing::kPrivate});
+    views_.insert_or_assign(span.data, View{&guard, nullptr, os::Sharing::kPrivate});
   }
 
   void remove(os::Span span) {
@@ -32,13 +34,13 @@ class SpillViews {
 
   void drop_pages() {
     const std::lock_guard lock(mutex_);
-    for (const auto& [address, view] : views_) os::drop_pages(view.span, view.sharing);
+    for (const auto& [address, view] : views_) view.guard->drop_pages(view.sharing);
   }
 
   void drop_pages(os::Span span) {
     const std::lock_guard lock(mutex_);
     const auto entry = views_.find(span.data);
-    if (entry != views_.end()) os::drop_pages(span, entry->second.sharing);
+    if (entry != views_.end()) entry->second.guard->drop_pages(entry->second.sharing);
   }
 
   // Containers count the page cache too. This may wait for the disk, and so must not keep
@@ -62,7 +64,7 @@ class SpillViews {
 
  private:
   struct View {
-    os::Span span;
+    const Guard* guard;
     const Extent* extent;
     os::Sharing sharing;
   };

@@ -14,6 +14,8 @@ constexpr std::int64_t kNearby = 16;
 // After such an eviction falls short, the next waits this many: ranking the victims is costly.
 constexpr std::int64_t kPause = 8;
 
+constexpr std::size_t kManyStorages = 512;
+
 // A rescue usually costs more than waiting this long for the plan that is being made.
 constexpr Seconds kPatienceForPlan = 0.5;
 
@@ -27,7 +29,8 @@ Bytes Mover::excess(Bytes size) const {
   return residency_.resident() - residency_.leaving() + size - budget_.limit();
 }
 
-bool Mover::make_room(Bytes size) {
+Mover::Room Mover::try_make_room(Bytes size, std::optional<Seconds> patience) {
+  const Seconds deadline = now() + patience.value_or(0);
   residency_.reap();
   if (excess(size) > 0 && schedule_.awaits_plan() && !std::exchange(waited_for_plan_, true)) {
     const Seconds start = now();
@@ -40,17 +43,39 @@ bool Mover::make_room(Bytes size) {
   while (residency_.resident() + size > budget_.limit()) {
     if (excess(size) > 0) {
       Victims candidates = victims();
-      if (candidates.total() < excess(size) && residency_.leaving() == 0) return false;
-      evict(std::move(candidates), size, Reason::kRescue);
+      if (candidates.total() < excess(size) && residency_.leaving() == 0) return Room::kNone;
+      evict(std::move(candidates), size + batch(), Reason::kRescue);
       rescued_ = true;
-      if (excess(size) > 0 && residency_.leaving() == 0) return false;
+      if (excess(size) > 0 && residency_.leaving() == 0) return Room::kNone;
     }
     if (residency_.resident() + size <= budget_.limit()) break;
+    if (patience && !residency_.await_oldest_write(deadline - now())) return Room::kComing;
     if (const std::exception_ptr error = residency_.finish_oldest_write()) {
       std::rethrow_exception(error);
     }
   }
-  return true;
+  return Room::kMade;
+}
+
+// Ranking the victims visits every storage. Among many, a rescue evicts a share of them, so that
+// the work for each eviction does not grow with their number.
+Bytes Mover::batch() const {
+  return residency_.count() < kManyStorages ? 0 : std::max<Bytes>(budget_.limit() / 32, 0);
+}
+
+bool Mover::evict_lent(const Pause& pause) {
+  bool any = false;
+  for (const StorageId id : std::exchange(passed_over_, {})) {
+    Storage* storage = residency_.find(id);
+    if (storage == nullptr || !storage->movable() || storage->awaited > 0 ||
+        storage->state != State::kResident || pause.may_fill(storage->bytes) ||
+        !try_swap_out(*storage, Reason::kRescue, false)) {
+      continue;
+    }
+    if (const std::exception_ptr error = residency_.finish(*storage)) std::rethrow_exception(error);
+    any = true;
+  }
+  return any;
 }
 
 Bytes Mover::stranded() const {
@@ -84,18 +109,16 @@ void Mover::push_out(bool drop) {
 
 void Mover::relieve(Bytes room) {
   if (residency_.reap() || excess(room) <= 0) return;
-  // The program is running its own code, which may be handing a lent buffer to the kernel.
-  evict(victims(), room, Reason::kRescue, /*spare_lent=*/true);
+  evict(victims(), room, Reason::kRescue);
 }
 
-void Mover::evict(Victims victims, Bytes size, Reason reason, bool spare_lent) {
+void Mover::evict(Victims victims, Bytes size, Reason reason) {
   while (excess(size) > 0) {
     const std::optional<Victims::Victim> victim = victims.next();
     if (!victim) return;
     Storage& storage = *victim->storage;
     const bool last_resort = storage.state == State::kArriving || storage.wish == Wish::kKeep;
     if (last_resort && reason != Reason::kRescue) continue;
-    if (spare_lent && storage.lent()) continue;
     residency_.interrupt(storage);
     if (storage.state == State::kSwapped) {
       expect_load(storage);
@@ -107,6 +130,10 @@ void Mover::evict(Victims victims, Bytes size, Reason reason, bool spare_lent) {
 
 bool Mover::try_evict(Storage& storage, bool drop, Reason reason, bool far) {
   if (!storage.movable() || storage.state != State::kResident) return false;
+  if (storage.lent()) {
+    passed_over_.insert(storage.id());
+    return false;
+  }
   if (!drop) return try_swap_out(storage, reason, far);
   if (!can_drop(storage)) return false;
   try {
@@ -156,7 +183,7 @@ void Mover::fetch(Storage& storage, bool bound) noexcept {
   if (storage.state == State::kLeaving) residency_.interrupt(storage);
   const Bytes needed = storage.size() + schedule_.growth_until(schedule_.position() + 1);
   if (!storage.must_load() || (bound && residency_.resident() + needed > budget_.limit())) return;
-  if (storage.lent()) return;  // the program may be about to pass it to a system call
+  if (storage.lent()) return;
   try {
     residency_.start_in(storage, Reason::kOrder);
   } catch (const std::exception& error) {
@@ -219,6 +246,7 @@ void Mover::evict_ahead(Bytes size, std::int64_t nearest) {
 }
 
 bool Mover::try_load(const Load& load, Storage& storage) {
+  if (storage.lent()) return true;  // the operator that needs it loads it, in a pause
   if (storage.state == State::kLeaving) return false;
   // The plan has left room until the load is needed. An unplanned one must see to that itself.
   const OpIndex here = schedule_.position();

@@ -3,6 +3,7 @@
 #include <set>
 
 #include "runtime/budget.h"
+#include "runtime/program.h"
 #include "runtime/victims.h"
 
 namespace ebbtide {
@@ -21,7 +22,17 @@ class Mover {
 
   // Evicts and waits until `size` more bytes fit. Returns false, having evicted nothing in vain,
   // if what cannot move leaves no room. Throws if a write fails.
-  [[nodiscard]] bool make_room(Bytes size);
+  [[nodiscard]] bool make_room(Bytes size) {
+    return try_make_room(size, std::nullopt) == Room::kMade;
+  }
+  // The same, but after `patience` it leaves the rest of the wait to another call.
+  enum class Room { kMade, kComing, kNone };
+  Room try_make_room(Bytes size, std::optional<Seconds> patience);
+  // A lent storage is write-protected while it moves, which would fail a system call on it. So
+  // evictions pass it over, and it leaves in a pause of the program.
+  bool awaits_pause() const { return !passed_over_.empty(); }
+  // Evicts those, and waits for them. Returns whether any left. Throws if a write fails.
+  bool evict_lent(const Pause& pause);
   // Idle storages that can be neither dropped nor, for want of disk space, swapped.
   Bytes stranded() const;
   // Evicts `size` bytes, or all that can move, whatever the limit. It waits for them, and returns
@@ -61,10 +72,11 @@ class Mover {
   };
 
   Bytes excess(Bytes size) const;
+  Bytes batch() const;
   Victims victims(std::int64_t nearest = -1) const {
     return {residency_, schedule_, tier_, nearest};
   }
-  void evict(Victims victims, Bytes size, Reason reason, bool spare_lent = false);
+  void evict(Victims victims, Bytes size, Reason reason);
   void evict_ahead(Bytes size, std::int64_t nearest);
   bool try_evict(Storage& storage, bool drop, Reason reason, bool far = false);
   bool try_swap_out(Storage& storage, Reason reason, bool far);
@@ -78,6 +90,7 @@ class Mover {
   const Tier& tier_;
   Journal& journal_;
   std::set<Load> loads_;  // may hold storages that have come back or died since
+  std::set<StorageId> passed_over_;
   bool rescued_ = false;
   bool waited_for_plan_ = false;  // in this step
   std::int64_t quiet_until_ = 0;  // on the residency's clock

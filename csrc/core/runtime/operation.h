@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "base/timing.h"
+#include "runtime/program.h"
 #include "runtime/stats.h"
 #include "runtime/storage.h"
 
@@ -23,7 +24,10 @@ struct OperatorInfo {
   // It changes no argument and draws no random number, so it can be run just to be measured.
   bool pure = false;
   bool collective = false;
-  bool sparing = false;  // it may touch only a little of an argument
+  bool sparing = false;   // it may touch only a little of an argument
+  bool peeks = false;     // it touches one element at most
+  bool rereads = false;   // it passes over its memory many times, or in no order
+  bool reorders = false;  // it may copy its results, as well as its arguments, into another layout
 };
 
 // A large storage among an operator's arguments or results.
@@ -102,6 +106,10 @@ class Framework {
   // Frees memory that was taken over, and that the runtime kept beyond its storage's death.
   virtual void give_back(std::byte* /*data*/) {}
   virtual BytesByReason left_alone() = 0;
+  virtual Program& program() {
+    static Program without_threads;
+    return without_threads;
+  }
 };
 
 }  // namespace ebbtide

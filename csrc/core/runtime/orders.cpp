@@ -119,7 +119,7 @@ bool Orders::unchanged(OrderId order) const {
   const auto entry = entries_.find(order);
   if (entry == entries_.end()) return false;
   const Storage& storage = *wards_.at(entry->second.storage).storage;
-  return storage.writes == entry->second.writes && storage.watched() && !storage.lent();
+  return storage.writes == entry->second.writes && storage.watched();
 }
 
 std::exception_ptr Orders::take_failure() {

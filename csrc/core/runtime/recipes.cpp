@@ -26,7 +26,8 @@ bool add_ancestors(std::vector<Recipe*>& found, Enough enough, std::size_t most 
   return true;
 }
 
-// Visits the versions that were made from `version`, up to those that are durable.
+// Visits the versions that were made from `version`, up to those that are durable, for as long as
+// `visit` returns true.
 template <typename Visit>
 void for_each_descendant(const Version& version, std::size_t most, Visit visit) {
   std::unordered_set<const Recipe*> seen;
@@ -39,7 +40,7 @@ void for_each_descendant(const Version& version, std::size_t most, Visit visit) 
       for (const auto& weak : reader->results) {
         const std::shared_ptr<Version> result = weak.lock();
         if (!result || result->durable() || result->recipe.get() != reader) continue;
-        visit(*result);
+        if (!visit(*result)) return;
         open.push_back(result.get());
       }
     }
@@ -112,7 +113,7 @@ void RecipeBook::let_go_of_foreign() {
     const std::shared_ptr<Version> version = weak.lock();
     if (!version || version->readers.empty() || version->wanted > 0) continue;
     if (version->whereabouts().references > version->readers.size()) continue;
-    if (dependents(*version).empty()) unused.push_back(version);
+    if (!has_dependents(*version)) unused.push_back(version);
   }
   for (const auto& version : unused) {
     detach(*version);
@@ -185,6 +186,16 @@ std::vector<Storage*> RecipeBook::dependents(const Version& version) {
   std::vector<Storage*> found;
   for_each_descendant(version, SIZE_MAX, [&](const Version& made) {
     if (made.dropped()) found.push_back(made.holder);
+    return true;
+  });
+  return found;
+}
+
+bool RecipeBook::has_dependents(const Version& version) {
+  bool found = false;
+  for_each_descendant(version, SIZE_MAX, [&](const Version& made) {
+    found = made.dropped();
+    return !found;
   });
   return found;
 }
@@ -211,8 +222,10 @@ Seconds RecipeBook::drop_cost(const Version& version) {
       found, [](const Version& input) { return input.durable(); }, kMostSearched);
   Seconds seconds = 0;
   for (const Recipe* recipe : found) seconds += recipe->seconds;
-  for_each_descendant(version, kMostSearched,
-                      [&](const Version& made) { seconds += made.recipe->seconds; });
+  for_each_descendant(version, kMostSearched, [&](const Version& made) {
+    seconds += made.recipe->seconds;
+    return true;
+  });
   return seconds;
 }
 

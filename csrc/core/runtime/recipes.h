@@ -18,9 +18,11 @@ struct Version {
   os::Span foreign{};  // where it is, if the runtime does not manage it
   std::shared_ptr<Recipe> recipe{};
   std::unordered_set<Recipe*> readers{};
-  bool defined = true;  // false while any of it may be uninitialised
-  int wanted = 0;       // by the rebuild in progress
-  Hash sample = 0;      // taken when it was dropped from RAM
+  bool defined = true;    // false while any of it may be uninitialised
+  int wanted = 0;         // by the rebuild in progress
+  Hash sample = 0;        // taken when it was dropped from RAM; of a snapshot, its checksum
+  bool snapshot = false;  // a copy of bytes that could change unseen, kept while recipes read it
+  std::exception_ptr failure{};  // of a rebuild that another thread asked for
 
   os::Span bytes() const { return holder != nullptr ? holder->bytes : foreign; }
   // What its readers know of a foreign one.
@@ -35,7 +37,7 @@ struct Version {
 struct Recipe : std::enable_shared_from_this<Recipe> {
   struct Input {
     std::shared_ptr<Version> version;
-    std::optional<Hash> checksum{};  // if it could change unseen
+    std::optional<Hash> checksum{};  // of a weight whose address a library may have kept
     bool overwritten = false;
   };
 
@@ -75,6 +77,7 @@ class RecipeBook {
 
   // The dropped storages whose rebuilding would read it.
   static std::vector<Storage*> dependents(const Version& version);
+  static bool has_dependents(const Version& version);
   // The recipes to run, in order, for the targets to be present. Empty if one is missing.
   static Recipes replays_for(std::span<const std::shared_ptr<Version>> targets);
   // What dropping it would add to all rebuilds, as far as a bounded search sees.

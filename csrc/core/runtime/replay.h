@@ -21,6 +21,8 @@ class Replay {
 
   virtual const OperatorInfo& info() const = 0;
   virtual Bytes footprint() const = 0;
+  // Whether `run` would have to put back, for a moment, a setting that all threads share.
+  virtual bool needs_other_settings() const { return false; }
   // Copies of small arguments on a device are made only for a recipe that is kept, before the
   // operator's hook returns. False if there is no room for them.
   virtual bool owes_copies() const { return false; }
@@ -43,6 +45,7 @@ struct Recording {
     bool foreign = false;     // the runtime does not manage it, and the replay keeps it alive
     bool activation = false;  // this call makes it part of an autograd graph
     bool overwritten = false;
+    bool weight = false;  // a parameter whose address the program is not known to hold
   };
   // How much of its result the operator defines.
   enum class Defines { kNothing, kWhatWasDefined, kAll };

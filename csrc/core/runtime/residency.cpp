@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <stdexcept>
 
+#include "memory/abandoning.h"
 #include "runtime/log.h"
 
 namespace ebbtide {
@@ -199,7 +200,32 @@ std::exception_ptr Residency::finish(Storage& storage) {
 }
 
 std::exception_ptr Residency::interrupt(Storage& storage) {
-  return storage.transfer ? settle(storage, storage.transfer->cancel()) : nullptr;
+  if (!storage.transfer) return nullptr;
+  storage.transfer->abandon();
+  return settle(storage, storage.transfer->cancel());
+}
+
+void Residency::interrupt_all() {
+  for (std::deque<Storage*>* queue : {&leaving_, &arriving_}) {
+    while (!queue->empty()) interrupt(*queue->back());
+  }
+}
+
+bool Residency::await(Storage& storage, Seconds patience) {
+  if (!storage.addressable || storage.transfer->done()) return true;
+  const Seconds start = now();
+  const Seconds from = journal_->clock();
+  const auto stall = journal_->announce(Activity::kStall, storage.size());
+  const bool done = storage.transfer->wait_for(patience);
+  count_stall_on(storage, start, from);
+  return done;
+}
+
+// `start` is on the wall clock, and `from` on the journal's.
+void Residency::count_stall_on(const Storage& storage, Seconds start, Seconds from) {
+  counters_->stall_seconds += now() - start + link_->take_stall();
+  journal_->add({Activity::kStall, storage.reason, storage.id(), storage.size(), from,
+                 Interval{from, journal_->clock()}});
 }
 
 std::exception_ptr Residency::finish_oldest_write() { return finish(*leaving_.front()); }
@@ -223,16 +249,14 @@ std::exception_ptr Residency::settle(Storage& storage, bool withdrawn) {
   try {
     const auto stall = start > 0 ? journal_->announce(Activity::kStall, storage.size()) : nullptr;
     transfer->wait();
+  } catch (const Abandoned&) {
+    withdrawn = true;
   } catch (const std::exception& cause) {
     log_move("could not move", storage, cause.what());
     error = std::current_exception();
     if (outbound && storage.wish == Wish::kSwap) failed_order_ = error;
   }
-  if (start > 0) {
-    counters_->stall_seconds += now() - start + link_->take_stall();
-    journal_->add({Activity::kStall, storage.reason, storage.id(), storage.size(), waiting_from,
-                   Interval{waiting_from, journal_->clock()}});
-  }
+  if (start > 0) count_stall_on(storage, start, waiting_from);
   if (withdrawn) log_move("leave", storage, "its transfer was withdrawn");
 
   const bool moved = !withdrawn && !error;

@@ -55,8 +55,12 @@ class Residency {
   void load_with(Storage& storage, const std::function<void()>& load);
   // Each of these leaves the storage resident or swapped, and returns its transfer's error.
   std::exception_ptr finish(Storage& storage);
-  std::exception_ptr interrupt(Storage& storage);  // withdraws the transfer if it has not started
+  std::exception_ptr interrupt(Storage& storage);  // withdraws the transfer, or cuts it short
   std::exception_ptr finish_oldest_write();
+  void interrupt_all();
+  // Whether finishing the transfer would now be quick. They wait up to `patience` for that.
+  bool await(Storage& storage, Seconds patience);
+  bool await_oldest_write(Seconds patience) { return await(*leaving_.front(), patience); }
 
   // Settles the transfers that have ended, without waiting. Returns a failed write's error.
   std::exception_ptr reap();
@@ -92,6 +96,7 @@ class Residency {
   void note_done(const Storage& storage, Activity activity, Interval time);
   void transition(Storage& storage, State next);
   void tally(const Storage& storage, Bytes sign);
+  void count_stall_on(const Storage& storage, Seconds start, Seconds from);
   std::exception_ptr settle(Storage& storage, bool withdrawn);
 
   std::list<Storage> storages_;

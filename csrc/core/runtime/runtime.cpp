@@ -48,6 +48,7 @@ bool Runtime::remove(Storage& storage) {
 
 void Runtime::use(Operation& operation, std::span<const Operand> operands) {
   Lock lock(mutex_);
+  await_own_settings(lock, operation);
   std::vector<Storage*> arguments;
   arguments.reserve(operands.size());
   std::vector<std::shared_ptr<Version>> dropped;
@@ -86,6 +87,7 @@ void Runtime::use(Operation& operation, std::span<const Operand> operands) {
   secure(lock, operation, 0);
   if (dropped.empty()) look_ahead();
   if (outermost && !orders_.empty()) orders_.before(operation);
+  wait_for_transfers(lock, operation);
   await_loads(operation);
   for (const Operand& operand : operands) {
     if (Storage* storage = residency_.find(operand.bytes.data)) {

@@ -56,6 +56,8 @@ class Runtime {
   void end(Operation& operation, std::span<const Operand> results, Recording* recording = nullptr);
   // For an operation that has ended.
   void set_origin(const Operation& operation, const Origin& origin);
+  // For a program that is being interrupted: withdraws or cuts short every transfer.
+  void abandon_transfers();
   // Notes that the operands are tensors, without using them.
   void claim(std::span<const Operand> operands);
   // For tests: evicts every idle storage now. With `drop`, any that has a recipe is dropped.
@@ -104,7 +106,7 @@ class Runtime {
   virtual void await_loads(Operation& operation);
   virtual void prepare(Storage& storage, const Operation& operation, bool writes);
   virtual void after_use(Lock& /*lock*/, const Operation& /*operation*/, Storage& /*storage*/) {}
-  virtual void after_operation() = 0;
+  virtual void after_operation() {}
   virtual BudgetError refusal_of(const Operation& operation, bool ran_to_its_end);
   // A resident copy of a version that is present.
   virtual Storage& copy_of(Operation* operation, const Version& version) = 0;
@@ -165,11 +167,20 @@ class Runtime {
   void refuse_for_the_heap(const Operation& operation);
   void start_loads(Operation& operation);
   void wait_for_others(Lock& lock, Operation& operation);
+  void wait_for_transfers(Lock& lock, Operation& operation);
+  void check_for_interrupt(Lock& lock, const Operation& operation);
+  // Waits while another thread's rebuild has changed settings that all threads share.
+  void await_own_settings(Lock& lock, Operation& operation);
+  std::unique_ptr<Pause> pause_program(Lock& lock, Seconds patience);
 
   // runtime_recipes.cpp
   // Returns whether the operator can be replayed.
   bool record(Operation& operation, Recording& recording, Seconds seconds);
   void mark_activation(Storage& storage);
+  // Null if there is no room for it.
+  std::shared_ptr<Version> snapshot_of(Storage& storage) noexcept;
+  // Frees those that no dropped storage needs, with the recipes that read them.
+  void discard_snapshots();
   void before_write(Lock& lock, Operation& operation, const Operand& operand);
   // Parts a version from bytes that are about to change, so that no dropped storage is lost.
   void release_version(Lock& lock, Operation& operation, const std::shared_ptr<Version>& version);
@@ -181,6 +192,7 @@ class Runtime {
 
   // runtime_rebuild.cpp
   void rebuild(Lock& lock, Operation& asker, Versions targets);
+  std::unique_ptr<Pause> await_turn_to_rebuild(Lock& lock, Operation& asker, Versions targets);
   void replay_all(Lock& lock, const Operation& asker, Versions targets);
   void replay_for(Lock& lock, const Operation& asker, const Recipe& recipe);
   void replay(Lock& lock, Operation& operation, const Recipe& recipe);
@@ -201,12 +213,15 @@ class Runtime {
   std::atomic<bool> has_session_{false};
   std::atomic<bool> recomputes_{false};
   bool rebuilding_ = false;
+  bool settings_changed_ = false;  // by that rebuild
+  bool stock_kernels_ = true;      // no kernel that a replay may reach is the program's own
   std::exception_ptr lost_;        // why a tensor got wrong bytes, if no operator could say so then
   bool inside_ = false;            // the session's block
   bool stepped_in_block_ = false;  // since it was entered
   int running_ = 0;                // operations, without those that wait for room
   int running_bound_ = 0;
   Seconds last_active_ = 0;
+  Seconds last_interrupt_check_ = 0;
 };
 
 }  // namespace ebbtide

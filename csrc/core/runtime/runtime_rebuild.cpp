@@ -5,6 +5,10 @@
 namespace ebbtide {
 namespace {
 
+// How long a rebuild that must change shared settings waits for the program's other threads. One
+// that is still in the same call by then has read them long before.
+constexpr Seconds kPatienceForSettings = 1;
+
 std::runtime_error cannot_rebuild(const std::string& cause) {
   return std::runtime_error("ebbtide: a tensor that was dropped cannot be recomputed: " + cause +
                             ". Discard this step's graph, and use recompute=False or "
@@ -30,17 +34,40 @@ class Wanted {
 
 }  // namespace
 
+// A replay under other settings than the program's runs alone, or other threads would see them.
+std::unique_ptr<Pause> Runtime::await_turn_to_rebuild(Lock& lock, Operation& asker,
+                                                      Versions targets) {
+  const auto disturbs = [](const auto& recipe) { return recipe->replay->needs_other_settings(); };
+  while (std::ranges::any_of(targets, &Version::dropped)) {
+    for (const auto& target : targets) {
+      if (target->failure) std::rethrow_exception(std::exchange(target->failure, nullptr));
+    }
+    if (delegate_rebuild(asker, targets) || rebuilding_) {
+      wait_for_others(lock, asker);
+      continue;
+    }
+    if (asker.context.worker_thread ||
+        std::ranges::none_of(RecipeBook::replays_for(targets), disturbs)) {
+      break;
+    }
+    std::unique_ptr<Pause> pause = pause_program(lock, kPatienceForSettings);
+    operation_ended_.wait_for(lock, std::chrono::duration<Seconds>(kPatienceForSettings),
+                              [&] { return rebuilding_ || running_ <= (asker.begun ? 1 : 0); });
+    if (!rebuilding_) return pause;
+  }
+  return nullptr;
+}
+
 void Runtime::rebuild(Lock& lock, Operation& asker,
                       std::span<const std::shared_ptr<Version>> targets) {
   const auto any_dropped = [&] { return std::ranges::any_of(targets, &Version::dropped); };
-  while (any_dropped() && (delegate_rebuild(asker, targets) || rebuilding_)) {
-    wait_for_others(lock, asker);
-  }
+  const std::unique_ptr<Pause> pause = await_turn_to_rebuild(lock, asker, targets);
   if (!any_dropped()) return;
 
   // The asker's storages make way meanwhile, so a replay fits wherever the first run did.
   const LiftedPins lifted(*this, asker);
   rebuilding_ = true;
+  settings_changed_ = pause != nullptr;
   const Seconds start = session_ ? session_->work_clock() : 0;
   const std::shared_ptr<Session> session = session_;
   const Seconds from = session ? session->journal().clock() : 0;
@@ -55,7 +82,7 @@ void Runtime::rebuild(Lock& lock, Operation& asker,
     session->count_replay(std::max(session->work_clock() - start, 0.0));
     session->journal().add(Activity::kReplay, from);
   }
-  rebuilding_ = false;
+  rebuilding_ = settings_changed_ = false;
   discard_unneeded();
   operation_ended_.notify_all();
   if (failure) std::rethrow_exception(failure);
@@ -112,13 +139,14 @@ void Runtime::replay(Lock& lock, Operation& operation, const Recipe& recipe) {
     if (input.version->holder != nullptr) pin(operation, *input.version->holder);
   }
   secure(lock, operation, 0);
+  wait_for_transfers(lock, operation);
   await_loads(operation);
   std::vector<os::Span> inputs;
   for (const auto& [version, sum, overwritten] : recipe.inputs) {
     inputs.push_back(version->bytes());
     if (version->holder != nullptr) version->holder->block->prepare_read();
     if (version->moved() || (sum && checksum(version->bytes()) != *sum)) {
-      throw cannot_rebuild("an input of " + name +
+      throw cannot_rebuild("a weight of " + name +
                            " was changed through its address after the forward pass used it");
     }
   }

@@ -1,5 +1,6 @@
 // Recording recipes, and keeping what they read for as long as a dropped storage needs it.
 #include "memory/checksum.h"
+#include "runtime/log.h"
 #include "runtime/runtime.h"
 
 namespace ebbtide {
@@ -21,12 +22,15 @@ bool is_worth_a_checksum(const Recording::Input& input, const Recording& recordi
 
 }  // namespace
 
+// A recipe reads nothing that the program could change unseen: it reads a snapshot, or there is no
+// recipe. Weights are the exception, since any that is older than the session or was saved has an
+// address that someone knew once. They are checksummed.
 bool Runtime::record(Operation& operation, Recording& recording, Seconds seconds) {
   const auto whole = [&](os::Span bytes) {
     Storage* storage = residency_.find(bytes.data);
     const bool same = storage != nullptr && storage->bytes.data == bytes.data &&
                       storage->bytes.size == bytes.size;
-    return same && !storage->lent() ? storage : nullptr;
+    return same ? storage : nullptr;
   };
   const auto is_new = [&](const Storage* storage) {
     const auto pin = std::ranges::find(operation.pinned, storage->id(), &Pin::storage);
@@ -39,18 +43,23 @@ bool Runtime::record(Operation& operation, Recording& recording, Seconds seconds
   };
   if (std::ranges::any_of(operation.pinned, written_by_another)) return false;
   // The one write that it declared must be the only one seen, and to bytes that can be made again.
-  const bool in_place = std::ranges::any_of(recording.inputs, &Recording::Input::overwritten);
+  const auto target = std::ranges::find_if(recording.inputs, &Recording::Input::overwritten);
+  const bool in_place = target != recording.inputs.end();
   if (operation.overwritten.size() != (in_place ? 1U : 0U)) return false;
   const std::shared_ptr<Version> before = in_place ? operation.overwritten.front() : nullptr;
   if (in_place && !(before && before->recipe)) return false;
 
   std::vector<Storage*> results;
+  Bytes made = 0;
   for (const os::Span bytes : recording.results) {
     Storage* storage = results.emplace_back(whole(bytes));
     if (storage == nullptr || storage->version || !storage->watched()) return false;
-    if (in_place ? before->size != bytes.size : !is_new(storage)) return false;
+    const bool overwritten = in_place && bytes.data == target->bytes.data;
+    if (overwritten ? before->size != bytes.size : !is_new(storage)) return false;
+    made += bytes.size;
   }
   bool unwatched = false;
+  bool copies = false;
   for (const Recording::Input& input : recording.inputs) {
     Storage* storage = whole(input.bytes);
     if (input.foreign ? residency_.find(input.bytes.data) != nullptr : storage == nullptr) {
@@ -62,6 +71,10 @@ bool Runtime::record(Operation& operation, Recording& recording, Seconds seconds
     if (storage != nullptr && !storage->addressable) return false;
     if (!is_worth_a_checksum(input, recording, operation.info)) return false;
     unwatched = true;
+    if (input.weight) continue;
+    // Until the results outweigh the input, keeping them is cheaper than a snapshot.
+    if (storage == nullptr || (storage->unrecorded += made) <= input.bytes.size) return false;
+    copies = true;
   }
   for (Storage* storage : results) {
     if (recording.in_graph) mark_activation(*storage);
@@ -72,6 +85,7 @@ bool Runtime::record(Operation& operation, Recording& recording, Seconds seconds
     return input.foreign && !recipes_.find_foreign(input.bytes.data);
   };
   if (std::ranges::any_of(recording.inputs, is_new_foreign)) recipes_.let_go_of_foreign();
+  if (copies) discard_unneeded();
   const Bytes total = session_->budget().total();
   const Bytes space =
       std::clamp(total / 64, std::min(kLeastForRecipes, total / 16), kMostForRecipes);
@@ -80,18 +94,20 @@ bool Runtime::record(Operation& operation, Recording& recording, Seconds seconds
 
   std::vector<Recipe::Input> inputs;
   for (const Recording::Input& input : recording.inputs) {
+    Storage* storage = whole(input.bytes);
+    const bool watched = storage != nullptr && storage->watched();
     if (input.overwritten) {
       inputs.push_back({.version = before, .overwritten = true});
       continue;
     }
-    Storage* storage = whole(input.bytes);
-    inputs.push_back({.version = storage != nullptr ? RecipeBook::version_of(*storage)
-                                                    : recipes_.version_of(input.bytes)});
+    inputs.push_back({.version = storage == nullptr        ? recipes_.version_of(input.bytes)
+                                 : watched || input.weight ? RecipeBook::version_of(*storage)
+                                                           : snapshot_of(*storage)});
     Version* version = inputs.back().version.get();
     if (version == nullptr || version->moved()) return false;
     // The operator may have read uninitialised bytes, which no replay would give again.
     if (!version->defined) version->recipe.reset();
-    if (storage == nullptr || !storage->watched()) inputs.back().checksum = checksum(input.bytes);
+    if (!watched && input.weight) inputs.back().checksum = checksum(input.bytes);
   }
   const auto recipe =
       std::make_shared<Recipe>(recipes_, std::move(recording.replay), std::move(inputs), seconds);
@@ -104,6 +120,29 @@ bool Runtime::record(Operation& operation, Recording& recording, Seconds seconds
     recipe->results.push_back(version);
   }
   return true;
+}
+
+std::shared_ptr<Version> Runtime::snapshot_of(Storage& storage) noexcept try {
+  std::shared_ptr<Version> last = storage.snapshot.lock();
+  if (last && last->present() && last->sample == checksum(storage.bytes)) return last;
+  if (!session_->mover().make_room(storage.size() + os::page_size())) return nullptr;
+  Storage& copy = copy_of(nullptr, Version{.size = storage.bytes.size, .holder = &storage});
+  retain(copy);
+  const std::shared_ptr<Version>& version = RecipeBook::version_of(copy);
+  version->snapshot = true;
+  version->sample = checksum(copy.bytes);
+  storage.snapshot = version;
+  return version;
+} catch (const std::exception& error) {
+  log_debug("no snapshot of a recipe's input: ", error.what());
+  return nullptr;
+}
+
+void Runtime::discard_snapshots() {
+  for (const Storage* storage : retained_) {
+    if (storage->version) storage->version->snapshot = false;
+  }
+  discard_unneeded();
 }
 
 void Runtime::mark_activation(Storage& storage) {
@@ -185,7 +224,8 @@ void Runtime::retain(Storage& storage) {
 bool Runtime::is_needed(const Storage& storage) {
   const Version* version = storage.version.get();
   if (version == nullptr || version->dropped()) return false;
-  return version->wanted > 0 || (!version->recipe && !RecipeBook::dependents(*version).empty());
+  if (version->wanted > 0 || (version->snapshot && !version->readers.empty())) return true;
+  return !version->recipe && RecipeBook::has_dependents(*version);
 }
 
 void Runtime::discard_unneeded() {

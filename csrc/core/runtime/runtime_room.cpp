@@ -2,6 +2,7 @@
 #include <cerrno>
 
 #include "memory/heap_reserve.h"
+#include "memory/os_threads.h"
 #include "runtime/refusal.h"
 #include "runtime/runtime.h"
 
@@ -13,13 +14,15 @@ namespace {
 constexpr std::chrono::seconds kPatience{30};
 // A thread that starts to wait tells nobody, so the others look again now and then.
 constexpr std::chrono::milliseconds kLongestSleep{50};
+// How often a thread that waits for the disk looks for Ctrl-C.
+constexpr Seconds kInterruptPeriod = 0.2;
 
 }  // namespace
 
 void Runtime::start_loads(Operation& operation) {
   for_each_pinned(operation, [&](Storage& storage) {
     if (storage.state == State::kLeaving) residency_.interrupt(storage);
-    if (storage.must_load()) residency_.start_in(storage, Reason::kDemand);
+    if (storage.must_load() && !storage.lent()) residency_.start_in(storage, Reason::kDemand);
   });
 }
 
@@ -40,14 +43,20 @@ bool Runtime::make_room(Lock& lock, Bytes extra, Operation& operation) {
       if (storage.must_load() && storage.anchor != Anchor::kOutside) needed += storage.size();
     });
     session_->budget().measure_if_stale();
-    if (session_->mover().make_room(needed)) return true;
+    const Mover::Room room = session_->mover().try_make_room(needed, kInterruptPeriod);
+    if (room == Mover::Room::kMade) return true;
+    if (room == Mover::Room::kComing) {
+      check_for_interrupt(lock, operation);
+      continue;
+    }
     if (!std::exchange(tidied, true)) {
+      discard_snapshots();
       tidy();
       session_->budget().measure();
       continue;
     }
     // A worker thread's parent is waiting for it.
-    const bool alone = running_ == (operation.begun ? 1 : 0) || operation.context.worker_thread;
+    const bool alone = running_ <= (operation.begun ? 1 : 0) || operation.context.worker_thread;
     if (alone || std::chrono::steady_clock::now() >= deadline) return false;
     wait_for_others(lock, operation);
   }
@@ -70,8 +79,58 @@ void Runtime::wait_for_others(Lock& lock, Operation& operation) {
   const int own = operation.begun ? 1 : 0;
   const LiftedPins lifted(*this, operation);
   running_ -= own;
-  operation_ended_.wait_for(lock, kLongestSleep);
+  do {
+    if (operation_ended_.wait_for(lock, kLongestSleep) == std::cv_status::timeout &&
+        !operation.context.worker_thread) {
+      lock.unlock();
+      framework_.program().yield();
+      lock.lock();
+    }
+  } while (settings_changed_ && !operation.replay && !operation.context.worker_thread);
   running_ += own;
+}
+
+void Runtime::await_own_settings(Lock& lock, Operation& operation) {
+  if (settings_changed_ && !operation.replay && !operation.context.worker_thread) {
+    wait_for_others(lock, operation);
+  }
+}
+
+void Runtime::wait_for_transfers(Lock& lock, Operation& operation) {
+  for (std::size_t i = 0; i < operation.pinned.size();) {
+    Storage* storage = residency_.find(operation.pinned[i].storage);
+    if (storage == nullptr || !storage->transfer || storage->transfer->done()) {
+      ++i;
+      continue;
+    }
+    if (!storage->addressable) return;  // the device waits, and not this thread
+    std::ignore = residency_.await(*storage, kInterruptPeriod);
+    check_for_interrupt(lock, operation);
+  }
+}
+
+void Runtime::check_for_interrupt(Lock& lock, const Operation& operation) {
+  // Closing a session swallows its rebuilds' errors.
+  if (operation.context.worker_thread || (operation.replay && !operation.bound)) return;
+  if (now() - last_interrupt_check_ < kInterruptPeriod || !os::on_main_thread()) return;
+  last_interrupt_check_ = now();
+  lock.unlock();
+  const bool interrupted = framework_.program().take_interrupt();
+  lock.lock();
+  if (interrupted) throw Interrupted();
+}
+
+std::unique_ptr<Pause> Runtime::pause_program(Lock& lock, Seconds patience) {
+  lock.unlock();
+  std::unique_ptr<Pause> pause;
+  try {
+    pause = framework_.program().pause(patience);
+  } catch (...) {
+    lock.lock();
+    throw;
+  }
+  lock.lock();
+  return pause;
 }
 
 Runtime::LiftedPins::LiftedPins(Runtime& runtime, const Operation& operation)
@@ -107,10 +166,12 @@ BudgetError Runtime::refusal_of(const Operation& operation, bool ran_to_its_end)
   session_->budget().measure();
   // What it has yet to allocate is unknown, and seldom more than its arguments.
   const bool unknown = !ran_to_its_end && operation.info.allocates;
+  const Bytes allowance =
+      operation.argument_bytes + (operation.info.reorders ? operation.need() : 0);
   return refusal(*session_, {.what = operation.info,
                              .replay = operation.replay,
                              .need = operation.need(),
-                             .allowance = unknown ? operation.argument_bytes : 0,
+                             .allowance = unknown ? allowance : 0,
                              .holders = std::move(holders),
                              .stranded = session_->mover().stranded()});
 }

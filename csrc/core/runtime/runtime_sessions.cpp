@@ -26,7 +26,7 @@ void Runtime::switch_to(std::shared_ptr<Session> session) {
   if (session_) session_->connect();
   orders_.connect(session_.get());
   has_session_ = session_ != nullptr;
-  recomputes_ = session_ && session_->recomputes();
+  recomputes_ = session_ && session_->recomputes() && stock_kernels_;
   has_work_ = session_ || residency_.count() > 0;
   operation_ended_.notify_all();
 }
@@ -67,6 +67,8 @@ Bytes Runtime::end_step(Session& session) {
   if (&session != session_.get()) return 0;
   stepped_in_block_ = true;
   recipes_.let_go_of_foreign();
+  discard_snapshots();
+  for (Storage& storage : residency_.all()) storage.unrecorded = 0;
   session.train_on_this_thread();
   after_step();
   return session.end_step();
@@ -86,6 +88,11 @@ void Runtime::rebuild_all(Lock& lock, Bytes room) {
   } catch (const std::exception& error) {
     log_debug("left dropped until it is used: ", error.what());
   }
+}
+
+void Runtime::abandon_transfers() {
+  const Lock lock(mutex_);
+  residency_.interrupt_all();
 }
 
 Stats Runtime::stats(Session& session) {

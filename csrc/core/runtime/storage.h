@@ -14,7 +14,7 @@ class Owner {
   virtual const void* identity() const = 0;
   // While watched, taking the storage's address calls Runtime::expose first.
   virtual void set_watched(bool watched) = 0;
-  // Whether it was lent as a buffer, which any system call might fill.
+  // Whether the program holds its address, and may pass that to a system call on any thread.
   virtual bool lent() const = 0;
   // Whether `set_watched` works on it.
   virtual bool watchable() const = 0;
@@ -67,12 +67,14 @@ struct Storage {
   int awaited = 0;             // operators that will, but have unpinned it while they wait
   std::int64_t last_use = 0;
   std::shared_ptr<Version> version;  // if a recipe made or read these bytes
-  bool activation = false;           // part of an autograd graph
-  bool retained = false;             // it belongs to no tensor: only replays need it
-  bool counted = true;               // by a session that counts only its own
-  std::int64_t writes = 0;           // by operators, since it was made
-  int writers = 0;                   // operators that have begun to write it, and not ended
-  Wish wish = Wish::kNone;           // these two sum up its orders
+  std::weak_ptr<Version> snapshot;   // the last copy that was made for recipes to read
+  Bytes unrecorded = 0;     // results of this step that went without a recipe for lack of one
+  bool activation = false;  // part of an autograd graph
+  bool retained = false;    // it belongs to no tensor: only replays need it
+  bool counted = true;      // by a session that counts only its own
+  std::int64_t writes = 0;  // by operators, since it was made
+  int writers = 0;          // operators that have begun to write it, and not ended
+  Wish wish = Wish::kNone;  // these two sum up its orders
   Route route;
 
   StorageId id() const { return facts.id; }
@@ -90,7 +92,8 @@ struct Storage {
   bool lent() const { return owner && owner->lent(); }
   // Whether every change to it is seen beforehand.
   bool watched() const {
-    return !address_taken && held == 0 && !block->exposed() && owner && owner->watchable();
+    return !address_taken && held == 0 && !block->exposed() && owner && owner->watchable() &&
+           !owner->lent();
   }
   Anchor usual_anchor() const { return counted || retained ? Anchor::kNone : Anchor::kOutside; }
   bool must_load() const { return state == State::kSwapped && anchor != Anchor::kMapped; }

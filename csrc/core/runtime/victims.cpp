@@ -26,8 +26,7 @@ bool can_drop(const Storage& storage) {
   const Version* version = storage.version.get();
   return storage.activation && version != nullptr && version->recipe && version->defined &&
          version->wanted == 0 && storage.movable() && storage.awaited == 0 && !storage.retained &&
-         storage.state == State::kResident && storage.watched() && !storage.lent() &&
-         storage.wish != Wish::kKeep;
+         storage.state == State::kResident && storage.watched() && storage.wish != Wish::kKeep;
 }
 
 Victims::Victims(Residency& residency, const Schedule& schedule, const Tier& tier,
@@ -39,7 +38,7 @@ Victims::Victims(Residency& residency, const Schedule& schedule, const Tier& tie
     const auto use = schedule.next_use(storage.id(), storage.size());
     const std::int64_t distance = use ? use->distance : residency.clock() - storage.last_use;
     if (distance <= nearest) continue;
-    if (const std::optional<Victim> victim = priced(storage, distance)) {
+    if (const std::optional<Victim> victim = priced(storage, distance, Search::kNone)) {
       heap_.push_back(*victim);
       (can_drop(storage) ? total_ : swappable) += storage.size();
     }
@@ -48,7 +47,8 @@ Victims::Victims(Residency& residency, const Schedule& schedule, const Tier& tie
   std::ranges::make_heap(heap_, dearer);
 }
 
-std::optional<Victims::Victim> Victims::priced(Storage& storage, std::int64_t distance) const {
+std::optional<Victims::Victim> Victims::priced(Storage& storage, std::int64_t distance,
+                                               Search search) const {
   const Bytes size = storage.size();
   const Bytes on_disk = residency_.swapped() + residency_.leaving() + size;
   std::optional<Seconds> swap;
@@ -62,7 +62,9 @@ std::optional<Victims::Victim> Victims::priced(Storage& storage, std::int64_t di
   // The search is not worth its time where the operator alone costs more.
   if (can_drop(storage) &&
       (!swap || (storage.wish != Wish::kSwap && storage.version->recipe->seconds < *swap))) {
-    drop = machine_.cost_per_drop + RecipeBook::drop_cost(*storage.version);
+    drop = machine_.cost_per_drop + (search == Search::kNone
+                                         ? storage.version->recipe->seconds
+                                         : RecipeBook::drop_cost(*storage.version));
   }
   if (!swap && !drop) return std::nullopt;
   const bool dropping = !swap || (drop && *drop < *swap);
@@ -71,13 +73,14 @@ std::optional<Victims::Victim> Victims::priced(Storage& storage, std::int64_t di
                 markup(storage.wish) * (dropping ? *drop : *swap) / freed};
 }
 
-// Each eviction makes its neighbours and the disk dearer, so a price is checked before it is paid.
+// The heap's prices are lower bounds, and each eviction makes its neighbours and the disk dearer.
+// So a price is checked before it is paid.
 std::optional<Victims::Victim> Victims::next() {
   while (!heap_.empty()) {
     std::ranges::pop_heap(heap_, dearer);
     const Victim stale = heap_.back();
     heap_.pop_back();
-    const std::optional<Victim> fresh = priced(*stale.storage, stale.distance);
+    const std::optional<Victim> fresh = priced(*stale.storage, stale.distance, Search::kNeighbours);
     if (!fresh) continue;
     if (fresh->price <= stale.price) return fresh;
     heap_.push_back(*fresh);

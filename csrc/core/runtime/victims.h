@@ -29,7 +29,8 @@ class Victims {
   std::optional<Victim> next();
 
  private:
-  std::optional<Victim> priced(Storage& storage, std::int64_t distance) const;
+  enum class Search { kNone, kNeighbours };
+  std::optional<Victim> priced(Storage& storage, std::int64_t distance, Search search) const;
 
   const Residency& residency_;
   const Tier& tier_;

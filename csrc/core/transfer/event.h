@@ -14,6 +14,10 @@ class Event {
   virtual bool done() const = 0;
   // Returns once the work's memory may be reused, and throws the work's error if it had one.
   virtual void wait() = 0;
+  // False if it is still not done after that long. One that cannot wait in parts says true at once.
+  virtual bool wait_for(Seconds /*patience*/) { return true; }
+  // Asks work that has started to end early. If it does, `wait` throws Abandoned.
+  virtual void abandon() {}
   // Withdraws work that has not started. Returns whether it did.
   virtual bool cancel() = 0;
   // When its work ran, on its link's clock, once it is done.

@@ -6,6 +6,7 @@
 #include <mutex>
 #include <optional>
 
+#include "memory/abandoning.h"
 #include "memory/helper_thread.h"
 
 namespace ebbtide {
@@ -39,10 +40,19 @@ class Stream::Job final : public Event {
 
   void wait() override {
     std::unique_lock lock(queue_->mutex);
-    if (place && !std::exchange(hurried, true) && queue_->hurried++ == 0) queue_->wake.notify_one();
+    hurry();
     queue_->finished.wait(lock, [&] { return done(); });
     if (item.error) std::rethrow_exception(std::exchange(item.error, nullptr));
   }
+
+  bool wait_for(Seconds patience) override {
+    std::unique_lock lock(queue_->mutex);
+    hurry();
+    return queue_->finished.wait_for(lock, std::chrono::duration<Seconds>(patience),
+                                     [&] { return done(); });
+  }
+
+  void abandon() override { abandoned = true; }
 
   bool cancel() override {
     const std::lock_guard lock(queue_->mutex);
@@ -60,8 +70,13 @@ class Stream::Job final : public Event {
   bool hurried = false;
   Interval time;  // set before `ended`
   std::atomic<bool> ended{false};
+  std::atomic<bool> abandoned{false};
 
  private:
+  void hurry() {
+    if (place && !std::exchange(hurried, true) && queue_->hurried++ == 0) queue_->wake.notify_one();
+  }
+
   const std::shared_ptr<Queue> queue_;
 };
 
@@ -121,7 +136,9 @@ void Stream::run() {
   become_helper_thread(name_);
   for (Batch batch = await_batch(); !batch.empty(); batch = await_batch()) {
     const Seconds start = now();
+    abandon_flag = batch.size() == 1 ? &batch.front()->abandoned : nullptr;
     perform(batch);
+    abandon_flag = nullptr;
     const Interval time{start, now()};
     for (const auto& job : batch) job->time = time;
     {

@@ -27,12 +27,13 @@ def load() -> ModuleType:
     # The adapter has no search path of its own: it binds to the libraries that this loads.
     import torch  # noqa: F401
 
-    from ebbtide._errors import BudgetError, SpillError
+    from ebbtide._errors import SpillError
+    from ebbtide._refusals import make_error
 
     with _load_lock:
         if _MODULE not in sys.modules:
             engine = _library()
-            engine.set_error_types(BudgetError, SpillError)
+            engine.set_error_types(make_error, SpillError)
             sys.modules[_MODULE] = engine
             vars(sys.modules["ebbtide"])["_engine"] = engine
         return sys.modules[_MODULE]

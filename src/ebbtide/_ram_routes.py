@@ -1,0 +1,35 @@
+"""The ways to a tensor's bytes in RAM that pass no operator. It uses torch's private names."""
+
+import faulthandler
+import functools
+import os
+import sys
+
+import torch
+
+from ebbtide import _adapter
+
+
+@functools.cache
+def watch() -> None:
+    """Wrap them for the rest of the process, with what could take the engine's signals away."""
+    engine, native, signals = _adapter.load(), torch._C, sys.modules["_signal"]
+    tensor = native.TensorBase
+    own_folders = [os.path.dirname(file) + os.sep for file in (torch.__file__, __file__)]
+    engine.watch_ram_routes(
+        tensor,
+        torch.nn.Parameter,
+        tensor.tolist,
+        [tensor.numpy, native._to_dlpack, native._to_dlpack_versioned],
+        [getattr(tensor, name) for name in ("data_ptr", "const_data_ptr") if hasattr(tensor, name)],
+        [os.fsencode(folder) for folder in (*own_folders, "/site-packages/", "/dist-packages/")],
+    )
+    engine.watch_signal_setters(
+        [
+            faulthandler.enable,
+            faulthandler.disable,
+            signals.signal,
+            native._set_worker_signal_handlers,
+        ],
+        signals.pthread_sigmask,
+    )
