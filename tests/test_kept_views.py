@@ -12,6 +12,7 @@ from support import (
     is_dropped,
     needs_address_watching,
     pattern,
+    run_python,
     tight_session,
     unannounced_address,
 )
@@ -72,7 +73,7 @@ def test_a_mapped_batch_is_refilled_before_backward(route, tmp_path):
     check_recomputed(program, 32 * MiB)
 
 
-@pytest.mark.parametrize("route", ["numpy", "dlpack", "data_ptr"])
+@pytest.mark.parametrize("route", VIEWS)
 @pytest.mark.parametrize("frozen", [False, True])
 def test_a_weight_is_changed_through_a_view_before_backward(route, frozen):
     def program():
@@ -84,6 +85,26 @@ def test_a_weight_is_changed_through_a_view_before_backward(route, frozen):
         return bias.grad, weight.grad
 
     check_recomputed(program, 32 * MiB)
+
+
+def test_a_weight_that_was_exported_before_the_first_session_is_changed_before_backward():
+    script = """
+        import numpy, support, torch
+        weight, other = (torch.nn.Parameter(support.pattern(1)) for _ in range(2))
+        view = numpy.from_dlpack(weight.detach())
+        transposed, other.grad = other.detach().t(), support.pattern(1)
+        from ebbtide._storages import exported_storages
+        assert [each._cdata for each in exported_storages()] == [weight.untyped_storage()._cdata]
+
+        def program():
+            view[:] = 0.5
+            loss = sum((weight + 1).sin().sum() for _ in range(60))
+            view[:] = 2
+            return torch.autograd.grad(loss, weight)
+
+        support.check_recomputed(program, 32 << 20)
+    """
+    run_python(script)
 
 
 @pytest.mark.parametrize("read", [torch.sum, torch.Tensor.tolist, torch.Tensor.numpy])

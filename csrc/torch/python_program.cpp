@@ -12,6 +12,8 @@ namespace {
 
 namespace py = pybind11;
 
+thread_local constinit int own_pauses = 0;
+
 class GilPause final : public Pause {
  public:
   explicit GilPause(Seconds patience) {
@@ -24,7 +26,11 @@ class GilPause final : public Pause {
       all_asleep_ = all_asleep_ && buffers;
       if (buffers) buffers_.insert(buffers_.end(), buffers->begin(), buffers->end());
     }
+    ++own_pauses;
   }
+  GilPause(const GilPause&) = delete;
+  GilPause& operator=(const GilPause&) = delete;
+  ~GilPause() override { --own_pauses; }
 
  private:
   static std::vector<std::uint64_t> other_threads() {
@@ -49,7 +55,7 @@ class PythonProgram final : public Program {
   }
 
   void yield() override {
-    if (Py_IsInitialized() == 0 || PyGILState_Check() == 0) return;
+    if (own_pauses > 0 || Py_IsInitialized() == 0 || PyGILState_Check() == 0) return;
     const py::gil_scoped_release release;
     std::this_thread::yield();
   }

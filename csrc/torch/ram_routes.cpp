@@ -2,6 +2,7 @@
 
 #include <c10/util/ScopeExit.h>
 #include <pybind11/stl.h>
+#include <torch/csrc/Storage.h>
 #include <torch/csrc/autograd/python_variable.h>
 
 #include "capture.h"
@@ -17,11 +18,16 @@ namespace {
 namespace py = pybind11;
 
 PyTypeObject* tensor_type = nullptr;
+PyTypeObject* storage_type = nullptr;
 std::vector<std::string> library_folders;
 
-std::optional<Operand> large_in_ram(PyObject* tensor) {
-  if (tensor == nullptr || PyObject_TypeCheck(tensor, tensor_type) == 0) return std::nullopt;
-  const c10::Storage& storage = THPVariable_Unpack(tensor).unsafeGetTensorImpl()->unsafe_storage();
+std::optional<Operand> large_in_ram(PyObject* object) {
+  if (object == nullptr) return std::nullopt;
+  if (PyObject_TypeCheck(object, storage_type) != 0) {
+    return as_operand(THPStorage_Unpack(object).unsafeGetStorageImpl(), false);
+  }
+  if (PyObject_TypeCheck(object, tensor_type) == 0) return std::nullopt;
+  const c10::Storage& storage = THPVariable_Unpack(object).unsafeGetTensorImpl()->unsafe_storage();
   return as_operand(storage.unsafeGetStorageImpl(), false);
 }
 
@@ -93,16 +99,17 @@ void patch_each(const std::vector<py::handle>& callables,
    ...);
 }
 
-void watch_ram_routes(py::handle tensor_class, py::handle parameter_class, py::handle reader,
-                      const std::vector<py::handle>& views,
+void watch_ram_routes(py::handle tensor_class, py::handle storage_class, py::handle parameter_class,
+                      py::handle reader, const std::vector<py::handle>& views,
                       const std::vector<py::handle>& addresses,
                       std::vector<std::string> libraries) {
   tensor_type = reinterpret_cast<PyTypeObject*>(tensor_class.inc_ref().ptr());
+  storage_type = reinterpret_cast<PyTypeObject*>(storage_class.inc_ref().ptr());
   set_parameter_type(parameter_class.inc_ref().ptr());
   library_folders = std::move(libraries);
   NativePatch<ReadingRoute>::apply(reader);
   patch_each<LendingRoute<false>>(views, std::make_integer_sequence<int, 3>());
-  patch_each<LendingRoute<true>>(addresses, std::make_integer_sequence<int, 2>());
+  patch_each<LendingRoute<true>>(addresses, std::make_integer_sequence<int, 3>());
 }
 
 void watch_signal_setters(const std::vector<py::handle>& handler_setters, py::handle mask_setter) {
@@ -116,6 +123,7 @@ void watch_signal_setters(const std::vector<py::handle>& handler_setters, py::ha
 
 void bind_ram_routes(py::module_& module) {
   module.def("watch_ram_routes", &watch_ram_routes);
+  module.def("mark_lent", [](std::uintptr_t storage) { mark_lent(storage_at(storage)); });
   module.def("watch_signal_setters", &watch_signal_setters);
   module.def("set_stock_kernels", [](bool stock) {
     return without_gil([&] { return runtime().set_stock_kernels(stock, current_context()); });

@@ -136,6 +136,7 @@ def watch_data_ptr(
 ) -> None: ...
 def watch_ram_routes(
     tensor_type: type,
+    storage_type: type,
     parameter_type: type,
     reader: object,
     views: list[object],
@@ -143,6 +144,7 @@ def watch_ram_routes(
     library_folders: list[bytes],
     /,
 ) -> None: ...
+def mark_lent(storage: int, /) -> None: ...
 def watch_signal_setters(handler_setters: list[object], mask_setter: object, /) -> None: ...
 def set_stock_kernels(stock: bool, /) -> bool:
     """Return whether the CPU's session was recomputing until now."""

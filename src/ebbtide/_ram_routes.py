@@ -7,23 +7,28 @@ import sys
 
 import torch
 
-from ebbtide import _adapter
+from ebbtide import _adapter, _storages
 
 
 @functools.cache
 def watch() -> None:
     """Wrap them for the rest of the process, with what could take the engine's signals away."""
     engine, native, signals = _adapter.load(), torch._C, sys.modules["_signal"]
-    tensor = native.TensorBase
+    tensor, storage = native.TensorBase, native.StorageBase
+    names = [name for name in ("data_ptr", "const_data_ptr") if hasattr(tensor, name)]
     own_folders = [os.path.dirname(file) + os.sep for file in (torch.__file__, __file__)]
     engine.watch_ram_routes(
         tensor,
+        storage,
         torch.nn.Parameter,
         tensor.tolist,
         [tensor.numpy, native._to_dlpack, native._to_dlpack_versioned],
-        [getattr(tensor, name) for name in ("data_ptr", "const_data_ptr") if hasattr(tensor, name)],
+        [vars(storage)["data_ptr"], *(getattr(tensor, name) for name in names)],
         [os.fsencode(folder) for folder in (*own_folders, "/site-packages/", "/dist-packages/")],
     )
+    exported = _storages.exported_storages()
+    for address in _storages.addresses(exported):
+        engine.mark_lent(address)
     engine.watch_signal_setters(
         [
             faulthandler.enable,

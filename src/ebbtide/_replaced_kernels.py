@@ -60,4 +60,4 @@ def _watch() -> None:
             _report(name.removeprefix("aten::"))  # First, while the stock kernel can rebuild.
         return register(self, op_name, fn, dispatch_key, **options)
 
-    torch.library.Library.impl = impl  # type: ignore[method-assign, assignment]
+    torch.library.Library.impl = impl  # type: ignore[method-assign]

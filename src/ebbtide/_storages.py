@@ -1,6 +1,7 @@
 """Finding the storages behind tensors. It uses torch's private Python interface."""
 
 import gc
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -15,11 +16,28 @@ def storages_of(tensors: Iterable[torch.Tensor]) -> list[torch.UntypedStorage]:
 
 def live_storages() -> list[torch.UntypedStorage]:
     """The storages of every tensor that Python holds, and of their gradients."""
-    # isinstance would ask each object for its __class__, which wakes lazy proxies.
-    tensors = [item for item in gc.get_objects() if issubclass(type(item), torch.Tensor)]
+    tensors = _live_tensors()
     with torch._C.DisableTorchFunction():
         tensors += [each.grad for each in tensors if each.is_leaf and each.grad is not None]
         return [each.untyped_storage() for each in tensors if _has_storage(each)]
+
+
+def exported_storages() -> list[torch.UntypedStorage]:
+    """Those in RAM that DLPack may have handed out: an export holds its tensor in C++."""
+    with torch._C.DisableTorchFunction():
+        tensors = [each for each in _live_tensors() if each.is_cpu and _has_storage(each)]
+        held = [each._base for each in tensors] + [each.grad for each in tensors if each.is_leaf]
+        known = Counter(each._cdata for each in held if each is not None)
+        return [
+            each.untyped_storage()
+            for each in tensors
+            if not each.requires_grad and each._use_count() > 1 + known[each._cdata]
+        ]
+
+
+def _live_tensors() -> list[torch.Tensor]:
+    # isinstance would ask each object for its __class__, which wakes lazy proxies.
+    return [item for item in gc.get_objects() if issubclass(type(item), torch.Tensor)]
 
 
 def addresses(storages: list[torch.UntypedStorage]) -> list[int]:

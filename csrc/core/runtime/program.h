@@ -33,7 +33,8 @@ class Program {
 
   // Gives threads that are running up to `patience` to fall asleep.
   virtual std::unique_ptr<Pause> pause(Seconds /*patience*/) { return std::make_unique<Pause>(); }
-  // If the calling thread keeps the others from running, it lets them for a moment.
+  // If the calling thread keeps the others from running, other than by a pause, it lets them for a
+  // moment.
   virtual void yield() {}
   // Whether Ctrl-C is pending for the calling thread. The caller must then throw Interrupted.
   virtual bool take_interrupt() { return false; }
