@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from ebbtide._sizes import format_size, parse_size
+from ebbtide._sizes import format_size, parse_rate, parse_size
 
 GIB = 1 << 30
 
@@ -26,6 +26,13 @@ GIB = 1 << 30
         ("1.500,5MB", 1_500_500_000),
         ("1 500 MB", 1_500_000_000),
         ("1_500MB", 1_500_000_000),
+        ("8gb", 8 * 10**9),
+        ("8Gb", 8 * 10**9),
+        ("0.125GB", 125_000_000),
+        ("1.1250GB", 1_125_000_000),
+        ("1500.125MB", 1_500_125_000),
+        ("8.000.000 kB", 8 * 10**9),
+        ("1.125e9", 1_125_000_000),
         ("2t", 2 << 40),
         ("512B", 512),
         ("2147483648", 2 * GIB),
@@ -44,12 +51,15 @@ def test_integers_are_bytes():
 def test_a_percentage_is_a_share_of_the_total():
     assert parse_size("80%", total=1000) == 800
     assert parse_size("12,5 %", total=1000) == 125
+    assert parse_size("12.500%", total=1000) == 125
 
 
 @pytest.mark.parametrize(
     ("value", "message"),
     [
         ("1,500MB", r"ambiguous.*comma.*1500 or as 1\.5"),
+        ("8.000MB", r"ambiguous.*point.*8000 or as 8\.0\."),
+        ("1.125 GiB", r"ambiguous.*point.*1125 or as 1\.1250\."),
         ("6", "no unit.*6GiB"),
         ("1.5", "no unit"),
         ("6 GG", "unknown unit, 'gg'"),
@@ -75,6 +85,23 @@ def test_a_bad_size_is_refused_with_its_cause(value, message):
     with pytest.raises(ValueError, match=message) as caught:
         parse_size(value, total=GIB)
     assert len(str(caught.value)) < 250
+
+
+@pytest.mark.parametrize("text", ["1GB/s", "1gb/s", "1 GB / SEC", "1000MB", "1e9", "1 gigabyte/s"])
+def test_a_rate_is_a_size_with_or_without_its_time(text):
+    assert parse_rate(text) == 10**9
+
+
+@pytest.mark.parametrize("text", ["1Gb/s", "1 G b / s", "1Gb", "1000Mb/S", "1Gbit/s", "1 GBITS"])
+def test_a_rate_in_bits_is_not_taken_for_bytes(text):
+    with pytest.raises(ValueError, match=r"in bits.*119\.21 MiB/s.*(1G|1000M)B/s if bytes"):
+        parse_rate(text)
+
+
+@pytest.mark.parametrize("text", ["1Gbps", "1 gigabit/s", "1Gib/s", "1GB/min", "8.000MB/s"])
+def test_other_doubtful_rates_are_refused(text):
+    with pytest.raises(ValueError, match=text.removesuffix("/s")):
+        parse_rate(text)
 
 
 def test_a_percentage_needs_a_total():

@@ -55,6 +55,20 @@ def parse_size(value: int | str, *, total: int | None = None) -> int:
     return size
 
 
+def parse_rate(text: str) -> int:
+    """Return the bytes a second that ``text`` names: a size, with or without ``/s``."""
+    size = re.sub(r"/\s*s(ec(ond)?)?\s*$", "", unicodedata.normalize("NFKC", text), flags=re.I)
+    # Links are sold in bits. Text in one case throughout, such as 200mb/s, does not say so.
+    if bits := re.fullmatch(r"(.*[KMGTP]i?)b|(?i:(.*[kmgtp]i?)bits?)", "".join(size.split())):
+        in_bytes = f"{bits[1] or bits[2]}B"
+        in_bits = format_size(parse_size(in_bytes) // 8)
+        raise ValueError(
+            f"ebbtide: the rate {text!r} seems to be in bits, and rates are in bytes. Write "
+            f"{in_bits}/s for that many bits, or {in_bytes}/s if bytes were meant."
+        )
+    return parse_size(size)
+
+
 def format_size(size: int) -> str:
     """Return text such as ``1.65 GiB``, which ``parse_size`` reads back."""
     if abs(size) < 1024:
@@ -75,7 +89,7 @@ def _parse_text(text: str, total: int | None) -> int:
             f"ebbtide: the size {plain[:16]!r}... is too long ({len(text)} characters). {_EXAMPLES}"
         )
     match = _SIZE.fullmatch(plain)
-    number = _parse_number(match["number"].strip(), text) if match else None
+    number = _parse_number(match["number"].strip()) if match else None
     if match is None or number is None:
         raise ValueError(f"ebbtide: {text!r} is not a size. {_EXAMPLES}")
     number *= Fraction(10) ** int(match["exponent"] or 0)
@@ -85,6 +99,8 @@ def _parse_text(text: str, total: int | None) -> int:
     unit = match["unit"].replace(" ", "")
     if unit == "%":
         return _share(number, total, text)
+    if match["exponent"] is None:
+        _check_unambiguous(match["number"].strip(), text)
     if not unit:
         if number < _MIN_BARE_BYTES:
             raise ValueError(
@@ -99,14 +115,20 @@ def _parse_text(text: str, total: int | None) -> int:
     return int(number * _UNITS[unit])
 
 
-def _parse_number(digits: str, text: str) -> Fraction | None:
-    """Read a number with a decimal point or comma, and with or without groups of thousands."""
-    if re.fullmatch(r"[1-9][0-9]{0,2},[0-9]{3}", digits):
-        whole, rest = digits.split(",")
+def _check_unambiguous(digits: str, text: str) -> None:
+    if match := re.fullmatch(r"([1-9][0-9]{0,2})([.,])([0-9]{3})", digits):
+        whole, mark, rest = match.groups()
+        # With three decimals, the advice would be ambiguous too.
+        decimals = (rest.rstrip("0") or "0") if rest.endswith("0") else f"{rest}0"
         raise ValueError(
-            f"ebbtide: the size {text!r} is ambiguous: its comma may separate thousands or "
-            f"decimals. Write the number as {whole}{rest} or as {whole}.{rest.rstrip('0') or 0}."
+            f"ebbtide: the size {text!r} is ambiguous: its {'comma' if mark == ',' else 'point'} "
+            f"may separate thousands or decimals. Write the number as {whole}{rest} or as "
+            f"{whole}.{decimals}."
         )
+
+
+def _parse_number(digits: str) -> Fraction | None:
+    """Read a number with a decimal point or comma, and with or without groups of thousands."""
     if re.fullmatch(r"[0-9]+[.,]?[0-9]*|[.,][0-9]+", digits):
         return Fraction(digits.replace(",", "."))
     grouped = re.fullmatch(
