@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
-from ebbtide._sizes import parse_size
+from ebbtide._sizes import parse_rate, parse_size
 from ebbtide._spill_dir import NoFolder, find_spill_dir, free_bytes, network_backing
 
 # The rest is left for checkpoints and logs.
@@ -65,7 +65,7 @@ def parse_disk_budget(value: int | str, *, free: int | None = 1 << 40) -> int | 
 def parse_bandwidth(value: float | str) -> int:
     """Return bytes a second, from a number or from a size with or without ``/s``."""
     if isinstance(value, str):
-        value = re.sub(r"/ *s(ec(ond)?)? *$", "", value, flags=re.IGNORECASE)
+        value = parse_rate(value)
     elif isinstance(value, float):
         if not math.isfinite(value):
             raise ValueError(f"ebbtide: the disk bandwidth is {value}. For no cap, leave it out.")
