@@ -5,14 +5,18 @@ import errno
 import json
 import os
 import re
+import subprocess
+import tracemalloc
 
 import pytest
 import torch
+from commands import EBBTIDE, call
 from support import TESTS
 
 import ebbtide
 from ebbtide import PlanError, planning
 from ebbtide._trace_file import (
+    _BLOCK_BYTES,
     MAX_CONTAINERS,
     MAX_FILE_BYTES,
     VERSION,
@@ -98,12 +102,34 @@ def test_a_file_saved_again_by_another_tool_is_the_same(path, encoding):
     assert repr(load_trace(path).trace) == repr(load_trace(WITH_RUN).trace)
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
+def test_a_large_file_may_name_its_format_last_and_across_two_blocks(path, encoding):
+    document = json.loads(SAMPLE.read_text())
+    document["format"] = document.pop("format")
+    start, name, end = json.dumps(document).rpartition('"ebbtide-trace"')
+    width = len("  ".encode(encoding)) - len(" ".encode(encoding))
+    path.write_text(start.ljust(2 * _BLOCK_BYTES // width - 8) + name + end, encoding=encoding)
+    assert load_trace(path) == load_trace(SAMPLE)
+    with subprocess.Popen(["cat", path], stdout=subprocess.PIPE) as writer:
+        assert load_trace(f"/dev/fd/{writer.stdout.fileno()}") == load_trace(SAMPLE)
+
+
+@pytest.mark.parametrize(
+    ("written", "name"),
+    [("CPU", "cpu"), (" cpu\t", "cpu"), ("Cpu:0", "cpu"), ("CUDA : 1\u00a0", "cuda:1")],
+)
+def test_a_device_reads_the_same_in_any_case_and_spacing(path, written, name):
+    assert load_trace(edited(path, "device", written)).device == name
+
+
 @pytest.mark.parametrize(
     ("place", "value"),
     [
         ("version", "1"),
         ("version", True),
         ("device", None),
+        ("device", " "),
+        ("device", "cuda:first"),
         ("budget_bytes", "6GiB"),
         ("budget_bytes", 2**63),
         ("limits", []),
@@ -143,13 +169,14 @@ def test_a_foreign_newer_or_incomplete_file_is_refused(path, place, value, reaso
 @pytest.mark.parametrize(
     ("data", "reason"),
     [
+        (b"", "is empty"),
         (b"PK\x03\x04\x80\xff", "not JSON"),
         (b"[1, 2]", "has no .format"),
         (b'{"version": 1, "version": 2}', "'version' twice"),
         (b"9" * 100_000, "damaged"),
         (b"[" * 1_000_000, "nested too deeply"),
     ],
-    ids=["binary", "list", "repeat", "digits", "deep"],
+    ids=["empty", "binary", "list", "repeat", "digits", "deep"],
 )
 def test_other_content_is_refused(path, data, reason):
     path.write_bytes(data)
@@ -177,15 +204,55 @@ def test_a_run_that_does_not_match_its_trace_is_refused(path, place, value, reas
         load_trace(edited(path, place, value, WITH_RUN))
 
 
+@pytest.mark.parametrize(
+    ("start", "repeated"),
+    [
+        (b'{"traceEvents": [', b'{"ph": "X", "name": "aten::mm", "args": {}},'),
+        (b"", b'{"format": "parquet", "loss": 0.5}\n'),
+        (b"", b'{"trace":'),
+        (b"", b"["),
+        (b"PK\x03\x04", bytes(range(256))),
+        (b"", b"\0"),
+    ],
+    ids=["profile", "log", "deep objects", "deep lists", "binary", "zeros"],
+)
+def test_a_large_foreign_file_is_refused_without_holding_it(path, start, repeated):
+    path.write_bytes(start + repeated * ((16 << 20) // len(repeated)))
+    tracemalloc.start()
+    try:
+        with pytest.raises(PlanError, match=r"has no .format"):
+            load_trace(path)
+        assert tracemalloc.get_traced_memory()[1] < 8 << 20
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize("command", ["plan", "report"])
+@pytest.mark.parametrize(
+    ("lists", "reason"), [(0, "is empty"), (3_000_000, "does not fit in memory")]
+)
+def test_a_command_refuses_in_one_line_under_a_memory_limit(path, command, lists, reason):
+    path.write_bytes(b'{"format": "ebbtide-trace", "trace": [' * bool(lists) + b"[]," * lists)
+    result = call("prlimit", f"--as={128 << 20}", *EBBTIDE, command, path)
+    (line,) = result.stderr.splitlines()
+    assert result.returncode == 1
+    assert reason in line
+
+
+def test_an_endless_file_is_refused():
+    with pytest.raises(PlanError, match="not a JSON object"):
+        load_trace("/dev/zero")
+
+
 def test_a_file_of_too_many_lists_is_refused_before_it_is_parsed(path):
-    path.write_bytes(b"[" + b"[]," * MAX_CONTAINERS)
+    path.write_bytes(b'{"format": "ebbtide-trace", "trace": [' + b"[]," * MAX_CONTAINERS)
     with pytest.raises(PlanError, match="20,000,000 lists and objects"):
         load_trace(path)
 
 
 def test_a_file_cut_anywhere_is_refused(path):
     data = SAMPLE.read_bytes().rstrip()
-    for length in [*range(0, len(data), 37), len(data) - 1]:
+    for length in [*range(1, len(data), 37), len(data) - 1]:
         path.write_bytes(data[:length])
         with pytest.raises(PlanError, match="cut short"):
             load_trace(path)

@@ -5,10 +5,11 @@ import dataclasses
 import gc
 import json
 import os
+import re
 import reprlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 from ebbtide import __version__
 from ebbtide._files import replace_file
@@ -26,6 +27,9 @@ MAX_FILE_BYTES = 1 << 30
 # Parsed, a list takes twenty times the memory that its text does.
 MAX_CONTAINERS = 20_000_000
 _LONGEST_SECONDS = 1e9
+# A file of up to one block is parsed whatever it holds, which gives the most exact reason.
+_BLOCK_BYTES = 1 << 20
+_NO_FORMAT = f'has no "format": "{FORMAT}". Use a file from Session.save_trace()'
 
 _ABOUT = ("format", "version", "ebbtide_version", "torch_version")
 
@@ -69,10 +73,16 @@ def load_trace(path: str | os.PathLike[str]) -> SavedTrace:
     """
     try:
         with Path(path).open("rb") as file:
-            _check_size(size := os.fstat(file.fileno()).st_size)
-            return _parse(file.read((size or MAX_FILE_BYTES) + 1))  # A pipe has no size.
-    except Unusable as reason:
-        raise PlanError(f"ebbtide: cannot open the trace {os.fspath(path)!r}: {reason}.") from None
+            return _parse(_read(file))
+    except Unusable as error:
+        reason = str(error)
+    except MemoryError:
+        reason = (
+            "it does not fit in memory, since reading takes about eight times a file's size. "
+            "If it is a trace, raise the memory limit"
+        )
+    # Raised here, so that its context does not keep what was read.
+    raise PlanError(f"ebbtide: cannot open the trace {os.fspath(path)!r}: {reason}.")
 
 
 @contextlib.contextmanager
@@ -87,13 +97,55 @@ def without_collection() -> Iterator[None]:
             gc.enable()
 
 
+def _read(file: BinaryIO) -> bytes | bytearray:
+    """A large file is only held in memory once it is seen to name the format."""
+    _check_size(os.fstat(file.fileno()).st_size)
+    head = file.read(_BLOCK_BYTES)
+    if not head:
+        raise Unusable("is empty. Copy or save it again")
+    if len(head) < _BLOCK_BYTES:
+        return head
+    if not _ascii_of(head).lstrip().startswith(b"{"):
+        raise Unusable(f"is not a JSON object, and so {_NO_FORMAT}")
+    if file.seekable():
+        file.seek(0)
+        _find_format(_blocks(file))
+        file.seek(0)
+        head = b""
+    data = bytearray(head)
+    for block in _blocks(file):
+        data += block
+    if head:  # A pipe can be read only once.
+        _find_format(data[at : at + _BLOCK_BYTES] for at in range(0, len(data), _BLOCK_BYTES))
+    return data
+
+
+def _blocks(file: BinaryIO) -> Iterator[bytes]:
+    size = 0
+    while block := file.read(_BLOCK_BYTES):
+        _check_size(size := size + len(block))  # A pipe has no size beforehand.
+        yield block
+
+
+def _find_format(blocks: Iterable[bytes | bytearray]) -> None:
+    """Keys come in any order, so the name may be anywhere, and across two blocks."""
+    name, text = f'"{FORMAT}"'.encode(), b""
+    for block in blocks:
+        if name in (text := text[-len(name) :] + _ascii_of(block)):
+            return
+    raise Unusable(_NO_FORMAT)
+
+
+def _ascii_of(block: bytes | bytearray) -> bytes | bytearray:
+    """Without zeros and byte-order marks, ASCII is the same in each of JSON's encodings."""
+    return block.translate(None, b"\x00\xef\xbb\xbf\xfe\xff")
+
+
 @without_collection()
-def _parse(data: bytes) -> SavedTrace:
+def _parse(data: bytes | bytearray) -> SavedTrace:
     document = _parse_json(data)
     if not isinstance(document, dict) or document.get("format") != FORMAT:
-        raise Unusable(
-            f'is JSON, but has no "format": "{FORMAT}". Use a file from Session.save_trace()'
-        )
+        raise Unusable(f"is JSON, but {_NO_FORMAT}")
     version = read(int, document.get("version"), place="version")
     if version > VERSION:
         raise Unusable(
@@ -104,7 +156,15 @@ def _parse(data: bytes) -> SavedTrace:
         raise Unusable(f"has format version {version}, but the first is 1")
     saved = read(SavedTrace, {key: item for key, item in document.items() if key not in _ABOUT})
     _check_consistent(saved)
-    return saved
+    return dataclasses.replace(saved, device=_device_name(saved.device))
+
+
+def _device_name(text: str) -> str:
+    """As torch spells it. Whatever is not exactly "cpu" is planned as an accelerator."""
+    if (match := re.fullmatch(r"([a-z]\w*)(:[0-9]+)?", "".join(text.lower().split()))) is None:
+        shown = reprlib.repr(text)
+        raise Unusable(f'must be a name such as "cpu" or "cuda:0", not {shown}', place="device")
+    return "cpu" if re.fullmatch(r"cpu[0-9]*", match[1]) else match[0]
 
 
 def _check_size(size: int) -> None:
@@ -115,7 +175,7 @@ def _check_size(size: int) -> None:
         )
 
 
-def _parse_json(data: bytes) -> Any:
+def _parse_json(data: bytes | bytearray) -> Any:
     _check_size(len(data))
     if len(data) > MAX_CONTAINERS and data.count(b"[") + data.count(b"{") > MAX_CONTAINERS:
         raise Unusable(f"has more than the limit of {MAX_CONTAINERS:,} lists and objects")
