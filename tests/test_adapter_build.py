@@ -1,16 +1,21 @@
 """The adapter's cache and builder, on a toy project that compiles in a moment."""
 
+import errno
+import fcntl
 import os
 import shutil
 import subprocess
 import sys
 import sysconfig
+import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from ebbtide import _adapter, _limits
-from ebbtide._adapter import AdapterError, Target, cmake, ensure_built, find_target
+from ebbtide._adapter import AdapterError, Target, build_tree, cmake, ensure_built, find_target
+from ebbtide._adapter.toolchain import find_toolchain
 
 TOY_PROJECT = """
 cmake_minimum_required(VERSION 3.24)
@@ -167,6 +172,115 @@ def test_a_killed_build_does_not_block_or_spoil_the_next(target, cache):
     assert answer_of(ensure_built(target)) == 42
 
 
+def refuse_locks(monkeypatch, under):
+    def flock(file, operation, real=fcntl.flock):
+        if os.readlink(f"/proc/self/fd/{file.fileno()}").startswith(str(under)):
+            raise OSError(errno.ENOSYS, "Function not implemented")
+        real(file, operation)
+
+    monkeypatch.setattr(fcntl, "flock", flock)
+
+
+def test_a_cache_with_no_locks_is_built_once_a_machine(target, cache, capsys, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(cache.parent))
+    refuse_locks(monkeypatch, under=cache)
+    with ThreadPoolExecutor() as pool:
+        (library,) = set(pool.map(ensure_built, [target] * 3))
+    assert answer_of(library) == 42
+    assert capsys.readouterr().err.count("building the adapter") == 1
+
+
+@pytest.mark.parametrize("editable", [False, True], ids=["installed", "checkout"])
+@pytest.mark.parametrize("locks", ["none", "of one machine"])
+def test_machines_that_locks_do_not_keep_apart_leave_each_others_trees_alone(
+    target, cache, monkeypatch, locks, editable
+):
+    def become(machine):
+        monkeypatch.setattr(os, "uname", lambda: os.uname_result(("Linux", machine, "", "", "")))
+
+    monkeypatch.setattr(tempfile, "tempdir", str(cache.parent))
+    monkeypatch.setattr(build_tree, "network_backing", lambda folder: "lustre")
+    monkeypatch.setattr(fcntl, "flock", lambda file, operation: None)
+    if locks == "none":
+        refuse_locks(monkeypatch, under="/")
+    target = target._replace(editable=editable)
+    cache.mkdir()
+    become("first")
+    with build_tree.build_tree(target, find_toolchain(), fresh=True) as tree:
+        tree.folder.mkdir(exist_ok=True)
+        (tree.folder / "half.o").touch()
+        become("second")
+        assert answer_of(ensure_built(target, force=True)) == 42
+        assert [path.name for path in tree.folder.iterdir()] == ["half.o"]
+
+
+def test_what_a_killed_build_left_long_ago_is_removed(target, cache):
+    for name in ("build-a-old", "build-a-running"):
+        (cache / name / "objects").mkdir(parents=True)
+    os.utime(cache / "build-a-old", (0, 0))
+    ensure_built(target)
+    assert [path.name for path in cache.glob("build-*-*")] == ["build-a-running"]
+
+
+WAITING_MODULE = """
+#include <Python.h>
+#include <condition_variable>
+void wait(std::condition_variable& changed, std::unique_lock<std::mutex>& lock) {
+  changed.wait(lock);
+}
+PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_engine"};
+PyMODINIT_FUNC PyInit__engine() { return PyModule_Create(&definition); }
+"""
+
+
+@pytest.fixture
+def old_libstdcxx(target, tmp_path, monkeypatch):
+    """The compiler's library, made to look like GCC 10's, and a toy that needs more than that."""
+    library = tmp_path / "my conda/lib/libstdc++.so.6"
+    library.parent.mkdir(parents=True)
+    versions = tmp_path / "versions"
+    versions.write_text(
+        "GLIBCXX_3.4 { global: *; local: _ZNSt18condition_variable4wait*; }; GLIBCXX_3.4.28 {};"
+    )
+    flags = f"-soname,{library.name},--version-script,{versions}"
+    contents = "-Wl,--whole-archive,-l:libstdc++.a,--no-whole-archive"
+    subprocess.run(["gcc", "-shared", "-o", library, f"-Wl,{flags}", contents, "-lm"], check=True)
+    (target.source_dir / "csrc/other.cpp").write_text(WAITING_MODULE)
+    monkeypatch.setenv("CPLUS_INCLUDE_PATH", sysconfig.get_path("include"))
+    return library
+
+
+def load_beside(library, target):
+    code = (
+        "import ctypes, sys; from pathlib import Path, PosixPath; from ebbtide import _adapter;"
+        "ctypes.CDLL(sys.argv[1]); from ebbtide._adapter import Target;"
+        f"_adapter.find_target = lambda: {target!r}; print(_adapter._library().__name__)"
+    )
+    return subprocess.run([sys.executable, "-c", code, library], capture_output=True, text=True)
+
+
+def test_an_environment_with_an_older_libstdcxx_needs_one_build(
+    target, installed_torch, old_libstdcxx, monkeypatch
+):
+    with monkeypatch.context() as patch:
+        patch.setattr(sys, "base_prefix", str(old_libstdcxx.parents[1]))
+        in_conda = target._replace(libstdcxx=find_target().libstdcxx)
+    assert in_conda.fingerprint() != target.fingerprint()
+    ensure_built(in_conda)
+    for library in (old_libstdcxx, "libstdc++.so.6"):
+        result = load_beside(library, in_conda)
+        assert (result.stdout, result.stderr) == ("ebbtide._engine\n", "")
+
+
+@pytest.mark.long
+def test_an_older_libstdcxx_that_was_not_foreseen_gets_an_adapter_too(target, old_libstdcxx):
+    ensure_built(target)
+    first, second = (load_beside(old_libstdcxx, target) for _ in range(2))
+    assert first.stdout == second.stdout == "ebbtide._engine\n"
+    assert "building the adapter" in first.stderr
+    assert second.stderr == ""
+
+
 def test_the_cache_keeps_only_its_newest_entries(target, cache):
     cache.mkdir()
     for age in range(40):
@@ -226,7 +340,7 @@ def test_a_library_that_does_not_load_is_a_clear_error(target, monkeypatch):
 
 def test_torch_is_found_without_importing_it(installed_torch):
     make_torch(installed_torch, "2.100.0a0+git123")
-    assert find_target()[2:] == (installed_torch, "2.100.0a0+git123")
+    assert find_target()[2:4] == (installed_torch, "2.100.0a0+git123")
     assert "torch" not in sys.modules
 
 

@@ -7,6 +7,7 @@ loaded. Importing this package does not import torch.
 import ctypes
 import functools
 import importlib.util
+import re
 import sys
 import threading
 from pathlib import Path
@@ -19,6 +20,7 @@ from ebbtide._adapter.target import Target, find_target
 __all__ = ["AdapterError", "Target", "ensure_built", "find_target", "load", "load_planner"]
 
 _MODULE = "ebbtide._engine"
+_TOO_OLD = re.compile(r"(.*libstdc\+\+\.so[.\d]*): version `\S+' not found")
 _load_lock = threading.Lock()
 
 
@@ -53,7 +55,14 @@ def load_planner() -> ModuleType:
 
 @functools.cache
 def _library() -> ModuleType:
-    return _import(ensure_built(find_target()))
+    target = find_target()
+    try:
+        return _import(ensure_built(target))
+    except AdapterError as error:
+        # LD_LIBRARY_PATH or an earlier import may have chosen another libstdc++ than we foresaw.
+        if (older := _TOO_OLD.match(str(error.__cause__))) is None:
+            raise
+    return _import(ensure_built(target._replace(libstdcxx=Path(older[1]).resolve())))
 
 
 def ensure_built(target: Target, *, force: bool = False) -> Path:
@@ -74,7 +83,7 @@ def _import(path: Path) -> ModuleType:
     except ImportError as error:
         raise AdapterError(
             f"the adapter could not be loaded: {error}. If its folder is mounted noexec, set "
-            "EBBTIDE_CACHE_DIR to another. If the C++ library is too old for the compiler, set CXX "
-            "to a compiler that matches it, and run `ebbtide build --force`."
+            "EBBTIDE_CACHE_DIR to another. If a symbol or a version is missing, set CXX to a "
+            "compiler that matches this system, and run `ebbtide build --force`."
         ) from error
     return module

@@ -8,7 +8,9 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
+from ebbtide._adapter.build_tree import BuildTree
 from ebbtide._adapter.errors import AdapterError
+from ebbtide._adapter.libstdcxx import link_flags
 from ebbtide._adapter.target import Target
 from ebbtide._adapter.toolchain import INSTALL_COMPILER, Toolchain
 from ebbtide._limits import find_limits
@@ -27,41 +29,37 @@ _UNFIT_COMPILER = re.compile(
 
 
 def compile_adapter(
-    target: Target,
-    tools: Toolchain,
-    tree: Path,
-    *,
-    log: Path,
-    lock: int,
-    report: Callable[[str], None],
+    target: Target, tools: Toolchain, tree: BuildTree, *, report: Callable[[str], None]
 ) -> Path:
     """Build in ``tree`` and return the library. Whatever the tree already holds is reused.
 
-    The children inherit the descriptor ``lock``, so that the tree stays locked for as long as they
-    run, even if this process is killed.
+    The children inherit the tree's locks, so that it stays locked for as long as they run, even if
+    this process is killed.
     """
-    library = tree / "_engine.so"
+    library = tree.folder / "_engine.so"
     # A linker that was killed may have left half a file.
     library.unlink(missing_ok=True)
     configure = [
-        *(tools.cmake, "-S", str(target.source_dir), "-B", str(tree), "-G", "Ninja"),
+        *(tools.cmake, "-S", str(target.source_dir), "-B", str(tree.folder), "-G", "Ninja"),
         "-DCMAKE_BUILD_TYPE=Release",
         "-DCMAKE_SKIP_RPATH=ON",
         f"-DCMAKE_MAKE_PROGRAM={tools.ninja}",
         f"-DEBBTIDE_TORCH_DIR={target.torch_dir}",
         f"-DPython_EXECUTABLE={sys.executable}",
+        f"-DCMAKE_CXX_STANDARD_LIBRARIES={link_flags(tools.compiler, target.libstdcxx)}",
     ]
-    build = [tools.cmake, "--build", str(tree), "--target", "_engine", "-j", str(count_jobs())]
+    jobs = str(count_jobs())
+    build = [tools.cmake, "--build", str(tree.folder), "--target", "_engine", "-j", jobs]
     environment = {**os.environ, "CXX": tools.compiler, "NINJA_STATUS": "[%f/%t] ", "LC_ALL": "C"}
 
     report("configuring")
-    with log.open("w", buffering=1, encoding="utf-8") as record:
+    with tree.log.open("w", buffering=1, encoding="utf-8") as record:
         for command in (configure, build):
             print("$", *command, file=record)
             with subprocess.Popen(
                 command,
                 env=environment,
-                pass_fds=[lock],
+                pass_fds=tree.locks,
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
@@ -73,7 +71,7 @@ def compile_adapter(
                     if step := re.match(r"\[(\d+)/(\d+)\] (Building|Linking)", line):
                         report(f"compiled {step[1]} of {step[2]}")
             if process.returncode != 0:
-                raise AdapterError(_explain(log, target))
+                raise AdapterError(_explain(tree.log, target))
     return library
 
 
@@ -92,12 +90,18 @@ def _explain(log: Path, target: Target) -> str:
         )
     elif "No space left on device" in output:
         advice = "The disk is full. Free some space, or set EBBTIDE_CACHE_DIR and TMPDIR."
+    elif target.libstdcxx and re.search(r"(cannot|unable to) find (library )?-lstdc", output):
+        advice = (
+            f"{target.libstdcxx} is older than the compiler's, so a static libstdc++ is needed too "
+            "(Fedora and RHEL: `dnf install libstdc++-static`). Or update that library "
+            "(conda: `conda update libstdcxx-ng`)."
+        )
     elif _UNFIT_COMPILER.search(output):
         advice = f"The compiler is too old or incomplete. {INSTALL_COMPILER}"
     else:
         first = re.search(r"^.*(\berror\b|CMake Error).*$", output, re.MULTILINE)
         advice = f"The first error was:\n  {first[0].strip()[:400]}\n" if first else ""
-        advice += "Check that CXX is g++ 12 or newer and that ebbtide is up to date."
+        advice += "Check that CXX is g++ 11 or newer and that ebbtide is up to date."
     return (
         f"the adapter failed to build for torch {target.torch_version}. {advice}\n"
         f"The full log is {log}"

@@ -12,6 +12,8 @@ from typing import NamedTuple
 
 from ebbtide._adapter.errors import AdapterError
 
+LIBSTDCXX = "libstdc++.so.6"
+
 _OLDEST_TORCH = (2, 11)
 _TORCH_LIBRARIES = ("libc10.so", "libtorch_cpu.so")
 _SAMPLE_BYTES = 64 << 10
@@ -23,6 +25,7 @@ class Target(NamedTuple):
     editable: bool  # Whether the sources are a checkout, and so likely to change.
     torch_dir: Path
     torch_version: str
+    libstdcxx: Path | None = None  # One that it must load beside, besides the compiler's own.
 
     def fingerprint(self) -> str:
         """Changes whenever the adapter must be rebuilt.
@@ -30,10 +33,11 @@ class Target(NamedTuple):
         It depends on contents alone, not on paths or times, so that an adapter stays valid in a
         copied environment or a container image.
         """
-        return digest(self.platform_fingerprint(), *self._source_contents())
+        library = [_sample(self.libstdcxx)] if self.libstdcxx else []
+        return digest(self.platform_fingerprint(), *library, *self._source_contents())
 
     def platform_fingerprint(self) -> str:
-        """The part of the fingerprint that editing our sources doesn't change."""
+        """The part of the fingerprint whose change makes every compiled object useless."""
         return digest(
             importlib.machinery.EXTENSION_SUFFIXES[0],
             _libc_version(),
@@ -64,7 +68,7 @@ def find_target() -> Target:
             "Use a Linux machine, a container or WSL 2."
         )
     torch_dir = _find_torch()
-    return Target(*_find_sources(), torch_dir, _supported_version(torch_dir))
+    return Target(*_find_sources(), torch_dir, _supported_version(torch_dir), _own_libstdcxx())
 
 
 def digest(*parts: str | bytes) -> str:
@@ -95,6 +99,12 @@ def _find_torch() -> Path:
                 "`pip install --force-reinstall torch`."
             )
     return folder
+
+
+def _own_libstdcxx() -> Path | None:
+    """A conda environment has one, which its Python finds before the system's."""
+    path = Path(sys.base_prefix, "lib", LIBSTDCXX)
+    return path if path.is_file() else None
 
 
 def _supported_version(torch_dir: Path) -> str:

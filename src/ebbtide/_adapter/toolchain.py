@@ -12,7 +12,7 @@ from typing import NamedTuple
 from ebbtide._adapter.errors import AdapterError
 
 INSTALL_COMPILER = (
-    "Install g++ 12 or newer (Debian and Ubuntu: `apt install g++`; Fedora and RHEL: "
+    "Install g++ 11 or newer (Debian and Ubuntu: `apt install g++`; Fedora and RHEL: "
     "`dnf install gcc-c++`; conda: `conda install cxx-compiler`), or set CXX to a C++20 compiler."
 )
 
