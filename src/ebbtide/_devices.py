@@ -1,5 +1,6 @@
 """Which device a session manages, what its memory allows, and the cap on its allocator."""
 
+import contextlib
 import glob
 import math
 import os
@@ -10,15 +11,26 @@ from typing import Any
 
 import torch
 
-from ebbtide._limits import is_auto, resolve_budget, total_bytes
+from ebbtide._limits import (
+    LEAST_HOST_BUDGET,
+    find_limits,
+    free_share,
+    is_auto,
+    resolve_budget,
+    resolve_host_budget,
+    total_bytes,
+)
 from ebbtide._procfs import ROOT, read_counters
-from ebbtide._ranks import torchrun_local_ranks
-from ebbtide._sizes import parse_size
+from ebbtide._ranks import launchers_devices, torchrun_local_ranks
+from ebbtide._sizes import format_size, parse_size
 
 Device = torch.device | str | int | None
 
 # The rest is left for what libraries take past the allocator, such as kernels' code.
 _SAFE_SHARE = 0.9
+# Where the device's memory is RAM, the host tier need only carry transfers to the disk.
+_STAGING_SHARE = 0.05
+_MOST_STAGING = 1 << 30
 # An expandable segment may pass the cap by up to one of these.
 _EXPANDABLE_PAGE = 20 << 20
 # What a loaded driver puts in /dev: NVIDIA's, Jetson's two, AMD's, Intel's, and any under WSL.
@@ -86,11 +98,36 @@ def resolve_device_budget(budget: int | str, device: torch.device) -> int:
     if device.type == "cpu":
         return resolve_budget(budget)
     free, total = torch.accelerator.get_memory_info(device)
-    sharers = math.ceil(torchrun_local_ranks() / torch.accelerator.device_count())
+    sharers = _ranks_per_device(device)
     if not is_auto(budget):
         return parse_size(budget, total=total // sharers)
     reachable = torch.accelerator.memory_reserved(device) + free // sharers
     return int(min(reachable * _SAFE_SHARE, total * _present_fraction(device)))
+
+
+def resolve_budgets(
+    device: torch.device, budget: int | str, host_budget: int | str, *, has_disk: bool
+) -> tuple[int, int]:
+    """The device's budget and the host's, which may have to fit in one memory together."""
+    on_device, on_host = resolve_device_budget(budget, device), resolve_host_budget(host_budget)
+    if not _uses_system_memory(device):
+        return on_device, on_host
+    # The driver's own figure counts the page cache as used.
+    room = int((torch.accelerator.memory_reserved(device) + free_share()) * _SAFE_SHARE)
+    if is_auto(host_budget):
+        # Swapping to the host frees nothing, so it is for when tensors have nowhere else to go.
+        spare = 0 if has_disk or is_auto(budget) else min(room - on_device, on_host)
+        on_host = max(min(int(room * _STAGING_SHARE), _MOST_STAGING), spare, LEAST_HOST_BUDGET)
+    if is_auto(budget):
+        if on_host >= room:
+            raise ValueError(
+                f"ebbtide: {device} shares its memory with the host, and a host budget of "
+                f"{format_size(on_host)} leaves it none of the {format_size(room)} that can be "
+                "used. Lower host_budget, or leave it out."
+            )
+        most = total_device_bytes(device) * min(_SAFE_SHARE, _present_fraction(device))
+        on_device = min(room - on_host, int(most))
+    return on_device, on_host
 
 
 def check_allocator(device: torch.device) -> None:
@@ -135,6 +172,36 @@ def cap_switch(device: torch.device, budget: int) -> Callable[[bool], None] | No
 def _accelerator() -> torch.device | None:
     """Asking starts the driver, which a program that names the CPU has no use for."""
     return torch.accelerator.current_accelerator(check_available=True)
+
+
+def _ranks_per_device(device: torch.device) -> int:
+    ranks, devices = torchrun_local_ranks(), torch.accelerator.device_count()
+    if ranks > 1 and devices == 1 and (pool := launchers_devices()) is not None:
+        devices = len(pool) or _installed_devices(device) or ranks
+    return math.ceil(ranks / devices)
+
+
+def _installed_devices(device: torch.device) -> int | None:
+    """Hidden ones too, if the vendor's management library says."""
+    if device.type != "cuda":
+        return None
+    cuda: Any = torch.cuda
+    count = cuda._raw_device_count_amdsmi if torch.version.hip else cuda._raw_device_count_nvml
+    with warnings.catch_warnings(action="ignore"), contextlib.suppress(OSError):
+        return max(int(count()), 0) or None
+    return None
+
+
+def _uses_system_memory(device: torch.device) -> bool:
+    """As the GPU of a DGX Spark or a Jetson does."""
+    get_properties = getattr(_module_of(device), "get_device_properties", None)
+    if get_properties is None:
+        return False
+    properties = get_properties(device.index)
+    if not any(getattr(properties, name, 0) for name in ("is_integrated", "is_integrated_gpu")):
+        return False
+    # The firmware may set memory aside for AMD's, and the kernel then does not count it as RAM.
+    return not torch.version.hip or total_device_bytes(device) <= find_limits()[0].total
 
 
 def _present_fraction(device: torch.device) -> float:

@@ -13,7 +13,7 @@ from ebbtide._sizes import parse_size
 _SAFE_SHARE = 0.9
 # The kernel cannot reclaim pinned pages, and data loading needs memory too.
 _PINNED_SHARE = 0.5
-_LEAST_HOST_BUDGET = 1 << 20
+LEAST_HOST_BUDGET = 1 << 20
 # cgroup v1 spells "no limit" as a number just under 2**63.
 _UNLIMITED = 1 << 60
 
@@ -36,10 +36,9 @@ def resolve_budget(budget: int | str, *, root: Path = ROOT) -> int:
 def resolve_host_budget(budget: int | str, *, root: Path = ROOT) -> int:
     """Turn ``"auto"`` or a size into bytes of pinned memory."""
     if is_auto(budget):
-        free = min(limit.free // _claimants(limit) for limit in find_limits(root=root))
-        return max(int(free * _PINNED_SHARE), _LEAST_HOST_BUDGET)
+        return max(int(free_share(root=root) * _PINNED_SHARE), LEAST_HOST_BUDGET)
     size = parse_size(budget, total=total_bytes(root=root))
-    if size < _LEAST_HOST_BUDGET:
+    if size < LEAST_HOST_BUDGET:
         raise ValueError(
             f"ebbtide: a host budget of {size} bytes is below the least, 1MiB, which copies to "
             "the disk pass through. Check its unit."
@@ -59,6 +58,11 @@ def total_bytes(*, root: Path = ROOT) -> int:
 def available_bytes(*, root: Path = ROOT) -> int:
     """How much more this process could make resident now."""
     return min(limit.free for limit in find_limits(root=root))
+
+
+def free_share(*, root: Path = ROOT) -> int:
+    """This rank's part of what is available."""
+    return min(limit.free // _claimants(limit) for limit in find_limits(root=root))
 
 
 def find_limits(*, root: Path = ROOT) -> list[Limit]:

@@ -1,7 +1,13 @@
 """This process's place among the ranks of a job, from its launcher's variables."""
 
+import contextlib
+import contextvars
 import os
 import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from ebbtide._procfs import ROOT, read_counters
 
 # Innermost first: srun may start mpirun's daemons, and either may start torchrun.
 _LOCAL_SIZES = (
@@ -19,6 +25,10 @@ _RANKS = (
     "PMI_RANK",
     "SLURM_PROCID",
 )
+# Which GPUs or NPUs a process sees, as each vendor spells it.
+_VISIBLE_DEVICES = re.compile(r"\w+_VISIBLE_DEVICES|ZE_AFFINITY_MASK")
+
+_known_local_ranks = contextvars.ContextVar("known_local_ranks", default=1)
 
 
 def rank() -> int:
@@ -27,7 +37,19 @@ def rank() -> int:
 
 def local_ranks() -> int:
     """How many ranks share this machine's RAM."""
-    return _first_number(*_LOCAL_SIZES) or _slurm_tasks_here() or 1
+    # A library may start several ranks from each of a launcher's.
+    launched = _first_number(*_LOCAL_SIZES) or _slurm_tasks_here() or 1
+    return max(launched, _ranks_on_loopback(), _known_local_ranks.get())
+
+
+@contextlib.contextmanager
+def known_local_ranks(count: int) -> Iterator[None]:
+    """For a library that knows how many ranks it has started here, and sets no variable."""
+    token = _known_local_ranks.set(count)
+    try:
+        yield
+    finally:
+        _known_local_ranks.reset(token)
 
 
 def torchrun_local_rank() -> int | None:
@@ -40,6 +62,41 @@ def torchrun_local_ranks() -> int:
     SLURM and MPI can bind each rank to its own, so their counts say nothing of that.
     """
     return _first_number("LOCAL_WORLD_SIZE") or 1
+
+
+def launchers_devices(*, root: Path = ROOT) -> list[str] | None:
+    """Those that the launcher saw, if this rank has chosen its own. Empty means all there are.
+
+    A wrapper or the script itself may do that, as in ``CUDA_VISIBLE_DEVICES=$LOCAL_RANK``.
+    """
+    if (launcher := _launchers_environment(root)) is None:
+        return None
+    for name, value in os.environ.items():
+        if _VISIBLE_DEVICES.fullmatch(name) and value and value != launcher.get(name):
+            return [device for device in launcher.get(name, "").split(",") if device.strip()]
+    return None
+
+
+def _launchers_environment(root: Path) -> dict[str, str] | None:
+    """That of the nearest process, from this one up, that did not start as a rank."""
+    process = root / "proc/self"
+    while True:
+        try:
+            entries = os.fsdecode((process / "environ").read_bytes()).split("\0")
+        except OSError:
+            return None
+        environment = dict(entry.partition("=")[::2] for entry in entries)
+        if "LOCAL_RANK" not in environment:
+            return environment
+        process = root / f"proc/{read_counters(process / 'status').get('PPid', 0)}"
+
+
+def _ranks_on_loopback() -> int:
+    """Ranks that meet at a loopback address are all here. Lightning's launcher says no more."""
+    default = "localhost" if "LOCAL_RANK" in os.environ else ""
+    address = os.environ.get("MASTER_ADDR", default).strip().lower()
+    on_loopback = re.fullmatch(r"localhost|127(\.\d+){3}|\[?::1\]?", address)
+    return (_first_number("WORLD_SIZE") or 1) if on_loopback else 1
 
 
 def _slurm_tasks_here() -> int | None:
