@@ -17,7 +17,7 @@ from ebbtide import (
     _storages,
     planning,
 )
-from ebbtide._devices import check_allocator, resolve_device_budget, total_device_bytes
+from ebbtide._devices import check_allocator, resolve_budgets, total_device_bytes
 from ebbtide._disk import Disk, resolve_disk
 from ebbtide._limits import resolve_host_budget
 from ebbtide._ranks import torchrun_local_ranks
@@ -87,11 +87,15 @@ def resolve_setup(
 ) -> Setup:
     """From a session's arguments. An accelerator has the host to swap to, and needs no disk."""
     needs_disk = needs_disk and device.type == "cpu"
+    disk = resolve_disk(spill_dir, disk_budget, disk_bandwidth, needed=needs_disk)
+    budget, host_budget = resolve_budgets(
+        device, budget, host_budget, has_disk=disk.folder is not None
+    )
     return Setup(
         device=device,
-        budget=resolve_device_budget(budget, device),
-        host_budget=resolve_host_budget(host_budget),
-        disk=resolve_disk(spill_dir, disk_budget, disk_bandwidth, needed=needs_disk),
+        budget=budget,
+        host_budget=host_budget,
+        disk=disk,
         recompute=recompute,
         planner=planner,
     )
