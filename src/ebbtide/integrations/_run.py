@@ -2,7 +2,8 @@
 
 import dataclasses
 import inspect
-from typing import Any
+from collections.abc import Callable
+from typing import Any, ClassVar
 
 import torch
 
@@ -12,6 +13,9 @@ from ebbtide._stats import Stats
 
 
 class RunSession:
+    # The one that entered a session and has not closed it, and whether its run is still going.
+    _owner: ClassVar["tuple[RunSession, Callable[[], bool]] | None"] = None
+
     def __init__(self, budget: int | str, options: dict[str, Any]) -> None:
         # A mistake should not wait for the training to start.
         inspect.signature(Session).bind(budget, **options)
@@ -19,28 +23,32 @@ class RunSession:
         self._budget = budget
         self._options = options
         self._session: Session | None = None
-        self._own = False
 
-    def open(self, device: torch.device) -> None:
-        """A session that is entered already, as under ``ebbtide run``, is used as it is."""
-        if self._own and self._session is Session.get_active():
-            return  # An exception ended the last run.
-        self._own, self._session = False, Session.get_active()
+    def open(self, device: torch.device, *, is_running: Callable[[], bool]) -> None:
+        """A session that is entered already, as under ``ebbtide run``, is used as it is.
+
+        But one that an interrupted run left behind is closed first.
+        """
+        if RunSession._owner is not None:
+            owner, owner_is_running = RunSession._owner
+            if not owner_is_running() or owner._session is not Session.get_active():
+                owner.close()
+        self._session = Session.get_active()
         if self._session is not None:
             return
-        session = Session(self._budget, **{"device": device, **self._options})
+        self._session = Session(self._budget, **{"device": device, **self._options})
+        RunSession._owner = self, is_running
         try:
-            session.__enter__()
+            self._session.__enter__()
         except BaseException:
-            session.close()
+            self.close()
             raise
-        self._own, self._session = True, session
 
     def close(self) -> None:
         """Tensors stay swapped until they are used, since they may not fit in memory together."""
-        if self._own and self._session is not None:
-            self._own = False
+        if self._session is not None and RunSession._owner and RunSession._owner[0] is self:
             self._session._close(room=0)
+            RunSession._owner = None
 
     def stats(self) -> Stats | None:
         return None if self._session is None else self._session.stats()

@@ -2,8 +2,10 @@
 
 import importlib.util
 import sys
+import weakref
 from typing import TYPE_CHECKING, Any
 
+from ebbtide._ranks import known_local_ranks
 from ebbtide._stats import Stats
 from ebbtide.integrations._run import RunSession
 
@@ -31,7 +33,14 @@ class SessionCallback(Callback):
         return self._run.stats()
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        self._run.open(trainer.strategy.root_device)
+        reference = weakref.ref(trainer)
+
+        def is_running() -> bool:
+            owner = reference()
+            return owner is not None and owner.state.status == "running" and self in owner.callbacks
+
+        with known_local_ranks(trainer.world_size // trainer.num_nodes):
+            self._run.open(trainer.strategy.root_device, is_running=is_running)
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, *args: Any, **kwargs: Any) -> None:
         pl_module.log_dict({name: float(value) for name, value in self._run.metrics().items()})

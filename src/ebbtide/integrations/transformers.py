@@ -1,8 +1,11 @@
 """A memory budget for Hugging Face's ``Trainer``."""
 
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
 from typing import Any
 
-from transformers import TrainerCallback
+from transformers import Trainer, TrainerCallback
 
 from ebbtide._stats import Stats
 from ebbtide.integrations._run import RunSession
@@ -16,17 +19,18 @@ class SessionCallback(TrainerCallback):
 
     def __init__(self, budget: int | str = "auto", **options: Any) -> None:
         self._run = RunSession(budget, options)
+        self._in_train = False
 
     def stats(self) -> Stats | None:
         """Those of the present or the last run."""
         return self._run.stats()
 
     def close(self) -> None:
-        """For a run that an exception ended, of which ``Trainer`` does not tell its callbacks."""
+        """After an exception in a ``train()`` of your own that does not call ``Trainer``'s."""
         self._run.close()
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._run.open(args.device)
+        self._run.open(args.device, is_running=lambda: self._in_train)
 
     def on_log(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if "loss" in (logs := kwargs.get("logs") or {}):
@@ -37,3 +41,30 @@ class SessionCallback(TrainerCallback):
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._run.close()
+
+    @contextlib.contextmanager
+    def _around_train(self, args: Any) -> Iterator[None]:
+        self._in_train = True
+        try:
+            self._run.open(args.device, is_running=lambda: self._in_train)
+            yield
+        finally:
+            self._in_train = False
+            self._run.close()
+
+
+def _in_sessions(train: Callable[..., Any]) -> Callable[..., Any]:
+    """No event of a callback comes before a checkpoint is loaded, or after an exception."""
+
+    @functools.wraps(train)
+    def train_in_session(self: Any, *args: Any, **kwargs: Any) -> Any:
+        with contextlib.ExitStack() as stack:
+            for callback in self.callback_handler.callbacks:
+                if isinstance(callback, SessionCallback):
+                    stack.enter_context(callback._around_train(self.args))
+            return train(self, *args, **kwargs)
+
+    return train_in_session
+
+
+Trainer.train = _in_sessions(Trainer.train)  # type: ignore[method-assign]
