@@ -26,7 +26,10 @@ def run_as_main(program: Program) -> None:
     """
     # It stays installed, unlike runpy.run_path's: threads and exit handlers may pickle from it.
     main = sys.modules["__main__"] = ModuleType("__main__")
-    vars(main).update(__builtins__=builtins, __annotations__={})
+    vars(main).update(__builtins__=builtins)
+    # From 3.14 on they are computed when first read, unless the module has some already.
+    if sys.version_info < (3, 14):
+        main.__annotations__ = {}
     sys.argv = ["-m" if program.is_module else program.name, *program.arguments]
     path = os.path.abspath(program.name)
     try:

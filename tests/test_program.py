@@ -1,0 +1,28 @@
+"""A script under `ebbtide run` is the module that it is under `python`, whichever version that is."""
+
+import os
+import sys
+
+from commands import call
+from support import TESTS
+
+# This part of the command needs no torch, so the other Python can be a bare one.
+PYTHON = os.environ.get("EBBTIDE_TEST_PYTHON", sys.executable)
+SCRIPT = """
+import sys, typing
+print(sorted(globals()))
+rate: float = 0.1
+print(typing.get_type_hints(sys.modules[__name__]))
+"""
+RUN = """
+import sys
+from ebbtide.cli._program import Program, run_as_main
+run_as_main(Program(sys.argv[1], False, []))
+"""
+
+
+def test_a_script_has_pythons_own_globals_and_annotations(tmp_path):
+    (script := tmp_path / "train.py").write_text(SCRIPT)
+    ours = call(PYTHON, "-c", RUN, script, PYTHONPATH=str(TESTS.parent / "src"))
+    assert ours.stdout.endswith("{'rate': <class 'float'>}\n"), ours.stderr
+    assert ours.stdout == call(PYTHON, script).stdout
