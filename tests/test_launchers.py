@@ -111,6 +111,7 @@ def test_ranks_that_each_see_one_gpu_share_it_only_if_there_are_too_few(
         ("SLURM_PROCID=0", "t.json"),
         ("SLURM_PROCID=3", "t.rank3.json"),
         ("SLURM_PROCID=1 OMPI_COMM_WORLD_RANK=5", "t.rank5.json"),
+        ("SLURM_PROCID=0 LOCAL_RANK=1", "t.rank1.json"),
         ("PMI_RANK=2", "t.rank2.json"),
         ("SLURM_PROCID=1 RANK=0", "t.json"),
     ],

@@ -32,7 +32,8 @@ _known_local_ranks = contextvars.ContextVar("known_local_ranks", default=1)
 
 
 def rank() -> int:
-    return _first_number(*_RANKS) or 0
+    # Lightning's launcher sets only the local one.
+    return _first_number(*_RANKS) or torchrun_local_rank() or 0
 
 
 def local_ranks() -> int:

@@ -4,6 +4,7 @@ import contextlib
 
 import lightning
 import pytest
+import runs
 import torch
 import transformers
 from support import MiB, assert_bit_identical, budget_with_room, evicted_bytes
@@ -145,3 +146,43 @@ def test_lightnings_ranks_share_the_machine(monkeypatch):
     assert callback.stats().budget_bytes == 8 * GiB
     with contextlib.closing(ebbtide.Session("50%")) as session:
         assert session.stats().budget_bytes == 32 * GiB
+
+
+TWO_RANKS = """
+import sys, ebbtide, lightning, torch
+from ebbtide.integrations.lightning import SessionCallback
+
+class Model(lightning.LightningModule):
+    def training_step(self, batch):
+        budget = ebbtide.Session.get_active().stats().budget_bytes
+        open(f"{sys.argv[1]}/budget-{self.global_rank}", "w").write(str(budget))
+        return self.layer(batch).sum()
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters())
+
+if __name__ == "__main__":
+    model = Model()
+    model.layer = torch.nn.Linear(256, 256)
+    lightning.Trainer(
+        accelerator="cpu", devices=2, strategy=sys.argv[2], max_steps=1, logger=False,
+        enable_checkpointing=False, callbacks=list(map(SessionCallback, sys.argv[3:])),
+    ).fit(model, torch.utils.data.DataLoader(torch.ones(2, 256)))
+"""
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("command", "arguments"),
+    [
+        (["-m", "ebbtide", "run", "--budget=50%", "--no-recompute"], ["ddp"]),
+        ([], ["ddp", "50%"]),
+        ([], ["ddp_spawn", "50%"]),
+    ],
+    ids=["run", "callback", "spawned callback"],
+)
+def test_each_rank_that_lightning_starts_gets_its_share(tmp_path, command, arguments):
+    (script := tmp_path / "train.py").write_text(TWO_RANKS)
+    runs.launch(*command, script, tmp_path, *arguments)
+    budgets = [int(path.read_text()) for path in tmp_path.glob("budget-*")]
+    assert budgets == [_limits.total_bytes() // 4] * 2

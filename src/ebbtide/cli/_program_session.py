@@ -11,6 +11,8 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from ebbtide._import_hook import after_import
+from ebbtide._limits import resolve_budget
+from ebbtide._ranks import local_ranks
 from ebbtide._sizes import format_size
 from ebbtide.cli._messages import print_error, say
 from ebbtide.cli._waits import report_long_waits
@@ -38,6 +40,7 @@ class ProgramSession:
         self._device = device
         self._options = options
         self._pid = os.getpid()
+        self._local_ranks = local_ranks()
         self._session: Session | None = None
         self._abandoned_torch: ModuleType | None = None
 
@@ -60,6 +63,19 @@ class ProgramSession:
             # and its exit handlers import it.
             if self._abandoned_torch is not None:
                 sys.modules.setdefault("torch", self._abandoned_torch)
+
+    def share_ram(self) -> None:
+        """Once other ranks are known of, a budget that is a share of RAM becomes this rank's."""
+        session, budget = self._session, self._options["budget"]
+        if session is None or os.getpid() != self._pid or local_ranks() == self._local_ranks:
+            return
+        self._local_ranks = local_ranks()
+        on_ram = session._managed_device() is not None and session.device.type == "cpu"
+        if on_ram and resolve_budget(budget) < session.stats().budget_bytes:
+            from ebbtide._following import session_for_program
+
+            session._close(room=0)
+            self._session = session_for_program("cpu", **self._options).__enter__()
 
     def _enter(self) -> None:
         if os.getpid() != self._pid:

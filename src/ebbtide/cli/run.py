@@ -9,6 +9,7 @@ from ebbtide import _adapter
 from ebbtide._files import replace_file
 from ebbtide._ranks import rank
 from ebbtide.cli._arguments import check_spill_dir, output_file, parse_with_program, program_parser
+from ebbtide.cli._child_ranks import pass_on_to_child_ranks
 from ebbtide.cli._messages import print_error, say
 from ebbtide.cli._program import run_as_main
 from ebbtide.cli._program_session import ProgramSession
@@ -43,7 +44,9 @@ def main(arguments: list[str]) -> int:
     at_end = (
         functools.partial(_save, _of_rank(trace), _of_rank(report)) if trace or report else None
     )
-    with ProgramSession(at_end=at_end, **vars(options)).armed():
+    session = ProgramSession(at_end=at_end, **vars(options))
+    pass_on_to_child_ranks({**vars(options), "trace": trace, "report": report}, session.share_ram)
+    with session.armed():
         run_as_main(program)
     return 0
 
