@@ -20,6 +20,7 @@ COMMAND_TESTS := $(patsubst %,tests/test_%.py,adapter_build benchmark_harness cl
   packaging released_code run_outputs small_storages verify)
 # Longest first, so that no core is left idle at the end.
 SUITES := test-device test-engine test-commands test-private-use
+SYSTEMS := overlayfs xfs btrfs gvisor
 
 # The tests start hundreds of interpreters, and each would compile its modules again.
 unexport PYTHONDONTWRITEBYTECODE
@@ -28,7 +29,8 @@ unexport PYTHONDONTWRITEBYTECODE
   test-tsan test-python test-engine test-commands test-manual test-stacks test-examples \
   test-device test-long test-schedules test-mutants test-torch-oldest bench-large \
   bench-simulated gpu-check test-gpu-check bench-forecast test-operators test-sweeps test-further \
-  test-private-use test-finetune adapter clean
+  test-private-use test-finetune test-systems test-toolchains test-g++-11 test-libstdc++-11 \
+  test-python-3.14 core-asan core-tsan adapter clean $(SYSTEMS:%=test-on-%)
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  %-18s %s\n", $$1, $$2 }' Makefile
@@ -59,16 +61,17 @@ test-gpu-check: adapter ## Run gpu-check's script on the emulator, posing as the
 test: ## Run the checks that CI does
 	@$(REQUIRE) python compiler googletest clang-format clang-tidy chromedriver git
 	$(MAKE) $(IN_PARALLEL) $(JOBS) adapter test-core lint-python lint-format
-	$(MAKE) $(IN_PARALLEL) $$(($(JOBS) + 1)) lint-tidy $(SUITES) test-stacks test-operators test-manual
+	$(MAKE) $(IN_PARALLEL) $$(($(JOBS) + 1)) lint-tidy $(SUITES) test-stacks test-operators \
+	  test-manual test-on-overlayfs
 
 # A thread that spins while it waits would take its core from another suite.
 test test-torch-oldest: export OMP_WAIT_POLICY := PASSIVE
 
 # The packaging tests reuse the adapter's objects.
-adapter test-python test-commands: export CMAKE_CXX_COMPILER_LAUNCHER ?= \
-  $(CURDIR)/scripts/compile-once;$(CURDIR)/build/objects
+adapter test-python test-commands test-g++-11 test-libstdc++-11: \
+  export CMAKE_CXX_COMPILER_LAUNCHER ?= $(CURDIR)/scripts/compile-once;$(CURDIR)/build/objects
 
-test-long: test-finetune test-gpu-check test-examples test-schedules test-mutants test-sweeps test-further ## Run the checks that take too long for CI
+test-long: test-finetune test-gpu-check test-examples test-schedules test-mutants test-sweeps test-further test-systems test-toolchains ## Run the checks that take too long for CI
 
 lint: lint-python lint-format lint-tidy ## ruff, mypy, clang-format and clang-tidy
 
@@ -97,18 +100,63 @@ format: $(VENV)/.installed ## Reformat all Python and C++
 
 test-core: test-asan test-tsan ## The C++ core's tests, under the sanitizers
 
-test-asan: SANITIZE := address,undefined
+# Older sanitizer runtimes crash at the address randomisation of newer kernels.
+FIXED_LAYOUT = $(shell setarch -R true 2>/dev/null && echo setarch -R)
+
+core-asan: SANITIZE := address,undefined
+core-tsan: SANITIZE := thread
+core-asan core-tsan: core-%: | $(BIN)/ninja
+	@$(REQUIRE) compiler googletest
+	$(CMAKE) -S . -B build/test-$* -DEBBTIDE_TESTS=ON -DEBBTIDE_SANITIZE=$(SANITIZE)
+	$(FIXED_LAYOUT) $(BIN)/cmake --build build/test-$* -j $(JOBS)
+
 test-asan: SELECTION := --exclude-regex '^Long\.'
-test-tsan: SANITIZE := thread
 # The planner's tests are slow, and start no thread.
 test-tsan: SELECTION := --exclude-regex '^(Long|Planner|DevicePlan|ThreeTiers)\.|EachAdamW'
-# Older sanitizer runtimes crash at the address randomisation of newer kernels.
-test-asan test-tsan: FIXED_LAYOUT = $(shell setarch -R true 2>/dev/null && echo setarch -R)
-test-asan test-tsan: | $(BIN)/ninja
-	@$(REQUIRE) compiler googletest
-	$(CMAKE) -S . -B build/$@ -DEBBTIDE_TESTS=ON -DEBBTIDE_SANITIZE=$(SANITIZE)
-	$(FIXED_LAYOUT) $(BIN)/cmake --build build/$@ -j $(JOBS)
+test-asan test-tsan: test-%: core-%
 	$(FIXED_LAYOUT) $(BIN)/ctest --test-dir build/$@ -j $(JOBS) $(SELECTION) --output-on-failure --no-tests=error
+
+test-systems: $(SYSTEMS:%=test-on-%) ## The spill file's tests on overlayfs, XFS, btrfs and gVisor; needs root
+
+CORE_TESTS := *BlockTest.*:SpillFile.*:ConcurrentWriteTest.*:PinnedIo.*:DiskProbe.*
+PYTHON_TESTS := -m '' $(patsubst %,tests/test_%.py,any_system raw_access spill_faults swapped_memory)
+# This one is in CI.
+test-on-overlayfs: PYTHON_TESTS := tests/test_any_system.py \
+  tests/test_raw_access.py::test_saving_after_a_fork_stays_within_the_budget
+# gVisor does not say which pages are resident or changed, and keeps no peak.
+test-on-gvisor: CORE_TESTS := $(CORE_TESTS)-MappedBlockTest.*:*GivesUpItsMemory*:*AdoptsForeign*
+test-on-gvisor: PYTHON_TESTS := -m '' tests/test_any_system.py
+# Status 77 means that the machine does not permit the system, and the script has said so.
+$(SYSTEMS:%=test-on-%): test-on-%: core-asan adapter
+	$(FIXED_LAYOUT) scripts/on-system --cd $* $(CURDIR)/build/test-asan/tests/core/core_tests \
+	  --gtest_brief=1 --gtest_filter='$(CORE_TESTS)' || [ $$? = 77 ]
+	scripts/on-system $* $(BIN)/python -m pytest $(PYTHON_TESTS) $(ARGS) || [ $$? = 77 ]
+
+test-toolchains: test-g++-11 test-libstdc++-11 test-python-3.14 ## The oldest compiler, Anaconda's libstdc++ and a new Python
+
+# Each builds an adapter, loads it, trains with it, and passes errors through it. They have caches
+# of their own, since an adapter is reused whichever compiler made it.
+ADAPTER_TESTS := tests/test_training.py tests/test_budget.py
+test-g++-11 test-libstdc++-11: export EBBTIDE_CACHE_DIR = $(CURDIR)/build/$@
+
+test-g++-11: $(VENV)/.installed
+	@$(REQUIRE) g++-11
+	CXX=g++-11 $(BIN)/ebbtide build
+	$(BIN)/python -m pytest $(ADAPTER_TESTS) $(ARGS)
+
+test-libstdc++-11: $(VENV)/.installed | build/conda/libstdcxx-ng-11
+	@$(REQUIRE) compiler
+	LD_PRELOAD=$(CURDIR)/$|/lib/libstdc++.so.6 $(BIN)/python -m pytest $(ADAPTER_TESTS) $(ARGS)
+
+test-python-3.14: $(VENV)/.installed | build/conda/python-3.14
+	EBBTIDE_TEST_PYTHON=$(CURDIR)/$|/bin/python $(BIN)/python -m pytest tests/test_program.py $(ARGS)
+
+build/conda/libstdcxx-ng-11: PACKAGE := libstdcxx-ng=11
+build/conda/python-3.14: PACKAGE := python=3.14
+build/conda/%:
+	@$(REQUIRE) micromamba
+	micromamba create --yes --quiet --prefix $(CURDIR)/$@ --override-channels --channel conda-forge \
+	  $(PACKAGE) || { rm -rf $@; false; }
 
 test-python: adapter ## pytest; ARGS are passed on
 	@$(REQUIRE) chromedriver git

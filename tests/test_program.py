@@ -1,4 +1,4 @@
-"""A script under `ebbtide run` is the module that it is under `python`, whichever version that is."""
+"""A script under `ebbtide run` is the module that it is under any version of `python`."""
 
 import os
 import sys

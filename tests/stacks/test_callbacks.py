@@ -178,8 +178,9 @@ if __name__ == "__main__":
         (["-m", "ebbtide", "run", "--budget=50%", "--no-recompute"], ["ddp"]),
         ([], ["ddp", "50%"]),
         ([], ["ddp_spawn", "50%"]),
+        ([], ["ddp_fork", "50%"]),
     ],
-    ids=["run", "callback", "spawned callback"],
+    ids=["run", "callback", "spawned callback", "forked callback"],
 )
 def test_each_rank_that_lightning_starts_gets_its_share(tmp_path, command, arguments):
     (script := tmp_path / "train.py").write_text(TWO_RANKS)
