@@ -1,6 +1,8 @@
 #include "device/pinned_io.h"
 
+#include <linux/magic.h>
 #include <sys/mman.h>
+#include <sys/statfs.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -26,7 +28,12 @@ TEST(PinnedIo, MovesMemoryOnWhichTheKernelRefusesDirectIo) {
   const os::Span secret{static_cast<std::byte*>(memory), kSize};
   const Extent extent = file->reserve(kSize);
   fill(secret, 1);
-  EXPECT_THROW(extent.write(secret), SpillError);
+  // btrfs falls back to a buffered write by itself.
+  struct statfs system {};
+  ASSERT_EQ(statfs(kFolder, &system), 0);
+  if (system.f_type != BTRFS_SUPER_MAGIC) {
+    EXPECT_THROW(extent.write(secret), SpillError);
+  }
   PinnedIo().write(extent, secret);
   fill(secret, 2);
   PinnedIo().read(extent, secret);
