@@ -186,6 +186,7 @@ test-sweeps: test-operators ## All the samples, faults and fuzzed traces, and a 
 
 test-further: adapter ## The further seeds and models that `make test` leaves out
 	$(BIN)/python -m pytest -m long $(ARGS)
+	$(BIN)/python -m pytest -m long tests/device $(ARGS)
 	$(MAKE) test-asan SELECTION="--tests-regex '^Long\.'"
 
 test-examples: adapter ## Each training stack's example, stock and under a budget

@@ -8,6 +8,7 @@
 #include "device_addresses.h"
 #include "device_storages.h"
 #include "engine.h"
+#include "kernel_errors.h"
 #include "native_patch.h"
 #include "regions.h"
 #include "storages.h"
@@ -68,7 +69,11 @@ PyObject* call_on_accelerator(const OperatorInfo& info, const std::vector<c10::S
     const py::gil_scoped_acquire gil;
     const LastingAddresses lasting;
     result = py::reinterpret_steal<py::object>(call());
-    if (!result) throw py::error_already_set();
+    try {
+      if (!result) throw py::error_already_set();
+    } catch (const py::error_already_set&) {
+      rethrow_as_no_room(Accelerator::get()->device.id());
+    }
   });
   if (current_device_operation == nullptr) {
     PassedStorages made;

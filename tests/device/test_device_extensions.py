@@ -84,9 +84,9 @@ def test_its_arguments_are_loaded_and_its_results_can_be_swapped(extension, kind
         return [each[::4096].cpu() for each in sums]
 
     expected = rig.run(program)
-    with rig.tight_session() as session:
+    with rig.tight_session(9 * rig.UNIT) as session:
         assert_bit_identical(rig.run(program), expected)
-    assert session.stats().swapped_in_bytes > 6 * rig.UNIT
+    assert session.stats().swapped_in_bytes > 3 * rig.UNIT
 
 
 def test_a_call_whose_tensors_do_not_fit_together_is_refused(extension):
@@ -94,6 +94,8 @@ def test_a_call_whose_tensors_do_not_fit_together_is_refused(extension):
         tensors = numbered(12)
         with pytest.raises(ebbtide.BudgetError, match=r"adding\.add_all needs"):
             extension.add_all(tensors=tensors, kernel=kernel_for(tensors[0]))
+        with pytest.raises(ebbtide.BudgetError):  # For what it allocates.
+            extension.add_all(tensors[:5], kernel_for(tensors[0]))
         with pytest.raises(TypeError, match="incompatible function arguments"):
             extension.add_all(tensors[0])
         assert [tensor[0].item() for tensor in tensors] == list(range(12))

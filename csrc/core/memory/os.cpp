@@ -2,10 +2,13 @@
 
 #include <fcntl.h>
 #include <linux/fs.h>
+#include <linux/magic.h>
 #include <malloc.h>
+#include <sys/file.h>
 #include <sys/ioctl.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
+#include <sys/statfs.h>
 #include <sys/uio.h>
 #include <unistd.h>
 
@@ -301,8 +304,12 @@ Bytes File::read_some(Span to) const {
 void File::flush(Bytes offset, Bytes size) const {
   constexpr unsigned kAll =
       SYNC_FILE_RANGE_WAIT_BEFORE | SYNC_FILE_RANGE_WRITE | SYNC_FILE_RANGE_WAIT_AFTER;
-  if (sync_file_range(fd_, offset, size, kAll) == 0) return;
-  const bool unsupported = errno == ENOSYS || errno == EINVAL;
+  // On overlayfs that call succeeds, and misses the underlying file. Direct I/O flushes by itself.
+  struct statfs system {};
+  const bool misses = fstatfs(fd_, &system) == 0 && system.f_type == OVERLAYFS_SUPER_MAGIC &&
+                      (fcntl(fd_, F_GETFL) & O_DIRECT) == 0;
+  if (!misses && sync_file_range(fd_, offset, size, kAll) == 0) return;
+  const bool unsupported = misses || errno == ENOSYS || errno == EINVAL;
   if (!unsupported || fdatasync(fd_) != 0) fail("flush");
 }
 
@@ -323,12 +330,14 @@ bool File::try_map(Span at, Bytes offset, Sharing sharing, Access access) const 
 
 void File::lock_shared(Bytes offset, Bytes size) const {
   struct flock request = lock_request(F_RDLCK, offset, size);
-  if (fcntl(fd_, F_OFD_SETLK, &request) != 0) fail("fcntl");
+  if (fcntl(fd_, F_OFD_SETLK, &request) == 0) return;
+  if (errno != EINVAL || flock(fd_, LOCK_SH) != 0) fail("fcntl");
 }
 
 bool File::locked_by_another(Bytes offset, Bytes size) const noexcept {
   struct flock request = lock_request(F_WRLCK, offset, size);
-  return fcntl(fd_, F_OFD_GETLK, &request) != 0 || request.l_type != F_UNLCK;
+  if (fcntl(fd_, F_OFD_GETLK, &request) == 0) return request.l_type != F_UNLCK;
+  return errno != EINVAL || flock(fd_, LOCK_EX | LOCK_NB) != 0 || flock(fd_, LOCK_UN) != 0;
 }
 
 std::optional<Bytes> data_limit() {

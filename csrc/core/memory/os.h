@@ -129,6 +129,7 @@ class File {
   void map(Span at, Bytes offset, Sharing sharing, Access access) const;
   // Async-signal-safe.
   [[nodiscard]] bool try_map(Span at, Bytes offset, Sharing sharing, Access access) const noexcept;
+  // gVisor has no such locks on ranges, so there these two take the whole file.
   void lock_shared(Bytes offset, Bytes size) const;
   bool locked_by_another(Bytes offset, Bytes size) const noexcept;
 
