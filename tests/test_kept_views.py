@@ -1,6 +1,7 @@
 """An input that is changed through a view or an address, unseen, spoils no replay."""
 
 import ctypes
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ import torch
 from support import (
     MiB,
     assert_bit_identical,
+    check_against_stock,
     check_recomputed,
     is_dropped,
     needs_address_watching,
@@ -16,6 +18,9 @@ from support import (
     tight_session,
     unannounced_address,
 )
+
+import ebbtide
+from ebbtide import _adapter
 
 pytestmark = needs_address_watching
 
@@ -105,6 +110,22 @@ def test_a_weight_that_was_exported_before_the_first_session_is_changed_before_b
         support.check_recomputed(program, 32 << 20)
     """
     run_python(script)
+
+
+@pytest.mark.parametrize("other_threads", [0, 1])
+def test_a_replay_makes_room_by_evicting_tensors_that_have_views(other_threads):
+    def program():
+        x = leaf = pattern(2).requires_grad_()
+        for _ in range(8):
+            x = x.sin()
+        if ebbtide.Session.get_active():
+            _adapter.load().stress.push_out(drop=True)
+        buffers = [pattern(1, seed).numpy() for seed in range(40)]
+        return x.detach().sum(), torch.autograd.grad(x.sum(), leaf), [each[5] for each in buffers]
+
+    with ThreadPoolExecutor(1) as pool:
+        list(pool.map(abs, range(other_threads)))
+        assert check_against_stock(program, 24 * MiB).recomputed_bytes > 0
 
 
 @pytest.mark.parametrize("read", [torch.sum, torch.Tensor.tolist, torch.Tensor.numpy])

@@ -1,17 +1,13 @@
 #include "extension_calls.h"
 
-#include <c10/util/ScopeExit.h>
 #include <dlfcn.h>
 #include <torch/csrc/autograd/python_variable.h>
 
 #include "accelerator.h"
 #include "device_addresses.h"
 #include "device_storages.h"
-#include "engine.h"
 #include "kernel_errors.h"
 #include "native_patch.h"
-#include "regions.h"
-#include "storages.h"
 #include "without_gil.h"
 
 namespace ebbtide {
@@ -32,7 +28,7 @@ PyTypeObject* extension_tensor_type = nullptr;
 
 struct PassedStorages {
   void add(PyObject* value, int depth = 0) {
-    if (value == nullptr || depth > kDeepestList) return;
+    if (value == nullptr || depth > kDeepestList || !Accelerator::has_work()) return;
     if (PyObject_TypeCheck(value, extension_tensor_type) != 0) {
       add(THPVariable_Unpack(value).unsafeGetTensorImpl()->unsafe_storage());
     } else if (PyList_Check(value) || PyTuple_Check(value)) {
@@ -47,15 +43,10 @@ struct PassedStorages {
   }
 
   void add(const c10::Storage& storage) {
-    if (!storage) return;
-    if (runtime().has_work() && as_operand(storage.unsafeGetStorageImpl(), false)) {
-      in_ram.push_back(storage);
-    } else if (Accelerator::has_work() && storage.device() == Accelerator::get()->device.id()) {
+    if (storage && storage.device() == Accelerator::get()->device.id())
       on_device.push_back(storage);
-    }
   }
 
-  std::vector<c10::Storage> in_ram;
   std::vector<c10::Storage> on_device;
 };
 
@@ -86,20 +77,6 @@ PyObject* call_on_accelerator(const OperatorInfo& info, const std::vector<c10::S
   return result.release().ptr();
 }
 
-PyObject* call_extension(const OperatorInfo& info, const PassedStorages& passed,
-                         c10::function_ref<PyObject*()> call) {
-  std::vector<StorageId> held;
-  held.reserve(passed.in_ram.size());
-  const auto release = c10::make_scope_exit([&] {
-    for (const StorageId id : held) runtime().end_reading(id);
-  });
-  for (const c10::Storage& storage : passed.in_ram) {
-    const std::byte* data = bytes_of(*storage.unsafeGetStorageImpl()).data;
-    held.push_back(without_gil([&] { return runtime().begin_reading(data, current_context()); }));
-  }
-  return passed.on_device.empty() ? call() : call_on_accelerator(info, passed.on_device, call);
-}
-
 template <typename... Arguments>
 PyObject* call_with(PyObject* self, const PassedStorages& passed, Arguments... arguments) {
   const ExtensionFunction& function = extension_functions->at(self);
@@ -107,8 +84,8 @@ PyObject* call_with(PyObject* self, const PassedStorages& passed, Arguments... a
     return cast_function<PyObject* (*)(PyObject*, Arguments...)>(function.original)(self,
                                                                                     arguments...);
   };
-  if (passed.in_ram.empty() && passed.on_device.empty()) return call();
-  return call_extension(function.info, passed, call);
+  if (passed.on_device.empty()) return call();
+  return call_on_accelerator(function.info, passed.on_device, call);
 }
 
 // The two conventions that versions of pybind11 use.

@@ -130,6 +130,7 @@ OperatorTraits::OperatorTraits(const c10::OperatorHandle& op)
       .sparing = !trusted || picks_elements(name),
       .peeks = name == "aten::_local_scalar_dense",
       .rereads = rereads_memory(name),
+      .locks_generator = draws && !repeatable,
       .reorders = name.find("conv") != std::string::npos || name.find("sort") != std::string::npos,
   };
   writes = writes_any;

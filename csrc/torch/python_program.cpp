@@ -49,6 +49,12 @@ class GilPause final : public Pause {
 // Once Python is finalizing, its other threads never run again.
 class PythonProgram final : public Program {
  public:
+  // Only the thread's own state may be read without the GIL.
+  bool single_threaded() const override {
+    const PyThreadState* own = Py_IsInitialized() != 0 ? PyGILState_GetThisThreadState() : nullptr;
+    return own != nullptr && own->prev == nullptr && own->next == nullptr;
+  }
+
   std::unique_ptr<Pause> pause(Seconds patience) override {
     if (Py_IsInitialized() == 0) return Program::pause(patience);
     return std::make_unique<GilPause>(patience);

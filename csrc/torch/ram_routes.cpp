@@ -31,6 +31,12 @@ std::optional<Operand> large_in_ram(PyObject* object) {
   return as_operand(storage.unsafeGetStorageImpl(), false);
 }
 
+// Without the GIL, another thread could give the tensor a new storage.
+c10::intrusive_ptr<c10::StorageImpl> keep_alive(const Operand& operand) {
+  return c10::intrusive_ptr<c10::StorageImpl>::reclaim_copy(
+      static_cast<c10::StorageImpl*>(operand.handle));
+}
+
 bool called_by_a_library() {
   PyFrameObject* frame = PyEval_GetFrame();
   if (frame == nullptr) return true;
@@ -51,6 +57,7 @@ struct ReadingRoute {
     const std::optional<Operand> operand = large_in_ram(tensor);
     if (!operand || !runtime().has_work()) return original();
     return or_python_error<PyObject*>(nullptr, [&] {
+      const auto alive = keep_alive(*operand);
       const StorageId id = without_gil(
           [&] { return runtime().begin_reading(operand->bytes.data, current_context()); });
       const auto done = c10::make_scope_exit([&] { runtime().end_reading(id); });
@@ -71,6 +78,7 @@ struct LendingRoute {
       if (!kBare || !called_by_a_library())
         mark_lent(static_cast<c10::StorageImpl*>(operand->handle));
       if (runtime().has_work()) {
+        const auto alive = keep_alive(*operand);
         without_gil([&] { runtime().expose(operand->bytes.data, current_context()); });
       }
       return original();
@@ -124,6 +132,7 @@ void watch_signal_setters(const std::vector<py::handle>& handler_setters, py::ha
 void bind_ram_routes(py::module_& module) {
   module.def("watch_ram_routes", &watch_ram_routes);
   module.def("mark_lent", [](std::uintptr_t storage) { mark_lent(storage_at(storage)); });
+  module.def("stop_sharing_views", [] { without_gil([] { runtime().stop_sharing_views(); }); });
   module.def("watch_signal_setters", &watch_signal_setters);
   module.def("set_stock_kernels", [](bool stock) {
     return without_gil([&] { return runtime().set_stock_kernels(stock, current_context()); });

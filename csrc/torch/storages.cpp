@@ -163,10 +163,10 @@ os::Span dense_part(const c10::TensorImpl& tensor, os::Span storage) {
 
 void mark_lent(c10::StorageImpl* storage) { lent_storages->add(storage); }
 
-// numpy() leaves a mark of its own, also before any session. Foreign memory is born with it.
+// numpy() leaves a mark of its own, also before any session. A storage with no allocator, such as
+// a slice or one from torch.load, is born with it.
 bool is_lent(c10::StorageImpl* storage) {
-  const c10::DataPtr& pointer = pointer_of(storage);
-  return (!storage->resizable() && is_managed(pointer) && !is_managed_slice(pointer)) ||
+  return (!storage->resizable() && storage->allocator() != nullptr) ||
          lent_storages->contains(storage);
 }
 

@@ -58,7 +58,7 @@ std::shared_ptr<const ThreadTeam> ThreadTeam::current() {
     return last_seen_team;
   }
   auto team = std::make_shared<ThreadTeam>();
-  team->modes_.resize(threads);
+  team->modes_.assign(threads, Mode::current());  // OpenMP may give fewer
   on_each_thread(threads, [&](int thread) { team->modes_[thread] = Mode::current(); });
   if (!last_seen_team || *last_seen_team != *team) last_seen_team = std::move(team);
   return last_seen_team;

@@ -1,5 +1,6 @@
 """The ways to a tensor's bytes in RAM that pass no operator. It uses torch's private names."""
 
+import atexit
 import faulthandler
 import functools
 import os
@@ -29,6 +30,7 @@ def watch() -> None:
     exported = _storages.exported_storages()
     for address in _storages.addresses(exported):
         engine.mark_lent(address)
+    atexit.register(engine.stop_sharing_views)
     engine.watch_signal_setters(
         [
             faulthandler.enable,

@@ -5,44 +5,51 @@
 namespace ebbtide {
 namespace {
 
-constexpr Seconds kPatienceToLoad = 0.02;
 constexpr Seconds kPatienceToShare = 0.25;
 // Growth of the process that may be stores to private views.
 constexpr Bytes kSuspiciousGrowth = 8 * kMiB;
 
 }  // namespace
 
-// A replay reads no lent storage, and others may be waiting for it.
-bool CpuRuntime::may_pause(const Operation& operation) {
-  return !operation.replay && !operation.context.worker_thread;
-}
-
 bool CpuRuntime::evict_lent(Lock& lock, const Operation& operation, Seconds patience) {
-  if (!session_ || !session_->mover().awaits_pause() || !may_pause(operation)) return false;
+  if (!session_ || !session_->mover().awaits_pause() || !may_wait_for_program(operation))
+    return false;
   const std::unique_ptr<Pause> pause = pause_program(lock, patience);
   return session_ && session_->mover().evict_lent(*pause);
 }
 
+bool CpuRuntime::evict_for_replay(Lock& lock, const Operation& asker) {
+  return evict_lent(lock, asker, kLastPatience);
+}
+
 // One that cannot be loaded now is used through its mapping.
 void CpuRuntime::load_lent(Lock& lock, Operation& operation, Bytes extra) {
-  bool any = false;
   const auto is_due = [](const Storage& storage) { return storage.must_load() && storage.lent(); };
+  bool any = false;
   for_each_pinned(operation, [&](const Storage& storage) { any = any || is_due(storage); });
-  if (!any || !may_pause(operation)) return;
-  const std::unique_ptr<Pause> pause = pause_program(lock, kPatienceToLoad);
-  // Another thread may have taken the room meanwhile.
-  if (operation.bound && !find_room(lock, operation, extra)) refuse(operation);
-  if (!session_ || operation.refused) return;
+  if (!any || !may_wait_for_program(operation)) return;
+  std::unique_ptr<Pause> pause = pause_program(lock, kBriefPatience);
   for_each_pinned(operation, [&](Storage& storage) {
-    if (!is_due(storage) || pause->may_fill(storage.bytes)) return;
+    if (!session_ || !is_due(storage) || pause->may_fill(storage.bytes)) return;
+    // Another thread may have taken the room meanwhile, and cannot be waited for in a pause.
+    if (operation.bound && !session_->mover().make_room(storage.size())) return;
     residency_.start_in(storage, Reason::kDemand);
     residency_.finish(storage);
   });
+  pause.reset();
+  if (operation.bound && !find_room(lock, operation, extra)) refuse(operation);
+}
+
+void CpuRuntime::stop_sharing_views() {
+  Lock lock(mutex_);
+  exiting_ = true;
+  const std::unique_ptr<Stream> sharer = std::move(view_sharer_);
+  lock.unlock();
 }
 
 // For the watchdog. Views are private after a fork, and on a full disk.
 void CpuRuntime::watch_private_views() {
-  if (views_shared_ && !views_shared_->done()) return;
+  if (exiting_ || (views_shared_ && !views_shared_->done())) return;
   const Bytes overhead = session_->budget().overhead();
   overhead_when_shared_ = std::min(overhead_when_shared_, overhead);
   SpillFile* file = file_of(*session_);

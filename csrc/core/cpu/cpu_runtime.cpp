@@ -16,10 +16,6 @@ constexpr Bytes kLargestUnbound = 256 * kMiB;
 constexpr Bytes kMostMeasured = 512 * kMiB;
 constexpr Bytes kMostMeasuredIfReread = 128 * kMiB;
 
-// How long a pause waits for other threads: as a rule, and when the operator would be refused.
-constexpr Seconds kBriefPatience = 0.02;
-constexpr Seconds kLastPatience = 5;
-
 }  // namespace
 
 std::byte* CpuRuntime::allocate(Bytes size, Operation& operation) {

@@ -33,6 +33,9 @@ class CpuRuntime final : public Runtime {
   // Why a write failed that the session did without, once.
   std::string take_disk_failure();
 
+  // cpu_lent.cpp. Before the program finalizes, which would end a thread that waits for a pause.
+  void stop_sharing_views();
+
   // cpu_demands.cpp. These three rebuild what is dropped, past the budget if need be, and throw
   // only if that is impossible. Code outside an operator is about to learn the address.
   void expose(const std::byte* data, const Context& context = {});
@@ -87,7 +90,10 @@ class CpuRuntime final : public Runtime {
   void free_orphans();
 
   // cpu_lent.cpp
-  static bool may_pause(const Operation& operation);
+  // How long a pause waits for other threads: as a rule, and when an operator would be refused.
+  static constexpr Seconds kBriefPatience = 0.02;
+  static constexpr Seconds kLastPatience = 5;
+  bool evict_for_replay(Lock& lock, const Operation& asker) override;
   bool evict_lent(Lock& lock, const Operation& operation, Seconds patience);
   void load_lent(Lock& lock, Operation& operation, Bytes extra);
   void watch_private_views();
@@ -118,6 +124,7 @@ class CpuRuntime final : public Runtime {
   Bytes overhead_when_shared_ = 0;  // the least since private views were last seen to
   std::string disk_failure_;
   bool forked_ = false;
+  bool exiting_ = false;
   bool stopping_ = false;  // the thread that serves demands
   std::unique_ptr<std::thread> demand_thread_;
   std::unique_ptr<Watchdog> watchdog_;

@@ -39,8 +39,17 @@ std::atomic<Guard::Entry*> all_entries{nullptr};
 
 // Guards the rest.
 std::mutex mutex;
-[[maybe_unused]] const int mutex_survives_forks =
-    pthread_atfork([] { mutex.lock(); }, [] { mutex.unlock(); }, [] { mutex.unlock(); });
+
+// The child lacks any thread that was in the handler.
+void reset_in_child() {
+  for (Guard::Entry* entry = all_entries; entry != nullptr; entry = entry->next) {
+    if (entry->state == State::kOpening) entry->state = State::kArmed;
+  }
+  mutex.unlock();
+}
+[[maybe_unused]] const int survives_forks =
+    pthread_atfork([] { mutex.lock(); }, [] { mutex.unlock(); }, &reset_in_child);
+
 Guard::Entry* unused_entries = nullptr;
 
 // The handlers that ours has replaced, for one signal.

@@ -19,6 +19,7 @@ void PageBlock::prepare_fork(bool must_stay_writable) noexcept {
   const bool writable = must_stay_writable || !os::data_limit();
   if (view_is_private()) return;
   const os::Access access = writable ? os::Access::kReadWrite : os::Access::kRead;
+  memory_.views.remove(span_);  // or the new view's stores could be dropped as a shared one's pages
   try {
     // No protection is needed: a store goes either to the file or to the new view's own pages.
     guard_.hold(access);

@@ -24,9 +24,10 @@ struct OperatorInfo {
   // It changes no argument and draws no random number, so it can be run just to be measured.
   bool pure = false;
   bool collective = false;
-  bool sparing = false;   // it may touch only a little of an argument
-  bool peeks = false;     // it touches one element at most
-  bool rereads = false;   // it passes over its memory many times, or in no order
+  bool sparing = false;          // it may touch only a little of an argument
+  bool peeks = false;            // it touches one element at most
+  bool rereads = false;          // it passes over its memory many times, or in no order
+  bool locks_generator = false;  // also while it allocates
   bool reorders = false;  // it may copy its results, as well as its arguments, into another layout
 };
 

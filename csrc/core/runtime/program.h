@@ -31,6 +31,8 @@ class Program {
  public:
   virtual ~Program() = default;
 
+  // Whether the calling thread is its only one. This may be called anywhere.
+  virtual bool single_threaded() const { return true; }
   // Gives threads that are running up to `patience` to fall asleep.
   virtual std::unique_ptr<Pause> pause(Seconds /*patience*/) { return std::make_unique<Pause>(); }
   // If the calling thread keeps the others from running, other than by a pause, it lets them for a

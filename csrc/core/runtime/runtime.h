@@ -116,6 +116,8 @@ class Runtime {
   // One that cannot tell yet returns true, and reports a mismatch later through `lost_`.
   virtual void sample_original(Storage& storage);
   virtual bool matches_original(Operation& replay, const Storage& dropped, Storage& rebuilt);
+  // After a replay was refused: evicts what only its asker may, and returns whether any left.
+  virtual bool evict_for_replay(Lock& /*lock*/, const Operation& /*asker*/) { return false; }
   virtual void load_now(Storage& storage) = 0;
   // Where the places of resident storages matter: moves them out of the way, and returns true.
   virtual bool compact() { return false; }
@@ -168,6 +170,7 @@ class Runtime {
   void start_loads(Operation& operation);
   void wait_for_others(Lock& lock, Operation& operation);
   void wait_for_transfers(Lock& lock, Operation& operation);
+  bool may_wait_for_program(const Operation& operation);
   void check_for_interrupt(Lock& lock, const Operation& operation);
   // Waits while another thread's rebuild has changed settings that all threads share.
   void await_own_settings(Lock& lock, Operation& operation);
@@ -193,6 +196,7 @@ class Runtime {
   // runtime_rebuild.cpp
   void rebuild(Lock& lock, Operation& asker, Versions targets);
   std::unique_ptr<Pause> await_turn_to_rebuild(Lock& lock, Operation& asker, Versions targets);
+  void rebuild_once(Lock& lock, Operation& asker, Versions targets);
   void replay_all(Lock& lock, const Operation& asker, Versions targets);
   void replay_for(Lock& lock, const Operation& asker, const Recipe& recipe);
   void replay(Lock& lock, Operation& operation, const Recipe& recipe);

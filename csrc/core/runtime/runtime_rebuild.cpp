@@ -58,8 +58,17 @@ std::unique_ptr<Pause> Runtime::await_turn_to_rebuild(Lock& lock, Operation& ask
   return nullptr;
 }
 
-void Runtime::rebuild(Lock& lock, Operation& asker,
-                      std::span<const std::shared_ptr<Version>> targets) {
+void Runtime::rebuild(Lock& lock, Operation& asker, Versions targets) {
+  while (true) {
+    try {
+      return rebuild_once(lock, asker, targets);
+    } catch (const BudgetError&) {
+      if (!evict_for_replay(lock, asker)) throw;
+    }
+  }
+}
+
+void Runtime::rebuild_once(Lock& lock, Operation& asker, Versions targets) {
   const auto any_dropped = [&] { return std::ranges::any_of(targets, &Version::dropped); };
   const std::unique_ptr<Pause> pause = await_turn_to_rebuild(lock, asker, targets);
   if (!any_dropped()) return;

@@ -109,9 +109,16 @@ void Runtime::wait_for_transfers(Lock& lock, Operation& operation) {
   }
 }
 
+// Not while it holds something for which another thread may be waiting, with the GIL.
+bool Runtime::may_wait_for_program(const Operation& operation) {
+  if (operation.context.worker_thread) return false;
+  return !(operation.replay || operation.info.locks_generator) ||
+         framework_.program().single_threaded();
+}
+
 void Runtime::check_for_interrupt(Lock& lock, const Operation& operation) {
   // Closing a session swallows its rebuilds' errors.
-  if (operation.context.worker_thread || (operation.replay && !operation.bound)) return;
+  if (!may_wait_for_program(operation) || (operation.replay && !operation.bound)) return;
   if (now() - last_interrupt_check_ < kInterruptPeriod || !os::on_main_thread()) return;
   last_interrupt_check_ = now();
   lock.unlock();
