@@ -167,3 +167,21 @@ def gradients(function, *inputs, backward=lambda loss: loss.backward()):
     result = function(*leaves)
     backward(result.sum())
     return result.detach(), [leaf.grad for leaf in leaves], torch.rand(4, device=result.device)
+
+
+def plainly(function, *args, **kwargs):
+    return function(*args, **kwargs)
+
+
+def always(answer):
+    return lambda *args, **kwargs: answer
+
+
+def twice(loss):
+    loss.backward(retain_graph=True)
+    loss.backward()
+
+
+def drifting(*values):
+    """A function that gives the next of these at each call, and then keeps to the last."""
+    return functools.partial(next, itertools.chain(values, itertools.repeat(values[-1])))

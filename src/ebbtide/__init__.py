@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from ebbtide._controls import keep, skip_offload
     from ebbtide._errors import BudgetError, SpillError
     from ebbtide._manual.checkpointing import checkpoint
+    from ebbtide._manual.errors import CheckpointError
     from ebbtide._manual.manager import SwapManager
     from ebbtide._manual.policy import CheckpointPolicy
     from ebbtide._manual.selective import create_selective_checkpoint_contexts
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "BudgetError",
+    "CheckpointError",
     "CheckpointPolicy",
     "Counters",
     "OffloadConfig",
@@ -54,6 +56,7 @@ __all__ = [
 # first set variables such as OMP_NUM_THREADS.
 _HOMES = {
     "BudgetError": "_errors",
+    "CheckpointError": "_manual.errors",
     "CheckpointPolicy": "_manual.policy",
     "Counters": "_stats",
     "OffloadConfig": "_offload",

@@ -289,3 +289,74 @@ def test_a_graph_outlives_the_start_or_the_end_of_a_session(pooled):
         assert_bit_identical(rig.on_cpu(actual), expected)
         if pooled:
             assert_whole(pool)
+
+
+def drifts(x):
+    shift = by_hand.drifting(0.0, 1.0)
+    return ebbtide.checkpoint(lambda y: (y + shift()).sin(), x)
+
+
+def small_leaf():
+    return torch.nn.Parameter(torch.linspace(0, 1, 4096).view(64, 64).to(DEVICE))
+
+
+@rig.hollow
+@simulated
+@pytest.mark.parametrize(("check", "waits"), [("default", 1), ("none", 0)])
+def test_the_host_waits_once_for_the_checks_of_all_replays(check, waits):
+    stack = by_hand.Stack(64, 6).to(DEVICE)
+    stack.wrap(ebbtide.checkpoint_wrapper, determinism_check=check)
+    x = torch.randn(MODEL["shape"]).to(DEVICE)
+    stack(x).sum().backward()
+    before = sim.counters()
+    stack(x).sum().backward()
+    assert sim.counters().host_waits == before.host_waits + waits
+
+
+def test_a_replay_that_differs_ends_the_backward_pass_in_an_error():
+    x = small_leaf()
+    loss = ebbtide.checkpoint(torch.cos, drifts(ebbtide.checkpoint(torch.exp, x))).sum()
+    with pytest.raises(ebbtide.CheckpointError, match="SinBackward0 saved"):
+        loss.backward()
+    x.grad = None
+    ebbtide.checkpoint(torch.exp, x).sum().backward()
+    assert_bit_identical(x.grad.cpu(), x.exp().cpu())
+
+
+def test_an_optimizer_in_a_hook_does_not_step_before_the_check():
+    x = small_leaf()
+    before, optimizer = x.detach().cpu(), torch.optim.SGD([x], lr=1)
+    x.register_post_accumulate_grad_hook(lambda _: optimizer.step())
+    with pytest.raises(ebbtide.CheckpointError, match="SinBackward0 saved"):
+        drifts(x).sum().backward()
+    assert_bit_identical(x.cpu(), before)
+
+
+@pytest.mark.filterwarnings("ignore:The AccumulateGrad node's stream")
+def test_right_replays_are_accepted_with_any_dtypes_layers_and_streams():
+    class Scratch(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(torch.empty_like(x).fill_(next(leftovers)))
+            return x * 2
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return gradient * 2 * len(ctx.saved_tensors)
+
+    def function(x):
+        other.wait_stream(torch.accelerator.current_stream())
+        with other:
+            aside = x.t().sin().exp()
+        torch.accelerator.current_stream().wait_stream(other)
+        aside.record_stream(torch.accelerator.current_stream())
+        heads = norm(Scratch.apply(x)).bfloat16().view(1, 2, 64, 32)
+        mixed = torch.nn.functional.scaled_dot_product_attention(heads, heads, heads)
+        chosen = x.where(x > 0.5, 0).double().max(1).values.float()
+        return torch.nn.functional.rrelu(mixed.view(64, 64) * aside - chosen, training=True)
+
+    leftovers, other = iter(range(9)), torch.Stream(DEVICE)
+    norm = torch.nn.BatchNorm1d(64).to(DEVICE)
+    expected = by_hand.gradients(function, small_leaf())
+    actual = by_hand.gradients(functools.partial(ebbtide.checkpoint, function), small_leaf())
+    assert_bit_identical(rig.on_cpu(actual), rig.on_cpu(expected))

@@ -7,19 +7,15 @@ import functools
 import pytest
 import torch
 import torch.utils.checkpoint
-from by_hand import Calls, Policy, aten, gradients, products
+from by_hand import Calls, Policy, always, aten, gradients, products, twice
 from support import assert_bit_identical, is_swapped, pattern, soon
 from torch import nn
-from torch.utils.checkpoint import CheckpointError
 
 import ebbtide
+from ebbtide import CheckpointError
 
 X = pattern(1).view(512, 512)
 TorchPolicy = torch.utils.checkpoint.CheckpointPolicy
-
-
-def always(answer):
-    return lambda *args, **kwargs: answer
 
 
 def with_contexts(function, policy, **options):
@@ -190,11 +186,6 @@ def test_a_cached_tensor_that_is_changed_in_place(function, answer):
     assert_bit_identical(
         gradients(allowed, X, backward=twice), gradients(function, X, backward=twice)
     )
-
-
-def twice(loss):
-    loss.backward(retain_graph=True)
-    loss.backward()
 
 
 @pytest.mark.parametrize("answer", [Policy.MUST_SAVE, Policy.MUST_SWAP, Policy.MUST_RECOMPUTE])

@@ -3,10 +3,10 @@
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
-from torch.utils.checkpoint import CheckpointError
 
 from ebbtide._manual import nesting, private
 from ebbtide._manual.draws import Draws
+from ebbtide._manual.errors import CheckpointError
 from ebbtide._manual.policy import CheckpointPolicy
 from ebbtide._manual.region import Region
 from ebbtide._session import Session
@@ -26,15 +26,14 @@ class Cached:
         self,
         results: Any,
         *,
-        signature: object,
         policy: CheckpointPolicy | None,
         region: Region,
         draws: Draws | None,
     ) -> None:
-        self.signature = signature
         self._policy = policy
         self._region = region
         self._draws = draws
+        self._is_copy = False
         self._hold: Hold | None = None
         tensors: list[torch.Tensor] = []
 
@@ -49,6 +48,7 @@ class Cached:
         self._tensors: list[torch.Tensor] | None = None
         self._versions = [private.version(tensor) for tensor in tensors]
         self._aliases: list[torch.Tensor] = []
+        self._was_written = False
         in_session = Session.get_active() is not None
         if self._region.takes_orders and (in_session or self._policy is CheckpointPolicy.MUST_SWAP):
             self._hold = self._region.order(
@@ -68,13 +68,18 @@ class Cached:
 
     def copy_before_write(self) -> None:
         self._keep([tensor.clone() for tensor in self.peek()])
+        self._is_copy = True
+
+    def note_write(self) -> None:
+        """One through ``.data`` leaves the version as it was."""
+        self._was_written = True
 
     def is_good(self, op: object, *, may_be_mutated: bool) -> bool:
         """Whether a replay can use it. If it must and cannot, this raises."""
         if not (tensors := self.peek()) and self._versions:
             return False  # An earlier backward pass has used it up.
         changed = [private.version(tensor) for tensor in tensors] != self._versions
-        changed = changed or any(private.version(alias) != 0 for alias in self._aliases)
+        changed = changed or self._was_written or any(map(private.version, self._aliases))
         if self._policy is None:
             return not changed and self._hold is not None and self._hold.unchanged()
         if changed and not may_be_mutated:
@@ -92,7 +97,7 @@ class Cached:
             self._tensors = None
             if self._hold is not None:
                 self._hold.take()
-        elif may_be_mutated:
+        elif may_be_mutated or self._is_copy:
             tensors = [tensor.clone() for tensor in tensors]
         if self._draws is not None:
             self._draws.skip()

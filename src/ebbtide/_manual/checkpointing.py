@@ -2,6 +2,8 @@
 
 import contextlib
 import functools
+import warnings
+import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
@@ -9,6 +11,7 @@ import torch
 import torch.utils.checkpoint
 
 from ebbtide._manual import passes, private, selective
+from ebbtide._manual.frame import Checks, Frame
 from ebbtide._manual.nesting import tensors_in
 from ebbtide._manual.policy import CheckpointPolicy
 from ebbtide._manual.region import Region, Route, check_callable, check_flag
@@ -59,6 +62,13 @@ class Options(NamedTuple):
             return self
         return self._replace(policy_fn=selective.as_policy_fn(self.policy_fn))
 
+    def checks(self) -> Checks:
+        metadata = self.determinism_check != "none"
+        # The host cannot wait for a device's samples while a graph is captured.
+        values = metadata and self.preserve_rng_state and not _is_capturing()
+        may_swap = self.swap_inputs or self.policy_fn or self.context_fn or Swapper.on_top()
+        return Checks(metadata, values, may_wait=not may_swap)
+
     def for_torch(self) -> dict[str, Any]:
         options = {
             "use_reentrant": False,
@@ -86,8 +96,12 @@ def checkpoint(
 ) -> _T:
     """Call ``function``, and run it again in backward instead of keeping what it saves.
 
+    A sample of each tensor that the replay saves is compared with the forward pass's. If they
+    differ by more than rounding, the backward pass ends in a :class:`CheckpointError`.
+
     ``use_reentrant``, ``preserve_rng_state``, ``determinism_check`` and ``debug`` mean what they do
-    in ``torch.utils.checkpoint``. Other arguments go to ``function``.
+    in ``torch.utils.checkpoint``. ``determinism_check="none"`` and ``preserve_rng_state=False``
+    also turn that comparison off. Other arguments go to ``function``.
 
     Args:
         swap_inputs: Swaps out the tensors among the arguments, until the replay.
@@ -154,7 +168,16 @@ def _run_eagerly(
     options = options.checked()
     if not torch.is_grad_enabled():
         return function(*args, **kwargs)
-    call = _Call(options, function, len(args), kwargs)
+    if private.in_transform() or not private.hooks_allowed():
+        warnings.warn(
+            "ebbtide: nothing is checkpointed under torch.func's transforms, whose tensors do not "
+            "last until a replay. A Session saves memory there too.",
+            RuntimeWarning,
+            stacklevel=1,
+        )
+        return function(*args, **kwargs)
+    frame = Frame(function, options.checks(), early_stop=private.stops_early(options.early_stop))
+    call = _Call(options, frame, function, args, kwargs)
     with Region(Route(options.group_swap, options.cpu_pool)) as region:
         if options.swap_inputs and region.takes_orders:
             call.swap_inputs(region, args)
@@ -162,6 +185,11 @@ def _run_eagerly(
             call, *args, *_device_marker(args, kwargs), **options.for_torch()
         )
     return result
+
+
+def _is_capturing() -> bool:
+    is_started: Callable[[], bool] = torch.cuda.is_initialized
+    return is_started() and torch.cuda.is_current_stream_capturing()
 
 
 def _device_marker(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[torch.Tensor]:
@@ -180,10 +208,17 @@ class _Call:
     """What torch calls: once for the forward pass, and once for each replay."""
 
     def __init__(
-        self, options: Options, function: Callable[..., Any], count: int, kwargs: dict[str, Any]
+        self,
+        options: Options,
+        frame: Frame,
+        function: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
     ) -> None:
+        self._frame = weakref.proxy(frame)  # It owns torch's frame, which owns this.
         self._function = function
-        self._count = count
+        # Under saved-tensor hooks, torch would give the replay plain tensors in their place.
+        self._parameters = [each if isinstance(each, torch.nn.Parameter) else None for each in args]
         self._kwargs = kwargs
         self._swapper = Swapper.on_top()
         self._excluded: list[Any] = []
@@ -213,6 +248,17 @@ class _Call:
                 "ebbtide: this checkpoint has two policies, one in policy_fn and one from "
                 "context_fn. Give one."
             )
+        given = zip(args, self._parameters, strict=False)  # Without the device's marker.
+        inputs = [each if parameter is None else parameter for each, parameter in given]
+        run = functools.partial(self._run, inputs, replaying=replaying)
+        hooks = private.top_hooks()
+        if replaying:
+            return self._frame.run_replay(run, hooks)
+        if hooks is None or not private.is_torchs_checkpoint(hooks):
+            return run()  # The hooks of a context_fn keep what is saved, so there is no replay.
+        return self._frame.run_forward(run, hooks)
+
+    def _run(self, inputs: list[Any], *, replaying: bool) -> Any:
         current = passes.Pass(
             hooks=private.top_hooks(),
             swapper=self._swapper,
@@ -220,4 +266,4 @@ class _Call:
             replayed=iter(self._excluded) if replaying else None,
         )
         with passes.entered(current), self._contexts[replaying]:
-            return self._function(*args[: self._count], **self._kwargs)
+            return self._function(*inputs, **self._kwargs)

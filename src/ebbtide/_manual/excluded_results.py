@@ -3,9 +3,9 @@
 from typing import Any
 
 import torch
-from torch.utils.checkpoint import CheckpointError
 
 from ebbtide._manual import private
+from ebbtide._manual.errors import CheckpointError
 from ebbtide._manual.excluded_saves import Inputs
 from ebbtide._manual.nesting import Place
 

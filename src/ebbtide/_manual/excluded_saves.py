@@ -12,6 +12,7 @@ import torch
 from ebbtide import _storages
 from ebbtide._manual import private
 from ebbtide._manual.nesting import Place
+from ebbtide._manual.originals import Original, original_of
 from ebbtide._manual.saving import Saved, check_unchanged
 from ebbtide._manual.views import View, shards_of
 
@@ -61,6 +62,7 @@ class Saver:
     def close(self) -> None:
         self._inputs = Inputs({})
 
+    @private.never_traced
     def __call__(self, tensor: torch.Tensor) -> "Packed":
         if not any(map(self._inputs.source_of, shards_of(tensor))):
             if type(tensor) is torch.Tensor and shards_of(tensor) and tensor.numel() == 0:
@@ -69,13 +71,15 @@ class Saver:
             return self._keep(tensor)
         if (source := self._inputs.source_of(tensor)) is None:
             parts, assemble = _storages.take_apart(tensor)
-            return _Assembled({name: self(part) for name, part in parts.items()}, assemble)
+            packed = {name: self(part) for name, part in parts.items()}
+            return _Assembled(packed, assemble, original_of(tensor))
         self.handed_over.append(source.place)
         return _Rebuilt(
             self._checkpoint.pack(self._inputs.tensors[source.place]),
             self._checkpoint.unpack,
             source,
             self._inputs.versions[source.place],
+            original_of(tensor),
         )
 
 
@@ -84,6 +88,7 @@ class _Rebuilt(NamedTuple):
     from_checkpoint: Callable[[Any], torch.Tensor]
     source: Source
     version: int
+    original: Original
 
     def unpack(self) -> torch.Tensor:
         replayed = self.from_checkpoint(self.packed)
@@ -95,13 +100,10 @@ class _Rebuilt(NamedTuple):
 class _Assembled(NamedTuple):
     parts: dict[str, Any]
     assemble: Callable[[dict[str, torch.Tensor]], torch.Tensor]
+    original: Original
 
     def unpack(self) -> torch.Tensor:
         return self.assemble({name: part.unpack() for name, part in self.parts.items()})
 
 
 Packed = Saved | _Rebuilt | _Assembled
-
-
-def unpack(packed: Packed) -> torch.Tensor:
-    return packed.unpack()

@@ -4,11 +4,11 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.utils.checkpoint import CheckpointError
 
 from ebbtide import _storages
-from ebbtide._manual import excluded_saves, nesting, passes, private
+from ebbtide._manual import nesting, originals, passes, private
 from ebbtide._manual.draws import Draws
+from ebbtide._manual.errors import CheckpointError
 from ebbtide._manual.excluded_results import Result, with_history
 from ebbtide._manual.excluded_saves import Inputs, Saver
 from ebbtide._manual.nesting import Place
@@ -64,7 +64,7 @@ class _Call:
         self._draws = Draws(tensors.values())
         saver = Saver(inputs, checkpoint, keep)
         try:
-            with torch.autograd.graph.saved_tensors_hooks(saver, excluded_saves.unpack):
+            with private.pushed_hooks(saver, originals.unpack):
                 results = function()
         finally:
             saver.close()

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import torch
 
 from ebbtide._manual import policy, private
+from ebbtide._manual.originals import Original, original_of
 from ebbtide._manual.policy import CheckpointPolicy
 from ebbtide._manual.region import Region
 from ebbtide._manual.selective import unselected
@@ -19,11 +20,13 @@ TensorPolicy = Callable[[torch.Tensor], object]
 class Saved(NamedTuple):
     value: "torch.Tensor | Hold"
     version: int
+    original: Original
 
     @staticmethod
     def in_place(tensor: torch.Tensor) -> "Saved":
         # A node that held its own output would never be freed.
-        return Saved(tensor if tensor.is_leaf else tensor.detach(), private.version(tensor))
+        value = tensor if tensor.is_leaf else tensor.detach()
+        return Saved(value, private.version(tensor), original_of(tensor))
 
     def unpack(self) -> torch.Tensor:
         tensor = self.value
@@ -57,6 +60,7 @@ class Swapper:
         hooks = private.top_hooks()
         return hooks.pack if hooks is not None and isinstance(hooks.pack, Swapper) else None
 
+    @private.never_traced
     def __call__(self, tensor: torch.Tensor) -> Saved:
         if not self._region.takes_orders or private.is_parameter(tensor):
             return Saved.in_place(tensor)
@@ -67,4 +71,4 @@ class Swapper:
         alias = tensor.detach()
         # Leaves that others hold are weights, buffers and batches, which they will soon use again.
         hold = self._region.order([alias], answer, holder=alias, even_if_shared=not tensor.is_leaf)
-        return Saved(hold, private.version(tensor))
+        return Saved(hold, private.version(tensor), original_of(tensor))

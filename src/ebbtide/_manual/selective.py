@@ -1,6 +1,5 @@
 """Deciding for each operator of a checkpointed region whether its replay runs it again."""
 
-import collections
 import contextlib
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -8,11 +7,11 @@ from typing import Any
 
 import torch
 import torch.utils.checkpoint
-from torch.utils.checkpoint import CheckpointError
 
 from ebbtide import _adapter, _storages
-from ebbtide._manual import policy, private
+from ebbtide._manual import composites, operators, policy, private
 from ebbtide._manual.cached import Cached
+from ebbtide._manual.calls import Log, Matcher
 from ebbtide._manual.draws import Draws
 from ebbtide._manual.nesting import tensors_in
 from ebbtide._manual.policy import RECOMPUTING, CheckpointPolicy
@@ -22,17 +21,8 @@ from ebbtide._session import Session
 
 OperatorPolicy = Callable[..., object]
 _Context = contextlib.AbstractContextManager[Any]
-_Cache = dict[tuple[Any, int], Cached]  # By operator, and how often it had been called.
 
 _aten = torch.ops.aten
-# Their results share bytes with their arguments, and no version counter.
-_UNDECLARED_VIEWS = {
-    _aten._unsafe_view.default,
-    _aten.unsafe_split.Tensor,
-    _aten.unsafe_split_with_sizes.default,
-}
-# Worth a budget's spare room, although the policy prefers to recompute them.
-_COSTLY = ("aten.mm.", "aten.addmm.", "aten.bmm.", "aten.convolution.", "aten._scaled_dot_product")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -64,10 +54,11 @@ def create_selective_checkpoint_contexts(
     route = Route(group_swap, cpu_pool).checked()
     if private.is_tracing():
         return native_contexts(policy_fn)
-    cache: _Cache = {}
+    composites.hide_from(_Selection)
+    log: Log = {}
     return (
-        _Forward(cache, allow_cache_entry_mutation, policy_fn, route),
-        _Replay(cache, allow_cache_entry_mutation),
+        _Forward(log, allow_cache_entry_mutation, policy_fn, route),
+        _Replay(log, allow_cache_entry_mutation),
     )
 
 
@@ -107,7 +98,7 @@ def as_policy_fn(policy_fn_or_list: OperatorPolicy | Sequence[Any]) -> OperatorP
 
 
 def unselected() -> _Context:
-    """For operators that only one of the two passes runs. The others are matched by counting."""
+    """For operators that only one of the two passes runs. The others are matched in order."""
     return private.without_modes((_Selection, *private.TORCH_SELECTION))
 
 
@@ -119,19 +110,22 @@ def selections() -> int:
 class _Selection(private.DispatchMode):  # type: ignore[no-untyped-call]
     supports_higher_order_operators = True
 
-    def __init__(self, cache: _Cache, may_be_mutated: bool) -> None:
+    def __init__(self, log: Log, may_be_mutated: bool) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._cache = cache
+        self._log = log
         self._may_be_mutated = may_be_mutated
-        self._calls: collections.Counter[Any] = collections.Counter()
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
         return True
 
     def __enter__(self) -> Any:
-        self._calls.clear()
+        self._matcher = Matcher(self._log)
         return super().__enter__()  # type: ignore[no-untyped-call]
+
+    def __exit__(self, *exception: Any) -> None:
+        del self._matcher  # It holds the callers' frames, and so their tensors.
+        super().__exit__(*exception)  # type: ignore[no-untyped-call]
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -139,70 +133,87 @@ class _Selection(private.DispatchMode):  # type: ignore[no-untyped-call]
         casts_weight = op is _aten._to_copy.default and args[0].is_leaf and args[0].requires_grad
         if casts_weight or op in torch.utils.checkpoint.SAC_IGNORED_OPS:
             return op(*args, **kwargs)
-        self._calls[op] += 1
-        return self._run((op, self._calls[op]), args, kwargs)
+        return self._run(op, args, kwargs)
 
-    def _run(self, key: tuple[Any, int], args: Any, kwargs: dict[str, Any]) -> Any:
+    def _run(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         raise NotImplementedError
 
 
 class _Forward(_Selection):
     def __init__(
-        self, cache: _Cache, may_be_mutated: bool, policy_fn: OperatorPolicy, route: Route
+        self, log: Log, may_be_mutated: bool, policy_fn: OperatorPolicy, route: Route
     ) -> None:
-        super().__init__(cache, may_be_mutated)
+        super().__init__(log, may_be_mutated)
         self._policy_fn = policy_fn
         self._route = route
         self._by_storage: dict[int, list[Cached]] = {}
+        self._unfilled: set[int] = set()  # The storages of buffers that torch has not written.
 
     def __enter__(self) -> Any:
         self._region = Region(self._route)
         return super().__enter__()
 
     def __exit__(self, *exception: Any) -> None:
-        super().__exit__(*exception)  # type: ignore[no-untyped-call]
+        super().__exit__(*exception)
         self._by_storage.clear()
+        self._unfilled.clear()
         self._region.__exit__(*exception)
 
-    def _run(self, key: tuple[Any, int], args: Any, kwargs: dict[str, Any]) -> Any:
-        op = key[0]
+    def _run(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        call = None if operators.always_runs(op) else self._matcher.record(op, args, kwargs)
         written = private.written_arguments(op, args, kwargs)
-        if written and self._may_be_mutated:
-            self._copy_before_writing(written)
+        self._prepare_writes(op, written, (args, kwargs))
         draws = None
-        if _may_draw(op):
+        if call is not None and operators.may_draw(op):
             with unselected():
                 draws = Draws(tensors_in((args, kwargs)).values())
-        results = op(*args, **kwargs)
+        results = private.call_operator(op, args, kwargs)
         with unselected():
             context = PolicyContext(op_output=results)
             answer = policy.for_operator(self._policy_fn(context, op, *args, **kwargs), op)
             if answer is CheckpointPolicy.PREFER_RECOMPUTE and private.has_effects(op):
                 answer = CheckpointPolicy.MUST_SAVE
-            if op in _UNDECLARED_VIEWS:
+            if op in operators.UNDECLARED_VIEWS:
                 self._watch(results)
-            elif _can_be_skipped(op, written, results) and (
-                answer not in RECOMPUTING or (not written and self._has_room(answer, op, results))
-            ):
-                if draws is not None:
-                    draws.finish()
-                # One change in place is often followed by another, as within dropout.
-                kept = results.clone() if written else results
-                self._cache[key] = cached = Cached(
-                    kept,
-                    signature=_signature(args, kwargs),
-                    policy=None if answer in RECOMPUTING else answer,
-                    region=self._region,
-                    draws=draws,
-                )
-                for storage in _storage_keys(kept):
-                    self._by_storage.setdefault(storage, []).append(cached)
+            elif operators.makes_buffer(op):
+                self._unfilled |= _storage_keys(results)
+            elif self._unfilled and call is not None and not operators.is_foreign(op):
+                self._unfilled -= _storage_keys(results)  # It has filled one, or taken its address.
+            is_wanted = answer not in RECOMPUTING or (
+                not written and self._has_room(answer, op, results)
+            )
+            if call and is_wanted and self._can_be_skipped(op, (args, kwargs), written, results):
+                call.cached = self._keep(results, answer, draws, copied=bool(written))
         return results
+
+    def _can_be_skipped(self, op: Any, arguments: Any, written: list[Any], results: Any) -> bool:
+        """Its results must be all that it does, or its change one that a copy repeats."""
+        if written:
+            return len(written) == 1 and written[0] is results
+        given = _storage_keys(arguments)
+        if operators.is_foreign(op) and given & self._unfilled:
+            return False
+        if private.returns_nothing(op):
+            return private.has_effects(op)
+        return not given & _storage_keys(results)
+
+    def _keep(
+        self, results: Any, answer: CheckpointPolicy, draws: Draws | None, *, copied: bool
+    ) -> Cached:
+        if draws is not None:
+            draws.finish()
+        # One change in place is often followed by another, as within dropout.
+        kept = results.clone() if copied else results
+        binding = None if answer in RECOMPUTING else answer
+        cached = Cached(kept, policy=binding, region=self._region, draws=draws)
+        for storage in _storage_keys(kept):
+            self._by_storage.setdefault(storage, []).append(cached)
+        return cached
 
     def _has_room(self, answer: CheckpointPolicy, op: Any, results: Any) -> bool:
         if answer is CheckpointPolicy.MUST_RECOMPUTE or Session.get_active() is None:
             return False
-        if not self._region.takes_orders or not str(op).startswith(_COSTLY):
+        if not self._region.takes_orders or not operators.is_costly(op):
             return False
         engine = _adapter.load()
         parts = _storages.parts_of(next(iter(tensors_in(results).values())))
@@ -210,11 +221,18 @@ class _Forward(_Selection):
             engine.grant(_storages.tensor_address(part)) for part in parts
         )
 
-    def _copy_before_writing(self, written: list[Any]) -> None:
-        with unselected():
-            for storage in _storage_keys(written):
-                for cached in self._by_storage.pop(storage, ()):
-                    cached.copy_before_write()
+    def _prepare_writes(self, op: Any, written: list[Any], arguments: Any) -> None:
+        if not self._by_storage:
+            return
+        # These write to their arguments without saying so, and their replay will do so again.
+        undeclared = not written and operators.may_write_undeclared(op)
+        for storage in _storage_keys(arguments if undeclared else written):
+            for cached in self._by_storage.pop(storage, ()):
+                if undeclared or self._may_be_mutated:
+                    with unselected():
+                        cached.copy_before_write()
+                else:
+                    cached.note_write()
 
     def _watch(self, views: Any) -> None:
         for view in tensors_in(views).values():
@@ -224,40 +242,17 @@ class _Forward(_Selection):
 
 
 class _Replay(_Selection):  # type: ignore[no-untyped-call]
-    def _run(self, key: tuple[Any, int], args: Any, kwargs: dict[str, Any]) -> Any:
-        op, cached = key[0], self._cache.get(key)
+    def _run(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        cached = None if operators.always_runs(op) else self._matcher.find(op, args, kwargs)
         if cached is None or not cached.is_good(op, may_be_mutated=self._may_be_mutated):
-            return op(*args, **kwargs)
-        if (signature := _signature(args, kwargs)) != cached.signature:
-            raise CheckpointError(
-                f"ebbtide: call {key[1]} of {op} got {cached.signature} in the forward pass, and "
-                f"{signature} in the replay. A checkpointed function must run the same operators "
-                "both times."
-            )
+            return private.call_operator(op, args, kwargs)
         with unselected():
             results = cached.replay(may_be_mutated=self._may_be_mutated)
-            if written := private.written_arguments(op, args, kwargs):
-                return written[0].copy_(results)
-        return results
-
-
-def _may_draw(op: Any) -> bool:
-    """Only torch's own operators say whether they do."""
-    return op.namespace != "aten" or torch.Tag.nondeterministic_seeded in op.tags
-
-
-def _can_be_skipped(op: Any, written: list[Any], results: Any) -> bool:
-    """A view must be of the replay's own tensor, and a change must be one that a copy repeats."""
-    if getattr(op, "is_view", False) or torch.Tag.inplace_view in getattr(op, "tags", ()):
-        return False
-    if str(op).startswith(("aten.empty", "aten.new_empty")):  # There is nothing to save.
-        return False
-    return not written or (len(written) == 1 and written[0] is results)
-
-
-def _signature(args: Any, kwargs: dict[str, Any]) -> list[tuple[torch.dtype, tuple[int, ...]]]:
-    tensors = tensors_in((args, kwargs)).values()
-    return [(tensor.dtype, () if tensor.is_nested else tuple(tensor.shape)) for tensor in tensors]
+            if not (written := private.written_arguments(op, args, kwargs)):
+                return results
+            if written[0].shape != results.shape:  # An empty tensor that was passed as `out`.
+                written[0].resize_as_(results, memory_format=torch.preserve_format)
+            return private.call_operator(_aten.copy_.default, (written[0], results), {})
 
 
 def _storage_keys(value: Any) -> set[int]:

@@ -6,13 +6,11 @@ import warnings
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-import torch
-
-from ebbtide._manual import private
+from ebbtide._manual import originals, private
 from ebbtide._manual.nesting import tensors_in
 from ebbtide._manual.policy import CheckpointPolicy, check_policy_fn
 from ebbtide._manual.region import Region, Route, check_callable
-from ebbtide._manual.saving import Saved, Swapper, TensorPolicy
+from ebbtide._manual.saving import Swapper, TensorPolicy
 from ebbtide._pool import PinnedMemoryPool
 
 _T = TypeVar("_T")
@@ -48,7 +46,7 @@ class async_save_on_cpu:
         with contextlib.ExitStack() as stack:
             if private.hooks_allowed():
                 swapper = Swapper(stack.enter_context(Region(self._route)), self._policy_fn)
-                stack.enter_context(torch.autograd.graph.saved_tensors_hooks(swapper, Saved.unpack))
+                stack.enter_context(private.pushed_hooks(swapper, originals.unpack))
             else:
                 warnings.warn(
                     "ebbtide: nothing is swapped by hand under torch.func.grad, which allows no "

@@ -1,0 +1,181 @@
+"""Comparing what a replay saves with what the forward pass saved."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from ebbtide._manual import private, samples, scratch
+from ebbtide._manual.errors import CheckpointError
+from ebbtide._manual.sampler import Sampler
+from ebbtide._manual.samples import Pair
+
+SAME_AGAIN = (
+    "A checkpointed function must run the same operators on the same values both times. Look for "
+    "a hook, mode, adapter, cache, weight or random generator that changes in between, and pass it "
+    "as an argument, or put that part in checkpoint_exclude_wrapper."
+)
+# Of an index or a mask, the share that may flip where the floats behind it differ by rounding.
+_FLIPS = 1 / 8
+_CPU = torch.device("cpu")
+
+
+class Record(NamedTuple):
+    """One saved tensor, in one pass."""
+
+    metadata: tuple[torch.Size, torch.dtype, torch.device]
+    source: type  # Of the node that made it.
+    has_history: bool
+    is_parameter: bool
+
+    @staticmethod
+    def of(tensor: torch.Tensor) -> "Record":
+        # A jagged size has another name in each pass.
+        shape = torch.Size() if tensor.is_nested else tensor.shape
+        metadata = (shape, tensor.dtype, tensor.device)
+        source = type(tensor.grad_fn)
+        return Record(metadata, source, tensor.requires_grad, private.is_parameter(tensor))
+
+    def __str__(self) -> str:
+        shape, dtype, device = self.metadata
+        kind = "parameter" if self.is_parameter else "tensor"
+        made = "" if self.source is type(None) else f" from {self.source.__name__}"
+        return f"a {dtype} {kind} of shape {list(shape)} on {device}{made}"
+
+
+def check_layout(
+    forward: Sequence[Record], replay: Sequence[Record], *, compares_metadata: bool
+) -> None:
+    for first, second in zip(forward, replay, strict=False):
+        if compares_metadata and first.metadata != second.metadata:
+            raise CheckpointError(
+                f"ebbtide: the replay for {name_of(private.current_node())} saves {second} where "
+                f"the forward pass saved {first}. {SAME_AGAIN}"
+            )
+    if len(replay) < len(forward):
+        raise CheckpointError(
+            f"ebbtide: the replay for {name_of(private.current_node())} saves {len(replay)} "
+            f"tensors, and the forward pass saved {len(forward)}. The first that is missing is "
+            f"{forward[len(replay)]}. {SAME_AGAIN}"
+        )
+
+
+def name_of(node: Any) -> str:
+    return "a reader outside backward" if node is None else str(node.name())
+
+
+class Comparison:
+    """Of one replay. Only a tensor that the backward pass reads can fail it.
+
+    The CPU's samples are compared at once, and so fail before a wrong gradient exists. A device's
+    wait for ``settle``, so that the host does not wait for each replay.
+    """
+
+    def __init__(
+        self, records: Sequence[Record], forward: Sampler, replay: Sampler, lasting: set[int]
+    ) -> None:
+        """``lasting`` are the places at which both passes saved the same, unchanged tensor."""
+        self._records = records
+        self._lasting = lasting
+        self._pairs: dict[torch.device, dict[int, Pair]] = {}
+        self._streams = forward.streams | replay.streams
+        self._readers: dict[int, str] = {}
+        for place, record in enumerate(records):
+            if scratch.leaves_rows_unwritten(record.source):
+                break
+            first, second = forward.samples.get(place), replay.samples.get(place)
+            if first is None or second is None or first.dtype != second.dtype:
+                continue
+            if forward.strides.get(place) == replay.strides.get(place):
+                self._pairs.setdefault(first.device, {})[place] = (first, second)
+        with private.unobserved(), private.no_torch_function():
+            self._differing = self._compare(self._pairs.pop(_CPU, {}), _CPU)
+
+    @property
+    def is_pending(self) -> bool:
+        return bool(self._pairs)
+
+    def read(
+        self, place: int, node: Any, packed: object, is_unwritten: Callable[[int], bool | None]
+    ) -> None:
+        """Notes that ``node`` reads that tensor. ``is_unwritten`` is costly, and may not know."""
+        if place in self._differing:
+            if self._must_agree(place, node, packed, is_unwritten):
+                raise self._error(place, name_of(node), self._differing)
+        elif self._pairs and self._must_agree(place, node, packed, lambda _: None):
+            self._readers[place] = name_of(node)
+
+    def _judge(self, pairs: dict[int, Pair], device: torch.device) -> None:
+        differing = self._compare(pairs, device)
+        self._differing.update(differing)  # For those that are read after an optimizer's step.
+        if read := differing.keys() & self._readers.keys():
+            raise self._error(min(read), self._readers[min(read)], differing)
+
+    def _must_agree(
+        self, place: int, node: Any, packed: object, is_unwritten: Callable[[int], bool | None]
+    ) -> bool:
+        record = self._records[place]
+        if record.is_parameter:
+            return True
+        if scratch.is_field_of(node, packed):
+            return False
+        # Such a node may have saved a workspace, or state that it does not use.
+        may_be_scratch = not record.has_history and private.is_opaque(node)
+        if may_be_scratch and place in self._lasting:
+            return False  # Plain autograd would read these very bytes.
+        if may_be_scratch and private.is_compiled(node):
+            shape, dtype, _ = record.metadata  # Seeds and running statistics are no matrices.
+            return len(shape) > 1 and dtype is not torch.uint8
+        unwritten = is_unwritten(place)
+        return not (may_be_scratch if unwritten is None else unwritten)
+
+    def _compare(self, pairs: dict[int, Pair], device: torch.device) -> dict[int, float]:
+        """The distances at the places that differ by more than rounding."""
+        unequal = [place for place, pair in pairs.items() if not torch.equal(*pair)]
+        if not unequal:
+            return {}
+        distances = {place: samples.distance(*pairs[place]) for place in unequal}
+        tolerance = samples.tolerance({record.metadata[1] for record in self._records}, device)
+        floats = {place for place in unequal if samples.is_inexact(pairs[place][0].dtype)}
+        rounds = any(0 < distances[place] <= tolerance for place in floats)
+
+        def allowed(place: int) -> float:
+            record = self._records[place]
+            if record.is_parameter:  # An optimizer's step is as small as rounding.
+                return 0.0
+            if place in floats:
+                return tolerance
+            if record.metadata[1].is_floating_point:  # Its bits, which coarse rounding flips often.
+                return 0.5 if rounds else _FLIPS
+            return _FLIPS if rounds else 0.0
+
+        return {place: each for place, each in distances.items() if each > allowed(place)}
+
+    def _error(self, place: int, reader: str, differing: dict[int, float]) -> CheckpointError:
+        record = self._records[place]
+        earlier = [at for at in differing if self._records[at].has_history and at < place]
+        origin = f" The first to differ is {self._records[min(earlier)]}." if earlier else ""
+        return CheckpointError(
+            f"ebbtide: the replay of a checkpoint gives other values than its forward pass, so the "
+            f"gradients would be wrong. {reader} saved {record}, whose samples differ by "
+            f"{differing[place]:.2g} of their size.{origin} {SAME_AGAIN} "
+            'determinism_check="none" turns this check off.'
+        )
+
+
+def settle(comparisons: Sequence[Comparison]) -> None:
+    """Compares the devices' samples. The host waits once for each device."""
+    streams = {stream for each in comparisons for stream in each._streams}
+    for device in {device for each in comparisons for device in each._pairs}:
+        current = torch.accelerator.current_stream(device)
+        for stream in streams - {current}:
+            if stream.device == device:
+                current.wait_stream(stream)
+        pending = [(each, each._pairs.pop(device, {})) for each in comparisons]
+        with private.unobserved(), private.no_torch_function():
+            on_device = [pair for _, pairs in pending for pair in pairs.values()]
+            if not (on_host := samples.fetch_if_unequal(on_device)):
+                continue
+            copies = iter(on_host)
+            for comparison, pairs in pending:
+                comparison._judge({place: next(copies) for place in pairs}, device)

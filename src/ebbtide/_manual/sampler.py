@@ -1,0 +1,59 @@
+"""Taking the samples of what one pass saves, with few kernels."""
+
+import torch
+
+from ebbtide._manual import private, samples
+
+# Of saved tensors that wait to share a kernel. The replay has to hold them all at once anyway.
+_MAX_WAITING_BYTES = 1 << 30
+
+
+class Sampler:
+    def __init__(self, *, may_wait: bool) -> None:
+        """With ``may_wait``, a device's tensors stay in memory until ``flush``."""
+        self.samples: dict[int, torch.Tensor] = {}  # By place in the order of saving.
+        self.strides: dict[int, tuple[int, ...]] = {}  # Where those decide what is sampled.
+        self.streams: set[torch.Stream] = set()
+        self._may_wait = may_wait
+        self._stream: torch.Stream | None = None  # Of the tensors that wait.
+        self._waiting: dict[torch.dtype, dict[int, torch.Tensor]] = {}
+        self._waiting_bytes = 0
+
+    def add(self, place: int, tensor: torch.Tensor) -> None:
+        """Call it within ``private.no_torch_function``."""
+        with private.unobserved():
+            if (values := samples.values_of(tensor)) is None:
+                return
+            if values.is_cpu:
+                self.samples[place] = samples.take(values)
+                return
+            view, self.strides[place] = samples.view(values)
+            self.streams.add(stream := torch.accelerator.current_stream(values.device))
+            if not self._may_wait or (self._stream is not None and stream != self._stream):
+                self.samples[place] = view.clone(memory_format=torch.contiguous_format)
+                return
+        self._stream = stream
+        self._waiting.setdefault(view.dtype, {})[place] = view
+        self._waiting_bytes += values.nbytes
+        if self._waiting_bytes > _MAX_WAITING_BYTES:
+            self.flush()
+
+    def flush(self) -> None:
+        if self._stream is None or not self._waiting:
+            return
+        waiting = self._waiting
+        self.discard()
+        with private.unobserved(), self._stream:
+            for views in waiting.values():
+                if not (kept := {at: view for at, view in views.items() if samples.is_there(view)}):
+                    continue
+                joined = torch.cat(list(kept.values()))
+                self.samples.update(
+                    zip(kept, joined.split([*map(len, kept.values())]), strict=True)
+                )
+                for view in kept.values():
+                    if view.is_cuda:  # The program's own waits do not cover this later read.
+                        view.record_stream(self._stream)
+
+    def discard(self) -> None:
+        self._waiting, self._waiting_bytes = {}, 0

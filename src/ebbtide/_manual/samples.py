@@ -1,0 +1,155 @@
+"""A few elements of a tensor, and whether two such samples differ by more than rounding."""
+
+import functools
+import math
+from collections.abc import Iterable, Sequence
+
+import torch
+
+from ebbtide import _storages
+from ebbtide._manual import private
+
+SIZE = 128
+
+Pair = tuple[torch.Tensor, torch.Tensor]  # The forward pass's sample, and the replay's.
+
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+# Few kernels take the other dtypes, so their bits are sampled.
+_ORDINARY = {
+    *_INTEGERS.values(),
+    *(torch.bool, torch.int8, torch.float16, torch.bfloat16, torch.float32, torch.float64),
+    *(torch.complex64, torch.complex128),
+}
+_TF32_EPSILON = 2.0**-10
+
+
+def take(values: torch.Tensor) -> torch.Tensor:
+    """For the CPU: a copy of the same elements, whatever the strides."""
+    return values.take(_positions(values.numel()))
+
+
+def view(values: torch.Tensor) -> tuple[torch.Tensor, tuple[int, ...]]:
+    """For a device: elements that take no kernel to pick, and the strides that chose them."""
+    count, step, start, strides = _line(values.shape, values.stride())
+    return values.as_strided((count,), (step,), values.storage_offset() + start), strides
+
+
+def is_there(values: torch.Tensor) -> bool:
+    """Sharded training frees a gathered weight's storage under its views."""
+    return values.untyped_storage().nbytes() > 0
+
+
+def values_of(tensor: torch.Tensor) -> torch.Tensor | None:
+    """A strided tensor with its values, if it has any that can be read now."""
+    if type(tensor) is not torch.Tensor and private.handles_operators(tensor):
+        # A collective's result is not there until something has waited for it.
+        if hasattr(tensor, "trigger_wait") or not hasattr(tensor, "__tensor_flatten__"):
+            return None
+        parts = _storages.take_apart(tensor)[0].values()
+        return values_of(next(iter(parts))) if parts else None
+    if tensor.is_nested or tensor.layout is not torch.strided:
+        if tensor.is_mkldnn:
+            return None
+        tensor = private.stored_values(tensor)
+    if not private.has_bytes(tensor):
+        return None
+    if tensor.dtype in _ORDINARY:
+        return tensor
+    return None if tensor.is_quantized else tensor.view(_INTEGERS[tensor.element_size()])
+
+
+def _spacing(elements: int) -> tuple[int, int]:
+    """A step that shares a factor with the shape would come back to the same few columns."""
+    step = max(elements // SIZE, 1)
+    while math.gcd(step, elements) != 1:
+        step += 1
+    return elements // step, step
+
+
+@functools.lru_cache(maxsize=1024)
+def _positions(elements: int) -> torch.Tensor:
+    count, step = _spacing(elements)
+    return torch.arange(step // 2, count * step, step, device="cpu")
+
+
+@functools.lru_cache(maxsize=1024)
+def _line(shape: torch.Size, strides: tuple[int, ...]) -> tuple[int, int, int, tuple[int, ...]]:
+    strides = tuple(stride * (size > 1) for size, stride in zip(shape, strides, strict=True))
+    runs: list[list[int]] = []  # Strides and sizes, with adjoining dimensions merged.
+    for stride, size in sorted(each for each in zip(strides, shape, strict=True) if each[0]):
+        if runs and math.prod(runs[-1]) == stride:
+            runs[-1][1] *= size
+        else:
+            runs.append([stride, size])
+    if len(runs) <= 1:
+        stride, size = runs[0] if runs else (1, 1)
+        count, step = _spacing(size)
+        return count, step * stride, step // 2 * stride, strides
+    # A diagonal never lands in the gaps.
+    count = min(SIZE, max(size for _, size in runs))
+    return count, sum((size - 1) // (count - 1) * stride for stride, size in runs), 0, strides
+
+
+def fetch_if_unequal(pairs: Sequence[Pair]) -> list[Pair]:
+    """Copies of one device's samples, or none if all pairs are equal. The host waits once."""
+    places: dict[torch.dtype, list[int]] = {}
+    for place, (first, _) in enumerate(pairs):
+        places.setdefault(first.dtype, []).append(place)
+    dtypes = sorted(places, key=lambda dtype: -dtype.itemsize)  # So that each starts aligned.
+    groups = [[pairs[at][side] for at in places[dtype]] for dtype in dtypes for side in (0, 1)]
+    joined = [torch.cat(group).view(torch.uint8) for group in groups]
+    sizes = [len(each) for each in joined]
+    host = torch.empty(sum(sizes), dtype=torch.uint8, device="cpu")
+    host.copy_(torch.cat(joined), non_blocking=True)
+    # CUDA has finished a copy to pageable memory when it returns, but another runtime need not.
+    if not (stream := torch.accelerator.current_stream(joined[0].device)).query():
+        stream.synchronize()
+    pieces = host.split(sizes)
+    if all(map(torch.equal, pieces[::2], pieces[1::2])):
+        return []
+    split = [
+        piece.view(group[0].dtype).split([*map(len, group)])
+        for piece, group in zip(pieces, groups, strict=True)
+    ]
+    copies: dict[int, Pair] = {}
+    for dtype, firsts, seconds in zip(dtypes, split[::2], split[1::2], strict=True):
+        copies.update(zip(places[dtype], zip(firsts, seconds, strict=True), strict=True))
+    return [copies[place] for place in range(len(pairs))]
+
+
+def is_inexact(dtype: torch.dtype) -> bool:
+    return dtype.is_floating_point or dtype.is_complex
+
+
+def tolerance(dtypes: Iterable[torch.dtype], device: torch.device) -> float:
+    """How far rounding may take tensors that were computed from each other, in these dtypes.
+
+    A kernel that adds in no fixed order is off by a few units in the last place, which later ones
+    magnify, and which a cast to a finer dtype keeps. So half of the coarsest dtype's digits count.
+    """
+    inexact = [dtype for dtype in dtypes if is_inexact(dtype) and dtype.itemsize > 1]
+    epsilon = max((torch.finfo(dtype).eps for dtype in inexact), default=0.0)
+    if torch.float32 in inexact and private.may_round_products(device):
+        epsilon = max(epsilon, _TF32_EPSILON)
+    return math.sqrt(epsilon) / 2
+
+
+def distance(first: torch.Tensor, second: torch.Tensor) -> float:
+    """Relative to the samples' size. For exact dtypes, the share of elements that differ."""
+    if first.shape != second.shape or first.dtype != second.dtype:
+        return math.inf
+    if torch.equal(first, second):
+        return 0.0
+    if not is_inexact(first.dtype):
+        return (first != second).sum().item() / len(first)
+    pair = torch.stack([first, second])
+    pair = (torch.view_as_real(pair).flatten(1) if pair.is_complex() else pair).double()
+    differs = (pair[0] != pair[1]) & ~pair.isnan().all(0)
+    if not pair[:, differs].isfinite().all():
+        return math.inf
+    if not differs.any():
+        return 0.0
+    # A mask's fill, such as -1e9 in both samples, must not set the scale.
+    largest = pair[:, differs].abs().max()
+    pair = pair[:, pair.abs().amax(0) <= largest * 1024] / largest
+    return float((pair[0] - pair[1]).norm() / pair.norm(dim=1).max())
