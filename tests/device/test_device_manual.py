@@ -360,3 +360,36 @@ def test_right_replays_are_accepted_with_any_dtypes_layers_and_streams():
     expected = by_hand.gradients(function, small_leaf())
     actual = by_hand.gradients(functools.partial(ebbtide.checkpoint, function), small_leaf())
     assert_bit_identical(rig.on_cpu(actual), rig.on_cpu(expected))
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [torch.t, lambda x: x[:, 16:32], lambda x: x[3].expand(5, -1), lambda x: x[7, 7]],
+    ids=["transposed", "sliced", "expanded", "0-dimensional"],
+)
+@pytest.mark.parametrize("swap_inputs", [False, True])
+def test_a_replay_is_checked_in_any_layout(layout, swap_inputs):
+    def gradients(call, *scales):
+        scale = by_hand.drifting(*scales)
+        function = functools.partial(call, lambda x: layout(x * scale()).sin())
+        return rig.on_cpu(by_hand.gradients(function, small_leaf()))
+
+    checkpoint = functools.partial(ebbtide.checkpoint, swap_inputs=swap_inputs)
+    assert_bit_identical(gradients(checkpoint, 2), gradients(by_hand.plainly, 2))
+    gradients(checkpoint, 2, 2 + 1e-6)
+    with pytest.raises(ebbtide.CheckpointError, match="SinBackward0 saved"):
+        gradients(checkpoint, 2, 3)
+
+
+def test_a_weight_that_is_freed_within_the_region_is_not_sampled():
+    def function(x):
+        weight = torch.full_like(x, 3)
+        result = x * weight
+        if not calls:  # As sharded training does after a layer's forward pass.
+            weight.untyped_storage().resize_(0)
+        calls.append(None)
+        return result
+
+    x, calls = small_leaf(), []
+    ebbtide.checkpoint(function, x).sum().backward()
+    assert_bit_identical(x.grad.cpu(), torch.full((64, 64), 3.0))

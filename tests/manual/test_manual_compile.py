@@ -5,7 +5,7 @@ import functools
 
 import pytest
 import torch
-from by_hand import Calls, Policy, aten, gradients, products
+from by_hand import Calls, Policy, aten, drifting, gradients, products
 from support import assert_bit_identical, is_swapped_at, middle_of, pattern, soon
 from torch import nn
 
@@ -120,3 +120,18 @@ def test_a_compiled_function_within_a_checkpoint_takes_every_option():
     options = {"swap_inputs": True, "group_swap": True, "policy_fn": products(Policy.MUST_SWAP)}
     wrapped = ebbtide.checkpoint_wrapper(compiled(layer), **options)
     assert_bit_identical(gradients(wrapped, X), gradients(compiled(layer), X))
+
+
+def test_a_compiled_function_within_a_checkpoint_is_checked_and_compiled_once():
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+    graphs, norm, x = [], nn.BatchNorm1d(16), X[:8, :16].clone()
+    function = torch.compile(lambda y: norm(y * 2).sin(), backend=backend)
+    expected = gradients(function, x)
+    assert_bit_identical(gradients(ebbtide.checkpoint_wrapper(function), x), expected)
+    shift = drifting(0, 1)
+    with pytest.raises(ebbtide.CheckpointError, match="CompiledFunctionBackward saved"):
+        gradients(ebbtide.checkpoint_wrapper(lambda y: function(y + x.flip(0) * shift())), x)
+    assert len(graphs) == 1

@@ -3,6 +3,7 @@
 import functools
 import gc
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -156,6 +157,42 @@ def test_passes_of_all_kinds_before_the_backward_passes(control, order):
     assert_plain(program, control)
 
 
+def test_tied_weights_over_steps_of_one_four_and_two_backward_passes(control):
+    def program(call):
+        model = nn.Sequential(nn.Linear(128, 128), nn.Tanh(), nn.Linear(128, 128))
+        model[2].weight = model[0].weight
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
+        for passes in (1, 4, 2):
+            optimizer.zero_grad()
+            for _ in range(passes):
+                call(model, torch.randn(128, 128)).mean().backward()
+            optimizer.step()
+        return dict(model.state_dict())
+
+    assert_plain(program, control)
+
+
+def test_sparse_and_jagged_tensors(control):
+    def function(x):
+        rows = torch.nested.nested_tensor_from_jagged(x.sin(), offsets)
+        return torch.sparse.mm(X.relu().to_sparse(), rows.cos().values())
+
+    offsets = torch.tensor([0, 3, 128])
+    assert_plain(lambda call: gradients(functools.partial(call, function), X), control)
+
+
+def test_two_threads_replay_at_the_same_time():
+    def gradient(call, scale):
+        x = (X * scale).requires_grad_()
+        for _ in range(10):
+            call(lambda y: Product.apply(y.sin(), y, lambda *_: None).exp(), x).sum().backward()
+        return x.grad
+
+    with ThreadPoolExecutor(2) as pool:
+        actual = list(pool.map(functools.partial(gradient, ebbtide.checkpoint), (1, 2)))
+    assert_bit_identical(actual, [gradient(plainly, scale) for scale in (1, 2)])
+
+
 def test_views_of_one_storage(control):
     def function(x):
         hidden = x * 2
@@ -261,7 +298,13 @@ class Interrupt(TorchDispatchMode):
         return op(*args, **(kwargs or {}))
 
 
-def test_an_interrupt_at_each_operator_leaves_the_next_step_right(control):
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(name, marks=() if name == "saving" else pytest.mark.long) for name in CONTROLS],
+)
+def test_an_interrupt_at_each_operator_leaves_the_next_step_right(name):
+    control = CONTROLS[name]
+
     def step(call):
         return gradients(functools.partial(call, lambda x: (x @ x).sin() * torch.rand(128)), X)
 

@@ -56,7 +56,7 @@ def test_other_modes_and_subclasses_see_those_operators_as_before():
         X[None].expand(2, -1, -1) @ X[None]
         with torch.inference_mode():
             X @ X
-    assert calls.counts[aten.mm.default] == calls.counts[aten.matmul.default] == 1
+    assert calls.counts[aten.bmm.default] == calls.counts[aten.matmul.default] == 1
     rows = torch.nested.nested_tensor([X[:3], X[3:]], layout=torch.jagged)
     assert_bit_identical((rows @ X).values(), X @ X)
 

@@ -89,6 +89,25 @@ def test_rounding_is_that_of_the_coarsest_dtype_and_may_flip_a_few_choices():
     assert gradients(checkpointed(function), X)[1][0].isfinite().all()
 
 
+def test_rounding_that_a_softmax_magnifies_or_that_crosses_zero_is_accepted():
+    scale = drifting(1, 1 + 2**-7)
+    peaked = checkpointed(lambda x: (x * scale()).sin().mul(8).exp().square())
+    assert gradients(peaked, X.bfloat16())[1][0].isfinite().all()
+    make = drifting(torch.tensor([1.0, 0.0]), torch.tensor([1.0, 1e-8]))
+    assert_plain(lambda x: Saves.apply(x, make))
+
+
+def test_a_weight_that_each_pass_normalises_again_is_accepted():
+    def function(x):
+        with torch.no_grad():
+            weight.copy_(weight / weight.norm(dim=1, keepdim=True) * 3)
+        return x * weight
+
+    weight = nn.Parameter(X.clone())
+    _, (gradient,), _ = gradients(checkpointed(function), X)
+    assert_bit_identical(gradient, weight)
+
+
 CHANGES = {
     "mask": (X > 0, X > 0.5),
     "integers": (X.long(), X.long() + 1),

@@ -136,12 +136,14 @@ class Frame(private.CheckpointHook):
         return tensor
 
     def _replay_for(self, key: object) -> None:
-        replay = _Replay(self)
+        replay, stepped = _Replay(self), self._stepped()
         self._request(replay)
         comparison = None
         if self.checks.values:
             self._sampler.flush()  # The forward pass may still be running.
-            comparison = Comparison(self._records, self._sampler, replay.sampler, replay.lasting)
+            comparison = Comparison(
+                self._records, self._sampler, replay.sampler, replay.lasting, stepped
+            )
         for slot, tensor, version in replay.saved:
             slot.replayed[key] = _Replayed(tensor, version, comparison)
         if (current := backward_pass.current()) is not None:
@@ -149,6 +151,15 @@ class Frame(private.CheckpointHook):
                 current.check_later(comparison)
             if not private.in_pass_group():  # Whose later passes read the rest.
                 current.at_end(functools.partial(_release_if_alive, weakref.ref(self), key))
+
+    def _stepped(self) -> set[int]:
+        """The places of the parameters that have been changed in place since they were saved."""
+        slots = (self.slots[at]() for at, each in enumerate(self._records) if each.is_parameter)
+        return {
+            slot.place
+            for slot in slots
+            if slot and (base := slot.base()) is not None and private.version(base) != slot.version
+        }
 
     def _request(self, replay: "_Replay") -> None:
         self._requests[threading.get_ident()] = replay

@@ -15,8 +15,10 @@ SAME_AGAIN = (
     "a hook, mode, adapter, cache, weight or random generator that changes in between, and pass it "
     "as an argument, or put that part in checkpoint_exclude_wrapper."
 )
-# Of an index or a mask, the share that may flip where the floats behind it differ by rounding.
-_FLIPS = 1 / 8
+# How much a later operator, such as a softmax, may magnify a difference in rounding.
+_MAGNIFIED = 32
+# The limit of that, and the share of an index or a mask that such a difference may flip.
+_MOST = 1 / 4
 _CPU = torch.device("cpu")
 
 
@@ -72,9 +74,16 @@ class Comparison:
     """
 
     def __init__(
-        self, records: Sequence[Record], forward: Sampler, replay: Sampler, lasting: set[int]
+        self,
+        records: Sequence[Record],
+        forward: Sampler,
+        replay: Sampler,
+        lasting: set[int],
+        stepped: set[int],
     ) -> None:
-        """``lasting`` are the places at which both passes saved the same, unchanged tensor."""
+        """At the ``lasting`` places, both passes saved the same, unchanged tensor. At the
+        ``stepped`` ones is a parameter that was changed in place between them."""
+        self._stepped = stepped
         self._records = records
         self._lasting = lasting
         self._pairs: dict[torch.device, dict[int, Pair]] = {}
@@ -134,20 +143,18 @@ class Comparison:
         unequal = [place for place, pair in pairs.items() if not torch.equal(*pair)]
         if not unequal:
             return {}
-        distances = {place: samples.distance(*pairs[place]) for place in unequal}
         tolerance = samples.tolerance({record.metadata[1] for record in self._records}, device)
+        distances = {place: samples.distance(*pairs[place]) for place in unequal}
         floats = {place for place in unequal if samples.is_inexact(pairs[place][0].dtype)}
-        rounds = any(0 < distances[place] <= tolerance for place in floats)
+        rounded = {at: distances[at] for at in floats if 0 < distances[at] <= tolerance}
 
         def allowed(place: int) -> float:
-            record = self._records[place]
-            if record.is_parameter:  # An optimizer's step is as small as rounding.
+            if place in self._stepped:  # An optimizer's step is as small as rounding.
                 return 0.0
-            if place in floats:
-                return tolerance
-            if record.metadata[1].is_floating_point:  # Its bits, which coarse rounding flips often.
-                return 0.5 if rounds else _FLIPS
-            return _FLIPS if rounds else 0.0
+            if place not in floats:
+                return _MOST if rounded else 0.0
+            earlier = max((each for at, each in rounded.items() if at < place), default=0.0)
+            return max(tolerance, min(earlier * _MAGNIFIED, _MOST))
 
         return {place: each for place, each in distances.items() if each > allowed(place)}
 

@@ -47,10 +47,8 @@ class Sampler:
             for views in waiting.values():
                 if not (kept := {at: view for at, view in views.items() if samples.is_there(view)}):
                     continue
-                joined = torch.cat(list(kept.values()))
-                self.samples.update(
-                    zip(kept, joined.split([*map(len, kept.values())]), strict=True)
-                )
+                joined, sizes = torch.cat(list(kept.values())), [*map(len, kept.values())]
+                self.samples.update(zip(kept, joined.split_with_sizes(sizes), strict=True))
                 for view in kept.values():
                     if view.is_cuda:  # The program's own waits do not cover this later read.
                         view.record_stream(self._stream)

@@ -21,6 +21,7 @@ _ORDINARY = {
     *(torch.complex64, torch.complex128),
 }
 _TF32_EPSILON = 2.0**-10
+_MASK_FILL = 9e3  # Masks add -1e4 or less.
 
 
 def take(values: torch.Tensor) -> torch.Tensor:
@@ -104,11 +105,11 @@ def fetch_if_unequal(pairs: Sequence[Pair]) -> list[Pair]:
     # CUDA has finished a copy to pageable memory when it returns, but another runtime need not.
     if not (stream := torch.accelerator.current_stream(joined[0].device)).query():
         stream.synchronize()
-    pieces = host.split(sizes)
+    pieces = host.split_with_sizes(sizes)
     if all(map(torch.equal, pieces[::2], pieces[1::2])):
         return []
     split = [
-        piece.view(group[0].dtype).split([*map(len, group)])
+        piece.view(group[0].dtype).split_with_sizes([*map(len, group)])
         for piece, group in zip(pieces, groups, strict=True)
     ]
     copies: dict[int, Pair] = {}
@@ -149,7 +150,8 @@ def distance(first: torch.Tensor, second: torch.Tensor) -> float:
         return math.inf
     if not differs.any():
         return 0.0
-    # A mask's fill, such as -1e9 in both samples, must not set the scale.
-    largest = pair[:, differs].abs().max()
-    pair = pair[:, pair.abs().amax(0) <= largest * 1024] / largest
+    # A mask's fill, which is the same in both samples, must not set the scale.
+    magnitudes = pair.abs().amax(0)
+    pair = pair[:, differs | (magnitudes < max(_MASK_FILL, magnitudes[differs].max().item() * 1e3))]
+    pair /= pair.abs().max()
     return float((pair[0] - pair[1]).norm() / pair.norm(dim=1).max())

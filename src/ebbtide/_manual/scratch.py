@@ -29,16 +29,15 @@ _POISON = 0x5B  # Each byte of an integer. Floats get all ones, which is NaN.
 
 def is_field_of(node: Any, packed: object) -> bool:
     """Whether one of torch's own operators saved it as such a field."""
-    return any(private.packed_field(node, name) is packed for name in _fields(type(node)))
+    return any(private.packed_field(node, name) is packed for name in _fields(type(node).__name__))
 
 
 @functools.lru_cache(maxsize=1024)
-def _fields(kind: type) -> tuple[str, ...]:
-    found = (fields for name, fields in _FIELDS.items() if re.search(name, kind.__name__))
+def _fields(node: str) -> tuple[str, ...]:
+    found = (fields for name, fields in _FIELDS.items() if re.search(name, node))
     return next(found, ())
 
 
-@functools.lru_cache(maxsize=1024)
 def leaves_rows_unwritten(node: type) -> bool:
     """Of its result, and so of whatever is computed from that."""
     return node.__name__.startswith("GroupedMm")
@@ -81,7 +80,8 @@ class Probe(private.DispatchMode):  # type: ignore[no-untyped-call]
                 continue
             is_float = samples.is_inexact(values.dtype)
             if operators.is_uninitialised(op):
-                values.untyped_storage().fill_(0xFF if is_float else _POISON)
+                storage: Any = values.untyped_storage()
+                storage.fill_(0xFF if is_float else _POISON)
                 self._reached[private.weak_storage(values)] = True
             elif spreads:
                 # A comparison or an index that is computed from NaN shows no trace of it.

@@ -139,7 +139,7 @@ class _Selection(private.DispatchMode):  # type: ignore[no-untyped-call]
         raise NotImplementedError
 
 
-class _Forward(_Selection):
+class _Forward(_Selection):  # type: ignore[no-untyped-call]
     def __init__(
         self, log: Log, may_be_mutated: bool, policy_fn: OperatorPolicy, route: Route
     ) -> None:
