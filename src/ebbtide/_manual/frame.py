@@ -21,6 +21,7 @@ from ebbtide._manual.replay_check import (
     Comparison,
     Record,
     check_layout,
+    metadata_of,
     name_of,
     settle,
 )
@@ -74,7 +75,7 @@ class Frame(private.CheckpointHook):
         self.is_complete = False
         self.writes_unseen = False
         self._code = getattr(function, "__code__", type(function))
-        self._records: list[Record] = []
+        self.records: list[Record] = []
         self._sampler = checks.sampler()
         self._tail: collections.deque[tuple[torch.Tensor, torch.Tensor, int]]
         self._tail = collections.deque(maxlen=_TAIL)
@@ -102,7 +103,7 @@ class Frame(private.CheckpointHook):
             if self.checks.values:
                 self._sampler.add(slot.place, tensor)
         self.slots.append(weakref.ref(slot))
-        self._records.append(record)
+        self.records.append(record)
         sample = self._sampler.samples.get(slot.place)
         if sample is not None and sample.is_cpu and not record.is_parameter:
             self._tail.append((sample, tensor, slot.version))
@@ -112,7 +113,7 @@ class Frame(private.CheckpointHook):
         replay = self._requests[threading.get_ident()]
         replay.run(function, torchs)
         # Raised from here, an error gets the operators of both passes if `debug` asks for them.
-        check_layout(self._records, replay.records, compares_metadata=self.checks.metadata)
+        check_layout(self.records, replay.records, compares_metadata=self.checks.metadata)
         torchs.pack(_TRIGGER)
 
     def unpack(self, slot: Slot) -> torch.Tensor:
@@ -123,7 +124,7 @@ class Frame(private.CheckpointHook):
         if private.version(tensor) != version:  # Hooks switch off autograd's own check.
             raise CheckpointError(
                 "ebbtide: one of the variables needed for gradient computation has been modified "
-                f"by an inplace operation: {name_of(node)} saved {self._records[slot.place]}, "
+                f"by an inplace operation: {name_of(node)} saved {self.records[slot.place]}, "
                 "which the checkpointed function then changed. Make that operation out of place."
             )
         if comparison is not None:
@@ -142,7 +143,7 @@ class Frame(private.CheckpointHook):
         if self.checks.values:
             self._sampler.flush()  # The forward pass may still be running.
             comparison = Comparison(
-                self._records, self._sampler, replay.sampler, replay.lasting, stepped
+                self.records, self._sampler, replay.sampler, replay.lasting, stepped
             )
         for slot, tensor, version in replay.saved:
             slot.replayed[key] = _Replayed(tensor, version, comparison)
@@ -154,7 +155,7 @@ class Frame(private.CheckpointHook):
 
     def _stepped(self) -> set[int]:
         """The places of the parameters that have been changed in place since they were saved."""
-        slots = (self.slots[at]() for at, each in enumerate(self._records) if each.is_parameter)
+        slots = (self.slots[at]() for at, each in enumerate(self.records) if each.is_parameter)
         return {
             slot.place
             for slot in slots
@@ -183,7 +184,7 @@ class Frame(private.CheckpointHook):
     def _is_unwritten(self, place: int) -> bool | None:
         """The answer is remembered, so that a training loop pays for the probe once."""
         known = _unwritten.setdefault(self._code, {})
-        layout = tuple((record.source.__name__, record.metadata[1]) for record in self._records)
+        layout = tuple((record.source.__name__, record.metadata[1]) for record in self.records)
         if layout not in known or known[layout].get(place) is False:
             probe = scratch.Probe()
             with private.separate_replay():
@@ -239,7 +240,9 @@ class _Replay(private.CheckpointHook):
         if is_extra and frame.early_stop:
             raise private.StopReplay
         with private.no_torch_function():
-            record = Record.of(tensor)
+            record = None if is_extra else frame.records[place]
+            if record is None or record.metadata != metadata_of(tensor):
+                record = Record.of(tensor)
             if is_extra and frame.is_complete:
                 raise CheckpointError(
                     f"ebbtide: the replay saves more than the {place} tensors of the forward pass, "

@@ -35,7 +35,7 @@ _reading = _Reading()
 
 def original_of(tensor: torch.Tensor) -> Original:
     original: Original = None
-    if isinstance(tensor, torch.nn.Parameter) or (tensor.is_leaf and tensor.requires_grad):
+    if private.is_parameter_itself(tensor) or (tensor.is_leaf and tensor.requires_grad):
         original = weakref.ref(tensor)
     elif type(tensor) is torch.Tensor and tensor.__dict__:
         # A copy, since what is added later may refer to the graph, which would then never be freed.

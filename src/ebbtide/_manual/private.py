@@ -41,6 +41,11 @@ _OBSERVERS = _keys(
 )
 _LAZY_VALUES = _keys("Conjugate", "Negative", "ZeroTensor")
 
+# Within it, operators on plain tensors bypass modes, autocast, autograd and torch.func.
+unobserved: Callable[[], _Context] = functools.partial(
+    _torch._C._ExcludeDispatchKeyGuard, _OBSERVERS
+)
+
 
 class Hooks(NamedTuple):
     pack: Callable[[torch.Tensor], Any]
@@ -189,7 +194,14 @@ def detach(tensor: torch.Tensor) -> torch.Tensor:
 
 def is_parameter(tensor: torch.Tensor) -> bool:
     """Or a view of one."""
-    return isinstance(tensor, torch.nn.Parameter) or isinstance(tensor._base, torch.nn.Parameter)
+    return is_parameter_itself(tensor) or (
+        (base := tensor._base) is not None and is_parameter_itself(base)
+    )
+
+
+def is_parameter_itself(tensor: torch.Tensor) -> bool:
+    # Parameter's isinstance runs in Python, which the hooks cannot afford for every tensor.
+    return type(tensor) is not torch.Tensor and isinstance(tensor, torch.nn.Parameter)
 
 
 def weak_storage(tensor: torch.Tensor) -> object:
@@ -205,22 +217,24 @@ def handles_operators(tensor: torch.Tensor) -> bool:
     return bool(_torch._C._dispatch_keys(tensor).has(_torch._C.DispatchKey.Python))
 
 
-def has_bytes(tensor: torch.Tensor) -> bool:
-    if tensor.is_meta or not tensor.numel() or tensor._is_zerotensor():
-        return False
-    wrapped = _torch._C._functorch.is_functorch_wrapped_tensor(tensor)
-    return not wrapped and bool(_torch._C._has_storage(tensor))
+def is_ordinary(tensor: torch.Tensor) -> bool:
+    """A strided tensor with bytes of its own. Its dispatch keys decide that."""
+    keys = _dispatch_keys(tensor).raw_repr()
+    if (known := _ordinary.get(keys)) is None:
+        special = tensor.is_nested or tensor.is_quantized or tensor.layout is not torch.strided
+        wrapped = _torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+        empty = tensor.is_meta or tensor._is_zerotensor() or not _torch._C._has_storage(tensor)
+        known = _ordinary[keys] = not (special or wrapped or empty or handles_operators(tensor))
+    return known
+
+
+_dispatch_keys = _torch._C._dispatch_keys
+_ordinary: dict[int, bool] = {}
 
 
 def stored_values(tensor: torch.Tensor) -> torch.Tensor:
     """Of a sparse or nested tensor."""
     return tensor._values() if tensor.is_sparse else tensor.values()
-
-
-def unobserved() -> _Context:
-    """Operators on plain tensors bypass modes, autocast, autograd and ``torch.func``."""
-    guard: _Context = _torch._C._ExcludeDispatchKeyGuard(_OBSERVERS)
-    return guard
 
 
 def call_operator(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:

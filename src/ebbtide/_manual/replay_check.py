@@ -22,21 +22,26 @@ _MOST = 1 / 4
 _CPU = torch.device("cpu")
 
 
+Metadata = tuple[torch.Size, torch.dtype, torch.device]
+
+
+def metadata_of(tensor: torch.Tensor) -> Metadata:
+    # A jagged size has another name in each pass.
+    return torch.Size() if tensor.is_nested else tensor.shape, tensor.dtype, tensor.device
+
+
 class Record(NamedTuple):
     """One saved tensor, in one pass."""
 
-    metadata: tuple[torch.Size, torch.dtype, torch.device]
+    metadata: Metadata
     source: type  # Of the node that made it.
     has_history: bool
     is_parameter: bool
 
     @staticmethod
     def of(tensor: torch.Tensor) -> "Record":
-        # A jagged size has another name in each pass.
-        shape = torch.Size() if tensor.is_nested else tensor.shape
-        metadata = (shape, tensor.dtype, tensor.device)
-        source = type(tensor.grad_fn)
-        return Record(metadata, source, tensor.requires_grad, private.is_parameter(tensor))
+        source, is_parameter = type(tensor.grad_fn), private.is_parameter(tensor)
+        return Record(metadata_of(tensor), source, tensor.requires_grad, is_parameter)
 
     def __str__(self) -> str:
         shape, dtype, device = self.metadata

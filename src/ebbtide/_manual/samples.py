@@ -42,21 +42,19 @@ def is_there(values: torch.Tensor) -> bool:
 
 def values_of(tensor: torch.Tensor) -> torch.Tensor | None:
     """A strided tensor with its values, if it has any that can be read now."""
-    if type(tensor) is not torch.Tensor and private.handles_operators(tensor):
+    if private.is_ordinary(tensor):
+        if not tensor.numel():
+            return None
+        return tensor if tensor.dtype in _ORDINARY else tensor.view(_INTEGERS[tensor.itemsize])
+    if private.handles_operators(tensor):
         # A collective's result is not there until something has waited for it.
         if hasattr(tensor, "trigger_wait") or not hasattr(tensor, "__tensor_flatten__"):
             return None
         parts = _storages.take_apart(tensor)[0].values()
         return values_of(next(iter(parts))) if parts else None
-    if tensor.is_nested or tensor.layout is not torch.strided:
-        if tensor.is_mkldnn:
-            return None
-        tensor = private.stored_values(tensor)
-    if not private.has_bytes(tensor):
+    if tensor.is_mkldnn or not (tensor.is_nested or tensor.layout is not torch.strided):
         return None
-    if tensor.dtype in _ORDINARY:
-        return tensor
-    return None if tensor.is_quantized else tensor.view(_INTEGERS[tensor.element_size()])
+    return values_of(private.stored_values(tensor))
 
 
 def _spacing(elements: int) -> tuple[int, int]:
