@@ -250,6 +250,7 @@ def test_idle_pinned_memory_goes_back_to_the_system():
 
 @rig.hollow
 @pytest.mark.parametrize("control", CONTROLS)
+@pytest.mark.filterwarnings("error:ebbtide. the program trains on cpu")
 def test_in_a_session_the_budget_holds(control):
     expected = stock(steps=4)
     pool = ebbtide.PinnedMemoryPool(POOL)

@@ -1,6 +1,7 @@
 """A few elements of a tensor, and whether two such samples differ by more than rounding."""
 
 import functools
+import itertools
 import math
 from collections.abc import Iterable, Sequence
 
@@ -94,26 +95,31 @@ def fetch_if_unequal(pairs: Sequence[Pair]) -> list[Pair]:
     places: dict[torch.dtype, list[int]] = {}
     for place, (first, _) in enumerate(pairs):
         places.setdefault(first.dtype, []).append(place)
-    dtypes = sorted(places, key=lambda dtype: -dtype.itemsize)  # So that each starts aligned.
-    groups = [[pairs[at][side] for at in places[dtype]] for dtype in dtypes for side in (0, 1)]
+    groups = [[pairs[at][side] for at in each] for each in places.values() for side in (0, 1)]
     joined = [torch.cat(group).view(torch.uint8) for group in groups]
-    sizes = [len(each) for each in joined]
-    host = torch.empty(sum(sizes), dtype=torch.uint8, device="cpu")
-    host.copy_(torch.cat(joined), non_blocking=True)
+    starts = [0, *itertools.accumulate(map(len, joined))]
+    # Not one tensor: a session would take operators on a large one for training on the CPU.
+    host = bytearray(starts[-1])
+    torch.frombuffer(host, dtype=torch.uint8).copy_(torch.cat(joined), non_blocking=True)
     # CUDA has finished a copy to pageable memory when it returns, but another runtime need not.
     if not (stream := torch.accelerator.current_stream(joined[0].device)).query():
         stream.synchronize()
-    pieces = host.split_with_sizes(sizes)
-    if all(map(torch.equal, pieces[::2], pieces[1::2])):
+    pieces = [host[start:end] for start, end in itertools.pairwise(starts)]
+    if pieces[::2] == pieces[1::2]:
         return []
-    split = [
-        piece.view(group[0].dtype).split_with_sizes([*map(len, group)])
-        for piece, group in zip(pieces, groups, strict=True)
-    ]
+    split = [_split_like(piece, group) for piece, group in zip(pieces, groups, strict=True)]
     copies: dict[int, Pair] = {}
-    for dtype, firsts, seconds in zip(dtypes, split[::2], split[1::2], strict=True):
-        copies.update(zip(places[dtype], zip(firsts, seconds, strict=True), strict=True))
+    for at, firsts, seconds in zip(places.values(), split[::2], split[1::2], strict=True):
+        copies.update(zip(at, zip(firsts, seconds, strict=True), strict=True))
     return [copies[place] for place in range(len(pairs))]
+
+
+def _split_like(data: bytearray, samples: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    starts = itertools.accumulate((each.nbytes for each in samples), initial=0)
+    return [
+        torch.frombuffer(data, dtype=each.dtype, count=len(each), offset=start)
+        for each, start in zip(samples, starts, strict=False)
+    ]
 
 
 def is_inexact(dtype: torch.dtype) -> bool:
