@@ -285,6 +285,14 @@ def test_a_replays_graph_that_the_program_keeps_holds_no_input():
     assert len(kept) == 1 and reference() is None
 
 
+def test_an_error_that_is_kept_leaves_no_hooks_behind(control):
+    with pytest.raises(ZeroDivisionError) as kept:
+        control(lambda x: x.sin() * (1 / 0), X.clone().requires_grad_())
+    x = X.clone().requires_grad_()
+    assert x.sin().grad_fn._saved_self is x
+    assert kept.value.__traceback__ is not None
+
+
 class Interrupt(TorchDispatchMode):
     def __init__(self, countdown):
         super().__init__()

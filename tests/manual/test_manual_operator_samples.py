@@ -50,7 +50,7 @@ def faults(op, sample):
         expected = outcome(lambda function: function(), op, sample)
         if outcome(lambda function: function(), op, sample) != expected:
             return
-    except (RuntimeError, TypeError):  # torch cannot do it either.
+    except (AssertionError, RuntimeError, TypeError):  # torch cannot do it either.
         return
     for name, checkpoint in CHECKPOINTS.items():
         try:

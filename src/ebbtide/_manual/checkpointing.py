@@ -181,9 +181,13 @@ def _run_eagerly(
     with Region(Route(options.group_swap, options.cpu_pool)) as region:
         if options.swap_inputs and region.takes_orders:
             call.swap_inputs(region, args)
-        result: _T = torch.utils.checkpoint.checkpoint(
-            call, *args, *_device_marker(args, kwargs), **options.for_torch()
-        )
+        try:
+            result: _T = torch.utils.checkpoint.checkpoint(
+                call, *args, *_device_marker(args, kwargs), **options.for_torch()
+            )
+        except BaseException as error:
+            private.leave_checkpoints(error)
+            raise
     return result
 
 

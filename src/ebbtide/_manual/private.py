@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import operator
+import traceback
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeVar
@@ -92,6 +93,14 @@ def pushed_hooks(pack: Callable[[torch.Tensor], Any], unpack: Callable[[Any], An
 
 def is_torchs_checkpoint(hooks: Hooks) -> bool:
     return getattr(hooks.pack, "__module__", None) == torch.utils.checkpoint.__name__
+
+
+def leave_checkpoints(error: BaseException) -> None:
+    """torch 2.11 keeps a failed checkpoint's hooks in force for as long as the traceback lives."""
+    for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__))):
+        is_torchs = frame.f_globals is vars(_checkpoint) and frame.f_code.co_name == "checkpoint"
+        if is_torchs and (forward := frame.f_locals.get("gen")) is not None:
+            forward.close()
 
 
 def stops_early(asked: bool) -> bool:
