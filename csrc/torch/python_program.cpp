@@ -5,7 +5,7 @@
 #include <csignal>
 #include <thread>
 
-#include "memory/os_threads.h"
+#include "memory/os_sleepers.h"
 
 namespace ebbtide {
 namespace {

@@ -2,7 +2,7 @@
 #include <cerrno>
 
 #include "memory/heap_reserve.h"
-#include "memory/os_threads.h"
+#include "memory/os_sleepers.h"
 #include "runtime/refusal.h"
 #include "runtime/runtime.h"
 

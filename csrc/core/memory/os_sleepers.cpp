@@ -1,4 +1,4 @@
-#include "memory/os_threads.h"
+#include "memory/os_sleepers.h"
 
 #include <sys/socket.h>
 #include <sys/syscall.h>
