@@ -17,9 +17,10 @@ TORCH_DIR = $(shell $(BIN)/python -c \
 IN_PARALLEL := --no-print-directory --keep-going --output-sync=target -j
 # These spend their time in child processes, so the rest of tests/*.py runs beside them.
 COMMAND_TESTS := $(patsubst %,tests/test_%.py,adapter_build benchmark_harness cli heap_exhaustion \
-  packaging released_code run_outputs small_storages verify)
+  packaging released_code run_outputs small_storages verify whole_process)
 # Longest first, so that no core is left idle at the end.
 SUITES := test-device test-engine test-commands test-private-use
+MALLOCS := libtcmalloc_minimal.so.4 libjemalloc.so.2
 SYSTEMS := overlayfs xfs btrfs gvisor
 
 # The tests start hundreds of interpreters, and each would compile its modules again.
@@ -59,7 +60,7 @@ test-gpu-check: adapter ## Run gpu-check's script on the emulator, posing as the
 # The core needs no torch, so its tests run while that is installed. Then a suite runs on each core,
 # and clang-tidy takes the time in which they wait for the disk.
 test: ## Run the checks that CI does
-	@$(REQUIRE) python compiler googletest clang-format clang-tidy chromedriver git
+	@$(REQUIRE) python compiler googletest clang-format clang-tidy chromedriver git $(MALLOCS)
 	$(MAKE) $(IN_PARALLEL) $(JOBS) adapter test-core lint-python lint-format
 	$(MAKE) $(IN_PARALLEL) $$(($(JOBS) + 1)) lint-tidy $(SUITES) test-stacks test-operators \
 	  test-manual test-on-overlayfs
@@ -125,7 +126,8 @@ test-on-overlayfs: PYTHON_TESTS := tests/test_any_system.py \
   tests/test_raw_access.py::test_saving_after_a_fork_stays_within_the_budget
 # gVisor does not say which pages are resident or changed, and keeps no peak.
 test-on-gvisor: CORE_TESTS := $(CORE_TESTS)-MappedBlockTest.*:*GivesUpItsMemory*:*AdoptsForeign*
-test-on-gvisor: PYTHON_TESTS := -m '' tests/test_any_system.py
+test-on-gvisor: PYTHON_TESTS := -m '' tests/test_any_system.py \
+  tests/test_whole_process.py::test_whole_mappings_are_not_counted_where_the_kernel_does_that
 # Status 77 means that the machine does not permit the system, and the script has said so.
 $(SYSTEMS:%=test-on-%): test-on-%: core-asan adapter
 	$(FIXED_LAYOUT) scripts/on-system --cd $* $(CURDIR)/build/test-asan/tests/core/core_tests \
@@ -185,8 +187,10 @@ test-sweeps: test-operators ## All the samples, faults and fuzzed traces, and a 
 	  tests/test_fuzz.py tests/test_leaks.py $(ARGS)
 
 test-further: adapter ## The further seeds and models that `make test` leaves out
+	@$(REQUIRE) $(MALLOCS)
 	$(BIN)/python -m pytest -m long $(ARGS)
 	$(BIN)/python -m pytest -m long tests/device $(ARGS)
+	$(BIN)/python -m pytest -m long tests/manual $(ARGS)
 	$(MAKE) test-asan SELECTION="--tests-regex '^Long\.'"
 
 test-examples: adapter ## Each training stack's example, stock and under a budget

@@ -226,6 +226,7 @@ print(models.digest(result))
 """
 
 
+@pytest.mark.long
 def test_training_finishes_under_a_data_limit_that_kills_stock(tmp_path):
     (tmp_path / "train.py").write_text(UNDER_A_LIMIT)
 
@@ -248,3 +249,52 @@ def test_training_finishes_under_a_data_limit_that_kills_stock(tmp_path):
     managed = run(limit, "-m", "ebbtide", "run", "train.py")
     assert managed.returncode == 0, managed.stderr
     assert managed.stdout == expected != ""
+
+
+def small_tensors(count):
+    """Each is 48 KiB, which is too small to be managed."""
+    state = torch.full((12 << 10,), 0.5, requires_grad=True)
+    chain = [state]
+    for _ in range(count):
+        chain.append(chain[-1].tanh())
+    return torch.autograd.grad(chain[-1].sum(), state)
+
+
+def test_large_tensors_make_way_for_many_small_ones():
+    with tight_session(128 * MiB) as session:
+        tensors = [pattern(8, seed) for seed in range(15)]
+        actual = small_tensors(2000)
+        assert session.stats().swapped_out_bytes >= 64 * MiB
+    assert_bit_identical(actual, small_tensors(2000))
+    assert_bit_identical(tensors, [pattern(8, seed) for seed in range(15)])
+
+
+def test_too_many_small_tensors_are_refused():
+    budget = budget_with_room(ROOM)
+    error = attempt(budget, lambda: small_tensors(4000))
+    assert "Tensors under 64 KiB" in str(error)
+    assert error.needed_bytes > budget + ROOM
+
+
+def step_of_an_optimizer():
+    weight = torch.nn.Parameter(pattern(20))
+    weight.grad = torch.ones_like(weight)
+    torch.optim.Adam([weight]).step()
+
+
+@pytest.mark.parametrize(
+    ("program", "has_batch"),
+    [
+        (lambda: torch.nn.Linear(8192, 4096), False),
+        (lambda: torch.nn.Linear(2048, 4096).double(), False),
+        (step_of_an_optimizer, False),
+        (lambda: torch.nn.GELU()(pattern(32)), True),
+        (torch.no_grad()(lambda: torch.nn.Linear(16, 1024)(pattern(1).view(-1, 16))), True),
+    ],
+    ids=["building", "converting", "optimizer", "training", "inference"],
+)
+def test_a_smaller_batch_is_advised_only_where_there_is_one(program, has_batch):
+    torch.optim.Adam([torch.ones(1, requires_grad=True)]).step()  # Its imports take memory.
+    error = attempt(budget_with_room(ROOM), program)
+    assert isinstance(error, ebbtide.BudgetError)
+    assert ("smaller batch" in str(error)) == has_batch

@@ -160,7 +160,7 @@ def test_the_data_limit_is_used_in_full(machine):
 
 def test_the_address_space_limit_counts_what_is_already_mapped(machine):
     machine.rlimits(address_space=8 * GIB)
-    assert machine.budget() == safe(4 * GIB)
+    assert machine.budget() == 4 * GIB
 
 
 def test_local_ranks_split_the_machine_but_not_an_rlimit(machine, monkeypatch):

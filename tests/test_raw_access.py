@@ -130,6 +130,7 @@ def test_deepcopy_of_a_model_larger_than_the_room():
     assert stats.swapped_out_bytes > 100 * MiB
 
 
+@pytest.mark.long
 def test_saving_three_budgets_of_state_stays_within_the_budget(tmp_path):
     script = f"""
         import os, torch, support

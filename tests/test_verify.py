@@ -49,6 +49,7 @@ def test_an_unseeded_script_is_verified_under_a_budget_that_is_found_for_it():
     assert not Path("finished").exists()
 
 
+@pytest.mark.long
 def test_a_budget_is_found_although_the_stock_run_wastes_memory():
     write_training()
     waste = "import os\nif not os.path.exists('ran'): os.mkdir('ran'); bytearray(b'x') * (3 << 30)"
@@ -105,12 +106,14 @@ def test_a_stock_run_that_fails_is_named(source, reason):
     assert reason in verdict
 
 
+@pytest.mark.long
 def test_a_script_with_its_own_session_is_not_compared_with_itself():
     write_training(batch=SMALL)
     write(f"import ebbtide\nebbtide.Session('8GiB').__enter__()\n{Path('train.py').read_text()}")
     assert verify() == (3, "Not verified: the script opens a session of its own. Take that out.\n")
 
 
+@pytest.mark.long
 def test_a_refusal_that_the_script_swallows_is_no_difference(budget):
     write("""
         import torch
@@ -135,6 +138,7 @@ def test_a_wrong_option_is_blamed_on_neither_the_results_nor_the_script(option):
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.long
 def test_state_that_never_reaches_the_loss_is_compared_too():
     model, average = (nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)) for _ in range(2))
     model.register_buffer("ragged", torch.nested.nested_tensor([torch.ones(1), torch.ones(2)]))

@@ -18,6 +18,9 @@ namespace {
 // Beyond any machine, and safe to add to. The earlier allocator refuses larger requests.
 constexpr std::size_t kLargest = std::size_t{1} << 56U;
 
+// Its objects and its node in the graph.
+constexpr std::size_t kBesideEachTensor = 1024;
+
 c10::Allocator* earlier = nullptr;
 std::atomic<c10::DeleterFnPtr> slice_deleter{nullptr};
 
@@ -64,10 +67,17 @@ void free_slice(void* context) {
   if (release(data) != Runtime::Released::kDone) Slices::get().take(data);
 }
 
+// Null if the earlier allocator is to do it, as when there are too many storages.
+std::byte* allocate_for(Operation& operation, Bytes size) {
+  std::byte* const data = runtime().allocate(size, operation);
+  if (data == nullptr) runtime().admit_unmanaged(operation, size);
+  return data;
+}
+
 std::byte* allocate_managed(Bytes size) {
   if (Call* call = current_call) {
     try {
-      return runtime().allocate(size, call->prepared());
+      return allocate_for(call->prepared(), size);
     } catch (...) {
       call->remember_failure();
       throw;
@@ -76,8 +86,7 @@ std::byte* allocate_managed(Bytes size) {
   static const auto* const info = new OperatorInfo{.name = "An allocation"};
   try {
     std::byte* data = nullptr;
-    run_as_operation(*info,
-                     [&](Operation& operation) { data = runtime().allocate(size, operation); });
+    run_as_operation(*info, [&](Operation& operation) { data = allocate_for(operation, size); });
     return data;
   } catch (...) {
     rethrow_for_python();
@@ -90,7 +99,11 @@ class Allocator final : public c10::Allocator {
     const bool large =
         std::cmp_greater_equal(size, smallest_in_ram) && size <= kLargest && runtime().has_work();
     void* data = large ? allocate_managed(static_cast<Bytes>(size)) : nullptr;
-    return data != nullptr ? as_managed(data, size) : earlier->allocate(size);
+    if (data != nullptr) return as_managed(data, size);
+    constexpr auto kRelaxed = std::memory_order_relaxed;
+    unchecked_small_bytes.store(unchecked_small_bytes.load(kRelaxed) + size + kBesideEachTensor,
+                                kRelaxed);
+    return earlier->allocate(size);
   }
 
   c10::DeleterFnPtr raw_deleter() const override { return &free_allocated; }
@@ -109,6 +122,18 @@ void install_allocator() {
   earlier = c10::GetCPUAllocator();
   if (earlier->raw_deleter() == nullptr) earlier = c10::GetDefaultCPUAllocator();
   c10::SetCPUAllocator(new Allocator, std::numeric_limits<std::uint8_t>::max());
+}
+
+void admit_small_tensors() {
+  unchecked_small_bytes.store(0, std::memory_order_relaxed);
+  // One that has met a large storage has just been made room for.
+  if (current_call->operation.begun) return;
+  try {
+    runtime().admit_unmanaged(current_call->prepared(), kSmallBytesBetweenChecks);
+  } catch (...) {
+    current_call->remember_failure();
+    throw;
+  }
 }
 
 c10::DataPtr as_managed(void* data, std::size_t size) {

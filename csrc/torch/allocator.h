@@ -2,11 +2,23 @@
 
 #include <c10/core/Allocator.h>
 
+#include <atomic>
+
 namespace ebbtide {
 
 // Routes torch's large CPU allocations to the runtime. It can never be taken out again, because
 // oneDNN looks the allocator up at every free.
 void install_allocator();
+
+// What the small tensors that were made since the last check may take. Threads may lose each
+// other's additions, which only delays a check, and spares a locked instruction for each tensor.
+inline constinit std::atomic<std::size_t> unchecked_small_bytes{0};
+inline constexpr std::size_t kSmallBytesBetweenChecks = 1U << 20U;
+inline bool small_tensors_are_due() {
+  return unchecked_small_bytes.load(std::memory_order_relaxed) >= kSmallBytesBetweenChecks;
+}
+// Before an operator that has no large argument: evicts as small tensors pile up, or refuses it.
+void admit_small_tensors();
 
 // For memory that the runtime has just allocated.
 c10::DataPtr as_managed(void* data, std::size_t size);

@@ -6,6 +6,7 @@
 #include "interception.h"
 #include "list_parts.h"
 #include "operator_hook.h"
+#include "row_picks.h"
 #include "usage_watch.h"
 
 namespace ebbtide {
@@ -50,13 +51,17 @@ void BoxedHook::intercept_in_ram(const c10::OperatorHandle& op, c10::DispatchKey
     for (const auto& [index, writes] : traits.data_arguments) {
       collect_within(first[index], writes, operands);
     }
+    if (traits.scratch != nullptr)
+      expect_scratch(traits.scratch, c10::ArrayRef(&*first, traits.argument_count));
     Interception::use(operands);
     const bool records = interception.may_record();
     c10::Stack arguments = records ? c10::Stack(first, stack->end()) : c10::Stack();
     std::optional<Draw> draw;
     if (traits.draws && interception.outermost()) draw.emplace();
     if (draw && records) draw->save_generator(traits, arguments);
-    run(op, keys, stack);
+    if (!traits.picks_rows || !try_pick_in_parts(*stack, traits.argument_count, run_part)) {
+      run(op, keys, stack);
+    }
     operands.clear();
     if (interception.wants_results()) {
       for (auto value = stack->end() - traits.result_count; value != stack->end(); ++value) {

@@ -1,6 +1,7 @@
 #include "engine.h"
 
 #include <ATen/record_function.h>
+#include <Python.h>
 #include <c10/core/GradMode.h>
 #include <pthread.h>
 
@@ -38,6 +39,7 @@ void install() {
     runtime();
     install_allocator();
     install_hooks();
+    Py_AtExit([] { runtime().before_exit(); });
     pthread_atfork([] { runtime().before_fork(); }, [] { runtime().after_fork(false); },
                    [] { runtime().after_fork(true); });
   });

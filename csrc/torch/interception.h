@@ -3,6 +3,7 @@
 #include <c10/core/TensorImpl.h>
 #include <c10/util/SmallVector.h>
 
+#include "allocator.h"
 #include "call.h"
 #include "capture.h"
 #include "engine.h"
@@ -40,7 +41,8 @@ class Interception {
   Interception& operator=(const Interception&) = delete;
 
   static void use(const Operands& arguments) {
-    if (!arguments.empty()) use_large(arguments);
+    if (!arguments.empty()) return use_large(arguments);
+    if (small_tensors_are_due()) admit_small_tensors();
   }
 
   bool outermost() const { return outermost_; }

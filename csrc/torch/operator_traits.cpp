@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <array>
 
+#include "row_picks.h"
+
 namespace ebbtide {
 namespace {
 
@@ -134,6 +136,8 @@ OperatorTraits::OperatorTraits(const c10::OperatorHandle& op)
       .reorders = name.find("conv") != std::string::npos || name.find("sort") != std::string::npos,
   };
   writes = writes_any;
+  picks_rows = ebbtide::picks_rows(schema);
+  scratch = scratch_estimator(schema);
   loops = name.starts_with("aten::_foreach_");
   adapts = trusted && name.find("convolution") != std::string::npos;
   multiplies = trusted && (name.ends_with("mm") || name.ends_with("mm_"));

@@ -3,6 +3,7 @@
 #include <ATen/core/dispatch/Dispatcher.h>
 
 #include "repeatable.h"
+#include "scratch_estimates.h"
 
 namespace ebbtide {
 
@@ -30,6 +31,8 @@ struct OperatorTraits {
   // On the CPU it is a loop of ordinary operators, which need room only one at a time.
   bool loops = false;
   std::optional<Repeatable> repeatable;
+  bool picks_rows = false;
+  ScratchEstimator scratch = nullptr;
 
   // These matter on an accelerator.
   bool adapts = false;      // its library answers a shortage of memory with another algorithm

@@ -80,6 +80,7 @@ Context context_in(const Regions& made) {
   Context context;
   const int task = torch::autograd::get_current_graph_task_id();
   context.node = current_node();
+  context.records_gradients = c10::GradMode::is_enabled();
   if (context.node) {
     if (made.blocks.find(*context.node) != 0) bound_backward = task;
     context.opaque_region = made.opaque.find(*context.node);

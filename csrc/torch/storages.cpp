@@ -127,6 +127,14 @@ class TorchStorages final : public Framework {
     return reasons;
   }
 
+  std::vector<os::Span> foreign_storages() override {
+    std::vector<os::Span> spans;
+    for (const auto& [storage, entry] : left_alone_) {
+      if (!could_manage(pointer_of(storage))) spans.push_back(bytes_of(*storage));
+    }
+    return spans;
+  }
+
  private:
   struct Entry {
     WeakStorage reference;
@@ -134,8 +142,8 @@ class TorchStorages final : public Framework {
   };
 
   static const char* why_left_alone(const c10::DataPtr& pointer) {
-    if (could_manage(pointer)) return "too many storages";
-    return "shared, mapped or foreign memory";
+    if (could_manage(pointer)) return kTooManyStorages;
+    return kForeignMemory;
   }
 
   void prune() {

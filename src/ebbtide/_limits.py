@@ -137,12 +137,12 @@ def _cgroup_folders(root: Path) -> Iterator[tuple[int, Path]]:
 def _rlimits(root: Path) -> Iterator[Limit]:
     status = read_counters(root / "proc/self/status")
     kinds = (
-        # The engine keeps its own headroom under the data limit, so none is taken here.
-        ("Max data size", "ulimit -d", "VmData", 1.0),
-        ("Max address space", "ulimit -v", "VmSize", _SAFE_SHARE),
+        ("Max data size", "ulimit -d", "VmData"),
+        ("Max address space", "ulimit -v", "VmSize"),
     )
     for line in read_lines(root / "proc/self/limits"):
-        for label, name, counter, share in kinds:
+        for label, name, counter in kinds:
             if line.startswith(label) and (soft := line[len(label) :].split()[0]).isdecimal():
                 free = max(int(soft) - status.get(counter, 0), 0)
-                yield Limit(name, int(soft), free, shared=False, safe_share=share)
+                # The engine keeps its own headroom under these, so none is taken here.
+                yield Limit(name, int(soft), free, shared=False, safe_share=1.0)

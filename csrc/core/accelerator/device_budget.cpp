@@ -38,7 +38,8 @@ Budget::Words DeviceBudget::words() const {
   Words words{.tier = "device",
               .below = "host or disk",
               .whole = "the device's memory",
-              .overhead = "small tensors and workspaces"};
+              .overhead = "small tensors and workspaces",
+              .out_of_memory = "CUDA out of memory"};
   if (ceiling_ < total()) {
     words.obstacle = ", since the device does not have that much free";
     words.remedy = "End what else uses the device";

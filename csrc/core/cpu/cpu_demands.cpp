@@ -24,7 +24,7 @@ void CpuRuntime::expose(const std::byte* data, const Context& context) {
   residency_.expose(*storage);
   // A private view under RLIMIT_DATA waits for a store, which a system call does not make.
   if (storage->lent()) storage->block->prepare_write();
-  if (storage->state == State::kSwapped && watchdog_) watchdog_->alert();
+  if (storage->state == State::kSwapped) before_raw_access();
 }
 
 StorageId CpuRuntime::begin_reading(const std::byte* data, const Context& context) {

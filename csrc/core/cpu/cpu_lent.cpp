@@ -32,7 +32,7 @@ void CpuRuntime::load_lent(Lock& lock, Operation& operation, Bytes extra) {
   for_each_pinned(operation, [&](Storage& storage) {
     if (!session_ || !is_due(storage) || pause->may_fill(storage.bytes)) return;
     // Another thread may have taken the room meanwhile, and cannot be waited for in a pause.
-    if (operation.bound && !session_->mover().make_room(storage.size())) return;
+    if (operation.bound && !try_room(storage.size())) return;
     residency_.start_in(storage, Reason::kDemand);
     residency_.finish(storage);
   });

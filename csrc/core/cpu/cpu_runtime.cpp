@@ -142,16 +142,10 @@ bool CpuRuntime::find_room(Lock& lock, Operation& operation, Bytes extra) {
   return true;
 }
 
-bool CpuRuntime::find_room_once(Lock& lock, Operation& operation, Bytes extra) {
-  const auto release_code = [&](bool or_refuse) {
-    return session_ && !session_->counts_only_its_own() && ram_budget().release_code(or_refuse);
-  };
-  release_code(false);
-  evict_lent(lock, operation, kBriefPatience);
-  while (!make_room(lock, extra, operation)) {
-    if (!evict_lent(lock, operation, kLastPatience) && !release_code(true)) return false;
-  }
-  return true;
+bool CpuRuntime::try_room(Bytes size) try {
+  return session_->mover().make_room(size);
+} catch (const SpillError&) {
+  return false;
 }
 
 // When a library first meets a large operator, it takes buffers faster than the watchdog can evict.
@@ -160,13 +154,8 @@ void CpuRuntime::expect_buffers(const Operation& operation, Bytes extra) {
   if (session_->schedule().on_track() || session_->counts_only_its_own()) return;
   const Bytes buffers = ram_budget().buffers_for(operation.need());
   if (buffers == 0) return;
-  std::ignore = session_->mover().make_room(extra + buffers);
+  std::ignore = try_room(extra + buffers);
   ram_budget().leave_free(buffers);
-}
-
-void CpuRuntime::tidy() {
-  os::trim_heap();
-  memory_.views.drop_pages();
 }
 
 void CpuRuntime::await_loads(Operation& operation) {

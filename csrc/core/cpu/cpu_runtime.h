@@ -11,7 +11,7 @@ namespace ebbtide {
 // The runtime for RAM. It is the framework's allocator, and a block keeps its address, so any code
 // may touch a storage at any time. A process has one, because it has one allocator.
 //
-// Lock order: the runtime, then the spill views, a spill file or the arena.
+// Lock order: the runtime, then the mapped files, then the spill views, a spill file or the arena.
 class CpuRuntime final : public Runtime {
  public:
   explicit CpuRuntime(Framework& framework) : Runtime(framework) {}
@@ -33,11 +33,15 @@ class CpuRuntime final : public Runtime {
   // Why a write failed that the session did without, once.
   std::string take_disk_failure();
 
-  // cpu_lent.cpp. Before the program finalizes, which would end a thread that waits for a pause.
+  // cpu_lent.cpp
+  // Call before the program finalizes, which would end a thread that waits for a pause.
   void stop_sharing_views();
 
-  // cpu_demands.cpp. These three rebuild what is dropped, past the budget if need be, and throw
-  // only if that is impossible. Code outside an operator is about to learn the address.
+  // cpu_demands.cpp
+  // These rebuild what is dropped, past the budget if need be, and throw only if that is
+  // impossible.
+  //
+  // Code outside an operator is about to learn the address.
   void expose(const std::byte* data, const Context& context = {});
   // Keeps the storage readable with no fault, for code that forgets the address by `end_reading`.
   // Returns kNone if it is not managed.
@@ -46,6 +50,17 @@ class CpuRuntime final : public Runtime {
   // A replay may not run the program's own code, so while a kernel is replaced, nothing is dropped.
   // Returns whether the session was recomputing until now.
   bool set_stock_kernels(bool stock, const Context& context);
+
+  // cpu_foreign.cpp
+  // Whether these are a mapped file, of which the budget cannot hold all.
+  bool streams_from_file(os::Span bytes);
+
+  // cpu_overhead.cpp
+  // Makes room for memory that the framework allocates itself, or refuses. It does not begin the
+  // operation.
+  void admit_unmanaged(Operation& operation, Bytes size);
+  // Holds the budget that was entered last while the process exits.
+  void before_exit() noexcept;
 
  private:
   static PageBlock& pages(const Storage& storage) {
@@ -69,9 +84,9 @@ class CpuRuntime final : public Runtime {
   // cpu_runtime.cpp
   void secure(Lock& lock, Operation& operation, Bytes extra) override;
   bool find_room(Lock& lock, Operation& operation, Bytes extra);
-  bool find_room_once(Lock& lock, Operation& operation, Bytes extra);
+  // For room that the caller can do without. It waits for no other thread.
+  bool try_room(Bytes size);
   void expect_buffers(const Operation& operation, Bytes extra);
-  void tidy() override;
   void await_loads(Operation& operation) override;
   void prepare(Storage& storage, const Operation& operation, bool writes) override;
   void after_use(Lock& lock, const Operation& operation, Storage& storage) override;
@@ -82,9 +97,23 @@ class CpuRuntime final : public Runtime {
   std::unique_ptr<PageBlock> allocate_block(Bytes size);
   void refuse(Operation& operation);
 
+  // cpu_overhead.cpp
+  bool binds_whole_process() const;
+  bool find_room_once(Lock& lock, Operation& operation, Bytes extra);
+  Scratch expect_scratch(Operation& operation);
+  void add_spare_scratch(const Operation& operation, Scratch scratch, Bytes extra);
+  Bytes spare_room(Bytes wanted, Bytes extra);
+  void before_end(const Operation& operation) noexcept override;
+  void check_addresses(const Operation& operation, Bytes size);
+  void tidy() override;
+  void release_overhead_to_enter(Lock& lock);
+
   // cpu_foreign.cpp
   Storage* adopt(const Operand& operand, bool whole) override;
-  void admit_foreign(const Operand& operand) override;
+  void admit_foreign(Operation& operation, const Operand& operand) override;
+  bool is_file_near_budget(os::Span pages);
+  void before_raw_access() noexcept;
+  bool try_fault_in(const Operation& operation, const Operand& operand);
   bool let_go(Storage& storage) override;
   Storage& add_adopted(std::unique_ptr<PageBlock> block, os::Span bytes);
   void free_orphans();
@@ -123,6 +152,7 @@ class CpuRuntime final : public Runtime {
   Seconds resumed_at_ = 0;
   Bytes overhead_when_shared_ = 0;  // the least since private views were last seen to
   std::string disk_failure_;
+  std::atomic<Bytes> budget_for_exit_ = kUnlimited;
   bool forked_ = false;
   bool exiting_ = false;
   bool stopping_ = false;  // the thread that serves demands

@@ -57,7 +57,7 @@ std::shared_ptr<Session> CpuRuntime::make_session(const SessionOptions& options)
   std::erase_if(sessions_, [](const auto& other) { return other.expired(); });
   files_.push_back(disk->file());
   auto budget = std::make_unique<RamBudget>(options.budget, options.storage_cap, residency_,
-                                            memory_.arena, options.threads);
+                                            memory_, options.threads);
   auto session = std::make_shared<Session>(options, residency_, framework_, std::move(budget),
                                            std::move(disk));
   sessions_.push_back(session);
@@ -69,7 +69,7 @@ void CpuRuntime::switch_to(std::shared_ptr<Session> session) {
   Runtime::switch_to(nullptr);
   memory_.arena.set_cap(0);
   if (!session) return;
-  watchdog_ = std::make_unique<Watchdog>(memory_.views, [this](bool shed) { return check(shed); });
+  watchdog_ = std::make_unique<Watchdog>(memory_, [this](bool shed) { return check(shed); });
   Runtime::switch_to(std::move(session));
 }
 
@@ -89,6 +89,7 @@ void CpuRuntime::fit(Lock& lock, const std::shared_ptr<Session>& session,
     }
   }
   session->stop_watching();
+  release_overhead_to_enter(lock);
   // Twice, because the edges of adopted storages and the allocator's own pages stay behind.
   for (int round = 0; round < 2; ++round) {
     Operation nothing(entering());
@@ -158,6 +159,7 @@ Seconds CpuRuntime::check(bool pages_were_shed) {
     if (SpillFile* file = file_of(*session_)) file->shrink();
   }
   if (!session_->watching()) {
+    memory_.files.set_budget(kUnlimited);
     // Swapping frees and needs pages by turns, and faulting them in again would cost a tenth.
     if (orders_.take_activity()) last_release_ = now() - kPauseUnbound;
     if (now() - std::max(last_release_, resumed_at_) > kUnneededAfter) {
@@ -170,9 +172,11 @@ Seconds CpuRuntime::check(bool pages_were_shed) {
   session_->budget().measure();
   if (inside_ || running_bound_ > 0) {
     session_->mover().relieve(pages_were_shed ? kRoomForMappedPages : 0);
+    if (binds_whole_process()) ram_budget().release_if_short();
   }
   if (pages_were_shed) memory_.arena.release_idle();
   watch_private_views();
+  if (ram_budget().watches_scratch()) return 2 * kShortPause;
   const Bytes room = session_->budget().limit() - residency_.resident();
   if (residency_.swapped() == 0 && room > kAmpleRoom) return kLongPause;
   if (idle >= kMediumPause) return idle < kAsleepAfter ? kShortPause : kMediumPause;
@@ -187,6 +191,7 @@ void CpuRuntime::before_fork() noexcept {
   for (Storage& storage : residency_.all()) pages(storage).prepare_fork(storage.lent());
   // Recycling a page that the child shares would split and copy it.
   memory_.arena.release_idle();
+  memory_.files.mutex_for_fork().lock();
   memory_.views.mutex_for_fork().lock();
   for (const auto& weak : files_) {
     if (auto file = weak.lock()) files_in_fork_.emplace_back(std::move(file))->before_fork();
@@ -197,6 +202,7 @@ void CpuRuntime::after_fork(bool in_child) noexcept {
   for (const auto& file : files_in_fork_) file->after_fork(in_child);
   files_in_fork_.clear();
   memory_.views.mutex_for_fork().unlock();
+  memory_.files.mutex_for_fork().unlock();
   if (in_child) {
     // The child has none of the threads that these would join, so they are left undestroyed.
     std::ignore = watchdog_.release();

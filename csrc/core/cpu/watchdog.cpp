@@ -1,6 +1,7 @@
 #include "cpu/watchdog.h"
 
 #include <algorithm>
+#include <cstdlib>
 
 #include "memory/helper_thread.h"
 #include "runtime/log.h"
@@ -11,13 +12,17 @@ namespace {
 constexpr Bytes kMostMapped = 3 * kMiB;
 // Dropping the cache also drops what was read ahead, so it is done less often.
 constexpr Bytes kMostCached = 64 * kMiB;
+constexpr Bytes kMuchData = 8 * kMiB;
 constexpr Seconds kPauseWhileMapping = 0.0002;
+constexpr Seconds kPauseBesideData = 0.001;
 constexpr Seconds kAlertFor = 0.1;
+constexpr Seconds kAlertForData = 0.005;
 
 }  // namespace
 
-Watchdog::Watchdog(SpillViews& views, std::function<Seconds(bool)> check)
-    : views_(views),
+Watchdog::Watchdog(Memory& memory, std::function<Seconds(bool)> check)
+    : views_(memory.views),
+      files_(memory.files),
       check_(std::move(check)),
       file_backed_(process_.read().file_backed),
       thread_([this] { run(); }) {}
@@ -52,7 +57,10 @@ void Watchdog::run() {
     lock.unlock();
     Seconds pause = 0.1;
     try {
-      pause = check_(shed_mapped_pages());
+      const bool shed = shed_mapped_pages();
+      pause = check_(shed_data_pages() || shed);
+      // Reading a data set comes between operators, with no warning.
+      if (files_.in_use()) pause = std::min(pause, kPauseBesideData);
     } catch (const std::exception& error) {
       log_debug("the watchdog could not act: ", error.what());
     }
@@ -61,6 +69,14 @@ void Watchdog::run() {
     wake_.wait_for(lock, std::chrono::duration<Seconds>(pause),
                    [&] { return stopping_ || woken_; });
   }
+}
+
+// Returns whether the reader is so fast that storages must leave it room.
+bool Watchdog::shed_data_pages() {
+  const MemoryUse before = process_.read();
+  if (!files_.relieve(process_, before)) return false;
+  alert_until_ = std::max<Seconds>(alert_until_, now() + kAlertForData);
+  return std::abs(files_.unclaimed(before) - files_.unclaimed(process_.read())) >= kMuchData;
 }
 
 bool Watchdog::shed_mapped_pages() {

@@ -5,19 +5,18 @@
 #include <functional>
 #include <thread>
 
-#include "memory/process_memory.h"
-#include "memory/spill_views.h"
+#include "memory/page_block.h"
 #include "transfer/stream.h"
 
 namespace ebbtide {
 
 // A thread that holds the budget while no operator runs. It sheds the pages that code such as
-// torch.save touches through the spill file's mappings, and calls `check`, which sees to other
-// growth and returns how long to sleep. It is told whether pages were just shed, and must never
-// wait for the runtime's lock.
+// torch.save touches through the spill file's mappings, and those of the program's own mapped
+// files. It calls `check`, which sees to other growth and returns how long to sleep. It is told
+// whether pages were just shed, and must never wait for the runtime's lock.
 class Watchdog {
  public:
-  Watchdog(SpillViews& views, std::function<Seconds(bool)> check);
+  Watchdog(Memory& memory, std::function<Seconds(bool)> check);
   ~Watchdog();
 
   // Cuts the pause short.
@@ -28,8 +27,10 @@ class Watchdog {
  private:
   void run();
   bool shed_mapped_pages();
+  bool shed_data_pages();
 
   SpillViews& views_;
+  MappedFiles& files_;
   std::function<Seconds(bool)> check_;
   ProcessMemory process_;
   Bytes file_backed_ = 0;  // what is not the spill file

@@ -12,6 +12,8 @@
 #include <string_view>
 #include <tuple>
 
+#include "memory/clean_pages.h"
+
 namespace ebbtide {
 
 enum class GuardState { kOpen, kArmed, kHeld, kOpening, kAbsent, kDemanded, kLost };
@@ -148,7 +150,9 @@ void on_fault(int signal, siginfo_t* info, void* context) {
   const bool raised = info->si_code <= 0;
   Guard::Entry* entry = raised ? nullptr : entry_at(static_cast<std::byte*>(info->si_addr));
   const bool resolved =
-      entry != nullptr && (signal == SIGSEGV ? await_access(*entry) : turn_private(*entry));
+      signal == SIGBUS
+          ? entry != nullptr && turn_private(*entry)
+          : (entry != nullptr ? await_access(*entry) : !raised && clean_pages::may_explain_fault());
   errno = saved_errno;
   if (resolved) return;
 

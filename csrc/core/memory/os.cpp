@@ -3,7 +3,6 @@
 #include <fcntl.h>
 #include <linux/fs.h>
 #include <linux/magic.h>
-#include <malloc.h>
 #include <sys/file.h>
 #include <sys/ioctl.h>
 #include <sys/mman.h>
@@ -352,12 +351,6 @@ int max_mappings() {
     return std::ifstream("/proc/sys/vm/max_map_count") >> value ? value : 65530;
   }();
   return count;
-}
-
-void trim_heap() noexcept {
-#ifdef __GLIBC__
-  malloc_trim(0);
-#endif
 }
 
 Seconds thread_time() noexcept {

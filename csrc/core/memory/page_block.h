@@ -7,6 +7,7 @@
 
 #include "memory/block.h"
 #include "memory/guard.h"
+#include "memory/mapped_files.h"
 #include "memory/page_arena.h"
 #include "memory/spill_views.h"
 
@@ -16,6 +17,7 @@ namespace ebbtide {
 struct Memory {
   PageArena arena;
   SpillViews views;
+  MappedFiles files{views};
 };
 
 // One storage's bytes, at an address that never changes and is always valid: it is backed by

@@ -11,13 +11,17 @@ std::unique_ptr<PageBlock> PageBlock::adopt_mapped(Memory& memory, os::Span fore
   block->mapped_ = block->in_file_ = true;
   block->untouched_ = os::absent_bytes(block->span_);
   memory.arena.account(block->accounted(), [] {});
+  memory.files.claim(block->span_);
+  memory.files.count_claimed(block->span_, block->accounted());
   return block;
 }
 
 // With the guard held, so that no store comes between the check and the discarding.
 bool PageBlock::try_leave_for_its_file() {
-  if (!os::matches_its_file(span_)) return false;
-  memory_.arena.account(-accounted(), [&] { os::drop_pages(span_, os::Sharing::kShared); });
+  const bool unchanged = os::matches_its_file(span_);
+  if (unchanged) memory_.arena.account(-accounted(), [&] { os::discard(span_); });
+  memory_.files.disclaim(span_);  // a changed one is about to leave for the spill file
+  if (!unchanged) return false;
   untouched_ = 0;
   resident_ = false;
   guard_.open();
@@ -26,6 +30,7 @@ bool PageBlock::try_leave_for_its_file() {
 }
 
 void PageBlock::load_from_its_file() {
+  memory_.files.claim(span_);
   memory_.views.remove(span_);
   fault_in(span_.size);
   resident_ = true;
@@ -39,6 +44,7 @@ void PageBlock::fault_in(Bytes absent) {
     absent -= counted;
     memory_.views.note_own_mapping();
     memory_.arena.account(counted, [&] { os::try_fault_in(part, os::Access::kRead); });
+    memory_.files.count_claimed(span_, counted);
     memory_.views.note_own_mapping();
   }
 }
@@ -57,6 +63,7 @@ std::optional<Extent> PageBlock::leave_mapping(SpillFile* file) noexcept {
   }
   guard_.open();
   memory_.views.remove(span_);
+  memory_.files.disclaim(span_);
   return resident_ ? std::nullopt : std::move(extent_);
 }
 

@@ -32,6 +32,12 @@ class SpillViews {
     views_.erase(span.data);
   }
 
+  bool maps_spill_file(std::byte* start) {
+    const std::lock_guard lock(mutex_);
+    const auto entry = views_.find(start);
+    return entry != views_.end() && entry->second.extent != nullptr;
+  }
+
   void drop_pages() {
     const std::lock_guard lock(mutex_);
     for (const auto& [address, view] : views_) view.guard->drop_pages(view.sharing);

@@ -1,12 +1,13 @@
 #pragma once
 
+#include "runtime/operation.h"
 #include "runtime/residency.h"
 
 namespace ebbtide {
 
 // Turns a budget for the whole top tier into a limit on resident storages, by measuring the rest:
 //
-//   limit = budget - headroom - overhead
+//   limit = budget - headroom - overhead - what is set aside for running operators
 class Budget {
  public:
   // `storage_cap` is a second limit, on the storages that the session counts.
@@ -33,35 +34,45 @@ class Budget {
   struct Words {
     const char* tier;
     const char* below;
-    const char* whole;     // what it is a budget for
-    const char* overhead;  // what that holds besides large storages
+    const char* whole;          // what it is a budget for
+    const char* overhead;       // what that holds besides large storages
+    const char* out_of_memory;  // torch's own words, by which batch-size finders know the error
     // What binds before the budget does, if anything, and what to do about it.
     const char* obstacle = nullptr;
     const char* remedy = nullptr;
   };
   virtual Words words() const = 0;
+  // Turns the sizes of what the framework leaves alone into what they take of the tier.
+  virtual void recount(BytesByReason& /*left_alone*/, Framework& /*framework*/) {}
+  // For a refusal: sentences on what lies behind the bytes that cannot be moved, each after a
+  // space.
+  virtual std::string explain(const BytesByReason& /*stuck*/) const { return {}; }
 
   Bytes total() const { return total_; }
   Bytes storage_cap() const { return storage_cap_; }
-  Bytes limit() const { return std::min(room_, storage_cap_ + residency_.outside()); }
+  Bytes limit() const { return capped(room_ - set_aside_); }
   Bytes overhead() const { return overhead_; }
-  // The lowest limit since the last call.
-  Bytes take_lowest_limit() { return std::exchange(lowest_limit_, limit()); }
+  // The lowest limit since the last call. A trace has what was set aside as its operators' scratch.
+  Bytes take_lowest_limit() { return std::exchange(lowest_limit_, capped(room_)); }
 
  protected:
   const Residency& residency() const { return residency_; }
-  void update(Bytes overhead, Bytes room) {
+  void update(Bytes overhead, Bytes room, Bytes set_aside = 0) {
     overhead_ = overhead;
     room_ = room;
-    lowest_limit_ = std::min(lowest_limit_, limit());
+    set_aside_ = set_aside;
+    lowest_limit_ = std::min(lowest_limit_, capped(room));
   }
 
  private:
+  Bytes capped(Bytes room) const { return std::min(room, storage_cap_ + residency_.outside()); }
+
   const Residency& residency_;
   const Bytes total_;
   const Bytes storage_cap_;
   Bytes overhead_ = 0;
   Bytes room_ = 0;
+  Bytes set_aside_ = 0;
   Bytes lowest_limit_ = 0;
 };
 

@@ -16,10 +16,12 @@ inline constexpr Hash kUntraced = 0;
 
 // Lives as long as the process: traces point to its name.
 struct OperatorInfo {
+  static constexpr const char* kSmallerBatch = "a smaller batch";
+
   std::string name;
   Hash kind = kUntraced;
-  const char* advice = "a smaller batch";  // what else helps when it is refused
-  bool builtin = true;                     // its kernels keep no address after they return
+  const char* advice = kSmallerBatch;  // what else helps when it is refused
+  bool builtin = true;                 // its kernels keep no address after they return
   bool allocates = false;
   // It changes no argument and draws no random number, so it can be run just to be measured.
   bool pure = false;
@@ -50,6 +52,14 @@ struct Context {
   bool for_trainer = false;          // on a thread that runs the training thread's backward pass
   Hash opaque_region = 0;            // inside a function that is not planned, or its backward
   std::optional<NodeNumber> node{};  // in a backward pass; kAnyNode if it has no place in the order
+  bool records_gradients = false;
+};
+
+// What an operator takes from malloc while it runs: surely, and perhaps.
+struct Scratch {
+  Bytes least = 0;
+  Bytes most = 0;
+  Bytes results = 0;  // what it also allocates as tensors, for a refusal that comes before those
 };
 
 struct Pin {
@@ -85,6 +95,7 @@ struct Operation {
   Bytes argument_bytes = 0;
   Bytes allocated = 0;
   Bytes peak_allocated = 0;
+  Scratch scratch;  // estimated from its arguments
 
   Bytes need() const { return argument_bytes + peak_allocated; }
 };
@@ -111,6 +122,8 @@ class Framework {
     static Program without_threads;
     return without_threads;
   }
+  // Those that it leaves alone as kForeignMemory.
+  virtual std::vector<os::Span> foreign_storages() { return {}; }
 };
 
 }  // namespace ebbtide

@@ -1,6 +1,7 @@
 #include "runtime/refusal.h"
 
 #include <algorithm>
+#include <array>
 #include <numeric>
 
 namespace ebbtide {
@@ -25,6 +26,18 @@ std::string list_holders(std::vector<Bytes> sizes, Bytes need) {
   return " (" + text + ")";
 }
 
+// Whether the operator works on a batch. Building, loading and converting a model do not, nor does
+// an optimizer's step, and all of those run without gradients or have no large argument.
+bool has_batch(const OperatorInfo& what, const Context& context, Bytes argument_bytes) {
+  constexpr std::array kOfLayers = {"mm",         "conv",       "attention",  "softmax",
+                                    "layer_norm", "batch_norm", "group_norm", "embedding",
+                                    "pool",       "loss"};
+  const auto is_named = [&](const char* word) { return what.name.find(word) != std::string::npos; };
+  const bool makes_or_fills = argument_bytes == 0 || !what.allocates;
+  return context.node || std::ranges::any_of(kOfLayers, is_named) ||
+         (context.records_gradients && !makes_or_fills);
+}
+
 }  // namespace
 
 const OperatorInfo& entering() {
@@ -33,7 +46,8 @@ const OperatorInfo& entering() {
 }
 
 BudgetError refusal(const Session& session, const Shortage& shortage) {
-  const auto& [what, replay, need, allowance, holders, stranded] = shortage;
+  const auto& [what, replay, need, allowance, holders, stranded, context, argument_bytes] =
+      shortage;
   const Budget& budget = session.budget();
   const Budget::Words words = budget.words();
   const bool own = session.counts_only_its_own();
@@ -61,10 +75,14 @@ BudgetError refusal(const Session& session, const Shortage& shortage) {
     text += (need > 0 ? ", and " : ": ") + format_size(stuck_size) + " of " + words.whole +
             " cannot be moved (" + reasons + ")";
   }
-  text += ".\n" + (words.remedy != nullptr ? words.remedy + std::string(" and use") : "Use");
+  text += "." + (own ? "" : budget.explain(stuck));
+  text += "\n" + (words.remedy != nullptr ? words.remedy + std::string(" and use") : "Use");
   text += " a budget of at least " + std::to_string(needed / kMiB) + " MiB";
   if (stranded > 0) text += std::string(", or a larger ") + words.below + " budget";
-  return {text + (need > 0 ? std::string(", or ") + what.advice + "." : "."), needed};
+  const bool helps = std::string_view(what.advice) != OperatorInfo::kSmallerBatch ||
+                     (stuck_size < total && has_batch(what, context, argument_bytes));
+  text += need > 0 && helps ? std::string(", or ") + what.advice + "." : ".";
+  return {text + "\n(In torch's words: " + words.out_of_memory + ".)", needed};
 }
 
 }  // namespace ebbtide

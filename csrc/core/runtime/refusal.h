@@ -12,6 +12,8 @@ struct Shortage {
   Bytes allowance = 0;           // that it may need besides
   std::vector<Bytes> holders{};  // the sizes that make up the need, as far as they are still known
   Bytes stranded = 0;            // idle storages that have no recipe and no space on disk
+  Context context{};
+  Bytes argument_bytes = 0;  // the part of the need that it did not allocate
 };
 
 // Stands for the operator where a session cannot even be entered.

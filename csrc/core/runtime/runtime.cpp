@@ -82,7 +82,7 @@ void Runtime::use(Operation& operation, std::span<const Operand> operands) {
     if (writes && !operation.replay) before_write(lock, operation, operand);
   }
   for (std::size_t i = 0; session_ && operation.bound && i < operands.size(); ++i) {
-    if (arguments[i] == nullptr && !operation.info.sparing) admit_foreign(operands[i]);
+    if (arguments[i] == nullptr) admit_foreign(operation, operands[i]);
   }
   secure(lock, operation, 0);
   if (dropped.empty()) look_ahead();
@@ -142,6 +142,7 @@ void Runtime::end(Operation& operation, std::span<const Operand> results, Record
   operation_ended_.notify_all();
   std::optional<BudgetError> refused;
   if (operation.refused && session_) refused = refusal_of(operation, true);
+  before_end(operation);
 
   for (const Operand& result : results) resolve(result);
   std::optional<Seconds> replay_seconds;

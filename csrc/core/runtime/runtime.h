@@ -98,13 +98,14 @@ class Runtime {
   virtual void after_step() {}
   // For an operand that is not a storage yet. `whole` says that an operator will read all of it.
   virtual Storage* adopt(const Operand& /*operand*/, bool /*whole*/) { return nullptr; }
-  virtual void admit_foreign(const Operand& /*operand*/) {}
+  virtual void admit_foreign(Operation& /*operation*/, const Operand& /*operand*/) {}
   // Makes room for the pinned storages and `extra` bytes, or refuses; then starts their loads.
   virtual void secure(Lock& lock, Operation& operation, Bytes extra) = 0;
   // Frees what it can of the overhead, before an operator is refused.
   virtual void tidy() {}
   virtual void await_loads(Operation& operation);
   virtual void prepare(Storage& storage, const Operation& operation, bool writes);
+  virtual void before_end(const Operation& /*operation*/) noexcept {}
   virtual void after_use(Lock& /*lock*/, const Operation& /*operation*/, Storage& /*storage*/) {}
   virtual void after_operation() {}
   virtual BudgetError refusal_of(const Operation& operation, bool ran_to_its_end);

@@ -135,6 +135,7 @@ void Runtime::replay_for(Lock& lock, const Operation& asker, const Recipe& recip
     failure = std::current_exception();
   }
   if (!lock) lock.lock();
+  before_end(operation);
   for_each_pinned(operation, [&](Storage& storage) {
     storage.unpin();
     storage.last_use = residency_.clock();

@@ -180,7 +180,9 @@ BudgetError Runtime::refusal_of(const Operation& operation, bool ran_to_its_end)
                              .need = operation.need(),
                              .allowance = unknown ? allowance : 0,
                              .holders = std::move(holders),
-                             .stranded = session_->mover().stranded()});
+                             .stranded = session_->mover().stranded(),
+                             .context = operation.context,
+                             .argument_bytes = operation.argument_bytes});
 }
 
 }  // namespace ebbtide

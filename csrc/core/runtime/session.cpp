@@ -282,6 +282,7 @@ Stats Session::stats() {
 
 BytesByReason Session::unmanaged() const {
   BytesByReason reasons = framework_.left_alone();
+  budget_->recount(reasons, framework_);
   Bytes rest = budget_->overhead();
   for (const auto& [reason, size] : reasons) rest -= size;
   reasons[budget_->words().overhead] = std::max<Bytes>(rest, 0);

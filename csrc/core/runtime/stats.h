@@ -10,6 +10,10 @@ namespace ebbtide {
 
 using BytesByReason = std::map<std::string, Bytes>;
 
+// The reasons that more than one part of the engine knows.
+inline constexpr const char* kForeignMemory = "shared, mapped or foreign memory";
+inline constexpr const char* kTooManyStorages = "too many storages";
+
 struct Counters {
   std::int64_t steps = 0;
   Bytes peak_bytes = 0;

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from ebbtide._import_hook import after_import
 from ebbtide._limits import resolve_budget
+from ebbtide._procfs import ROOT, read_counters
 from ebbtide._ranks import local_ranks
 from ebbtide._sizes import format_size
 from ebbtide.cli._messages import print_error, say
@@ -19,6 +20,8 @@ from ebbtide.cli._waits import report_long_waits
 
 if TYPE_CHECKING:
     from ebbtide import Session
+
+_MARGIN = 32 << 20  # Imports differ a little from run to run.
 
 
 class ProgramSession:
@@ -40,6 +43,7 @@ class ProgramSession:
         self._device = device
         self._options = options
         self._pid = os.getpid()
+        self._interrupted = False
         self._local_ranks = local_ranks()
         self._session: Session | None = None
         self._abandoned_torch: ModuleType | None = None
@@ -55,6 +59,7 @@ class ProgramSession:
         try:
             yield
         except BaseException as error:
+            self._interrupted = isinstance(error, KeyboardInterrupt)
             if self._session is not None and os.getpid() == self._pid:
                 self._session._note_failure(error)
             raise
@@ -83,7 +88,12 @@ class ProgramSession:
         try:
             from ebbtide._following import session_for_program
 
-            self._session = session_for_program(self._device, **self._options).__enter__()
+            # By its parts, which gVisor lacks: its VmRSS counts all of each library.
+            status = read_counters(ROOT / "proc/self/status")
+            imported = status.get("RssAnon", 0) + status.get("RssFile", 0)
+            session = session_for_program(self._device, **self._options).__enter__()
+            _refuse_if_already_over(session, imported)
+            self._session = session
             self._start = time.monotonic()
             report_long_waits()
         except Exception as error:
@@ -112,3 +122,25 @@ class ProgramSession:
         hourly = format_size(int(stats.written_bytes * 3600 / seconds))
         wear = f"\nwritten to disk an hour: {hourly}, over {seconds:.0f} s"
         say(self._session._summary() + (wear if stats.written_bytes else ""))
+        if self._interrupted:
+            # Python ends by SIGINT only if the last string that it ran raised this, and imports
+            # have run others since.
+            with contextlib.suppress(KeyboardInterrupt):
+                exec("raise KeyboardInterrupt")
+
+
+def _refuse_if_already_over(session: "Session", imported: int) -> None:
+    """The session can release code to get under its budget, but the run's peak has passed it."""
+    from ebbtide import BudgetError
+
+    budget = session.stats().budget_bytes
+    if str(session._managed_device()) != "cpu" or imported <= budget:
+        return
+    session._close(room=0)
+    mebibytes = (read_counters(ROOT / "proc/self/status")["VmHWM"] + _MARGIN) >> 20
+    raise BudgetError(
+        f"ebbtide: a RAM budget of {format_size(budget)} is too small for this process: it held "
+        f"{format_size(imported)} by the time that it had imported torch, and that cannot be moved "
+        f"any earlier.\nUse a budget of at least {mebibytes} MiB.",
+        mebibytes << 20,
+    )
