@@ -274,12 +274,16 @@ TEST_P(GroupTest, AChildKeepsItsViewOfAGroup) {
   all_in();
   EXPECT_TRUE(holds(blocks[2]->span(), 102));
   all_out();
-  EXPECT_NE(blocks[1]->group(), shared);
+  EXPECT_NE(blocks[2]->group(), shared);
+  // An unchanged one leaves with no write, and the child must not see its later stores.
+  EXPECT_EQ(blocks[1]->group(), shared);
+  fill(blocks[1]->span(), 101);
 
   int status = -1;
   EXPECT_EQ(write(pipe_ends[1], "!", 1), 1);
   waitpid(child, &status, 0);
   EXPECT_EQ(status, 0);
+  blocks.clear();
   EXPECT_EQ(file->reserve(kSmall).group(), shared);
 }
 

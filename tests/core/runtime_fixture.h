@@ -89,7 +89,9 @@ class RuntimeTest : public testing::Test {
     Recording recording{.replay = std::make_unique<PlainReplay>(runtime, info, inputs, result),
                         .results = {result.bytes},
                         .in_graph = true};
-    for (const Tensor& input : inputs) recording.inputs.push_back({.bytes = input.bytes});
+    for (const Tensor& input : inputs) {
+      recording.inputs.push_back({.bytes = input.bytes, .viewed = input.bytes.size});
+    }
     runtime.end(operation, {&made, 1}, repeatable ? &recording : nullptr);
     return result;
   }

@@ -31,7 +31,9 @@ bool CpuRuntime::find_room_once(Lock& lock, Operation& operation, Bytes extra) {
   if (extra > 0) check_addresses(operation, extra);
   ram_budget().relieve_files();
   ram_budget().release_code(false);
-  const Scratch scratch = operation.begun ? expect_scratch(operation) : Scratch{};
+  // A cap on storages does not cover scratch.
+  const bool counts_scratch = operation.begun && session_->budget().storage_cap() == kUnlimited;
+  const Scratch scratch = counts_scratch ? expect_scratch(operation) : Scratch{};
   const bool found = fits() || (binds_whole_process() && ram_budget().release_code(true) && fits());
   if (scratch.most == 0 || !binds_whole_process()) return found;
   if (found) {

@@ -75,8 +75,10 @@ BudgetError refusal(const Session& session, const Shortage& shortage) {
     text += (need > 0 ? ", and " : ": ") + format_size(stuck_size) + " of " + words.whole +
             " cannot be moved (" + reasons + ")";
   }
-  text += "." + (own ? "" : budget.explain(stuck));
-  text += "\n" + (words.remedy != nullptr ? words.remedy + std::string(" and use") : "Use");
+  text += '.';
+  if (!own) text += budget.explain(stuck);
+  text += '\n';
+  text += words.remedy != nullptr ? words.remedy + std::string(" and use") : "Use";
   text += " a budget of at least " + std::to_string(needed / kMiB) + " MiB";
   if (stranded > 0) text += std::string(", or a larger ") + words.below + " budget";
   const bool helps = std::string_view(what.advice) != OperatorInfo::kSmallerBatch ||
