@@ -38,6 +38,7 @@ class _NoEngine:
         return None
 
     enter = leave = close = replaying = has_record = last_record = unplanned_step = _nothing
+    abandon_transfers = take_disk_failure = _nothing
 
     def end_step(self) -> tuple[int, int]:
         return 0, 0

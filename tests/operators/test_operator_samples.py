@@ -43,11 +43,12 @@ def copies(value):
 
     def copy(tensor):
         if tensor.layout != torch.strided or tensor.is_meta or tensor.is_conj() or tensor.is_neg():
-            return tensor.detach().clone().requires_grad_(tensor.requires_grad)
+            return tensor.detach().clone().clone().requires_grad_(tensor.requires_grad)
         old = tensor.untyped_storage()
         if old._cdata not in storages:
             whole = torch.empty(0, dtype=torch.uint8).set_(old)
-            storages[old._cdata] = whole.clone().untyped_storage()
+            # Twice, since no replay reads the sample, which is older than the session.
+            storages[old._cdata] = whole.clone().clone().untyped_storage()
         place = (storages[old._cdata], tensor.storage_offset(), tensor.shape, tensor.stride())
         return torch.empty(0, dtype=tensor.dtype).set_(*place).requires_grad_(tensor.requires_grad)
 
