@@ -204,7 +204,7 @@ test-private-use: adapter ## A short device suite on a PrivateUse1 back end, as 
 
 test-finetune: export EBBTIDE_TEST_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 test-finetune: adapter ## Fine-tune a pretrained model with Trainer on the emulator, and compare the bits
-	$(BIN)/python -m pytest -s tests/device/test_device_finetune.py $(ARGS)
+	$(BIN)/python -m pytest -s -m '' tests/device/test_device_finetune.py $(ARGS)
 
 test-schedules: adapter ## Train on the emulator under 60 seeded schedules for each model, and 20 with a disk
 	EBBTIDE_TEST_SEEDS=60 $(BIN)/python -m pytest tests/device -k seeded_schedules $(ARGS)

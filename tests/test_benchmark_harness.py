@@ -443,6 +443,7 @@ def test_a_run_is_not_reused_for_a_changed_workload_or_another_case(tmp_path):
     assert cache.load(replace(workload, config={}), STOCK) is None
 
 
+@pytest.mark.long
 def test_real_workers_agree_and_a_failed_case_is_only_a_row(tmp_path):
     broken = replace(CASES["roomy"], session_options={"no_such_option": 1})
     failure, row = tiny_bench(tmp_path).measure([broken, STOCK])

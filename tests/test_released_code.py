@@ -62,6 +62,7 @@ def test_code_leaves_before_an_operator_is_refused(disabled):
     assert spare >= 0
 
 
+@pytest.mark.long
 def test_a_refusal_names_a_budget_that_needs_no_release():
     needed = run("""
     with session:

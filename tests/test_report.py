@@ -106,6 +106,7 @@ def test_a_module_named_like_markup_appears_as_text(perceptron, show, browser):
     assert browser.find_elements(By.TAG_NAME, "b") == []
 
 
+@pytest.mark.long
 def test_a_long_step_is_drawn_coarsely_and_zooming_brings_out_its_operators(
     show, browser, tmp_path
 ):

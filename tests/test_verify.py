@@ -70,6 +70,7 @@ def test_a_corrupted_transfer_is_caught_and_its_first_victim_named(budget):
     assert "the fault is ebbtide's" in verdict
 
 
+@pytest.mark.long
 def test_a_script_that_is_not_repeatable_is_not_our_fault():
     write_training(batch=f"{SMALL} + step * __import__('random').SystemRandom().random()")
     status, verdict = verify("--budget", "8GiB")

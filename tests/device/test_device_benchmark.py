@@ -23,6 +23,7 @@ def cells(text, way):
 
 
 @rig.simulated
+@pytest.mark.long
 def test_a_job_runs_in_every_way_and_is_labelled_as_emulated(tmp_path):
     output = rig.run_command(
         *("-m", "benchmarks.accelerator", "--emulated", "--profile=pcie4", "--job=toy"),

@@ -35,6 +35,7 @@ def save_small_model(folder):
     transformers.GPT2Tokenizer(vocabulary, []).save_pretrained(folder)
 
 
+@pytest.mark.long
 def test_trainer_with_lora_takes_half_the_memory_and_gives_the_same_weights(tmp_path):
     pytest.importorskip("peft")
     from safetensors.torch import load_file
