@@ -284,6 +284,7 @@ TEST_P(GroupTest, AChildKeepsItsViewOfAGroup) {
   waitpid(child, &status, 0);
   EXPECT_EQ(status, 0);
   blocks.clear();
+  const Extent rewritten = file->reserve(kSmall);  // the changed one's place was never the child's
   EXPECT_EQ(file->reserve(kSmall).group(), shared);
 }
 
