@@ -62,7 +62,8 @@ class Matcher:
     def __init__(self, log: Log) -> None:
         self._log = log
         self._sites: dict[object, _Site] = {}
-        self._outside = set(_frames())
+        # Not the frames themselves: after an error, torch 2.11 ends a pass only when they die.
+        self._outside = {id(frame): frame.f_code for frame in _frames()}
 
     def record(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Call:
         key, arguments = self._describe(op, args, kwargs)
@@ -80,7 +81,7 @@ class Matcher:
         """What a repeated call must share with the first, and what it may."""
         key: list[object] = [op]
         frame: FrameType | None = sys._getframe()
-        while frame is not None and frame not in self._outside:
+        while frame is not None and self._outside.get(id(frame)) is not frame.f_code:
             if not (name := frame.f_code.co_filename).startswith(_LIBRARIES):
                 key.append((name, frame.f_code.co_firstlineno, frame.f_lasti))
             frame = frame.f_back
