@@ -125,7 +125,7 @@ PYTHON_TESTS := -m '' $(patsubst %,tests/test_%.py,any_system raw_access spill_f
 test-on-overlayfs: PYTHON_TESTS := tests/test_any_system.py \
   tests/test_raw_access.py::test_saving_after_a_fork_stays_within_the_budget
 # gVisor does not say which pages are resident or changed, and keeps no peak.
-test-on-gvisor: CORE_TESTS := $(CORE_TESTS)-MappedBlockTest.*:*GivesUpItsMemory*:*AdoptsForeign*
+test-on-gvisor: CORE_TESTS := $(CORE_TESTS)-MappedBlockTest.*:*GivesUpItsMemory*:*AdoptsForeign*:*SharedAgain*
 test-on-gvisor: PYTHON_TESTS := -m '' tests/test_any_system.py \
   tests/test_whole_process.py::test_whole_mappings_are_not_counted_where_the_kernel_does_that
 # Status 77 means that the machine does not permit the system, and the script has said so.
