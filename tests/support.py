@@ -12,6 +12,7 @@ import textwrap
 import time
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from commands import child_environment
@@ -98,6 +99,11 @@ def middle_of(tensor):
 def unannounced_address(tensor):
     """Of the tensor's storage, as native code can take it without the engine's knowledge."""
     return _adapter.load().stress.address_of(tensor.untyped_storage()._cdata)
+
+
+def array_at(address, tensor):
+    """A NumPy view of as many floats as the tensor has."""
+    return np.ctypeslib.as_array((ctypes.c_float * tensor.numel()).from_address(address))
 
 
 def _mapping_at(address):

@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import ctypes
 import io
 import os
 import warnings
@@ -13,6 +12,7 @@ import pytest
 import torch
 from support import (
     MiB,
+    array_at,
     assert_bit_identical,
     check_recomputed,
     is_dropped,
@@ -50,10 +50,6 @@ def dropped_tensor():
         yield tensor
 
 
-def at(address, tensor):
-    return np.ctypeslib.as_array((ctypes.c_float * len(tensor)).from_address(address))
-
-
 def saved_and_loaded(tensor):
     torch.save(tensor, file := io.BytesIO())
     return torch.load(io.BytesIO(file.getvalue()))
@@ -62,8 +58,8 @@ def saved_and_loaded(tensor):
 READERS = {
     "numpy": lambda x: x.numpy().sum(),
     "dlpack": lambda x: np.from_dlpack(x).sum(),
-    "data_ptr": lambda x: at(x.data_ptr(), x).sum(),
-    "const_data_ptr": lambda x: at(x.const_data_ptr(), x).sum(),
+    "data_ptr": lambda x: array_at(x.data_ptr(), x).sum(),
+    "const_data_ptr": lambda x: array_at(x.const_data_ptr(), x).sum(),
     "tolist": lambda x: x[::1000].tolist(),
     "print": repr,
     "deepcopy": copy.deepcopy,
@@ -125,17 +121,17 @@ def test_a_forked_child_rebuilds_its_own_copy(reader):
 
 def test_native_code_reads_it_with_no_notice():
     with dropped_tensor() as tensor:
-        actual = at(unannounced_address(tensor), tensor).sum()
+        actual = array_at(unannounced_address(tensor), tensor).sum()
     assert actual == activation().numpy().sum()
 
 
 def test_it_reads_correctly_whatever_the_program_does_to_signals():
     script = """
         import ctypes, faulthandler, signal, threading, numpy, torch
-        from support import is_dropped, unannounced_address
-        from test_dropped_access import READERS, activation, at, push_out, tight_session, ROOM
+        from support import array_at, is_dropped, unannounced_address
+        from test_dropped_access import READERS, activation, push_out, tight_session, ROOM
 
-        READERS["native"] = lambda x: at(unannounced_address(x), x).sum()
+        READERS["native"] = lambda x: array_at(unannounced_address(x), x).sum()
         libc = ctypes.CDLL(None)
 
         def block_in_python():
@@ -167,7 +163,7 @@ def test_it_reads_correctly_whatever_the_program_does_to_signals():
 def test_a_loader_worker_reads_it(reader):
     def read(batch):
         if reader == "native":
-            return float(at(unannounced_address(tensor), tensor)[5])
+            return float(array_at(unannounced_address(tensor), tensor)[5])
         return tensor[5:6].tolist()[0]
 
     with dropped_tensor() as tensor:

@@ -1,6 +1,5 @@
 """An input that is changed through a view or an address, unseen, spoils no replay."""
 
-import ctypes
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -8,6 +7,7 @@ import pytest
 import torch
 from support import (
     MiB,
+    array_at,
     assert_bit_identical,
     check_against_stock,
     check_recomputed,
@@ -23,10 +23,6 @@ import ebbtide
 from ebbtide import _adapter
 
 pytestmark = needs_address_watching
-
-
-def array_at(address, tensor):
-    return np.ctypeslib.as_array((ctypes.c_float * tensor.numel()).from_address(address))
 
 
 VIEWS = {

@@ -1,7 +1,6 @@
 """A tensor reads and writes correctly by every route that bypasses the dispatcher."""
 
 import copy
-import ctypes
 import os
 import pickle
 import signal
@@ -15,6 +14,7 @@ import torch
 from models import Scored, digest, mlp, noise, train
 from support import (
     MiB,
+    array_at,
     assert_bit_identical,
     check_against_stock,
     is_swapped,
@@ -29,7 +29,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 
 def through_pointer(tensor):
-    return np.ctypeslib.as_array((ctypes.c_float * len(tensor)).from_address(tensor.data_ptr()))
+    return array_at(tensor.data_ptr(), tensor)
 
 
 ROUTES = {"numpy": torch.Tensor.numpy, "data_ptr": through_pointer, "dlpack": np.from_dlpack}

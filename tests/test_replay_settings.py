@@ -60,7 +60,8 @@ def test_a_replay_on_another_thread_has_each_workers_floating_point_mode():
     """OpenMP's workers keep the mode that they were born with."""
     script = """
         import threading, torch, support
-        from test_dropped_access import at, push_out
+        from support import array_at, unannounced_address
+        from test_dropped_access import push_out
 
         torch.set_num_threads(2)
         x = torch.nn.Parameter(torch.full((1 << 20,), 1e-39))
@@ -83,7 +84,7 @@ def test_a_replay_on_another_thread_has_each_workers_floating_point_mode():
             assert len(found[1]) == 1 and (found[1] == [0]) == flush
 
         with support.tight_session(64 << 20, disk_budget=0):
-            for read in (torch.Tensor.numpy, lambda t: at(support.unannounced_address(t), t)):
+            for read in (torch.Tensor.numpy, lambda t: array_at(unannounced_address(t), t)):
                 for flush in (False, True):
                     push_out(tensor := (x * weight).detach())
                     read_elsewhere(read, tensor, flush)
