@@ -7,7 +7,7 @@ import pickle
 
 import pytest
 import torch
-from support import assert_bit_identical, pattern
+from support import assert_bit_identical, pattern, run_python
 from torch import nn
 
 import ebbtide
@@ -156,3 +156,38 @@ def test_what_does_not_overlap_is_allowed():
     whole = nn.Sequential(*layers)
     whole(X).sum().backward()
     assert all(weight.grad is not None for weight in whole.parameters())
+
+
+def test_a_layer_may_be_sharded_before_or_after_it_is_wrapped():
+    run_python("""
+        import torch, torch.distributed as dist, ebbtide
+        from torch import nn
+        from torch.distributed.fsdp import fully_shard
+        from support import assert_bit_identical
+
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        mesh = dist.init_device_mesh("cpu", (1,))
+
+        def shard(module):
+            return fully_shard(module, mesh=mesh)
+
+        def train(prepare):
+            torch.manual_seed(0)
+            layers = [nn.Sequential(nn.Linear(8, 8), nn.Tanh()) for _ in range(3)]
+            calls = []
+            layers[0][0].register_forward_hook(lambda *_: calls.append(None))
+            model = shard(nn.Sequential(*map(prepare, layers), nn.Linear(8, 2)))
+            optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+            for _ in range(3):
+                model(torch.ones(4, 8)).sum().backward()
+                optimizer.step()
+            return {name: each.full_tensor() for name, each in model.named_parameters()}, len(calls)
+
+        expected, _ = train(shard)
+        for wrap, passes in ((ebbtide.checkpoint_wrapper, 6), (ebbtide.swap_wrapper, 3)):
+            for prepare in (lambda layer: wrap(shard(layer)), lambda layer: shard(wrap(layer))):
+                actual, calls = train(prepare)
+                assert_bit_identical(actual, expected)
+                assert calls == passes
+        dist.destroy_process_group()
+    """)

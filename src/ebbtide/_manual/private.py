@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import operator
+import sys
 import traceback
 import weakref
 from collections.abc import Callable, Iterator
@@ -333,6 +334,13 @@ def _replace_modes(old: list[Any], new: list[Any]) -> None:
         _dispatch._pop_mode()
     for mode in new:
         _dispatch._push_mode(mode)
+
+
+def share_sharding_state(module: torch.nn.Module, proxy: torch.nn.Module) -> None:
+    """So that ``fully_shard`` on a parent leaves the parameters alone that are sharded already."""
+    states = sys.modules.get("torch.distributed._composable_state")
+    if states is not None and (state := states._get_module_state(module)) is not None:
+        states._insert_module_state(proxy, state)
 
 
 def break_graph(reason: str) -> None:

@@ -7,6 +7,8 @@ from typing import Any, Self
 
 import torch
 
+from ebbtide._manual import private
+
 Runner = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
 
 # With these in common, every walk over a model finds the names that it would without the proxy.
@@ -92,6 +94,7 @@ class ModuleProxy(Proxy, torch.nn.Module):
         self._stand_for(module, runner)
         vars(self).update({name: vars(module)[name] for name in _SHARED})
         del vars(self)["training"]
+        private.share_sharding_state(module, self)
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._runner(self._original, args, kwargs)
