@@ -9,6 +9,7 @@
 
 #include "accelerator/loans.h"
 #include "runtime/operation.h"
+#include "thread_flag.h"
 
 namespace ebbtide {
 
@@ -43,19 +44,7 @@ class AlreadyLent {
 };
 
 // While one lives, an address that C++ code takes inside an operator outlasts that operator.
-class LastingAddresses {
- public:
-  LastingAddresses() : outer_(std::exchange(active_, true)) {}
-  LastingAddresses(const LastingAddresses&) = delete;
-  LastingAddresses& operator=(const LastingAddresses&) = delete;
-  ~LastingAddresses() { active_ = outer_; }
-
-  static bool active() { return active_; }
-
- private:
-  static inline thread_local constinit bool active_ = false;
-  const bool outer_;
-};
+class LastingAddresses : public ThreadFlag<LastingAddresses> {};
 
 // Loads a storage, and holds it in place for as long as this lives, whatever the budget needs.
 class HeldAddress {

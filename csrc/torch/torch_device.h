@@ -6,6 +6,7 @@
 #include <c10/core/impl/VirtualGuardImpl.h>
 
 #include "device/device.h"
+#include "thread_flag.h"
 
 namespace ebbtide {
 
@@ -70,18 +71,7 @@ class Undisturbed {
 };
 
 // Likewise, and the hooks ignore them: they are the engine's own, perhaps under its lock.
-class EngineWork {
- public:
-  EngineWork() : outer_(std::exchange(active_, true)) {}
-  EngineWork(const EngineWork&) = delete;
-  EngineWork& operator=(const EngineWork&) = delete;
-  ~EngineWork() { active_ = outer_; }
-
-  static bool active() { return active_; }
-
- private:
-  static inline thread_local constinit bool active_ = false;
-  const bool outer_;
+class EngineWork : public ThreadFlag<EngineWork> {
   Undisturbed undisturbed_;
 };
 

@@ -37,14 +37,21 @@ void CpuRuntime::load_lent(Lock& lock, Operation& operation, Bytes extra) {
     residency_.finish(storage);
   });
   pause.reset();
+  // The lock was released for the pause, so the room that the caller found may be gone.
   if (operation.bound && !find_room(lock, operation, extra)) refuse(operation);
 }
 
 void CpuRuntime::stop_sharing_views() {
   Lock lock(mutex_);
   exiting_ = true;
-  const std::unique_ptr<Stream> sharer = std::move(view_sharer_);
+  join_view_sharer(lock);
+}
+
+void CpuRuntime::join_view_sharer(Lock& lock) {
+  std::unique_ptr<Stream> sharer = std::move(view_sharer_);
   lock.unlock();
+  sharer.reset();
+  lock.lock();
 }
 
 // For the watchdog. Views are private after a fork, and on a full disk.

@@ -126,14 +126,12 @@ void CpuRuntime::tidy() {
   if (binds_whole_process()) ram_budget().release_files();
 }
 
-void CpuRuntime::release_overhead_to_enter(Lock& lock) {
+void CpuRuntime::release_overhead_to_enter() {
   if (!binds_whole_process()) return;
   budget_for_exit_ = session_->budget().total();
   session_->budget().measure();
-  Operation nothing(entering());
-  // Files first, which costs less than evicting. The caller refuses if all this falls short.
+  // Files first, which costs less than evicting.
   if (session_->budget().limit() < residency_.resident()) ram_budget().release_files();
-  std::ignore = find_room(lock, nothing, 0);
 }
 
 void CpuRuntime::before_exit() noexcept {

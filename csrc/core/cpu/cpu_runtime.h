@@ -83,7 +83,7 @@ class CpuRuntime final : public Runtime {
 
   // cpu_runtime.cpp
   void secure(Lock& lock, Operation& operation, Bytes extra) override;
-  bool find_room(Lock& lock, Operation& operation, Bytes extra);
+  bool find_room(Lock& lock, Operation& operation, Bytes extra) override;
   // For room that the caller can do without. It waits for no other thread.
   bool try_room(Bytes size);
   void expect_buffers(const Operation& operation, Bytes extra);
@@ -106,7 +106,7 @@ class CpuRuntime final : public Runtime {
   void before_end(const Operation& operation) noexcept override;
   void check_addresses(const Operation& operation, Bytes size);
   void tidy() override;
-  void release_overhead_to_enter(Lock& lock);
+  void release_overhead_to_enter();
 
   // cpu_foreign.cpp
   Storage* adopt(const Operand& operand, bool whole) override;
@@ -127,6 +127,7 @@ class CpuRuntime final : public Runtime {
   void load_lent(Lock& lock, Operation& operation, Bytes extra);
   void watch_private_views();
   void share_private_views();
+  void join_view_sharer(Lock& lock);
 
   // cpu_demands.cpp
   void bring_back(Lock& lock, const std::shared_ptr<Version>& version, const Context& context);

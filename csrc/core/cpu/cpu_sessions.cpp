@@ -2,7 +2,6 @@
 #include <algorithm>
 
 #include "cpu/cpu_runtime.h"
-#include "runtime/refusal.h"
 
 namespace ebbtide {
 namespace {
@@ -89,15 +88,9 @@ void CpuRuntime::fit(Lock& lock, const std::shared_ptr<Session>& session,
     }
   }
   session->stop_watching();
-  release_overhead_to_enter(lock);
+  release_overhead_to_enter();
   // Twice, because the edges of adopted storages and the allocator's own pages stay behind.
-  for (int round = 0; round < 2; ++round) {
-    Operation nothing(entering());
-    session->budget().measure();
-    if (!find_room(lock, nothing, 0)) {
-      throw refusal(*session, {.what = entering(), .stranded = session->mover().stranded()});
-    }
-  }
+  for (int round = 0; round < 2; ++round) make_room_to_enter(lock, *session);
   if (watchdog_) watchdog_->wake();
 }
 
@@ -136,10 +129,7 @@ void CpuRuntime::close(Session& session, Bytes room) {
 }
 
 void CpuRuntime::stop_helpers(Lock& lock) {
-  std::unique_ptr<Stream> sharer = std::move(view_sharer_);
-  lock.unlock();
-  sharer.reset();
-  lock.lock();
+  join_view_sharer(lock);
   if (!session_) stop_serving_demands(lock);
 }
 

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <atomic>
-#include <ctime>
 
 namespace ebbtide::clean_pages {
 namespace {
@@ -15,11 +14,6 @@ constexpr int kMostLateFaults = 4096;
 
 std::atomic<bool> is_protecting{false};
 std::atomic<int> late_faults_left{0};
-
-void sleep_briefly() noexcept {
-  const timespec delay{.tv_sec = 0, .tv_nsec = 20'000};
-  nanosleep(&delay, nullptr);
-}
 
 // From the first to the last of the file's pages in the window that was read.
 os::Span part_with_file_pages(const os::PageMap& pages, os::Span window) {
@@ -60,7 +54,7 @@ void discard(os::gate::Closed& gate, os::PageMap& pages, os::Span span, bool wri
     const bool is_protected = gate.try_protect(part, os::Access::kRead);
     if (is_protected) discard_unchanged(pages, part);
     // This only joins mappings again, so a failure is a passing shortage in the kernel.
-    while (is_protected && !gate.try_protect(part, os::Access::kReadWrite)) sleep_briefly();
+    while (is_protected && !gate.try_protect(part, os::Access::kReadWrite)) os::sleep_briefly();
     late_faults_left = kMostLateFaults;
     is_protecting = false;
   }
@@ -68,7 +62,7 @@ void discard(os::gate::Closed& gate, os::PageMap& pages, os::Span span, bool wri
 
 bool may_explain_fault() noexcept {
   if (!is_protecting) return late_faults_left > 0 && late_faults_left-- > 0;
-  sleep_briefly();
+  os::sleep_briefly();
   return true;
 }
 

@@ -7,7 +7,6 @@
 #include <atomic>
 #include <cerrno>
 #include <csignal>
-#include <ctime>
 #include <mutex>
 #include <string_view>
 #include <tuple>
@@ -75,16 +74,11 @@ void demand(Guard::Entry& entry, State from = State::kAbsent) {
   if (entry.state.compare_exchange_strong(from, State::kDemanded)) sem_post(&demands);
 }
 
-void pause_briefly() {
-  const timespec delay{.tv_sec = 0, .tv_nsec = 20'000};
-  nanosleep(&delay, nullptr);
-}
-
 // The access cannot be refused, so a shortage in the kernel gets a few seconds to pass.
 bool try_hard_to_open(os::Span span) {
   for (int attempt = 0; attempt < 50'000; ++attempt) {
     if (os::try_protect(span, os::Access::kReadWrite)) return true;
-    pause_briefly();
+    os::sleep_briefly();
   }
   return false;
 }
@@ -116,7 +110,7 @@ bool await_access(Guard::Entry& entry) {
     }
     if (state != State::kArmed) {
       demand(entry);
-      pause_briefly();
+      os::sleep_briefly();
     } else if (entry.state.compare_exchange_strong(state, State::kOpening)) {
       const bool opened = try_hard_to_open(span_of(entry));
       entry.state = opened ? State::kOpen : State::kArmed;
@@ -131,7 +125,7 @@ bool turn_private(Guard::Entry& entry) {
   constexpr int kMostRetries = 10'000;
   State state = State::kOpen;
   if (!entry.state.compare_exchange_strong(state, State::kOpening)) {
-    pause_briefly();
+    os::sleep_briefly();
     return state != State::kArmed || ++entry.retries < kMostRetries;
   }
   GuardedFile was = GuardedFile::kShared;
@@ -141,7 +135,7 @@ bool turn_private(Guard::Entry& entry) {
     entry.mapping = GuardedFile::kShared;
   }
   entry.state = State::kOpen;
-  if (was == GuardedFile::kDropping) pause_briefly();
+  if (was == GuardedFile::kDropping) os::sleep_briefly();
   return was == GuardedFile::kDropping || ++entry.retries < kMostRetries;
 }
 
@@ -194,7 +188,7 @@ State seize(Guard::Entry& entry) {
     if (state != State::kOpening && entry.state.compare_exchange_strong(state, State::kHeld)) {
       return state;
     }
-    pause_briefly();
+    os::sleep_briefly();
   }
 }
 

@@ -8,6 +8,7 @@
 #include <sys/mman.h>
 #include <sys/resource.h>
 #include <sys/statfs.h>
+#include <sys/syscall.h>
 #include <sys/uio.h>
 #include <unistd.h>
 
@@ -357,6 +358,13 @@ Seconds thread_time() noexcept {
   timespec time{};
   clock_gettime(CLOCK_THREAD_CPUTIME_ID, &time);
   return static_cast<Seconds>(time.tv_sec) + 1e-9 * static_cast<Seconds>(time.tv_nsec);
+}
+
+void sleep_briefly() noexcept {
+  const int saved_errno = errno;
+  const timespec delay{.tv_sec = 0, .tv_nsec = 20'000};
+  syscall(SYS_clock_nanosleep, CLOCK_MONOTONIC, 0, &delay, nullptr);
+  errno = saved_errno;
 }
 
 }  // namespace ebbtide::os

@@ -142,6 +142,9 @@ std::optional<Bytes> data_limit();  // RLIMIT_DATA
 int max_mappings();
 // The processor time that the calling thread has used.
 Seconds thread_time() noexcept;
+// For some tens of microseconds. Async-signal-safe. Unlike nanosleep, it is no cancellation point
+// and leaves errno alone.
+void sleep_briefly() noexcept;
 // Returns the C allocator's free memory to the kernel.
 void trim_heap() noexcept;
 // Takes the libraries' code and constants out of the resident set. What is used again faults back.

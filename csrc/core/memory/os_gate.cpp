@@ -7,9 +7,7 @@
 
 #include <array>
 #include <atomic>
-#include <cerrno>
 #include <cstdarg>
-#include <ctime>
 #include <limits>
 
 #include "memory/os_imports.h"
@@ -50,21 +48,13 @@ auto* const real_munmap = read_at_load(&munmap);
 auto* const real_mremap = read_at_load(&mremap);
 auto* const real_mprotect = read_at_load(&mprotect);
 
-// Unlike nanosleep, it is no cancellation point and leaves errno alone.
-void doze() noexcept {
-  const int saved_errno = errno;
-  const timespec delay{.tv_sec = 0, .tv_nsec = 20'000};
-  syscall(SYS_clock_nanosleep, CLOCK_MONOTONIC, 0, &delay, nullptr);
-  errno = saved_errno;
-}
-
 // One call's way through the gate. Async-signal-safe, and safe inside malloc.
 class Passage {
  public:
   Passage() noexcept {
     for (++calls_inside; is_closed; ++calls_inside) {
       --calls_inside;
-      while (is_closed) doze();
+      while (is_closed) sleep_briefly();
     }
   }
   Passage(const Passage&) = delete;
@@ -163,7 +153,7 @@ bool log_is_filling() { return changes_logged - changes_read > kLogLength / 4; }
 Closed::Closed() noexcept {
   is_closed = true;
   const Seconds deadline = now() + kLongestDrain;
-  while (calls_inside > 0 && now() < deadline) doze();
+  while (calls_inside > 0 && now() < deadline) sleep_briefly();
   // A thread that counts itself from now on sees that the gate is closed, and turns back.
   drained_ = now() < deadline;
 }

@@ -101,6 +101,10 @@ class Runtime {
   virtual void admit_foreign(Operation& /*operation*/, const Operand& /*operand*/) {}
   // Makes room for the pinned storages and `extra` bytes, or refuses; then starts their loads.
   virtual void secure(Lock& lock, Operation& operation, Bytes extra) = 0;
+  // Like `make_room`, but by every means that the tier has.
+  virtual bool find_room(Lock& lock, Operation& operation, Bytes extra) {
+    return make_room(lock, extra, operation);
+  }
   // Frees what it can of the overhead, before an operator is refused.
   virtual void tidy() {}
   virtual void await_loads(Operation& operation);
@@ -175,6 +179,7 @@ class Runtime {
   void check_for_interrupt(Lock& lock, const Operation& operation);
   // Waits while another thread's rebuild has changed settings that all threads share.
   void await_own_settings(Lock& lock, Operation& operation);
+  bool sees_other_settings(const Operation& operation) const;
   std::unique_ptr<Pause> pause_program(Lock& lock, Seconds patience);
 
   // runtime_recipes.cpp

@@ -86,14 +86,16 @@ void Runtime::wait_for_others(Lock& lock, Operation& operation) {
       framework_.program().yield();
       lock.lock();
     }
-  } while (settings_changed_ && !operation.replay && !operation.context.worker_thread);
+  } while (sees_other_settings(operation));
   running_ += own;
 }
 
 void Runtime::await_own_settings(Lock& lock, Operation& operation) {
-  if (settings_changed_ && !operation.replay && !operation.context.worker_thread) {
-    wait_for_others(lock, operation);
-  }
+  if (sees_other_settings(operation)) wait_for_others(lock, operation);
+}
+
+bool Runtime::sees_other_settings(const Operation& operation) const {
+  return settings_changed_ && !operation.replay && !operation.context.worker_thread;
 }
 
 void Runtime::wait_for_transfers(Lock& lock, Operation& operation) {

@@ -44,7 +44,7 @@ void Runtime::enter(const std::shared_ptr<Session>& session, std::span<const Ope
 void Runtime::make_room_to_enter(Lock& lock, Session& session) {
   Operation nothing(entering());
   session.budget().measure();
-  if (!make_room(lock, 0, nothing)) {
+  if (!find_room(lock, nothing, 0)) {
     throw refusal(session, {.what = entering(), .stranded = session.mover().stranded()});
   }
 }
