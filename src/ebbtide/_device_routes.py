@@ -13,6 +13,7 @@ from torch.utils import _pytree
 
 from ebbtide import _adapter, _storages
 from ebbtide._address import Address
+from ebbtide._torch_install import attributes
 
 _Method = Callable[..., Any]
 
@@ -25,11 +26,11 @@ def watch() -> None:
     engine = _adapter.load()
     storage, tensor, native = torch.UntypedStorage, torch.Tensor, torch._C
     engine.watch_data_ptr(
-        _attributes(native.TensorBase, "data_ptr", "const_data_ptr"),
+        attributes(native.TensorBase, "data_ptr", "const_data_ptr"),
         native.StorageBase.data_ptr,  # type: ignore[attr-defined]
         Address,
     )
-    for table in _attributes(native, "_dlpack_exchange_api", "_const_dlpack_exchange_api"):
+    for table in attributes(native, "_dlpack_exchange_api", "_const_dlpack_exchange_api"):
         engine.watch_dlpack_exchange(table())
     for name in ("resize_", "_write_file", "_set_from_file"):
         _call_first(storage, name, engine.lend_address)
@@ -53,11 +54,6 @@ def watch() -> None:
     _make_room_for_storages()
     if not engine.sees_capture:
         _refuse_capture(engine.manages_device)
-
-
-def _attributes(owner: object, *names: str) -> list[Any]:
-    """Those that this torch has."""
-    return [getattr(owner, name) for name in names if hasattr(owner, name)]
 
 
 def _call_first(owner: object, name: str, action: Callable[[int], None]) -> None:

@@ -9,6 +9,7 @@ import sys
 import torch
 
 from ebbtide import _adapter, _storages
+from ebbtide._torch_install import OWN_FOLDERS, attributes
 
 
 @functools.cache
@@ -16,16 +17,14 @@ def watch() -> None:
     """Wrap them for the rest of the process, with what could take the engine's signals away."""
     engine, native, signals = _adapter.load(), torch._C, sys.modules["_signal"]
     tensor, storage = native.TensorBase, native.StorageBase
-    names = [name for name in ("data_ptr", "const_data_ptr") if hasattr(tensor, name)]
-    own_folders = [os.path.dirname(file) + os.sep for file in (torch.__file__, __file__)]
     engine.watch_ram_routes(
         tensor,
         storage,
         torch.nn.Parameter,
         tensor.tolist,
         [tensor.numpy, native._to_dlpack, native._to_dlpack_versioned],
-        [vars(storage)["data_ptr"], *(getattr(tensor, name) for name in names)],
-        [os.fsencode(folder) for folder in (*own_folders, "/site-packages/", "/dist-packages/")],
+        [vars(storage)["data_ptr"], *attributes(tensor, "data_ptr", "const_data_ptr")],
+        [os.fsencode(folder) for folder in (*OWN_FOLDERS, "/site-packages/", "/dist-packages/")],
     )
     exported = _storages.exported_storages()
     for address in _storages.addresses(exported):

@@ -21,6 +21,7 @@ from ebbtide._devices import check_allocator, resolve_budgets, total_device_byte
 from ebbtide._disk import Disk, resolve_disk
 from ebbtide._limits import resolve_host_budget
 from ebbtide._ranks import torchrun_local_ranks
+from ebbtide._torch_install import OWN_FOLDERS
 
 if TYPE_CHECKING:
     from ebbtide import _engine
@@ -142,9 +143,8 @@ def _watch_frames() -> None:
     """Tell the engine how to find modules, optimizers and users' lines. It uses private names."""
     from ebbtide import _engine
 
-    folders = [os.path.dirname(file) + os.sep for file in (torch.__file__, __file__)]
     _engine.watch_frames(
         torch.nn.Module._wrapped_call_impl.__code__,
         torch.optim.Optimizer.profile_hook_step(_watch_frames).__code__,
-        [*folders, "torchinductor_", "<frozen ", f"{os.sep}contextlib.py"],
+        [*OWN_FOLDERS, "torchinductor_", "<frozen ", f"{os.sep}contextlib.py"],
     )

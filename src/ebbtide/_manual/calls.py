@@ -4,7 +4,6 @@ Counting calls will not do: one that only the forward pass makes, as on a cache 
 the rest. So calls are told apart by where the program makes them, and then by their arguments.
 """
 
-import os
 import sys
 from collections.abc import Iterator
 from types import FrameType
@@ -15,9 +14,7 @@ import torch
 from ebbtide import _storages
 from ebbtide._manual import private
 from ebbtide._manual.cached import Cached
-
-# How they reach an operator depends on the pass, on hooks, and on whether code is compiled yet.
-_LIBRARIES = tuple(os.path.dirname(module.__file__ or "") + os.sep for module in (torch, _storages))
+from ebbtide._torch_install import OWN_FOLDERS
 
 
 class Call:
@@ -82,7 +79,8 @@ class Matcher:
         key: list[object] = [op]
         frame: FrameType | None = sys._getframe()
         while frame is not None and self._outside.get(id(frame)) is not frame.f_code:
-            if not (name := frame.f_code.co_filename).startswith(_LIBRARIES):
+            # torch's own frames depend on the pass, on hooks, and on whether code is compiled yet.
+            if not (name := frame.f_code.co_filename).startswith(OWN_FOLDERS):
                 key.append((name, frame.f_code.co_firstlineno, frame.f_lasti))
             frame = frame.f_back
         arguments: list[object] = []
