@@ -14,6 +14,7 @@ from torch.nn import functional
 
 import ebbtide
 from ebbtide import CheckpointError
+from ebbtide._manual.sampler import Sampler
 
 X = torch.randn(48, 32, generator=torch.Generator().manual_seed(0))
 
@@ -380,3 +381,15 @@ def test_layers_with_statistics_or_workspaces_are_accepted_without_a_probe(kind,
     actual = gradients(functools.partial(run, ebbtide.checkpoint), X)
     assert len(calls) == 2
     assert_bit_identical(actual, gradients(functools.partial(run, plainly), X))
+
+
+def test_the_samples_of_a_pass_share_a_few_allocations():
+    """Small ones that last until backward would fragment the heap, and raise the process's peak."""
+    sampler = Sampler(may_wait=False)
+    dtypes = (torch.float32, torch.bfloat16, torch.int64)
+    tensors = [torch.full((255,), place, dtype=dtypes[place % 3]) for place in range(150)]
+    for place, tensor in enumerate(tensors):
+        sampler.add(place, tensor)
+    taken = list(sampler.samples.values())
+    assert_bit_identical(taken, tensors)
+    assert len({each.untyped_storage().data_ptr() for each in taken}) <= 8

@@ -209,7 +209,7 @@ def _was_written(sample: torch.Tensor, tensor: torch.Tensor, version: int) -> bo
         values = samples.values_of(tensor)
         if values is None or not samples.is_there(values) or private.version(tensor) != version:
             return False
-        return samples.distance(sample, samples.take(values)) > 0
+        return samples.distance(sample, samples.Slabs().take(values)) > 0
 
 
 class _Replay(private.CheckpointHook):

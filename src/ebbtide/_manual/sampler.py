@@ -15,6 +15,7 @@ class Sampler:
         self.strides: dict[int, tuple[int, ...]] = {}  # Where those decide what is sampled.
         self.streams: set[torch.Stream] = set()
         self._may_wait = may_wait
+        self._slabs = samples.Slabs()
         self._stream: torch.Stream | None = None  # Of the tensors that wait.
         self._waiting: dict[torch.dtype, dict[int, torch.Tensor]] = {}
         self._waiting_bytes = 0
@@ -25,7 +26,7 @@ class Sampler:
             if (values := samples.values_of(tensor)) is None:
                 return
             if values.is_cpu:
-                self.samples[place] = samples.take(values)
+                self.samples[place] = self._slabs.take(values)
                 return
             view, self.strides[place] = samples.view(values)
             self.streams.add(stream := torch.accelerator.current_stream(values.device))

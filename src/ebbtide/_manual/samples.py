@@ -11,6 +11,7 @@ from ebbtide import _storages
 from ebbtide._manual import private
 
 SIZE = 128
+_SLAB_BYTES = 32 << 10
 
 Pair = tuple[torch.Tensor, torch.Tensor]  # The forward pass's sample, and the replay's.
 
@@ -25,9 +26,25 @@ _TF32_EPSILON = 2.0**-10
 _MASK_FILL = 9e3  # Masks add -1e4 or less.
 
 
-def take(values: torch.Tensor) -> torch.Tensor:
-    """For the CPU: a copy of the same elements, whatever the strides."""
-    return values.take(_positions(values.numel()))
+class Slabs:
+    """Memory for the CPU's samples.
+
+    One by one, they would be cut from the holes that large tensors leave in malloc's heap. The next
+    such tensor would then not fit there, and the heap would grow by more than the model needs.
+    """
+
+    def __init__(self) -> None:
+        self._last: dict[torch.dtype, tuple[torch.Tensor, int]] = {}  # With the elements in use.
+
+    def take(self, values: torch.Tensor) -> torch.Tensor:
+        """A copy of the same elements, whatever the strides."""
+        positions, dtype = _positions(values.numel()), values.dtype
+        count, length = positions.numel(), _SLAB_BYTES // dtype.itemsize
+        slab, start = self._last.get(dtype, (None, 0))
+        if slab is None or start + count > length:
+            slab, start = torch.empty(length, dtype=dtype, device="cpu"), 0
+        self._last[dtype] = slab, start + count
+        return torch.take(values, positions, out=slab.as_strided((count,), (1,), start))
 
 
 def view(values: torch.Tensor) -> tuple[torch.Tensor, tuple[int, ...]]:
