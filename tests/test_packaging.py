@@ -111,7 +111,7 @@ def test_the_wheel_ships_the_sources_and_no_binary(wheel):
     assert not any(name.endswith((".so", ".pyc")) for name in names)
 
 
-@pytest.mark.parametrize("origin", ["wheel", "git"])
+@pytest.mark.parametrize("origin", ["wheel", pytest.param("git", marks=pytest.mark.long)])
 def test_a_fresh_install_trains_identically_in_less_memory(origin, wheel, repository, work, stock):
     requirement = wheel if origin == "wheel" else f"git+{repository.as_uri()}"
     command = install(requirement, work / origin)

@@ -64,9 +64,9 @@ Limits limits_for(unsigned seed) {
   return {.memory = (40 + seed % 60) * kMiB, .host = seed % 3 == 0 ? 32 * kMiB : kUnlimited};
 }
 
-TEST(Planner, ADamagedTraceIsRefusedOrGetsAValidPlan) {
-  int accepted = 0;
-  for (unsigned seed = 0; seed < 150; ++seed) {
+void expect_damaged_traces_refused_or_planned(unsigned first_seed, unsigned end_seed) {
+  unsigned accepted = 0;
+  for (unsigned seed = first_seed; seed < end_seed; ++seed) {
     SCOPED_TRACE(seed);
     Damage damage(seed);
     Trace trace = Chain{.layers = 4, .repeatable = true}.record();
@@ -77,7 +77,15 @@ TEST(Planner, ADamagedTraceIsRefusedOrGetsAValidPlan) {
     const Plan plan = checked(make_plan(trace, limits), trace, limits);
     EXPECT_TRUE(std::isfinite(predict(trace, plan, limits).seconds));
   }
-  EXPECT_GT(accepted, 30);
+  EXPECT_GT(accepted, (end_seed - first_seed) / 5);
+}
+
+TEST(Planner, ADamagedTraceIsRefusedOrGetsAValidPlan) {
+  expect_damaged_traces_refused_or_planned(0, 30);
+}
+
+TEST(Long, FurtherDamagedTracesAreRefusedOrGetAValidPlan) {
+  expect_damaged_traces_refused_or_planned(30, 150);
 }
 
 TEST(Planner, ARandomPlanIsRefusedOrCanBeSimulated) {

@@ -9,7 +9,9 @@ SCRIPT = Path(__file__).with_name("scripts") / "plain_loops.py"
 
 
 @pytest.mark.parametrize(
-    ("name", "expandable"), [("eager_attention", True), ("compiled", False)], ids=str
+    ("name", "expandable"),
+    [pytest.param("eager_attention", True, marks=pytest.mark.long), ("compiled", False)],
+    ids=str,
 )
 def test_a_script_gives_stocks_losses_in_half_the_memory(name, expandable):
     def run(*before):
