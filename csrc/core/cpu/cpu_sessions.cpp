@@ -67,6 +67,7 @@ void CpuRuntime::switch_to(std::shared_ptr<Session> session) {
   watchdog_.reset();
   Runtime::switch_to(nullptr);
   memory_.arena.set_cap(0);
+  memory_.files.set_budget(kUnlimited);  // or the next watchdog would defend the last budget
   if (!session) return;
   watchdog_ = std::make_unique<Watchdog>(memory_, [this](bool shed) { return check(shed); });
   Runtime::switch_to(std::move(session));
