@@ -19,7 +19,7 @@ IN_PARALLEL := --no-print-directory --keep-going --output-sync=target -j
 COMMAND_TESTS := $(patsubst %,tests/test_%.py,adapter_build benchmark_harness cli heap_exhaustion \
   packaging released_code run_outputs small_storages verify whole_process)
 # Longest first, so that no core is left idle at the end.
-SUITES := test-device test-engine test-commands test-private-use
+SUITES := test-device test-engine test-commands test-manual
 MALLOCS := libtcmalloc_minimal.so.4 libjemalloc.so.2
 SYSTEMS := overlayfs xfs btrfs gvisor
 
@@ -61,9 +61,9 @@ test-gpu-check: adapter ## Run gpu-check's script on the emulator, posing as the
 # and clang-tidy takes the time in which they wait for the disk.
 test: ## Run the checks that CI does
 	@$(REQUIRE) python compiler googletest clang-format clang-tidy chromedriver git $(MALLOCS)
-	$(MAKE) $(IN_PARALLEL) $(JOBS) adapter test-core lint-python lint-format
-	$(MAKE) $(IN_PARALLEL) $$(($(JOBS) + 1)) lint-tidy $(SUITES) test-stacks test-operators \
-	  test-manual test-on-overlayfs
+	$(MAKE) $(IN_PARALLEL) $(JOBS) adapter lint-python test-core lint-format
+	$(MAKE) $(IN_PARALLEL) $$(($(JOBS) + 1)) lint-tidy $(SUITES) test-operators test-stacks \
+	  test-private-use test-on-overlayfs
 
 # A thread that spins while it waits would take its core from another suite.
 test test-torch-oldest: export OMP_WAIT_POLICY := PASSIVE
@@ -216,7 +216,7 @@ test-mutants: $(VENV)/.installed ## Take out each of the engine's waits, and see
 test-torch-oldest: OLDEST := VENV=.venv-oldest PIN='$(OLDEST_TORCH)'
 test-torch-oldest: ## pytest against the oldest supported torch, in a second environment
 	@$(REQUIRE) python compiler chromedriver git
-	$(MAKE) $(IN_PARALLEL) $$(($(JOBS) + 1)) $(OLDEST) $(SUITES) test-manual
+	$(MAKE) $(IN_PARALLEL) $$(($(JOBS) + 1)) $(OLDEST) $(SUITES) test-private-use
 
 adapter: $(VENV)/.installed ## Set up the environment and compile the adapter
 	@$(REQUIRE) compiler
