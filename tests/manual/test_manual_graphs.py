@@ -317,6 +317,7 @@ def test_an_interrupt_at_each_operator_leaves_the_next_step_right(name):
         return gradients(functools.partial(call, lambda x: (x @ x).sin() * torch.rand(128)), X)
 
     expected = step(plainly)
+    step(control)  # The first swap in a process starts the engine, which runs an operator more.
     with Interrupt(0) as counter:
         step(control)
     for position in range(1, -counter.countdown + 1):
