@@ -6,6 +6,7 @@ import json
 import by_hand
 import pytest
 import torch
+import torch._dynamo  # A control would otherwise import its 150 MiB inside a tight session.
 from by_hand import Calls, Policy, aten, products
 from support import (
     MiB,
