@@ -21,8 +21,8 @@ from benchmarks.results import Run
 from benchmarks.text import mebibytes, section
 from benchmarks.workloads import WORKLOADS
 from ebbtide import planning
-from ebbtide._forecast import Forecaster
-from ebbtide._trace_file import write_trace
+from ebbtide._trace.file import write_trace
+from ebbtide._trace.forecast import Forecaster
 
 _RECORDED_SHARE = 0.4
 _PREDICTED_SHARES = (0.25, 0.55, 0.8)

@@ -9,7 +9,7 @@ import sys
 
 from benchmarks.job import Command, JobError, started
 from benchmarks.text import mebibytes, section
-from ebbtide._disk import resolve_disk
+from ebbtide._system.disk import resolve_disk
 
 BUDGET = 3 << 30
 SPACE = 24 << 30

@@ -70,7 +70,7 @@ def copy_with_switches() -> list[Mutant]:
     for files, wait, switch in [
         ("csrc/core/*/*", _CORE_WAIT, _CXX_SWITCH),
         ("csrc/torch/*", _ADAPTER_WAIT, _CXX_SWITCH),
-        ("src/ebbtide/_*.py", _PYTHON_WAIT, _PYTHON_SWITCH),
+        ("src/ebbtide/_session/*.py", _PYTHON_WAIT, _PYTHON_SWITCH),
     ]:
         for path in sorted(COPY.glob(files)):
             add_switches(path, wait, switch, mutants)

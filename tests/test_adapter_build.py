@@ -13,9 +13,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from ebbtide import _adapter, _limits
+from ebbtide import _adapter
 from ebbtide._adapter import AdapterError, Target, build_tree, cmake, ensure_built, find_target
 from ebbtide._adapter.toolchain import find_toolchain
+from ebbtide._system.limits import Limit
 
 TOY_PROJECT = """
 cmake_minimum_required(VERSION 3.24)
@@ -359,8 +360,8 @@ def test_other_systems_are_refused(monkeypatch):
 @pytest.mark.parametrize(("free_gib", "jobs"), [(0, 1), (5, 3), (100, 8)])
 def test_parallel_jobs_are_bounded_by_memory_and_cores(monkeypatch, free_gib, jobs):
     limits = [
-        _limits.Limit("machine", 1 << 40, free_gib << 30, shared=True),
-        _limits.Limit("ulimit -d", 2 << 30, 2 << 30, shared=False),
+        Limit("machine", 1 << 40, free_gib << 30, shared=True),
+        Limit("ulimit -d", 2 << 30, 2 << 30, shared=False),
     ]
     monkeypatch.setattr(cmake, "find_limits", lambda: limits)
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(8)))

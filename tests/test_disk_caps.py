@@ -17,7 +17,7 @@ from support import (
 )
 
 import ebbtide
-from ebbtide._disk import parse_bandwidth, parse_disk_budget
+from ebbtide._system.disk import parse_bandwidth, parse_disk_budget
 
 
 def watch(measure, program):

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from support import TESTS, seeded_share
 
 from ebbtide import cli
-from ebbtide._sizes import format_size, parse_size
+from ebbtide._base.sizes import format_size, parse_size
 
 SAMPLE = TESTS / "traces" / "version-1-run.json"
 PIECES = [*"0123456789.,_ +-e%", "000", "GiB", "kb", "T", "bytes", "\u00a0", "\uff15", "\u0663"]

@@ -94,7 +94,7 @@ def test_a_weight_that_was_exported_before_the_first_session_is_changed_before_b
         weight, other = (torch.nn.Parameter(support.pattern(1)) for _ in range(2))
         view = numpy.from_dlpack(weight.detach())
         transposed, other.grad = other.detach().t(), support.pattern(1)
-        from ebbtide._storages import exported_storages
+        from ebbtide._torch.storages import exported_storages
         assert [each._cdata for each in exported_storages()] == [weight.untyped_storage()._cdata]
 
         def program():

@@ -8,9 +8,10 @@ from pathlib import Path
 import pytest
 import torch
 
-from ebbtide import _devices, _ranks
-from ebbtide._devices import resolve_device_budget
-from ebbtide._limits import resolve_budget, resolve_host_budget
+from ebbtide._session import devices
+from ebbtide._session.devices import resolve_device_budget
+from ebbtide._system import ranks
+from ebbtide._system.limits import resolve_budget, resolve_host_budget
 from ebbtide.cli.run import _of_rank
 
 GIB = 1 << 30
@@ -96,8 +97,8 @@ def test_ranks_that_each_see_one_gpu_share_it_only_if_there_are_too_few(
         (folder := tmp_path / "proc" / process).mkdir(parents=True)
         (folder / "environ").write_text(f"HOME=/home/a\0{variable}\0")
         (folder / "status").write_text(f"PPid:\t{parent}\n")
-    in_tree = functools.partial(_ranks.launchers_devices, root=tmp_path)
-    monkeypatch.setattr(_devices, "launchers_devices", in_tree)
+    in_tree = functools.partial(ranks.launchers_devices, root=tmp_path)
+    monkeypatch.setattr(devices, "launchers_devices", in_tree)
     monkeypatch.setattr(torch.cuda, "_raw_device_count_nvml", lambda: installed)
     monkeypatch.setattr(torch.accelerator, "device_count", lambda: 1)
     monkeypatch.setattr(torch.accelerator, "get_memory_info", lambda _: (80 * GIB, 80 * GIB))

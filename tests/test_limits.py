@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from ebbtide._limits import available_bytes, find_limits, resolve_budget
+from ebbtide._system.limits import available_bytes, find_limits, resolve_budget
 
 MIB = 1 << 20
 GIB = 1 << 30
@@ -185,6 +185,6 @@ def test_garbled_files_are_ignored(machine):
 
 
 def test_a_real_ulimit_is_found():
-    code = "from ebbtide._limits import resolve_budget; print(resolve_budget('auto'))"
+    code = "from ebbtide._system.limits import resolve_budget; print(resolve_budget('auto'))"
     command = ["bash", "-c", 'ulimit -d 262144 && exec "$@"', "-", sys.executable, "-c", code]
     assert 200 * MIB < int(subprocess.check_output(command)) <= 256 * MIB

@@ -11,7 +11,7 @@ import pytest
 import torch
 from support import MiB, run_python, squeeze, status_bytes, tight_session
 
-from ebbtide import BudgetError, PinnedMemoryPool, _pool
+from ebbtide import BudgetError, PinnedMemoryPool
 
 has_accelerator = torch.accelerator.is_available()
 without_accelerator = pytest.mark.skipif(has_accelerator, reason="an accelerator pins memory")
@@ -309,7 +309,7 @@ def test_threads_never_share_a_block_or_pass_the_cap():
 
 @without_accelerator
 def test_memory_that_cannot_be_pinned_is_pageable_with_one_warning(monkeypatch):
-    monkeypatch.setattr(_pool, "_accelerator", lambda: "cuda")
+    monkeypatch.setattr("ebbtide._manual.pool._accelerator", lambda: "cuda")
     pool = PinnedMemoryPool(8 * MiB)
     with pytest.warns(RuntimeWarning, match="1.00 MiB of the pinned host tier") as caught:
         blocks = [pool.acquire(MiB).fill_(1) for _ in range(3)]

@@ -16,7 +16,7 @@ print(typing.get_type_hints(sys.modules[__name__]))
 """
 RUN = """
 import sys
-from ebbtide.cli._program import Program, run_as_main
+from ebbtide._launch.program import Program, run_as_main
 run_as_main(Program(sys.argv[1], False, []))
 """
 

@@ -6,7 +6,7 @@ import pytest
 from support import MiB, run_python
 
 from ebbtide import planning
-from ebbtide._forecast import Forecaster
+from ebbtide._trace.forecast import Forecaster
 
 PROGRAM = """
     import ctypes, json, torch, ebbtide

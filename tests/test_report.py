@@ -17,7 +17,7 @@ from torch import nn
 from benchmarks.long_trace import repeated
 from ebbtide import planning
 from ebbtide._report.step import KINDS, Step
-from ebbtide._trace_file import write_trace
+from ebbtide._trace.file import write_trace
 from ebbtide.cli import main
 
 SAMPLES = TESTS / "traces"

@@ -13,7 +13,7 @@ from commands import EBBTIDE, call, tight_budget, write, write_training
 from support import TESTS, MiB, needs_address_watching
 
 from ebbtide import planning
-from ebbtide._sizes import parse_size
+from ebbtide._base.sizes import parse_size
 from ebbtide.cli import main
 
 

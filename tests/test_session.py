@@ -169,7 +169,7 @@ def test_an_interrupted_entry_leaves_no_budget_behind(monkeypatch):
         raise KeyboardInterrupt
 
     with contextlib.closing(ebbtide.Session(budget_with_room(ROOM))) as session:
-        monkeypatch.setattr("ebbtide._session.register_optimizer_step_post_hook", interrupt)
+        monkeypatch.setattr("ebbtide._session.session.register_optimizer_step_post_hook", interrupt)
         with pytest.raises(KeyboardInterrupt):
             session.__enter__()
         assert ebbtide.Session.get_active() is None

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from ebbtide._sizes import format_size, parse_rate, parse_size
+from ebbtide._base.sizes import format_size, parse_rate, parse_size
 
 GIB = 1 << 30
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from ebbtide import SpillError
-from ebbtide._spill_dir import resolve_spill_dir
+from ebbtide._system.spill_dir import resolve_spill_dir
 
 
 @pytest.fixture(autouse=True)

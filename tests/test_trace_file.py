@@ -15,7 +15,7 @@ from support import TESTS
 
 import ebbtide
 from ebbtide import PlanError, planning
-from ebbtide._trace_file import (
+from ebbtide._trace.file import (
     _BLOCK_BYTES,
     MAX_CONTAINERS,
     MAX_FILE_BYTES,

@@ -5,8 +5,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from ebbtide import _limits
-from ebbtide._setup import resolve_setup
+from ebbtide._session.setup import resolve_setup
+from ebbtide._system import limits
 
 GIB = 1 << 30
 
@@ -15,8 +15,8 @@ GIB = 1 << 30
 def properties(monkeypatch):
     """120 GiB, of which 100 are available, and 60 of those hold the page cache."""
     properties = SimpleNamespace(is_integrated=1)
-    ram = _limits.Limit("machine memory", 120 * GIB, 100 * GIB, shared=True)
-    monkeypatch.setattr(_limits, "find_limits", lambda root: [ram])
+    ram = limits.Limit("machine memory", 120 * GIB, 100 * GIB, shared=True)
+    monkeypatch.setattr(limits, "find_limits", lambda root: [ram])
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: properties)
     monkeypatch.setattr(torch.cuda, "get_per_process_memory_fraction", lambda _: 1.0)
     monkeypatch.setattr(torch.accelerator, "device_count", lambda: 1)

@@ -17,7 +17,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from benchmarks.accelerator import card
 from benchmarks.text import mebibytes, section
-from ebbtide._spill_dir import resolve_spill_dir
+from ebbtide._system.spill_dir import resolve_spill_dir
 
 MiB = 1 << 20
 _SMALLEST_MANAGED = 64 << 10

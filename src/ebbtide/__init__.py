@@ -6,12 +6,13 @@ from typing import TYPE_CHECKING
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
-    from ebbtide._controls import keep, skip_offload
-    from ebbtide._errors import BudgetError, SpillError
+    from ebbtide._base.budget_error import BudgetError
+    from ebbtide._base.errors import PlanError, SpillError
     from ebbtide._manual.checkpointing import checkpoint
     from ebbtide._manual.errors import CheckpointError
     from ebbtide._manual.manager import SwapManager
     from ebbtide._manual.policy import CheckpointPolicy
+    from ebbtide._manual.pool import PinnedMemoryPool
     from ebbtide._manual.selective import create_selective_checkpoint_contexts
     from ebbtide._manual.swapping import async_save_on_cpu, swap, swap_tensor_wrapper
     from ebbtide._manual.wrappers import (
@@ -19,12 +20,11 @@ if TYPE_CHECKING:
         checkpoint_wrapper,
         swap_wrapper,
     )
-    from ebbtide._offload import OffloadConfig, OffloadSession
-    from ebbtide._plan_error import PlanError
-    from ebbtide._pool import PinnedMemoryPool
-    from ebbtide._session import Session
-    from ebbtide._stats import Counters, Stats
-    from ebbtide._swapped import empty_with_swapped_memory
+    from ebbtide._session.hints import keep, skip_offload
+    from ebbtide._session.offload import OffloadConfig, OffloadSession
+    from ebbtide._session.session import Session
+    from ebbtide._session.stats import Counters, Stats
+    from ebbtide._session.swapped import empty_with_swapped_memory
 
 __all__ = [
     "BudgetError",
@@ -55,26 +55,26 @@ __all__ = [
 # Imported on first use, so that `ebbtide run` leaves importing torch to the script, which may
 # first set variables such as OMP_NUM_THREADS.
 _HOMES = {
-    "BudgetError": "_errors",
+    "BudgetError": "_base.budget_error",
     "CheckpointError": "_manual.errors",
     "CheckpointPolicy": "_manual.policy",
-    "Counters": "_stats",
-    "OffloadConfig": "_offload",
-    "OffloadSession": "_offload",
-    "PinnedMemoryPool": "_pool",
-    "PlanError": "_plan_error",
-    "Session": "_session",
-    "SpillError": "_errors",
-    "Stats": "_stats",
+    "Counters": "_session.stats",
+    "OffloadConfig": "_session.offload",
+    "OffloadSession": "_session.offload",
+    "PinnedMemoryPool": "_manual.pool",
+    "PlanError": "_base.errors",
+    "Session": "_session.session",
+    "SpillError": "_base.errors",
+    "Stats": "_session.stats",
     "SwapManager": "_manual.manager",
     "async_save_on_cpu": "_manual.swapping",
     "checkpoint": "_manual.checkpointing",
     "checkpoint_exclude_wrapper": "_manual.wrappers",
     "checkpoint_wrapper": "_manual.wrappers",
     "create_selective_checkpoint_contexts": "_manual.selective",
-    "empty_with_swapped_memory": "_swapped",
-    "keep": "_controls",
-    "skip_offload": "_controls",
+    "empty_with_swapped_memory": "_session.swapped",
+    "keep": "_session.hints",
+    "skip_offload": "_session.hints",
     "swap": "_manual.swapping",
     "swap_tensor_wrapper": "_manual.swapping",
     "swap_wrapper": "_manual.wrappers",

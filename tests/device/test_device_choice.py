@@ -17,7 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import ebbtide
-from ebbtide._following import session_for_program
+from ebbtide._session.following import session_for_program
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 

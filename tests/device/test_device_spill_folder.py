@@ -8,7 +8,7 @@ import torch
 from rig import DEVICE, UNIT
 
 import ebbtide
-from ebbtide import _disk, _spill_dir
+from ebbtide._system import disk, spill_dir
 from ebbtide.cli import doctor
 from ebbtide.cli._arguments import check_spill_dir
 
@@ -18,7 +18,7 @@ pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 @pytest.fixture
 def no_folder(tmp_path, monkeypatch):
     monkeypatch.delenv("EBBTIDE_SPILL_DIR", raising=False)
-    monkeypatch.setattr(_spill_dir, "_default_candidates", lambda: [tmp_path / "absent"])
+    monkeypatch.setattr(spill_dir, "_default_candidates", lambda: [tmp_path / "absent"])
 
 
 def more_than_fits():
@@ -53,7 +53,7 @@ def test_the_commands_need_no_folder_either(no_folder, capsys):
 
 
 def test_a_network_folder_is_a_warning_once_it_is_written_to(monkeypatch):
-    monkeypatch.setattr(_disk, "network_backing", lambda _: "nfs")
+    monkeypatch.setattr(disk, "network_backing", lambda _: "nfs")
     with rig.tight_session():
         more_than_fits()
     with pytest.warns(RuntimeWarning, match="nfs"), rig.tight_session(host_budget=UNIT) as session:

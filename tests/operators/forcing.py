@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_leaves
 
 import ebbtide
 from ebbtide import _adapter
-from ebbtide._storages import storages_of
+from ebbtide._torch.storages import storages_of
 
 stress = _adapter.load().stress
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from support import TESTS, assert_bit_identical, run_python
 
-from ebbtide._sizes import parse_size
+from ebbtide._base.sizes import parse_size
 
 EXAMPLES = TESTS.parent / "examples" / "stacks"
 TORCHRUN = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]

@@ -10,7 +10,7 @@ import transformers
 from support import MiB, assert_bit_identical, budget_with_room, evicted_bytes
 
 import ebbtide
-from ebbtide import _limits
+from ebbtide._system import limits
 from ebbtide.integrations.lightning import SessionCallback as LightningCallback
 from ebbtide.integrations.transformers import SessionCallback as TrainerCallback
 
@@ -138,7 +138,7 @@ def test_a_checkpoint_is_loaded_within_the_budget(tmp_path):
 
 
 def test_lightnings_ranks_share_the_machine(monkeypatch):
-    monkeypatch.setattr(_limits, "find_limits", lambda root: [_limits.Limit("", 64 * GiB, 0, True)])
+    monkeypatch.setattr(limits, "find_limits", lambda root: [limits.Limit("", 64 * GiB, 0, True)])
     trainer = lightning.Trainer(accelerator="cpu", devices=4, num_nodes=2, barebones=True)
     callback = LightningCallback("50%")
     callback.setup(trainer, None, "fit")
@@ -186,4 +186,4 @@ def test_each_rank_that_lightning_starts_gets_its_share(tmp_path, command, argum
     (script := tmp_path / "train.py").write_text(TWO_RANKS)
     runs.launch(*command, script, tmp_path, *arguments)
     budgets = [int(path.read_text()) for path in tmp_path.glob("budget-*")]
-    assert budgets == [_limits.total_bytes() // 4] * 2
+    assert budgets == [limits.total_bytes() // 4] * 2

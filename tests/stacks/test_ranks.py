@@ -7,8 +7,8 @@ import runs
 from runs import EXAMPLES, TORCHRUN, check_example, launch
 from support import assert_bit_identical
 
-from ebbtide._limits import total_bytes
-from ebbtide._sizes import parse_size
+from ebbtide._base.sizes import parse_size
+from ebbtide._system.limits import total_bytes
 
 FURTHER_KINDS = [
     pytest.param(kind, marks=pytest.mark.examples)

@@ -14,8 +14,8 @@ from pathlib import Path
 from types import ModuleType
 
 from ebbtide._adapter import cache
-from ebbtide._adapter.errors import AdapterError
 from ebbtide._adapter.target import Target, find_target
+from ebbtide._base.errors import AdapterError, SpillError
 
 __all__ = ["AdapterError", "Target", "ensure_built", "find_target", "load", "load_planner"]
 
@@ -29,8 +29,7 @@ def load() -> ModuleType:
     # The adapter has no search path of its own: it binds to the libraries that this loads.
     import torch  # noqa: F401
 
-    from ebbtide._errors import SpillError
-    from ebbtide._refusals import make_error
+    from ebbtide._base.budget_error import make_error
 
     with _load_lock:
         if _MODULE not in sys.modules:

@@ -18,7 +18,7 @@ from ebbtide._adapter import cache
 from ebbtide._adapter.progress import say
 from ebbtide._adapter.target import Target, digest
 from ebbtide._adapter.toolchain import Toolchain
-from ebbtide._spill_dir import network_backing
+from ebbtide._system.spill_dir import network_backing
 
 _ABANDONED_SECONDS = 24 * 3600
 

@@ -5,10 +5,10 @@ from pathlib import Path
 from ebbtide._adapter import cache
 from ebbtide._adapter.build_tree import BuildTree, build_tree
 from ebbtide._adapter.cmake import compile_adapter
-from ebbtide._adapter.errors import AdapterError
 from ebbtide._adapter.progress import progress_line
 from ebbtide._adapter.target import Target
 from ebbtide._adapter.toolchain import Toolchain, find_toolchain
+from ebbtide._base.errors import AdapterError
 
 
 def build(target: Target, *, force: bool) -> Path:

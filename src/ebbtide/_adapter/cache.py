@@ -10,7 +10,7 @@ import tempfile
 import zlib
 from pathlib import Path
 
-from ebbtide._adapter.errors import AdapterError
+from ebbtide._base.errors import AdapterError
 
 _MAX_ENTRIES = 32
 

@@ -9,12 +9,12 @@ from collections.abc import Callable
 from pathlib import Path
 
 from ebbtide._adapter.build_tree import BuildTree
-from ebbtide._adapter.errors import AdapterError
 from ebbtide._adapter.libstdcxx import link_flags
 from ebbtide._adapter.target import Target
 from ebbtide._adapter.toolchain import INSTALL_COMPILER, Toolchain
-from ebbtide._limits import find_limits
-from ebbtide._sizes import format_size
+from ebbtide._base.errors import AdapterError
+from ebbtide._base.sizes import format_size
+from ebbtide._system.limits import find_limits
 
 _BYTES_PER_JOB = 3 << 29
 _OUT_OF_MEMORY = re.compile(

@@ -10,7 +10,7 @@ import sys
 from pathlib import Path
 from typing import NamedTuple
 
-from ebbtide._adapter.errors import AdapterError
+from ebbtide._base.errors import AdapterError
 
 LIBSTDCXX = "libstdc++.so.6"
 

@@ -9,7 +9,7 @@ import sysconfig
 from pathlib import Path
 from typing import NamedTuple
 
-from ebbtide._adapter.errors import AdapterError
+from ebbtide._base.errors import AdapterError
 
 INSTALL_COMPILER = (
     "Install g++ 11 or newer (Debian and Ubuntu: `apt install g++`; Fedora and RHEL: "

@@ -9,7 +9,7 @@ from ebbtide._manual.draws import Draws
 from ebbtide._manual.errors import CheckpointError
 from ebbtide._manual.policy import CheckpointPolicy
 from ebbtide._manual.region import Region
-from ebbtide._session import Session
+from ebbtide._session.session import Session
 
 if TYPE_CHECKING:
     from ebbtide._engine import Hold

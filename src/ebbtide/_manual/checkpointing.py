@@ -14,10 +14,10 @@ from ebbtide._manual import passes, private, selective
 from ebbtide._manual.frame import Checks, Frame
 from ebbtide._manual.nesting import tensors_in
 from ebbtide._manual.policy import CheckpointPolicy
+from ebbtide._manual.pool import PinnedMemoryPool
 from ebbtide._manual.region import Region, Route, check_callable, check_flag
 from ebbtide._manual.saving import Swapper
 from ebbtide._manual.selective import OperatorPolicy
-from ebbtide._pool import PinnedMemoryPool
 
 _T = TypeVar("_T")
 ContextFactory = Callable[[], tuple[Any, Any]]

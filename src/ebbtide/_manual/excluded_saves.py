@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ebbtide import _storages
 from ebbtide._manual import private
 from ebbtide._manual.nesting import Place
 from ebbtide._manual.originals import Original, original_of
 from ebbtide._manual.saving import Saved, check_unchanged
 from ebbtide._manual.views import View, shards_of
+from ebbtide._torch import storages
 
 
 class Source(NamedTuple):
@@ -70,7 +70,7 @@ class Saver:
                 tensor = torch.empty_like(tensor.detach())
             return self._keep(tensor)
         if (source := self._inputs.source_of(tensor)) is None:
-            parts, assemble = _storages.take_apart(tensor)
+            parts, assemble = storages.take_apart(tensor)
             packed = {name: self(part) for name, part in parts.items()}
             return _Assembled(packed, assemble, original_of(tensor))
         self.handed_over.append(source.place)
@@ -93,7 +93,7 @@ class _Rebuilt(NamedTuple):
     def unpack(self) -> torch.Tensor:
         replayed = self.from_checkpoint(self.packed)
         check_unchanged(replayed, self.version)
-        _storages.await_collectives(replayed)
+        storages.await_collectives(replayed)
         return self.source.view.of(shards_of(replayed)[self.source.shard])
 
 

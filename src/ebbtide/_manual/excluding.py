@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 
-from ebbtide import _storages
 from ebbtide._manual import nesting, originals, passes, private
 from ebbtide._manual.draws import Draws
 from ebbtide._manual.errors import CheckpointError
@@ -15,6 +14,7 @@ from ebbtide._manual.nesting import Place
 from ebbtide._manual.saving import Saved, Swapper
 from ebbtide._manual.selective import unselected
 from ebbtide._manual.views import Layout, shards_of
+from ebbtide._torch import storages
 
 _SAME_AGAIN = "A checkpointed function must do the same in its replay as in its forward pass."
 
@@ -127,9 +127,7 @@ class _Call:
 
     def _change(self, tensor: torch.Tensor, to: torch.Tensor, version: int, in_graph: bool) -> None:
         """Repeats what the call did to an input in place, unless that one still shows it."""
-        if [*map(_storages.identity, shards_of(tensor))] == [
-            *map(_storages.identity, shards_of(to))
-        ]:
+        if [*map(storages.identity, shards_of(tensor))] == [*map(storages.identity, shards_of(to))]:
             return
         if private.version(to) != version:
             raise CheckpointError(

@@ -26,7 +26,7 @@ from ebbtide._manual.replay_check import (
     settle,
 )
 from ebbtide._manual.sampler import Sampler
-from ebbtide._session import Session
+from ebbtide._session.session import Session
 
 _TRIGGER = torch.empty(0, device="cpu")
 # How many of the last saved tensors are looked at again when the forward pass ends.

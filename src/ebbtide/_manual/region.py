@@ -7,13 +7,14 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 
-from ebbtide import _adapter, _storages
-from ebbtide._errors import SpillError
+from ebbtide import _adapter
+from ebbtide._base.errors import SpillError
 from ebbtide._manual import groups, private
 from ebbtide._manual.policy import CheckpointPolicy
+from ebbtide._manual.pool import PinnedMemoryPool
 from ebbtide._manual.standby import stand_by, start_resting
-from ebbtide._pool import PinnedMemoryPool
-from ebbtide._session import Session
+from ebbtide._session.session import Session
+from ebbtide._torch import storages
 
 if TYPE_CHECKING:
     from ebbtide._engine import Hold
@@ -108,9 +109,9 @@ class Region:
         )
         hold: Hold = engine.Hold(holder)
         for tensor in tensors:
-            for part in _storages.parts_of(tensor):
+            for part in storages.parts_of(tensor):
                 self._on_device = self._on_device or not part.is_cpu
-                address = _storages.tensor_address(part)
+                address = storages.tensor_address(part)
                 if not hold.give(address, order) and swaps:
                     stand_by(part.device)
                     hold.give(address, order)

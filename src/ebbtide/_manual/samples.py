@@ -7,8 +7,8 @@ from collections.abc import Iterable, Sequence
 
 import torch
 
-from ebbtide import _storages
 from ebbtide._manual import private
+from ebbtide._torch import storages
 
 SIZE = 128
 _SLAB_BYTES = 32 << 10
@@ -68,7 +68,7 @@ def values_of(tensor: torch.Tensor) -> torch.Tensor | None:
         # A collective's result is not there until something has waited for it.
         if hasattr(tensor, "trigger_wait") or not hasattr(tensor, "__tensor_flatten__"):
             return None
-        parts = _storages.take_apart(tensor)[0].values()
+        parts = storages.take_apart(tensor)[0].values()
         return values_of(next(iter(parts))) if parts else None
     if tensor.is_mkldnn or not (tensor.is_nested or tensor.layout is not torch.strided):
         return None

@@ -8,16 +8,17 @@ from typing import Any
 import torch
 import torch.utils.checkpoint
 
-from ebbtide import _adapter, _storages
+from ebbtide import _adapter
 from ebbtide._manual import composites, operators, policy, private
 from ebbtide._manual.cached import Cached
 from ebbtide._manual.calls import Log, Matcher
 from ebbtide._manual.draws import Draws
 from ebbtide._manual.nesting import tensors_in
 from ebbtide._manual.policy import RECOMPUTING, CheckpointPolicy
+from ebbtide._manual.pool import PinnedMemoryPool
 from ebbtide._manual.region import Region, Route, check_flag
-from ebbtide._pool import PinnedMemoryPool
-from ebbtide._session import Session
+from ebbtide._session.session import Session
+from ebbtide._torch import storages
 
 OperatorPolicy = Callable[..., object]
 _Context = contextlib.AbstractContextManager[Any]
@@ -216,9 +217,9 @@ class _Forward(_Selection):  # type: ignore[no-untyped-call]
         if not self._region.takes_orders or not operators.is_costly(op):
             return False
         engine = _adapter.load()
-        parts = _storages.parts_of(next(iter(tensors_in(results).values())))
+        parts = storages.parts_of(next(iter(tensors_in(results).values())))
         return bool(engine.watches_addresses) and any(
-            engine.grant(_storages.tensor_address(part)) for part in parts
+            engine.grant(storages.tensor_address(part)) for part in parts
         )
 
     def _prepare_writes(self, op: Any, written: list[Any], arguments: Any) -> None:
@@ -257,4 +258,4 @@ class _Replay(_Selection):  # type: ignore[no-untyped-call]
 
 def _storage_keys(value: Any) -> set[int]:
     tensors = tensors_in(value).values()
-    return {_storages.identity(part) for tensor in tensors for part in _storages.parts_of(tensor)}
+    return {storages.identity(part) for tensor in tensors for part in storages.parts_of(tensor)}

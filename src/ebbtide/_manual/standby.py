@@ -6,7 +6,7 @@ import threading
 import torch
 
 from ebbtide import _adapter
-from ebbtide._setup import setup_without_budget
+from ebbtide._session.setup import setup_without_budget
 
 _REST_SECONDS = 0.25
 

@@ -9,9 +9,9 @@ from typing import Any, TypeVar
 from ebbtide._manual import originals, private
 from ebbtide._manual.nesting import tensors_in
 from ebbtide._manual.policy import CheckpointPolicy, check_policy_fn
+from ebbtide._manual.pool import PinnedMemoryPool
 from ebbtide._manual.region import Region, Route, check_callable
 from ebbtide._manual.saving import Swapper, TensorPolicy
-from ebbtide._pool import PinnedMemoryPool
 
 _T = TypeVar("_T")
 

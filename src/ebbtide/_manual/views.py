@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import torch
 
-from ebbtide import _storages
 from ebbtide._manual import private
+from ebbtide._torch import storages
 
 
 class Layout(NamedTuple):
@@ -38,7 +38,7 @@ class View(NamedTuple):
     @staticmethod
     def within(base: torch.Tensor, tensor: torch.Tensor) -> "View | None":
         """``None`` unless the tensor lies between the base's first and last bytes."""
-        if _storages.identity(tensor) != _storages.identity(base):
+        if storages.identity(tensor) != storages.identity(base):
             return None
         (start, end), (low, high) = _extent(tensor), _extent(base)
         return View(Layout.of(tensor), start - low) if low <= start and end <= high else None
@@ -53,9 +53,7 @@ class View(NamedTuple):
 
 def shards_of(tensor: torch.Tensor) -> list[torch.Tensor]:
     """The strided tensors that hold its values: itself, or a DTensor's local shard."""
-    return [
-        part for part in _storages.parts_of(tensor) if not (part.is_nested or part.is_quantized)
-    ]
+    return [part for part in storages.parts_of(tensor) if not (part.is_nested or part.is_quantized)]
 
 
 def _extent(tensor: torch.Tensor) -> tuple[int, int]:

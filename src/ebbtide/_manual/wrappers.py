@@ -10,11 +10,11 @@ import torch
 from ebbtide._manual.checkpointing import Options, run_checkpointed
 from ebbtide._manual.excluding import run_excluded
 from ebbtide._manual.policy import check_policy_fn
+from ebbtide._manual.pool import PinnedMemoryPool
 from ebbtide._manual.proxy import FunctionProxy, ModuleProxy, Proxy, Runner
 from ebbtide._manual.region import Route, check_callable
 from ebbtide._manual.saving import TensorPolicy
 from ebbtide._manual.swapping import run_swapped
-from ebbtide._pool import PinnedMemoryPool
 
 # For the id of each module below a region's own, that region's wrapper.
 _covering: weakref.WeakValueDictionary[int, ModuleProxy] = weakref.WeakValueDictionary()

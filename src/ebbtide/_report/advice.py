@@ -3,9 +3,9 @@
 import collections
 from collections.abc import Iterator, Sequence
 
-from ebbtide._forecast import Forecast, Forecaster, caveats
+from ebbtide._base.sizes import format_size
 from ebbtide._report.step import Step
-from ebbtide._sizes import format_size
+from ebbtide._trace.forecast import Forecast, Forecaster, caveats
 
 _NOTICEABLE = 0.03  # Of a step.
 

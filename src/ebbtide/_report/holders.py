@@ -5,7 +5,7 @@ import re
 from typing import Any
 
 from ebbtide._report.step import KINDS, Absence, Step
-from ebbtide._run_record import Site
+from ebbtide._trace.schema import Site
 
 _MOST_ROWS = 200
 _UNPLANNED = {

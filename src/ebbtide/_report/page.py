@@ -9,12 +9,13 @@ from html import escape
 from pathlib import Path
 from typing import Any
 
-from ebbtide import __version__, _threads, planning
-from ebbtide._forecast import Forecast, Forecaster
+from ebbtide import __version__, planning
+from ebbtide._base import threads
 from ebbtide._report.advice import advise, totals
 from ebbtide._report.holders import holders_at, source_of
 from ebbtide._report.step import KINDS, Step
-from ebbtide._trace_file import without_collection
+from ebbtide._trace.file import without_collection
+from ebbtide._trace.forecast import Forecast, Forecaster
 
 
 @without_collection()
@@ -55,7 +56,7 @@ def _plotly() -> tuple[str, str]:
 
 def _describe(saved: planning.SavedTrace) -> dict[str, Any]:
     forecaster = Forecaster(saved, quickly=True)
-    forecasts = _threads.start(lambda: _curve(forecaster))  # The planner needs no GIL.
+    forecasts = threads.start(lambda: _curve(forecaster))  # The planner needs no GIL.
     step, run, demand = Step(saved), saved.run, forecaster.demand
     peak = demand.index(max(demand)) if demand else None
     sizes, seconds = totals(step)

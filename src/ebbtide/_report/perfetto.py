@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from ebbtide import planning
-from ebbtide._forecast import Forecaster
 from ebbtide._report.holders import source_of
 from ebbtide._report.step import KINDS, Step
-from ebbtide._trace_file import without_collection
+from ebbtide._trace.file import without_collection
+from ebbtide._trace.forecast import Forecaster
 
 _TRACKS = ("compute", "swap_out", "swap_in", "replay", "stall")
 _MIB = 1 << 20

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ebbtide import planning
-from ebbtide._run_record import Event, OperatorRun, Site
+from ebbtide._trace.schema import Event, OperatorRun, Site
 
 KINDS = ("weights", "optimizer", "gradients", "activations", "other")
 _WEIGHTS, _OPTIMIZER, _GRADIENTS, _ACTIVATIONS, _OTHER = range(len(KINDS))

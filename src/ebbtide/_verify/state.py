@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ebbtide import _storages
+from ebbtide._torch import storages
 
 _PIECE_BYTES = 4 << 20
 
@@ -98,8 +98,8 @@ def _dense_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
         return [tensor._indices(), tensor._values()]
     if tensor.layout not in (torch.strided, torch.jagged):
         return [tensor.to_dense()]
-    _storages.await_collectives(tensor)
-    return [part for part in _storages.parts_of(tensor) if not part.is_meta]
+    storages.await_collectives(tensor)
+    return [part for part in storages.parts_of(tensor) if not part.is_meta]
 
 
 def _pieces(tensor: torch.Tensor) -> Iterator[torch.Tensor]:

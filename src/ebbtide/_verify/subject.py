@@ -13,11 +13,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import ebbtide
-from ebbtide._files import replace_file
-from ebbtide._import_hook import after_import
-from ebbtide._procfs import ROOT, read_counters
+from ebbtide._base.files import replace_file
+from ebbtide._base.import_hook import after_import
+from ebbtide._launch.program import Program, run_as_main
+from ebbtide._system.procfs import ROOT, read_counters
 from ebbtide._verify.trial import Request, Trial, steps_file
-from ebbtide.cli._program import Program, run_as_main
 
 if TYPE_CHECKING:
     import torch
@@ -42,8 +42,8 @@ class _Witness:
         import torch
         from torch.optim.optimizer import register_optimizer_step_post_hook
 
-        from ebbtide._devices import resolve_device
-        from ebbtide._following import leaves_choice_open, session_for_program
+        from ebbtide._session.devices import resolve_device
+        from ebbtide._session.following import leaves_choice_open, session_for_program
 
         options = self._request.options
         try:
@@ -125,7 +125,7 @@ class _Witness:
     def _end_step(self, parameters: "Sequence[torch.Tensor]", moments: Mapping[Any, Any]) -> None:
         import torch
 
-        from ebbtide._devices import peak_so_far
+        from ebbtide._session.devices import peak_so_far
         from ebbtide._verify import state
 
         for parameter in parameters:

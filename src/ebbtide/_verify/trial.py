@@ -10,7 +10,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from ebbtide.cli._program import Program
+from ebbtide._launch.program import Program
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

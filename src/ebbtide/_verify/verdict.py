@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Callable
 from typing import NamedTuple
 
-from ebbtide._sizes import format_size
+from ebbtide._base.sizes import format_size
 from ebbtide._verify.trial import Request, Trial, run_trial
 
 IDENTICAL, DIFFERENT, INCONCLUSIVE = 0, 1, 3

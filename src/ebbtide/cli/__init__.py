@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 
 import ebbtide
-from ebbtide.cli._messages import is_about_a_file, is_ours, print_error, trim_traceback_on_exit
+from ebbtide._launch.messages import is_about_a_file, is_ours, print_error, trim_traceback_on_exit
 
 _COMMANDS = {
     "run": "run a training script within a memory budget",

@@ -5,11 +5,11 @@ import os
 from collections.abc import Callable
 from pathlib import Path
 
-from ebbtide._disk import parse_bandwidth, parse_disk_budget, resolve_disk
-from ebbtide._files import is_stream
-from ebbtide._limits import resolve_budget, resolve_host_budget
-from ebbtide.cli._messages import unprefixed
-from ebbtide.cli._program import Program
+from ebbtide._base.files import is_stream
+from ebbtide._launch.messages import unprefixed
+from ebbtide._launch.program import Program
+from ebbtide._system.disk import parse_bandwidth, parse_disk_budget, resolve_disk
+from ebbtide._system.limits import resolve_budget, resolve_host_budget
 
 
 def program_parser(

@@ -9,16 +9,16 @@ from collections.abc import Iterator
 import ebbtide
 from ebbtide import _adapter
 from ebbtide._adapter.toolchain import find_toolchain
-from ebbtide._limits import find_limits, resolve_budget
-from ebbtide._sizes import format_size
-from ebbtide._spill_dir import (
+from ebbtide._base.sizes import format_size
+from ebbtide._launch.messages import unprefixed
+from ebbtide._system.limits import find_limits, resolve_budget
+from ebbtide._system.spill_dir import (
     NoFolder,
     find_spill_dir,
     free_bytes,
     network_backing,
     network_warning,
 )
-from ebbtide.cli._messages import unprefixed
 
 _PROBE_BYTES = 256 << 20
 
@@ -85,7 +85,7 @@ def _memory() -> _Rows:
 def _disk(spill_dir: str | None) -> _Rows:
     folder = find_spill_dir(spill_dir)
     if isinstance(folder, NoFolder):
-        from ebbtide._devices import may_have_accelerator
+        from ebbtide._session.devices import may_have_accelerator
 
         if not may_have_accelerator():
             folder.fail()

@@ -5,8 +5,8 @@ import dataclasses
 import json
 from typing import TYPE_CHECKING, Any
 
-from ebbtide._disk import parse_bandwidth, parse_disk_budget
-from ebbtide._sizes import format_size, parse_size
+from ebbtide._base.sizes import format_size, parse_size
+from ebbtide._system.disk import parse_bandwidth, parse_disk_budget
 from ebbtide.cli._arguments import checked
 
 if TYPE_CHECKING:
@@ -19,7 +19,7 @@ _HEADINGS = ("budget", "peak", "step", "slowdown", "stalls", "replays", "swapped
 def main(arguments: list[str]) -> int:
     parser = _parser()
     options = parser.parse_args(arguments)
-    from ebbtide._forecast import Forecaster, caveats
+    from ebbtide._trace.forecast import Forecaster, caveats
     from ebbtide.planning import load_trace
 
     saved = load_trace(options.trace)

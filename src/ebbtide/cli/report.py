@@ -4,9 +4,9 @@ import argparse
 import os
 from pathlib import Path
 
-from ebbtide._files import replace_file
+from ebbtide._base.files import replace_file
+from ebbtide._launch.messages import say
 from ebbtide.cli._arguments import output_file
-from ebbtide.cli._messages import say
 
 
 def main(arguments: list[str]) -> int:
@@ -33,7 +33,7 @@ def main(arguments: list[str]) -> int:
         parser.error("the output would replace the trace. Name another file with -o")
 
     from ebbtide._report import render_page, render_timeline
-    from ebbtide._trace_file import load_trace, without_collection
+    from ebbtide._trace.file import load_trace, without_collection
 
     render = render_timeline if options.perfetto else render_page
     with without_collection():

@@ -6,13 +6,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ebbtide import _adapter
-from ebbtide._files import replace_file
-from ebbtide._ranks import rank
+from ebbtide._base.files import replace_file
+from ebbtide._launch.child_ranks import pass_on_to_child_ranks
+from ebbtide._launch.messages import print_error, say
+from ebbtide._launch.program import run_as_main
+from ebbtide._launch.program_session import ProgramSession
+from ebbtide._system.ranks import rank
 from ebbtide.cli._arguments import check_spill_dir, output_file, parse_with_program, program_parser
-from ebbtide.cli._child_ranks import pass_on_to_child_ranks
-from ebbtide.cli._messages import print_error, say
-from ebbtide.cli._program import run_as_main
-from ebbtide.cli._program_session import ProgramSession
 
 if TYPE_CHECKING:
     from ebbtide import Session
@@ -60,7 +60,7 @@ def _of_rank(path: Path | None) -> Path | None:
 
 def _save(trace: Path | None, report: Path | None, session: "Session") -> None:
     from ebbtide._report import render_page
-    from ebbtide._trace_file import write_trace
+    from ebbtide._trace.file import write_trace
 
     session._ensure_record()
     try:

@@ -7,9 +7,9 @@ from typing import Any, ClassVar
 
 import torch
 
-from ebbtide._devices import resolve_device_budget
-from ebbtide._session import Session
-from ebbtide._stats import Stats
+from ebbtide._session.devices import resolve_device_budget
+from ebbtide._session.session import Session
+from ebbtide._session.stats import Stats
 
 
 class RunSession:

@@ -5,8 +5,8 @@ import sys
 import weakref
 from typing import TYPE_CHECKING, Any
 
-from ebbtide._ranks import known_local_ranks
-from ebbtide._stats import Stats
+from ebbtide._session.stats import Stats
+from ebbtide._system.ranks import known_local_ranks
 from ebbtide.integrations._run import RunSession
 
 # The library comes under two names, and a trainer takes only callbacks from its own.

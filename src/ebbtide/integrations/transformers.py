@@ -7,7 +7,7 @@ from typing import Any
 
 from transformers import Trainer, TrainerCallback
 
-from ebbtide._stats import Stats
+from ebbtide._session.stats import Stats
 from ebbtide.integrations._run import RunSession
 
 

@@ -1,0 +1,1 @@
+"""Errors, sizes, files and other small parts that every layer uses."""

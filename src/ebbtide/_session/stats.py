@@ -1,0 +1,81 @@
+"""What a session did."""
+
+from dataclasses import dataclass, field
+
+from ebbtide._base.sizes import format_size
+from ebbtide.planning import Prediction
+
+
+@dataclass(frozen=True, kw_only=True)
+class Counters:
+    """What happened over a period. docs/reference.md defines each field."""
+
+    steps: int = 0
+    peak_bytes: int = 0
+    swapped_out_bytes: int = 0
+    swapped_in_bytes: int = 0
+    written_bytes: int = 0
+    host_written_bytes: int = 0
+    copies: int = 0
+    compacted_bytes: int = 0
+    dropped_bytes: int = 0
+    recomputed_bytes: int = 0
+    replay_seconds: float = 0.0
+    stall_seconds: float = 0.0
+    demand_loads: int = 0
+    rescues: int = 0
+    revoked_addresses: int = 0
+    plans_built: int = 0
+    over_budget_bytes: int = 0
+    unmanaged_bytes: dict[str, int] = field(default_factory=dict)
+
+    def _rows(self, *, with_host: bool) -> dict[str, str]:
+        host = {
+            "compacted": format_size(self.compacted_bytes),
+            "written to host": format_size(self.host_written_bytes),
+            "revoked addresses": str(self.revoked_addresses),
+        }
+        return {
+            "steps": str(self.steps),
+            "peak": format_size(self.peak_bytes),
+            "over budget": format_size(self.over_budget_bytes),
+            "swapped out": format_size(self.swapped_out_bytes),
+            "swapped in": format_size(self.swapped_in_bytes),
+            **(host if with_host else {}),
+            "written to disk": format_size(self.written_bytes),
+            "dropped": format_size(self.dropped_bytes),
+            "recomputed": format_size(self.recomputed_bytes),
+            "replayed": f"{self.replay_seconds:.2f} s",
+            "stalled": f"{self.stall_seconds:.2f} s",
+            "demand loads": str(self.demand_loads),
+            "rescues": str(self.rescues),
+            "plans built": str(self.plans_built),
+        }
+
+
+@dataclass(frozen=True, kw_only=True)
+class Stats(Counters):
+    """A session's totals, with the same fields under ``last_step``. Prints as a table."""
+
+    last_step: Counters
+    budget_bytes: int
+    resident_bytes: int
+    spilled_bytes: int
+    prediction: Prediction | None = None
+    device: str = "cpu"
+    host_bytes: int = 0
+    pageable_bytes: int = 0
+
+    def __str__(self) -> str:
+        with_host = self.device != "cpu"
+        totals, last = self._rows(with_host=with_host), self.last_step._rows(with_host=with_host)
+        rows = [(f"budget {format_size(self.budget_bytes)}", "total", "last step")]
+        rows += [(name, total, last[name]) for name, total in totals.items()]
+        lines = [f"{name:<20}{total:>12}{step:>12}" for name, total, step in rows]
+        if with_host:
+            lines.append(f"{self.device} holds {format_size(self.host_bytes)} of host memory")
+        lines += [
+            f"unmanaged: {format_size(size)} ({reason})"
+            for reason, size in self.unmanaged_bytes.items()
+        ]
+        return "\n".join(lines)

@@ -1,0 +1,1 @@
+"""What the machine allows: memory limits, ranks and the disk. It does not import torch."""

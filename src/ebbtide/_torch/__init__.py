@@ -1,0 +1,1 @@
+"""Every patch of torch, and every use of its private names."""
