@@ -1,9 +1,9 @@
-"""Small models of several families, and a training loop. Nothing here imports ebbtide."""
-
-import hashlib
+"""Small models of several families, and a training loop. Nothing here loads the engine."""
 
 import torch
 from torch import nn
+
+from ebbtide._torch.digest import digest as digest
 
 
 class Recurrent(nn.Module):
@@ -129,10 +129,3 @@ def train_family(name, steps=3):
     torch.manual_seed(0)
     build, batch = FAMILIES[name]
     return train(build(), batch, steps)
-
-
-def digest(tensors):
-    total = hashlib.sha256()
-    for tensor in tensors:
-        total.update(b"none" if tensor is None else tensor.detach().clone().numpy().tobytes())
-    return total.hexdigest()

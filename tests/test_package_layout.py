@@ -2,8 +2,11 @@
 
 import ast
 import graphlib
+import re
 from collections.abc import Iterator
 from pathlib import Path
+
+import pytest
 
 import ebbtide
 
@@ -62,3 +65,32 @@ def test_no_modules_import_each_other_in_a_circle():
     graph = {module: set(imports_of(module)) for module in MODULES}
     assert "_trace.schema" in graph["planning"]
     graphlib.TopologicalSorter(graph).prepare()
+
+
+def private_names_defined() -> set[str]:
+    names = set()
+    for path in MODULES.values():
+        for node in ast.walk(ast.parse(path.read_text())):
+            match node:
+                case ast.FunctionDef(name=name) | ast.Name(id=name, ctx=ast.Store()):
+                    names.add(name)
+                case ast.Attribute(value=ast.Name(id="self"), attr=name, ctx=ast.Store()):
+                    names.add(name)
+    return names
+
+
+@pytest.mark.parametrize("layer", [layer for layer in LAYERS if layer != "_torch"])
+def test_only_one_folder_patches_torch_or_uses_its_private_names(layer):
+    of_python = {"_exit", "_fields", "_getframe", "_replace", "_run_module_as_main"}
+    allowed, found = private_names_defined() | of_python, []
+    for module in (module for module in MODULES if module.partition(".")[0] == layer):
+        for node in ast.walk(ast.parse(MODULES[module].read_text())):
+            if isinstance(node, ast.Attribute):
+                is_private = re.match("_[^_]", node.attr) and node.attr not in allowed
+                is_set = isinstance(node.ctx, ast.Store) and ast.unparse(node).startswith("torch.")
+                found += [(module, ast.unparse(node))] if is_private or is_set else []
+            elif isinstance(node, ast.Import | ast.ImportFrom):
+                text = ast.unparse(node)
+                found += [(module, text)] if re.match(r"\w+ torch\b.*\b_", text) else []
+        found += [(module, name) for name in imports_of(module) if name == "_torch.patch"]
+    assert found == []

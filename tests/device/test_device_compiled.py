@@ -7,7 +7,7 @@ import torch
 from rig import DEVICE, simulated
 from support import assert_bit_identical
 
-from ebbtide._torch import compiled
+from ebbtide._torch import inductor
 
 
 class Kernel:
@@ -26,7 +26,7 @@ def test_a_triton_kernel_is_an_operator_whose_arguments_are_loaded_first():
     module = types.ModuleType("generated")
     module.__file__, module.call = __file__, None
     module.triton_poi_fused_sin_0 = kernel = Kernel()
-    compiled.instrument(module)
+    inductor.instrument(module)
     expected = rig.pattern(1).to(DEVICE).sin().cpu()
     with rig.tight_session():
         x, out = rig.pattern(1).to(DEVICE), torch.zeros(rig.UNIT // 4, device=DEVICE)

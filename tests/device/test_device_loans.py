@@ -12,7 +12,7 @@ from rig import DEVICE, UNIT, check_against_stock, pattern, squeeze, tight_sessi
 from support import assert_bit_identical
 
 import ebbtide
-from ebbtide._torch import device_routes
+from ebbtide._torch import device_routes, patch
 
 ReadOnly = getattr(torch.utils.dlpack, "ReadOnlyTensorWrapper", None)
 needs_read_only = pytest.mark.skipif(ReadOnly is None, reason="this torch has no such wrapper")
@@ -336,7 +336,7 @@ def test_such_a_call_finds_its_tensors_in_place_between_its_own_operators():
             tensor_at(address, tensor).add_(1)
 
     owner = types.SimpleNamespace(broadcast=broadcast)
-    device_routes._run_as_collective(owner, "broadcast")
+    patch.wrap(owner, "broadcast", device_routes._run_collective)
     with tight_session() as session:
         tensors = filled(16)
         owner.broadcast(tensors[:3])

@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from ebbtide._manual import private, replay_check
+from ebbtide._manual import replay_check
 from ebbtide._manual.replay_check import Comparison
+from ebbtide._torch import autograd
 
 
 class BackwardPass:
@@ -30,7 +31,7 @@ class BackwardPass:
 
     def after_node(self, node: Any, release: Callable[[], object]) -> None:
         """Calls ``release`` once another node reads a tensor, since this one may read its again."""
-        thread, number = threading.get_ident(), private.node_number(node)
+        thread, number = threading.get_ident(), autograd.node_number(node)
         if (held := self._held.get(thread)) is None or held[0] != number:
             for each in held[1] if held else ():
                 each()
@@ -52,12 +53,12 @@ _passes: weakref.WeakValueDictionary[int, BackwardPass] = weakref.WeakValueDicti
 
 
 def current() -> BackwardPass | None:
-    if not private.in_backward():
+    if not autograd.in_backward():
         return None
-    if (found := _passes.get(number := private.backward_number())) is None:
+    if (found := _passes.get(number := autograd.backward_number())) is None:
         # Two devices' threads may each make one. Both end, so that is harmless.
         found = _passes[number] = BackwardPass()
-        private.after_backward(found.end)
+        autograd.after_backward(found.end)
     return found
 
 
@@ -66,7 +67,7 @@ def _guard_optimizers() -> None:
     """An optimizer that steps in a gradient's hook does not wait for the end of the pass."""
 
     def check(*_: object) -> None:
-        if not torch.compiler.is_compiling() and (found := _passes.get(private.backward_number())):
+        if not torch.compiler.is_compiling() and (found := _passes.get(autograd.backward_number())):
             found.check()
 
     register_optimizer_step_pre_hook(check)

@@ -4,12 +4,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
-from ebbtide._manual import nesting, private
+from ebbtide._manual import nesting
 from ebbtide._manual.draws import Draws
 from ebbtide._manual.errors import CheckpointError
 from ebbtide._manual.policy import CheckpointPolicy
 from ebbtide._manual.region import Region
 from ebbtide._session.session import Session
+from ebbtide._torch import autograd
 
 if TYPE_CHECKING:
     from ebbtide._engine import Hold
@@ -38,7 +39,7 @@ class Cached:
         tensors: list[torch.Tensor] = []
 
         def note(tensor: torch.Tensor) -> _Index:
-            tensors.append(private.detach(tensor))
+            tensors.append(autograd.detach(tensor))
             return _Index(len(tensors) - 1)
 
         self._shape = nesting.replace(results, torch.Tensor, note)
@@ -46,7 +47,7 @@ class Cached:
 
     def _keep(self, tensors: list[torch.Tensor]) -> None:
         self._tensors: list[torch.Tensor] | None = None
-        self._versions = [private.version(tensor) for tensor in tensors]
+        self._versions = [autograd.version(tensor) for tensor in tensors]
         self._aliases: list[torch.Tensor] = []
         self._was_written = False
         in_session = Session.get_active() is not None
@@ -62,7 +63,7 @@ class Cached:
 
     def watch(self, alias: torch.Tensor) -> None:
         """For a new view that does not share its base's version counter."""
-        counter = private.detach(alias)
+        counter = autograd.detach(alias)
         counter.data = counter.new_empty(0)
         self._aliases.append(counter)
 
@@ -78,8 +79,8 @@ class Cached:
         """Whether a replay can use it. If it must and cannot, this raises."""
         if not (tensors := self.peek()) and self._versions:
             return False  # An earlier backward pass has used it up.
-        changed = [private.version(tensor) for tensor in tensors] != self._versions
-        changed = changed or self._was_written or any(map(private.version, self._aliases))
+        changed = [autograd.version(tensor) for tensor in tensors] != self._versions
+        changed = changed or self._was_written or any(map(autograd.version, self._aliases))
         if self._policy is None:
             return not changed and self._hold is not None and self._hold.unchanged()
         if changed and not may_be_mutated:
@@ -93,7 +94,7 @@ class Cached:
 
     def replay(self, *, may_be_mutated: bool) -> Any:
         tensors = self.peek()
-        if not private.keeps_graph():
+        if not autograd.keeps_graph():
             self._tensors = None
             if self._hold is not None:
                 self._hold.take()
@@ -101,4 +102,4 @@ class Cached:
             tensors = [tensor.clone() for tensor in tensors]
         if self._draws is not None:
             self._draws.skip()
-        return nesting.replace(self._shape, _Index, lambda at: private.detach(tensors[at.place]))
+        return nesting.replace(self._shape, _Index, lambda at: autograd.detach(tensors[at.place]))

@@ -11,10 +11,9 @@ from typing import Any
 
 import torch
 
-from ebbtide._manual import private
 from ebbtide._manual.cached import Cached
 from ebbtide._torch import storages
-from ebbtide._torch.install import OWN_FOLDERS
+from ebbtide._torch.frames import OWN_FOLDERS
 
 
 class Call:
@@ -97,7 +96,7 @@ class Matcher:
 def _place(tensor: torch.Tensor) -> object:
     if (part := next(storages.parts_of(tensor), None)) is None or part.is_nested:
         return None
-    return private.weak_storage(part), part.storage_offset()
+    return storages.weak_storage(part), part.storage_offset()
 
 
 def _frames() -> Iterator[FrameType]:

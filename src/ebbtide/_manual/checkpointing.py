@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 import torch.utils.checkpoint
 
-from ebbtide._manual import passes, private, selective
+from ebbtide._manual import passes, selective
 from ebbtide._manual.frame import Checks, Frame
 from ebbtide._manual.nesting import tensors_in
 from ebbtide._manual.policy import CheckpointPolicy
@@ -18,6 +18,7 @@ from ebbtide._manual.pool import PinnedMemoryPool
 from ebbtide._manual.region import Region, Route, check_callable, check_flag
 from ebbtide._manual.saving import Swapper
 from ebbtide._manual.selective import OperatorPolicy
+from ebbtide._torch import autograd, compiler, tensor_info, torch_checkpoint
 
 _T = TypeVar("_T")
 ContextFactory = Callable[[], tuple[Any, Any]]
@@ -143,7 +144,7 @@ def _run_compiled(
             f"ebbtide: under torch.compile, checkpoint cannot honour {', '.join(unsupported)}. "
             "Leave them out, or compile the function inside the checkpoint instead of around it."
         )
-        private.break_graph(message)
+        compiler.break_graph(message)
         _refuse_compiled(message)
     selection: dict[str, Any] = {}
     if options.policy_fn is not None:
@@ -156,19 +157,19 @@ def _run_compiled(
 
 
 # The compiler would take an error that it traced for a reason to run this eagerly.
-@private.not_compiled
+@compiler.not_compiled
 def _refuse_compiled(message: str) -> None:
     raise ValueError(message)
 
 
-@private.not_compiled
+@compiler.not_compiled
 def _run_eagerly(
     options: Options, function: Callable[..., _T], args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> _T:
     options = options.checked()
     if not torch.is_grad_enabled():
         return function(*args, **kwargs)
-    if private.in_transform() or not private.hooks_allowed():
+    if autograd.in_transform() or not autograd.hooks_allowed():
         warnings.warn(
             "ebbtide: nothing is checkpointed under torch.func's transforms, whose tensors do not "
             "last until a replay. A Session saves memory there too.",
@@ -176,7 +177,9 @@ def _run_eagerly(
             stacklevel=1,
         )
         return function(*args, **kwargs)
-    frame = Frame(function, options.checks(), early_stop=private.stops_early(options.early_stop))
+    frame = Frame(
+        function, options.checks(), early_stop=torch_checkpoint.stops_early(options.early_stop)
+    )
     call = _Call(options, frame, function, args, kwargs)
     with Region(Route(options.group_swap, options.cpu_pool)) as region:
         if options.swap_inputs and region.takes_orders:
@@ -186,7 +189,7 @@ def _run_eagerly(
                 call, *args, *_device_marker(args, kwargs), **options.for_torch()
             )
         except BaseException as error:
-            private.leave_checkpoints(error)
+            torch_checkpoint.leave_checkpoints(error)
             raise
     return result
 
@@ -238,7 +241,7 @@ class _Call:
     def swap_inputs(self, region: Region, args: tuple[Any, ...]) -> None:
         inputs = tensors_in((args, self._kwargs)).values()
         self._inputs = region.order(
-            [tensor for tensor in inputs if not private.is_parameter(tensor)],
+            [tensor for tensor in inputs if not tensor_info.is_parameter(tensor)],
             CheckpointPolicy.MUST_SWAP,
             for_replay=True,
             even_if_shared=True,
@@ -255,16 +258,16 @@ class _Call:
         given = zip(args, self._parameters, strict=False)  # Without the device's marker.
         inputs = [each if parameter is None else parameter for each, parameter in given]
         run = functools.partial(self._run, inputs, replaying=replaying)
-        hooks = private.top_hooks()
+        hooks = autograd.top_hooks()
         if replaying:
             return self._frame.run_replay(run, hooks)
-        if hooks is None or not private.is_torchs_checkpoint(hooks):
+        if hooks is None or not torch_checkpoint.is_torchs_checkpoint(hooks):
             return run()  # The hooks of a context_fn keep what is saved, so there is no replay.
         return self._frame.run_forward(run, hooks)
 
     def _run(self, inputs: list[Any], *, replaying: bool) -> Any:
         current = passes.Pass(
-            hooks=private.top_hooks(),
+            hooks=autograd.top_hooks(),
             swapper=self._swapper,
             excluded=self._excluded,
             replayed=iter(self._excluded) if replaying else None,

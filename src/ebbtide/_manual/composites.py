@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from ebbtide._manual import private
+from ebbtide._torch import dispatch
 
 
 def _needs_no_vectors(matrix: torch.Tensor, *_: object, **__: object) -> bool:
@@ -40,7 +40,7 @@ def hide_from(kind: type) -> None:
     """From that kind of mode, for the rest of the process. Calls with no mode are untouched."""
     for name, depends in _DEPEND_ON_MODES.items():
         op = getattr(torch.ops.aten, name).default
-        private.intercept_under_modes(op, functools.partial(_run, kind, op, depends))
+        dispatch.intercept_under_modes(op, functools.partial(_run, kind, op, depends))
 
 
 def _run(
@@ -51,9 +51,9 @@ def _run(
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
 ) -> Any:
-    if any(isinstance(mode, kind) for mode in private.modes()):
-        with private.no_torch_function():
+    if any(isinstance(mode, kind) for mode in dispatch.modes()):
+        with dispatch.no_torch_function():
             if depends(*args, **kwargs):
-                with private.without_modes((kind,)):
+                with dispatch.without_modes((kind,)):
                     return op(*args, **kwargs)
     return proceed()

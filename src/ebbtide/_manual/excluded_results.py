@@ -4,10 +4,10 @@ from typing import Any
 
 import torch
 
-from ebbtide._manual import private
 from ebbtide._manual.errors import CheckpointError
 from ebbtide._manual.excluded_saves import Inputs
 from ebbtide._manual.nesting import Place
+from ebbtide._torch import autograd
 
 
 class Result:
@@ -25,7 +25,7 @@ class Result:
             self.place, self._view = source.place, source.view
         else:
             self._tensor = tensor if tensor.is_leaf else tensor.detach()
-            self._version = private.version(tensor)
+            self._version = autograd.version(tensor)
 
     def replay(self, inputs: dict[Place, torch.Tensor], name: str) -> torch.Tensor:
         if self.place is not None:
@@ -36,7 +36,7 @@ class Result:
             given = given if self._requires_grad else given.detach()
             return given.as_strided(self._view.layout.shape, self._view.layout.strides, offset)
         assert self._tensor is not None
-        if private.version(self._tensor) != self._version:
+        if autograd.version(self._tensor) != self._version:
             raise CheckpointError(
                 f"ebbtide: a tensor cached for the replay has been mutated: the result of the "
                 f"excluded {name} was changed in place. Make that change out of place, or exclude "

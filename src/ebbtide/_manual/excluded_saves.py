@@ -9,12 +9,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ebbtide._manual import private
 from ebbtide._manual.nesting import Place
 from ebbtide._manual.originals import Original, original_of
 from ebbtide._manual.saving import Saved, check_unchanged
 from ebbtide._manual.views import View, shards_of
-from ebbtide._torch import storages
+from ebbtide._torch import autograd, compiler, storages, tensor_info
 
 
 class Source(NamedTuple):
@@ -30,17 +29,17 @@ class Inputs:
 
     def __init__(self, tensors: dict[Place, torch.Tensor]) -> None:
         self.tensors = tensors
-        self.versions = {place: private.version(tensor) for place, tensor in tensors.items()}
+        self.versions = {place: autograd.version(tensor) for place, tensor in tensors.items()}
 
     def changed(self, place: Place) -> bool:
-        return private.version(self.tensors[place]) != self.versions[place]
+        return autograd.version(self.tensors[place]) != self.versions[place]
 
     def source_of(self, tensor: torch.Tensor) -> Source | None:
         shards = shards_of(tensor)
         if len(shards) != 1 or shards[0] is not tensor or tensor.numel() == 0:
             return None
         for place, given in self.tensors.items():
-            if private.is_parameter(given) or self.changed(place):
+            if tensor_info.is_parameter(given) or self.changed(place):
                 continue
             for index, shard in enumerate(shards_of(given)):
                 if shard.numel() > 0 and (view := View.within(shard, tensor)):
@@ -52,7 +51,7 @@ class Saver:
     """The pack hook. Autograd keeps it as long as any tensor that it packed, so ``close`` it."""
 
     def __init__(
-        self, inputs: Inputs, checkpoint: private.Hooks, keep: Callable[[torch.Tensor], Saved]
+        self, inputs: Inputs, checkpoint: autograd.Hooks, keep: Callable[[torch.Tensor], Saved]
     ) -> None:
         self.handed_over: list[Place] = []  # To the checkpoint, in order.
         self._inputs = inputs
@@ -62,7 +61,7 @@ class Saver:
     def close(self) -> None:
         self._inputs = Inputs({})
 
-    @private.never_traced
+    @compiler.never_traced
     def __call__(self, tensor: torch.Tensor) -> "Packed":
         if not any(map(self._inputs.source_of, shards_of(tensor))):
             if type(tensor) is torch.Tensor and shards_of(tensor) and tensor.numel() == 0:

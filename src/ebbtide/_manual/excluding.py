@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from ebbtide._manual import nesting, originals, passes, private
+from ebbtide._manual import nesting, originals, passes
 from ebbtide._manual.draws import Draws
 from ebbtide._manual.errors import CheckpointError
 from ebbtide._manual.excluded_results import Result, with_history
@@ -14,7 +14,7 @@ from ebbtide._manual.nesting import Place
 from ebbtide._manual.saving import Saved, Swapper
 from ebbtide._manual.selective import unselected
 from ebbtide._manual.views import Layout, shards_of
-from ebbtide._torch import storages
+from ebbtide._torch import autograd, storages
 
 _SAME_AGAIN = "A checkpointed function must do the same in its replay as in its forward pass."
 
@@ -27,7 +27,7 @@ def run_excluded(
         return function(*args, **kwargs)
     innermost, swapper = enclosing[0], Swapper.on_top()
     # Under other hooks, such as those of a checkpoint of torch's own, it belongs to their region.
-    if innermost.hooks is None or not (swapper or private.top_hooks() == innermost.hooks):
+    if innermost.hooks is None or not (swapper or autograd.top_hooks() == innermost.hooks):
         return function(*args, **kwargs)
 
     name = getattr(function, "__name__", None) or type(function).__name__
@@ -56,7 +56,7 @@ class _Call:
         self,
         function: Callable[[], Any],
         tensors: dict[Place, torch.Tensor],
-        checkpoint: private.Hooks,
+        checkpoint: autograd.Hooks,
         keep: Callable[[torch.Tensor], Saved],
     ) -> Any:
         inputs = Inputs(tensors)
@@ -64,14 +64,14 @@ class _Call:
         self._draws = Draws(tensors.values())
         saver = Saver(inputs, checkpoint, keep)
         try:
-            with private.pushed_hooks(saver, originals.unpack):
+            with autograd.pushed_hooks(saver, originals.unpack):
                 results = function()
         finally:
             saver.close()
         self._draws.finish()
         self._handed_over = saver.handed_over
         self._changed = {
-            place: (tensor.detach(), private.version(tensor), tensor.requires_grad)
+            place: (tensor.detach(), autograd.version(tensor), tensor.requires_grad)
             for place, tensor in tensors.items()
             if inputs.changed(place)
         }
@@ -88,7 +88,7 @@ class _Call:
         return results
 
     def replay(
-        self, name: str, inputs: dict[Place, torch.Tensor], checkpoint: private.Hooks
+        self, name: str, inputs: dict[Place, torch.Tensor], checkpoint: autograd.Hooks
     ) -> Any:
         if name != self._name:
             raise CheckpointError(
@@ -113,9 +113,9 @@ class _Call:
                 f"has another dtype or layout in the replay: {', '.join(map(str, now))}, and not "
                 f"{', '.join(map(str, layouts))}"
             )
-        elif private.version(tensor) != version:
+        elif autograd.version(tensor) != version:
             difference = (
-                f"is at version {private.version(tensor)} in the replay, and was at {version} in "
+                f"is at version {autograd.version(tensor)} in the replay, and was at {version} in "
                 "the forward pass, so it has been changed in place"
             )
         else:
@@ -129,14 +129,14 @@ class _Call:
         """Repeats what the call did to an input in place, unless that one still shows it."""
         if [*map(storages.identity, shards_of(tensor))] == [*map(storages.identity, shards_of(to))]:
             return
-        if private.version(to) != version:
+        if autograd.version(to) != version:
             raise CheckpointError(
                 f"ebbtide: a tensor cached for the replay has been mutated: the excluded "
                 f"{self._name} changed an input in place, and so did later code. Make one of those "
                 "changes out of place."
             )
         tensor.copy_(with_history(to) if in_graph else to)
-        private.set_version(tensor, version)
+        autograd.set_version(tensor, version)
 
 
 def _layouts(tensor: torch.Tensor) -> list[Layout]:

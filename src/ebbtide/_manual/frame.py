@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ebbtide._manual import backward_pass, originals, private, samples, scratch
+from ebbtide._manual import backward_pass, originals, samples, scratch
 from ebbtide._manual.errors import CheckpointError
 from ebbtide._manual.replay_check import (
     SAME_AGAIN,
@@ -27,6 +27,7 @@ from ebbtide._manual.replay_check import (
 )
 from ebbtide._manual.sampler import Sampler
 from ebbtide._session.session import Session
+from ebbtide._torch import autograd, compiler, dispatch, tensor_info, torch_checkpoint
 
 _TRIGGER = torch.empty(0, device="cpu")
 # How many of the last saved tensors are looked at again when the forward pass ends.
@@ -57,15 +58,15 @@ class Slot:
         self.frame = frame
         self.place = place
         self.original = originals.original_of(tensor)
-        self.base = weakref.ref(private.base_of(tensor))
-        self.version = private.version(tensor)
+        self.base = weakref.ref(tensor_info.base_of(tensor))
+        self.version = autograd.version(tensor)
         self.replayed: dict[object, _Replayed] = {}  # By backward pass.
 
     def unpack(self) -> torch.Tensor:
         return self.frame.unpack(self)
 
 
-class Frame(private.CheckpointHook):
+class Frame(torch_checkpoint.CheckpointHook):
     """The pack hook of the forward pass. The slots own it."""
 
     def __init__(self, function: object, checks: Checks, *, early_stop: bool) -> None:
@@ -81,11 +82,11 @@ class Frame(private.CheckpointHook):
         self._tail = collections.deque(maxlen=_TAIL)
         self._requests: dict[int, _Replay] = {}  # By thread.
 
-    def run_forward(self, function: Callable[[], Any], torchs: private.Hooks) -> Any:
+    def run_forward(self, function: Callable[[], Any], torchs: autograd.Hooks) -> Any:
         self.below = torchs.pack
         self._trigger = functools.partial(torchs.unpack, torchs.pack(_TRIGGER))
         try:
-            with private.pushed_hooks(self, originals.unpack):
+            with autograd.pushed_hooks(self, originals.unpack):
                 result = function()
             self.writes_unseen = any(_was_written(*each) for each in self._tail)
             self._sampler.flush()
@@ -95,9 +96,9 @@ class Frame(private.CheckpointHook):
         self.is_complete = True
         return result
 
-    @private.never_traced
+    @compiler.never_traced
     def __call__(self, tensor: torch.Tensor) -> Slot:
-        with private.no_torch_function():
+        with dispatch.no_torch_function():
             slot = Slot(self, len(self.slots), tensor)
             record = Record.of(tensor)
             if self.checks.values:
@@ -109,7 +110,7 @@ class Frame(private.CheckpointHook):
             self._tail.append((sample, tensor, slot.version))
         return slot
 
-    def run_replay(self, function: Callable[[], Any], torchs: private.Hooks) -> None:
+    def run_replay(self, function: Callable[[], Any], torchs: autograd.Hooks) -> None:
         replay = self._requests[threading.get_ident()]
         replay.run(function, torchs)
         # Raised from here, an error gets the operators of both passes if `debug` asks for them.
@@ -117,11 +118,11 @@ class Frame(private.CheckpointHook):
         torchs.pack(_TRIGGER)
 
     def unpack(self, slot: Slot) -> torch.Tensor:
-        key, node = private.replay_key(), private.current_node()
+        key, node = torch_checkpoint.replay_key(), autograd.current_node()
         if key not in slot.replayed:
             self._replay_for(key)
         tensor, version, comparison = slot.replayed[key]
-        if private.version(tensor) != version:  # Hooks switch off autograd's own check.
+        if autograd.version(tensor) != version:  # Hooks switch off autograd's own check.
             raise CheckpointError(
                 "ebbtide: one of the variables needed for gradient computation has been modified "
                 f"by an inplace operation: {name_of(node)} saved {self.records[slot.place]}, "
@@ -132,7 +133,7 @@ class Frame(private.CheckpointHook):
         if (current := backward_pass.current()) is None:
             self._release(key)
             settle([comparison] if comparison else [])
-        elif private.keeps_graph():  # Otherwise the slot dies with its node's work.
+        elif autograd.keeps_graph():  # Otherwise the slot dies with its node's work.
             current.after_node(node, functools.partial(slot.replayed.pop, key, None))
         return tensor
 
@@ -150,7 +151,7 @@ class Frame(private.CheckpointHook):
         if (current := backward_pass.current()) is not None:
             if comparison is not None and comparison.is_pending:
                 current.check_later(comparison)
-            if not private.in_pass_group():  # Whose later passes read the rest.
+            if not torch_checkpoint.in_pass_group():  # Whose later passes read the rest.
                 current.at_end(functools.partial(_release_if_alive, weakref.ref(self), key))
 
     def _stepped(self) -> set[int]:
@@ -159,7 +160,7 @@ class Frame(private.CheckpointHook):
         return {
             slot.place
             for slot in slots
-            if slot and (base := slot.base()) is not None and private.version(base) != slot.version
+            if slot and (base := slot.base()) is not None and autograd.version(base) != slot.version
         }
 
     def _request(self, replay: "_Replay") -> None:
@@ -171,7 +172,7 @@ class Frame(private.CheckpointHook):
                 raise
             raise CheckpointError(
                 "ebbtide: an input of a checkpoint was changed in place, so there can be no replay "
-                f"for {name_of(private.current_node())}. Pass a clone. {error}"
+                f"for {name_of(autograd.current_node())}. Pass a clone. {error}"
             ) from error
         finally:
             del self._requests[threading.get_ident()]
@@ -187,7 +188,7 @@ class Frame(private.CheckpointHook):
         layout = tuple((record.source.__name__, record.metadata[1]) for record in self.records)
         if layout not in known or known[layout].get(place) is False:
             probe = scratch.Probe()
-            with private.separate_replay():
+            with torch_checkpoint.separate_replay():
                 probe.run(lambda: self._request(_Replay(self, probe)))
             known[layout] = dict(enumerate(probe.unwritten))
         return known[layout].get(place)
@@ -205,14 +206,14 @@ def _release_if_alive(frame: weakref.ref[Frame], key: object) -> None:
 
 def _was_written(sample: torch.Tensor, tensor: torch.Tensor, version: int) -> bool:
     """Since it was saved, and in a way that autograd does not count, as through ``.data``."""
-    with private.unobserved(), private.no_torch_function():
+    with dispatch.unobserved(), dispatch.no_torch_function():
         values = samples.values_of(tensor)
-        if values is None or not samples.is_there(values) or private.version(tensor) != version:
+        if values is None or not samples.is_there(values) or autograd.version(tensor) != version:
             return False
         return samples.distance(sample, samples.Slabs().take(values)) > 0
 
 
-class _Replay(private.CheckpointHook):
+class _Replay(torch_checkpoint.CheckpointHook):
     """The pack hook of one replay."""
 
     def __init__(self, frame: Frame, probe: scratch.Probe | None = None) -> None:
@@ -225,11 +226,14 @@ class _Replay(private.CheckpointHook):
         self._probe = probe
         self._buffers: list[weakref.ref[torch.Tensor]] = []
 
-    def run(self, function: Callable[[], Any], torchs: private.Hooks) -> None:
+    def run(self, function: Callable[[], Any], torchs: autograd.Hooks) -> None:
         self.has_started, self.below = True, torchs.pack
         # The replay's graph keeps its hook, and a module may keep that graph in an attribute.
-        hook = private.WeakHook(self)
-        with contextlib.suppress(private.StopReplay), private.pushed_hooks(hook, _as_it_is):
+        hook = torch_checkpoint.WeakHook(self)
+        with (
+            contextlib.suppress(torch_checkpoint.StopReplay),
+            autograd.pushed_hooks(hook, _as_it_is),
+        ):
             function()
         self.sampler.flush()
 
@@ -238,8 +242,8 @@ class _Replay(private.CheckpointHook):
         # A gradient that is taken within the function asks for a replay before the rest is known.
         is_extra = place >= len(frame.slots)
         if is_extra and frame.early_stop:
-            raise private.StopReplay
-        with private.no_torch_function():
+            raise torch_checkpoint.StopReplay
+        with dispatch.no_torch_function():
             record = None if is_extra else frame.records[place]
             if record is None or record.metadata != metadata_of(tensor):
                 record = Record.of(tensor)
@@ -250,7 +254,7 @@ class _Replay(private.CheckpointHook):
                 )
             if frame.checks.values and not is_extra:
                 self.sampler.add(place, tensor)
-            base, version = private.base_of(tensor), private.version(tensor)
+            base, version = tensor_info.base_of(tensor), autograd.version(tensor)
         alias = tensor.detach()
         if is_extra:
             return alias
@@ -265,7 +269,7 @@ class _Replay(private.CheckpointHook):
             elif slot.version == version:
                 self.lasting.add(place)
         if frame.early_stop and place + 1 == len(frame.slots) and not self._may_yet_be_filled():
-            raise private.StopReplay
+            raise torch_checkpoint.StopReplay
         return alias
 
     def _may_yet_be_filled(self) -> bool:
@@ -273,6 +277,6 @@ class _Replay(private.CheckpointHook):
         return self._frame.writes_unseen or any(each() is not None for each in self._buffers)
 
 
-@private.never_traced
+@compiler.never_traced
 def _as_it_is(tensor: torch.Tensor) -> torch.Tensor:
     return tensor

@@ -11,7 +11,7 @@ from typing import Any, Protocol
 
 import torch
 
-from ebbtide._manual import private
+from ebbtide._torch import autograd, compiler, tensor_info
 
 # A leaf, or the attributes of any other tensor.
 Original = weakref.ref[torch.Tensor] | dict[str, Any] | None
@@ -35,17 +35,17 @@ _reading = _Reading()
 
 def original_of(tensor: torch.Tensor) -> Original:
     original: Original = None
-    if private.is_parameter_itself(tensor) or (tensor.is_leaf and tensor.requires_grad):
+    if tensor_info.is_parameter_itself(tensor) or (tensor.is_leaf and tensor.requires_grad):
         original = weakref.ref(tensor)
     elif type(tensor) is torch.Tensor and tensor.__dict__:
         # A copy, since what is added later may refer to the graph, which would then never be freed.
         original = dict(tensor.__dict__)
     if original is not None:
-        private.wrap_saved_tensors(_saved_tensors)
+        autograd.wrap_saved_tensors(_saved_tensors)
     return original
 
 
-@private.not_compiled
+@compiler.not_compiled
 def unpack(packed: Packed) -> torch.Tensor:
     """The unpack hook of every control."""
     if (originals := _reading.originals) is None:
@@ -59,12 +59,12 @@ def unpack(packed: Packed) -> torch.Tensor:
     return tensor
 
 
-@private.never_traced
+@compiler.never_traced
 def _saved_tensors(context: Any) -> tuple[torch.Tensor | None, ...]:
     originals: list[Original] = []
     outer, _reading.originals = _reading.originals, originals
     try:
-        tensors = private.saved_tensors(context)
+        tensors = autograd.saved_tensors(context)
     finally:
         _reading.originals = outer
     # Otherwise the hooks are someone else's, or there are none.

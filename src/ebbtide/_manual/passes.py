@@ -6,8 +6,8 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
-from ebbtide._manual.private import Hooks
 from ebbtide._manual.saving import Swapper
+from ebbtide._torch.autograd import Hooks
 
 
 @dataclasses.dataclass(kw_only=True)

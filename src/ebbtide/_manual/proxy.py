@@ -3,25 +3,13 @@
 import functools
 import types
 from collections.abc import Callable, Iterator
-from typing import Any, Self
+from typing import Any
 
 import torch
 
-from ebbtide._manual import private
+from ebbtide._torch.modules import ModuleAlias
 
 Runner = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
-
-# With these in common, every walk over a model finds the names that it would without the proxy.
-_SHARED = (
-    "_parameters",
-    "_buffers",
-    "_non_persistent_buffers_set",
-    "_modules",
-    "_state_dict_hooks",
-    "_state_dict_pre_hooks",
-    "_load_state_dict_pre_hooks",
-    "_load_state_dict_post_hooks",
-)
 
 
 class Proxy:
@@ -86,15 +74,13 @@ class FunctionProxy(Proxy):
         return types.MethodType(self, instance) if binds else self
 
 
-class ModuleProxy(Proxy, torch.nn.Module):
+class ModuleProxy(Proxy, ModuleAlias):
     """Its forward hooks are its own, and run outside the region. The original's run inside."""
 
     def __init__(self, module: torch.nn.Module, runner: Runner) -> None:
-        torch.nn.Module.__init__(self)
+        ModuleAlias.__init__(self, module)
         self._stand_for(module, runner)
-        vars(self).update({name: vars(module)[name] for name in _SHARED})
         del vars(self)["training"]
-        private.share_sharding_state(module, self)
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._runner(self._original, args, kwargs)
@@ -114,23 +100,3 @@ class ModuleProxy(Proxy, torch.nn.Module):
             yield from self._original.named_modules(memo, prefix)
         else:
             yield from super().named_modules(memo, prefix, remove_duplicate)
-
-    # A module may do more in each of these than to visit its parameters.
-
-    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
-        return self._original.state_dict(*args, **kwargs)
-
-    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        self._original._load_from_state_dict(*args, **kwargs)
-
-    def _apply(self, *args: Any, **kwargs: Any) -> Self:
-        self._original._apply(*args, **kwargs)
-        return self
-
-    def apply(self, fn: Callable[[torch.nn.Module], None]) -> Self:
-        self._original.apply(fn)
-        return self
-
-    def train(self, mode: bool = True) -> Self:
-        self._original.train(mode)
-        return self

@@ -9,12 +9,12 @@ import torch
 
 from ebbtide import _adapter
 from ebbtide._base.errors import SpillError
-from ebbtide._manual import groups, private
+from ebbtide._manual import groups
 from ebbtide._manual.policy import CheckpointPolicy
 from ebbtide._manual.pool import PinnedMemoryPool
 from ebbtide._manual.standby import stand_by, start_resting
 from ebbtide._session.session import Session
-from ebbtide._torch import storages
+from ebbtide._torch import autograd, storages
 
 if TYPE_CHECKING:
     from ebbtide._engine import Hold
@@ -54,10 +54,10 @@ class Region:
     """Leaving it ends it. Within a backward pass, as in a replay, it takes no orders."""
 
     def __init__(self, route: Route) -> None:
-        self.takes_orders = not private.in_backward()
+        self.takes_orders = not autograd.in_backward()
         self._route = route
         self._number = next(_numbers)
-        self._first_node = private.next_node()
+        self._first_node = autograd.next_node()
         self._swaps = False
         self._on_device = False
 

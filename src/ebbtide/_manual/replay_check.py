@@ -5,10 +5,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ebbtide._manual import private, samples, scratch
+from ebbtide._manual import samples, scratch
 from ebbtide._manual.errors import CheckpointError
 from ebbtide._manual.sampler import Sampler
 from ebbtide._manual.samples import Pair
+from ebbtide._torch import autograd, dispatch, tensor_info
 
 SAME_AGAIN = (
     "A checkpointed function must run the same operators on the same values both times. Look for "
@@ -40,7 +41,7 @@ class Record(NamedTuple):
 
     @staticmethod
     def of(tensor: torch.Tensor) -> "Record":
-        source, is_parameter = type(tensor.grad_fn), private.is_parameter(tensor)
+        source, is_parameter = type(tensor.grad_fn), tensor_info.is_parameter(tensor)
         return Record(metadata_of(tensor), source, tensor.requires_grad, is_parameter)
 
     def __str__(self) -> str:
@@ -56,12 +57,12 @@ def check_layout(
     for first, second in zip(forward, replay, strict=False):
         if compares_metadata and first.metadata != second.metadata:
             raise CheckpointError(
-                f"ebbtide: the replay for {name_of(private.current_node())} saves {second} where "
+                f"ebbtide: the replay for {name_of(autograd.current_node())} saves {second} where "
                 f"the forward pass saved {first}. {SAME_AGAIN}"
             )
     if len(replay) < len(forward):
         raise CheckpointError(
-            f"ebbtide: the replay for {name_of(private.current_node())} saves {len(replay)} "
+            f"ebbtide: the replay for {name_of(autograd.current_node())} saves {len(replay)} "
             f"tensors, and the forward pass saved {len(forward)}. The first that is missing is "
             f"{forward[len(replay)]}. {SAME_AGAIN}"
         )
@@ -102,7 +103,7 @@ class Comparison:
                 continue
             if forward.strides.get(place) == replay.strides.get(place):
                 self._pairs.setdefault(first.device, {})[place] = (first, second)
-        with private.unobserved(), private.no_torch_function():
+        with dispatch.unobserved(), dispatch.no_torch_function():
             self._differing = self._compare(self._pairs.pop(_CPU, {}), _CPU)
 
     @property
@@ -134,10 +135,10 @@ class Comparison:
         if scratch.is_field_of(node, packed):
             return False
         # Such a node may have saved a workspace, or state that it does not use.
-        may_be_scratch = not record.has_history and private.is_opaque(node)
+        may_be_scratch = not record.has_history and autograd.is_opaque(node)
         if may_be_scratch and place in self._lasting:
             return False  # Plain autograd would read these very bytes.
-        if may_be_scratch and private.is_compiled(node):
+        if may_be_scratch and autograd.is_compiled(node):
             shape, dtype, _ = record.metadata  # Seeds and running statistics are no matrices.
             return len(shape) > 1 and dtype is not torch.uint8
         unwritten = is_unwritten(place)
@@ -184,7 +185,7 @@ def settle(comparisons: Sequence[Comparison]) -> None:
             if stream.device == device:
                 current.wait_stream(stream)
         pending = [(each, each._pairs.pop(device, {})) for each in comparisons]
-        with private.unobserved(), private.no_torch_function():
+        with dispatch.unobserved(), dispatch.no_torch_function():
             on_device = [pair for _, pairs in pending for pair in pairs.values()]
             if not (on_host := samples.fetch_if_unequal(on_device)):
                 continue

@@ -2,7 +2,8 @@
 
 import torch
 
-from ebbtide._manual import private, samples
+from ebbtide._manual import samples
+from ebbtide._torch import dispatch
 
 # Of saved tensors that wait to share a kernel. The replay has to hold them all at once anyway.
 _MAX_WAITING_BYTES = 1 << 30
@@ -21,8 +22,8 @@ class Sampler:
         self._waiting_bytes = 0
 
     def add(self, place: int, tensor: torch.Tensor) -> None:
-        """Call it within ``private.no_torch_function``."""
-        with private.unobserved():
+        """Call it within ``dispatch.no_torch_function``."""
+        with dispatch.unobserved():
             if (values := samples.values_of(tensor)) is None:
                 return
             if values.is_cpu:
@@ -44,7 +45,7 @@ class Sampler:
             return
         waiting = self._waiting
         self.discard()
-        with private.unobserved(), self._stream:
+        with dispatch.unobserved(), self._stream:
             for views in waiting.values():
                 if not (kept := {at: view for at, view in views.items() if samples.is_there(view)}):
                     continue

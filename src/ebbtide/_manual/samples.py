@@ -4,11 +4,11 @@ import functools
 import itertools
 import math
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import torch
 
-from ebbtide._manual import private
-from ebbtide._torch import storages
+from ebbtide._torch import storages, tensor_info
 
 SIZE = 128
 _SLAB_BYTES = 32 << 10
@@ -60,11 +60,11 @@ def is_there(values: torch.Tensor) -> bool:
 
 def values_of(tensor: torch.Tensor) -> torch.Tensor | None:
     """A strided tensor with its values, if it has any that can be read now."""
-    if private.is_ordinary(tensor):
+    if tensor_info.is_ordinary(tensor):
         if not tensor.numel():
             return None
         return tensor if tensor.dtype in _ORDINARY else tensor.view(_INTEGERS[tensor.itemsize])
-    if private.handles_operators(tensor):
+    if tensor_info.handles_operators(tensor):
         # A collective's result is not there until something has waited for it.
         if hasattr(tensor, "trigger_wait") or not hasattr(tensor, "__tensor_flatten__"):
             return None
@@ -72,7 +72,7 @@ def values_of(tensor: torch.Tensor) -> torch.Tensor | None:
         return values_of(next(iter(parts))) if parts else None
     if tensor.is_mkldnn or not (tensor.is_nested or tensor.layout is not torch.strided):
         return None
-    return values_of(private.stored_values(tensor))
+    return values_of(tensor_info.stored_values(tensor))
 
 
 def _spacing(elements: int) -> tuple[int, int]:
@@ -151,9 +151,17 @@ def tolerance(dtypes: Iterable[torch.dtype], device: torch.device) -> float:
     """
     inexact = [dtype for dtype in dtypes if is_inexact(dtype) and dtype.itemsize > 1]
     epsilon = max((torch.finfo(dtype).eps for dtype in inexact), default=0.0)
-    if torch.float32 in inexact and private.may_round_products(device):
+    if torch.float32 in inexact and _may_round_products(device):
         epsilon = max(epsilon, _TF32_EPSILON)
     return math.sqrt(epsilon) / 2
+
+
+def _may_round_products(device: torch.device) -> bool:
+    """Whether float32 products and convolutions may be computed with fewer digits, as in TF32."""
+    if device.type != "cpu":
+        return True  # It is cuDNN's default.
+    mkldnn: Any = torch.backends.mkldnn
+    return mkldnn.matmul.fp32_precision not in ("none", "ieee")
 
 
 def distance(first: torch.Tensor, second: torch.Tensor) -> float:

@@ -5,11 +5,12 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 
-from ebbtide._manual import policy, private
+from ebbtide._manual import policy
 from ebbtide._manual.originals import Original, original_of
 from ebbtide._manual.policy import CheckpointPolicy
 from ebbtide._manual.region import Region
 from ebbtide._manual.selective import unselected
+from ebbtide._torch import autograd, compiler, tensor_info
 
 if TYPE_CHECKING:
     from ebbtide._engine import Hold
@@ -26,7 +27,7 @@ class Saved(NamedTuple):
     def in_place(tensor: torch.Tensor) -> "Saved":
         # A node that held its own output would never be freed.
         value = tensor if tensor.is_leaf else tensor.detach()
-        return Saved(value, private.version(tensor), original_of(tensor))
+        return Saved(value, autograd.version(tensor), original_of(tensor))
 
     def unpack(self) -> torch.Tensor:
         tensor = self.value
@@ -39,11 +40,11 @@ class Saved(NamedTuple):
 
 def check_unchanged(tensor: torch.Tensor, version: int) -> None:
     """Hooks switch off autograd's own check."""
-    if private.version(tensor) != version:
+    if autograd.version(tensor) != version:
         raise RuntimeError(
             "ebbtide: one of the variables needed for gradient computation has been modified by "
             f"an inplace operation: a {tensor.dtype} tensor of shape {list(tensor.shape)} is at "
-            f"version {private.version(tensor)}; expected version {version} instead. Make that "
+            f"version {autograd.version(tensor)}; expected version {version} instead. Make that "
             "operation out of place."
         )
 
@@ -57,12 +58,12 @@ class Swapper:
 
     @staticmethod
     def on_top() -> "Swapper | None":
-        hooks = private.top_hooks()
+        hooks = autograd.top_hooks()
         return hooks.pack if hooks is not None and isinstance(hooks.pack, Swapper) else None
 
-    @private.never_traced
+    @compiler.never_traced
     def __call__(self, tensor: torch.Tensor) -> Saved:
-        if not self._region.takes_orders or private.is_parameter(tensor):
+        if not self._region.takes_orders or tensor_info.is_parameter(tensor):
             return Saved.in_place(tensor)
         answer = CheckpointPolicy.MUST_SWAP
         if self._policy_fn is not None:
@@ -71,4 +72,4 @@ class Swapper:
         alias = tensor.detach()
         # Leaves that others hold are weights, buffers and batches, which they will soon use again.
         hold = self._region.order([alias], answer, holder=alias, even_if_shared=not tensor.is_leaf)
-        return Saved(hold, private.version(tensor), original_of(tensor))
+        return Saved(hold, autograd.version(tensor), original_of(tensor))

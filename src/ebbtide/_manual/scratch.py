@@ -7,8 +7,9 @@ from typing import Any
 
 import torch
 
-from ebbtide._manual import operators, private, samples
+from ebbtide._manual import samples
 from ebbtide._manual.nesting import tensors_in
+from ebbtide._torch import autograd, dispatch, operators, storages
 
 # By the name of autograd's node, the fields that its kernel may leave partly unwritten, fills only
 # after they are saved, or updates at each call and does not use in training.
@@ -29,7 +30,7 @@ _POISON = 0x5B  # Each byte of an integer. Floats get all ones, which is NaN.
 
 def is_field_of(node: Any, packed: object) -> bool:
     """Whether one of torch's own operators saved it as such a field."""
-    return any(private.packed_field(node, name) is packed for name in _fields(type(node).__name__))
+    return any(autograd.packed_field(node, name) is packed for name in _fields(type(node).__name__))
 
 
 @functools.lru_cache(maxsize=1024)
@@ -43,7 +44,7 @@ def leaves_rows_unwritten(node: type) -> bool:
     return node.__name__.startswith("GroupedMm")
 
 
-class Probe(private.DispatchMode):  # type: ignore[no-untyped-call]
+class Probe(dispatch.DispatchMode):  # type: ignore[no-untyped-call]
     """Finds the saved tensors that depend on unwritten memory, by a replay that poisons it."""
 
     supports_higher_order_operators = True
@@ -74,7 +75,7 @@ class Probe(private.DispatchMode):  # type: ignore[no-untyped-call]
         if operators.is_collective(op):
             raise RuntimeError("The other ranks do not run this replay.")
         spreads = any(map(self._is_poisoned, tensors_in((args, kwargs)).values()))
-        results = private.call_operator(op, args, kwargs or {})
+        results = dispatch.call_operator(op, args, kwargs or {})
         for values in map(samples.values_of, tensors_in(results).values()):
             if values is None:
                 continue
@@ -82,17 +83,17 @@ class Probe(private.DispatchMode):  # type: ignore[no-untyped-call]
             if operators.is_uninitialised(op):
                 storage: Any = values.untyped_storage()
                 storage.fill_(0xFF if is_float else _POISON)
-                self._reached[private.weak_storage(values)] = True
+                self._reached[storages.weak_storage(values)] = True
             elif spreads:
                 # A comparison or an index that is computed from NaN shows no trace of it.
-                self._reached.setdefault(private.weak_storage(values), is_float)
+                self._reached.setdefault(storages.weak_storage(values), is_float)
         return results
 
     def _is_poisoned(self, tensor: torch.Tensor) -> bool:
-        with private.unobserved(), private.no_torch_function():
+        with dispatch.unobserved(), dispatch.no_torch_function():
             if (values := samples.values_of(tensor)) is None:
                 return False
-            if not (shows := self._reached.get(private.weak_storage(values))):
+            if not (shows := self._reached.get(storages.weak_storage(values))):
                 return shows is not None
             if samples.is_inexact(values.dtype):
                 return bool(values.isnan().any())

@@ -9,7 +9,7 @@ import torch
 import torch.utils.checkpoint
 
 from ebbtide import _adapter
-from ebbtide._manual import composites, operators, policy, private
+from ebbtide._manual import composites, policy
 from ebbtide._manual.cached import Cached
 from ebbtide._manual.calls import Log, Matcher
 from ebbtide._manual.draws import Draws
@@ -18,7 +18,7 @@ from ebbtide._manual.policy import RECOMPUTING, CheckpointPolicy
 from ebbtide._manual.pool import PinnedMemoryPool
 from ebbtide._manual.region import Region, Route, check_flag
 from ebbtide._session.session import Session
-from ebbtide._torch import storages
+from ebbtide._torch import compiler, dispatch, operators, storages, torch_checkpoint
 
 OperatorPolicy = Callable[..., object]
 _Context = contextlib.AbstractContextManager[Any]
@@ -53,7 +53,7 @@ def create_selective_checkpoint_contexts(
     policy_fn = as_policy_fn(policy_fn_or_list)
     check_flag("allow_cache_entry_mutation", allow_cache_entry_mutation)
     route = Route(group_swap, cpu_pool).checked()
-    if private.is_tracing():
+    if compiler.is_tracing():
         return native_contexts(policy_fn)
     composites.hide_from(_Selection)
     log: Log = {}
@@ -89,7 +89,7 @@ def as_policy_fn(policy_fn_or_list: OperatorPolicy | Sequence[Any]) -> OperatorP
             f"{type(policy_fn_or_list).__name__}."
         )
     for op in policy_fn_or_list:
-        if not isinstance(op, private.Operator):
+        if not isinstance(op, operators.Operator):
             raise ValueError(
                 f"ebbtide: {op} in the policy's list is not one overload of an operator. Name it "
                 "in full, as in torch.ops.aten.mm.default."
@@ -100,15 +100,18 @@ def as_policy_fn(policy_fn_or_list: OperatorPolicy | Sequence[Any]) -> OperatorP
 
 def unselected() -> _Context:
     """For operators that only one of the two passes runs. The others are matched in order."""
-    return private.without_modes((_Selection, *private.TORCH_SELECTION))
+    return dispatch.without_modes((_Selection, *torch_checkpoint.SELECTIVE_MODES))
 
 
 def selections() -> int:
     """How many selective checkpoints are watching this thread's operators."""
-    return sum(isinstance(mode, (_Selection, *private.TORCH_SELECTION)) for mode in private.modes())
+    return sum(
+        isinstance(mode, (_Selection, *torch_checkpoint.SELECTIVE_MODES))
+        for mode in dispatch.modes()
+    )
 
 
-class _Selection(private.DispatchMode):  # type: ignore[no-untyped-call]
+class _Selection(dispatch.DispatchMode):  # type: ignore[no-untyped-call]
     supports_higher_order_operators = True
 
     def __init__(self, log: Log, may_be_mutated: bool) -> None:
@@ -131,8 +134,7 @@ class _Selection(private.DispatchMode):  # type: ignore[no-untyped-call]
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         # Autocast remembers its casts of weights, so one pass may have them and the other not.
-        casts_weight = op is _aten._to_copy.default and args[0].is_leaf and args[0].requires_grad
-        if casts_weight or op in torch.utils.checkpoint.SAC_IGNORED_OPS:
+        if operators.casts_weight(op, args) or op in torch.utils.checkpoint.SAC_IGNORED_OPS:
             return op(*args, **kwargs)
         return self._run(op, args, kwargs)
 
@@ -162,17 +164,17 @@ class _Forward(_Selection):  # type: ignore[no-untyped-call]
 
     def _run(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         call = None if operators.always_runs(op) else self._matcher.record(op, args, kwargs)
-        written = private.written_arguments(op, args, kwargs)
+        written = operators.written_arguments(op, args, kwargs)
         self._prepare_writes(op, written, (args, kwargs))
         draws = None
-        if call is not None and operators.may_draw(op):
+        if call is not None and operators.uses_rng(op):
             with unselected():
                 draws = Draws(tensors_in((args, kwargs)).values())
-        results = private.call_operator(op, args, kwargs)
+        results = dispatch.call_operator(op, args, kwargs)
         with unselected():
             context = PolicyContext(op_output=results)
             answer = policy.for_operator(self._policy_fn(context, op, *args, **kwargs), op)
-            if answer is CheckpointPolicy.PREFER_RECOMPUTE and private.has_effects(op):
+            if answer is CheckpointPolicy.PREFER_RECOMPUTE and torch_checkpoint.has_effects(op):
                 answer = CheckpointPolicy.MUST_SAVE
             if op in operators.UNDECLARED_VIEWS:
                 self._watch(results)
@@ -194,8 +196,8 @@ class _Forward(_Selection):  # type: ignore[no-untyped-call]
         given = _storage_keys(arguments)
         if operators.is_foreign(op) and given & self._unfilled:
             return False
-        if private.returns_nothing(op):
-            return private.has_effects(op)
+        if operators.returns_nothing(op):
+            return torch_checkpoint.has_effects(op)
         return not given & _storage_keys(results)
 
     def _keep(
@@ -246,14 +248,14 @@ class _Replay(_Selection):  # type: ignore[no-untyped-call]
     def _run(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         cached = None if operators.always_runs(op) else self._matcher.find(op, args, kwargs)
         if cached is None or not cached.is_good(op, may_be_mutated=self._may_be_mutated):
-            return private.call_operator(op, args, kwargs)
+            return dispatch.call_operator(op, args, kwargs)
         with unselected():
             results = cached.replay(may_be_mutated=self._may_be_mutated)
-            if not (written := private.written_arguments(op, args, kwargs)):
+            if not (written := operators.written_arguments(op, args, kwargs)):
                 return results
             if written[0].shape != results.shape:  # An empty tensor that was passed as `out`.
                 written[0].resize_as_(results, memory_format=torch.preserve_format)
-            return private.call_operator(_aten.copy_.default, (written[0], results), {})
+            return dispatch.call_operator(_aten.copy_.default, (written[0], results), {})
 
 
 def _storage_keys(value: Any) -> set[int]:

@@ -6,12 +6,13 @@ import warnings
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from ebbtide._manual import originals, private
+from ebbtide._manual import originals
 from ebbtide._manual.nesting import tensors_in
 from ebbtide._manual.policy import CheckpointPolicy, check_policy_fn
 from ebbtide._manual.pool import PinnedMemoryPool
 from ebbtide._manual.region import Region, Route, check_callable
 from ebbtide._manual.saving import Swapper, TensorPolicy
+from ebbtide._torch import autograd, compiler, tensor_info
 
 _T = TypeVar("_T")
 
@@ -41,12 +42,12 @@ class async_save_on_cpu:
         self._route = Route(group_swap, cpu_pool).checked()
         self._entered: dict[int, list[contextlib.ExitStack]] = {}  # By thread.
 
-    @private.not_compiled
+    @compiler.not_compiled
     def __enter__(self) -> None:
         with contextlib.ExitStack() as stack:
-            if private.hooks_allowed():
+            if autograd.hooks_allowed():
                 swapper = Swapper(stack.enter_context(Region(self._route)), self._policy_fn)
-                stack.enter_context(private.pushed_hooks(swapper, originals.unpack))
+                stack.enter_context(autograd.pushed_hooks(swapper, originals.unpack))
             else:
                 warnings.warn(
                     "ebbtide: nothing is swapped by hand under torch.func.grad, which allows no "
@@ -56,7 +57,7 @@ class async_save_on_cpu:
                 )
             self._entered.setdefault(threading.get_ident(), []).append(stack.pop_all())
 
-    @private.not_compiled
+    @compiler.not_compiled
     def __exit__(self, *exception: Any) -> None:
         stacks = self._entered[threading.get_ident()]
         if len(stacks) == 1:
@@ -90,10 +91,10 @@ def _run_swapped(
 
 
 # A compiled graph ends here, and the function gets one of its own, whose saved tensors are swapped.
-run_swapped = private.not_compiled(_run_swapped, recursive=False)
+run_swapped = compiler.not_compiled(_run_swapped, recursive=False)
 
 
-@private.not_compiled
+@compiler.not_compiled
 def swap_tensor_wrapper(
     target: _T,
     tag: str | None = None,
@@ -106,6 +107,6 @@ def swap_tensor_wrapper(
     """
     with Region(Route(group_swap, cpu_pool).checked()) as region:
         if region.takes_orders:
-            tensors = [t for t in tensors_in(target).values() if not private.is_parameter(t)]
+            tensors = [t for t in tensors_in(target).values() if not tensor_info.is_parameter(t)]
             region.order(tensors, CheckpointPolicy.MUST_SWAP, even_if_shared=True, lapses=True)
     return target

@@ -4,8 +4,7 @@ from typing import NamedTuple
 
 import torch
 
-from ebbtide._manual import private
-from ebbtide._torch import storages
+from ebbtide._torch import storages, tensor_info
 
 
 class Layout(NamedTuple):
@@ -48,7 +47,7 @@ class View(NamedTuple):
         offset = (_extent(base)[0] + self.start) // layout.dtype.itemsize
         view = torch.empty(0, dtype=layout.dtype, device=layout.device)
         view.set_(base.untyped_storage(), offset, layout.shape, layout.strides)
-        return private.with_bits(view, conjugate=layout.conjugate, negative=layout.negative)
+        return tensor_info.with_bits(view, conjugate=layout.conjugate, negative=layout.negative)
 
 
 def shards_of(tensor: torch.Tensor) -> list[torch.Tensor]:

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from ebbtide import _adapter
-from ebbtide._manual import private
+from ebbtide._torch import autograd, compiler
 
 _ATTRIBUTE = "_ebbtide_wiring"
 
@@ -48,15 +48,15 @@ class Wiring:
         if later is not None:
             later.earlier = self
 
-    @private.not_compiled
+    @compiler.not_compiled
     def _before(self, *_: Any) -> None:
-        self._start = private.next_node()
+        self._start = autograd.next_node()
 
-    @private.not_compiled
+    @compiler.not_compiled
     def _after(self, *_: Any) -> None:
-        if private.in_backward() or private.next_node() == self._start:
+        if autograd.in_backward() or autograd.next_node() == self._start:
             return
-        self._nodes = (self._start, private.next_node() - 1)
+        self._nodes = (self._start, autograd.next_node() - 1)
         if self.earlier is not None and self.earlier._nodes is not None:
             _adapter.load().call_from_here(*self.earlier._nodes)
             self.earlier._nodes = None

@@ -1,6 +1,5 @@
 """Which device a session manages, what its memory allows, and the cap on its allocator."""
 
-import contextlib
 import glob
 import math
 import os
@@ -23,6 +22,7 @@ from ebbtide._system.limits import (
 )
 from ebbtide._system.procfs import ROOT, read_counters
 from ebbtide._system.ranks import launchers_devices, torchrun_local_ranks
+from ebbtide._torch import gpu_counts
 
 Device = torch.device | str | int | None
 
@@ -70,13 +70,8 @@ def accelerator_type() -> str | None:
 def may_have_accelerator() -> bool:
     """Starts no driver, which would fix the visible devices and be of no use to a forked child."""
     kind = accelerator_type()
-    if kind == "cuda":
-        cuda: Any = torch.cuda
-        # torch.cuda.device_count() asks the driver if the management library fails.
-        with warnings.catch_warnings(action="ignore"):
-            count = cuda._device_count_amdsmi() if torch.version.hip else cuda._device_count_nvml()
-        if count >= 0:
-            return bool(count)
+    if kind == "cuda" and (count := gpu_counts.visible()) is not None:
+        return count > 0
     if kind in _DRIVER_FILES:
         return any(glob.glob(f"/dev/{name}") for name in _DRIVER_FILES[kind])
     return kind is not None
@@ -177,19 +172,8 @@ def _accelerator() -> torch.device | None:
 def _ranks_per_device(device: torch.device) -> int:
     ranks, devices = torchrun_local_ranks(), torch.accelerator.device_count()
     if ranks > 1 and devices == 1 and (pool := launchers_devices()) is not None:
-        devices = len(pool) or _installed_devices(device) or ranks
+        devices = len(pool) or (device.type == "cuda" and gpu_counts.installed()) or ranks
     return math.ceil(ranks / devices)
-
-
-def _installed_devices(device: torch.device) -> int | None:
-    """Hidden ones too, if the vendor's management library says."""
-    if device.type != "cuda":
-        return None
-    cuda: Any = torch.cuda
-    count = cuda._raw_device_count_amdsmi if torch.version.hip else cuda._raw_device_count_nvml
-    with warnings.catch_warnings(action="ignore"), contextlib.suppress(OSError):
-        return max(int(count()), 0) or None
-    return None
 
 
 def _uses_system_memory(device: torch.device) -> bool:

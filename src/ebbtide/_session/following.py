@@ -14,7 +14,7 @@ from ebbtide._session.session import Session
 from ebbtide._session.setup import prepare_process, resolve_setup
 from ebbtide._session.stats import Stats
 from ebbtide._system.ranks import torchrun_local_rank
-from ebbtide._torch import device_routes
+from ebbtide._torch import compiler, device_routes, dispatch
 
 if TYPE_CHECKING:
     from ebbtide import _engine
@@ -122,10 +122,11 @@ class FollowingSession(Session):
         if device.type != "cpu":
             self._on_first_use(str(device))
 
+    @compiler.never_traced  # An operator in compiled code may call it.
     def _on_first_use(self, name: str) -> None:
         """Called inside an operator, on any thread. If it raises, it is called at the next one."""
         device = torch.device(name)
-        with Session._lock, torch._C.DisableTorchFunction():
+        with Session._lock, dispatch.no_torch_function():
             if Session._active is self and self._setup.on_cpu and self._takes(device):
                 try:
                     self._move_to(device)
@@ -198,13 +199,3 @@ class FollowingSession(Session):
                 f"For a budget that binds from the start, pass --device {self.device}.",
             )
         super()._warn_of(peak, pageable)
-
-
-def _hide_from_dynamo(function: Any) -> None:
-    """An operator may call it from compiled code, whose compiler would take it for the model's."""
-    frames: Any = torch._C._dynamo.eval_frame
-    skip = frames._FrameAction.SKIP
-    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
-
-
-_hide_from_dynamo(FollowingSession._on_first_use)

@@ -12,8 +12,16 @@ from ebbtide._session.devices import check_allocator, resolve_budgets, total_dev
 from ebbtide._system.disk import Disk, resolve_disk
 from ebbtide._system.limits import resolve_host_budget
 from ebbtide._system.ranks import torchrun_local_ranks
-from ebbtide._torch import compiled, device_routes, extensions, new_operators, ram_routes, storages
-from ebbtide._torch.install import OWN_FOLDERS
+from ebbtide._torch import (
+    device_routes,
+    extensions,
+    frames,
+    inductor,
+    new_operators,
+    ram_routes,
+    replaced_kernels,
+    storages,
+)
 
 if TYPE_CHECKING:
     from ebbtide import _engine
@@ -99,11 +107,11 @@ def prepare_process() -> None:
     engine = _adapter.load()
     example = torch.empty(2, device="cpu").untyped_storage()[1:]
     engine.learn_slices(*storages.addresses([example]))
-    compiled.watch()
+    inductor.watch()
     new_operators.watch()
     ram_routes.watch()
     extensions.watch()
-    _watch_frames()
+    frames.watch()
 
 
 def setup_without_budget(device: torch.device) -> Setup:
@@ -119,8 +127,7 @@ def setup_without_budget(device: torch.device) -> Setup:
 
 def _can_check_replays(device: torch.device) -> bool:
     """The check calls ``sum`` under the engine's lock, where waiting for the GIL could deadlock."""
-    key = torch._C._dispatch_key_for_device(device.type)
-    if f"aten/sum.IntList_out/{key}" not in torch.library._impls:
+    if not replaced_kernels.has_python_sum(device):
         return True
     warnings.warn(
         f"ebbtide: `sum` has a Python kernel on {device}, so replays cannot be checked, and this "
@@ -129,14 +136,3 @@ def _can_check_replays(device: torch.device) -> bool:
         stacklevel=1,
     )
     return False
-
-
-def _watch_frames() -> None:
-    """Tell the engine how to find modules, optimizers and users' lines. It uses private names."""
-    from ebbtide import _engine
-
-    _engine.watch_frames(
-        torch.nn.Module._wrapped_call_impl.__code__,
-        torch.optim.Optimizer.profile_hook_step(_watch_frames).__code__,
-        [*OWN_FOLDERS, "torchinductor_", "<frozen ", f"{os.sep}contextlib.py"],
-    )

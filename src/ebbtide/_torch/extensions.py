@@ -1,6 +1,5 @@
 """Finds the functions of C++ extensions, which the engine must see as it does operators."""
 
-import functools
 import gc
 import os
 from collections.abc import Callable
@@ -10,25 +9,24 @@ from types import ModuleType
 import torch
 
 from ebbtide import _adapter
+from ebbtide._torch import patch
 
 _METHOD_TYPES = ("instancemethod", "staticmethod")
 
 
-@functools.cache
+@patch.once
 def watch() -> None:
     """Those that are loaded now, and for the rest of the process those that are imported."""
-    load: Callable[[ExtensionFileLoader, ModuleType], None] = ExtensionFileLoader.exec_module
-
-    @functools.wraps(load)
-    def exec_module(self: ExtensionFileLoader, module: ModuleType) -> None:
-        load(self, module)
-        _watch_module(module)
-
-    ExtensionFileLoader.exec_module = exec_module  # type: ignore[method-assign]
+    patch.wrap(ExtensionFileLoader, "exec_module", _load_and_watch)
     # cpp_extension.load leaves its modules out of sys.modules.
     for module in [each for each in gc.get_objects() if type(each) is ModuleType]:
         if isinstance(vars(module).get("__loader__"), ExtensionFileLoader):
             _watch_module(module)
+
+
+def _load_and_watch(load: Callable[..., None], loader: object, /, module: ModuleType) -> None:
+    load(loader, module)
+    _watch_module(module)
 
 
 def _watch_module(module: ModuleType) -> None:

@@ -1,30 +1,33 @@
-"""The ways to a tensor's bytes in RAM that pass no operator. It uses torch's private names."""
+"""The functions of torch that reach a tensor's bytes in RAM without calling an operator."""
 
 import atexit
 import faulthandler
-import functools
 import os
 import sys
 
 import torch
 
 from ebbtide import _adapter
-from ebbtide._torch import storages
-from ebbtide._torch.install import OWN_FOLDERS, attributes
+from ebbtide._torch import patch, storages
+from ebbtide._torch.frames import OWN_FOLDERS
 
 
-@functools.cache
+@patch.once
 def watch() -> None:
-    """Wrap them for the rest of the process, with what could take the engine's signals away."""
+    """Wrap them for the rest of the process, and the functions that install signal handlers."""
     engine, native, signals = _adapter.load(), torch._C, sys.modules["_signal"]
     tensor, storage = native.TensorBase, native.StorageBase
     engine.watch_ram_routes(
         tensor,
         storage,
         torch.nn.Parameter,
-        tensor.tolist,
-        [tensor.numpy, native._to_dlpack, native._to_dlpack_versioned],
-        [vars(storage)["data_ptr"], *attributes(tensor, "data_ptr", "const_data_ptr")],
+        patch.find(tensor, "tolist"),
+        [
+            patch.find(tensor, "numpy"),
+            patch.find(native, "_to_dlpack"),
+            patch.find(native, "_to_dlpack_versioned"),
+        ],
+        [patch.find(storage, "data_ptr"), *storages.data_ptr_methods()],
         [os.fsencode(folder) for folder in (*OWN_FOLDERS, "/site-packages/", "/dist-packages/")],
     )
     exported = storages.exported_storages()
@@ -36,7 +39,7 @@ def watch() -> None:
             faulthandler.enable,
             faulthandler.disable,
             signals.signal,
-            native._set_worker_signal_handlers,
+            patch.find(native, "_set_worker_signal_handlers"),
         ],
         signals.pthread_sigmask,
     )

@@ -1,10 +1,9 @@
-"""Notices when the program replaces one of torch's CPU kernels. It uses torch's private names.
+"""Notices when the program replaces one of torch's CPU kernels.
 
 A replay would run such a kernel a second time, or in place of the one that the forward pass ran.
 So while there is one, the CPU only swaps.
 """
 
-import functools
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -12,6 +11,7 @@ from typing import Any
 import torch
 
 from ebbtide import _adapter
+from ebbtide._torch import patch
 
 _KEYS = frozenset(
     {
@@ -36,6 +36,11 @@ def check() -> None:
         _report(next((op for space, op, key in names if space == "aten" and key in _KEYS), None))
 
 
+def has_python_sum(device: torch.device) -> bool:
+    key = torch._C._dispatch_key_for_device(device.type)
+    return f"aten/sum.IntList_out/{key}" in torch.library._impls
+
+
 def _report(replaced: str | None) -> None:
     _Seen.any = replaced is not None
     engine = _adapter.load()
@@ -49,15 +54,21 @@ def _report(replaced: str | None) -> None:
         )
 
 
-@functools.cache
+@patch.once
 def _watch() -> None:
-    register: Callable[..., Any] = torch.library.Library.impl
+    patch.wrap(torch.library.Library, "impl", _register)
 
-    @functools.wraps(register)
-    def impl(self: Any, op_name: Any, fn: Any, dispatch_key: str = "", **options: Any) -> Any:
-        if self.ns == "aten" and (dispatch_key or self.dispatch_key) in _KEYS:
-            name = op_name if isinstance(op_name, str) else op_name.name()
-            _report(name.removeprefix("aten::"))  # First, while the stock kernel can rebuild.
-        return register(self, op_name, fn, dispatch_key, **options)
 
-    torch.library.Library.impl = impl  # type: ignore[method-assign]
+def _register(
+    impl: Callable[..., Any],
+    library: Any,
+    /,
+    op_name: Any,
+    fn: Any,
+    dispatch_key: str = "",
+    **options: Any,
+) -> Any:
+    if library.ns == "aten" and (dispatch_key or library.dispatch_key) in _KEYS:
+        name = op_name if isinstance(op_name, str) else op_name.name()
+        _report(name.removeprefix("aten::"))  # First, while the stock kernel can still recompute.
+    return impl(library, op_name, fn, dispatch_key, **options)

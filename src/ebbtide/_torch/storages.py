@@ -1,11 +1,16 @@
-"""Finding the storages behind tensors. It uses torch's private Python interface."""
+"""Finding the storages behind tensors."""
 
 import gc
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
+
+from ebbtide._torch import patch
+
+_T = TypeVar("_T")
 
 
 def storages_of(tensors: Iterable[torch.Tensor]) -> list[torch.UntypedStorage]:
@@ -16,7 +21,7 @@ def storages_of(tensors: Iterable[torch.Tensor]) -> list[torch.UntypedStorage]:
 
 def live_storages() -> list[torch.UntypedStorage]:
     """The storages of every tensor that Python holds, and of their gradients."""
-    tensors = _live_tensors()
+    tensors = live_instances(torch.Tensor)
     with torch._C.DisableTorchFunction():
         tensors += [each.grad for each in tensors if each.is_leaf and each.grad is not None]
         return [each.untyped_storage() for each in tensors if _has_storage(each)]
@@ -25,7 +30,9 @@ def live_storages() -> list[torch.UntypedStorage]:
 def exported_storages() -> list[torch.UntypedStorage]:
     """Those in RAM that DLPack may have handed out: an export holds its tensor in C++."""
     with torch._C.DisableTorchFunction():
-        tensors = [each for each in _live_tensors() if each.is_cpu and _has_storage(each)]
+        tensors = [
+            each for each in live_instances(torch.Tensor) if each.is_cpu and _has_storage(each)
+        ]
         held = [each._base for each in tensors] + [each.grad for each in tensors if each.is_leaf]
         known = Counter(each._cdata for each in held if each is not None)
         return [
@@ -35,14 +42,20 @@ def exported_storages() -> list[torch.UntypedStorage]:
         ]
 
 
-def _live_tensors() -> list[torch.Tensor]:
+def live_instances(kind: type[_T]) -> list[_T]:
     # isinstance would ask each object for its __class__, which wakes lazy proxies.
-    return [item for item in gc.get_objects() if issubclass(type(item), torch.Tensor)]
+    return [item for item in gc.get_objects() if issubclass(type(item), kind)]
 
 
 def addresses(storages: list[torch.UntypedStorage]) -> list[int]:
     """How the engine is told of storages. The caller keeps them alive meanwhile."""
     return [storage._cdata for storage in storages]
+
+
+def data_ptr_methods() -> list[Any]:
+    """The methods of a tensor that return its address."""
+    const = patch.find_recent(torch._C.TensorBase, "const_data_ptr")
+    return [patch.find(torch._C.TensorBase, "data_ptr"), *([const] if const else [])]
 
 
 def tensor_address(tensor: torch.Tensor) -> int:
@@ -53,6 +66,11 @@ def tensor_address(tensor: torch.Tensor) -> int:
 def identity(tensor: torch.Tensor) -> int:
     """The same for tensors with one storage, while it lives."""
     return int(torch._C._storage_address(tensor))  # type: ignore[attr-defined]
+
+
+def weak_storage(tensor: torch.Tensor) -> object:
+    """Equal for tensors with one storage. It frees the bytes, but no other gets its identity."""
+    return StorageWeakRef(tensor.untyped_storage())  # type: ignore[no-untyped-call]
 
 
 def parts_of(tensor: torch.Tensor) -> Iterator[torch.Tensor]:

@@ -1,16 +1,13 @@
 """Naming and hashing what a training step has changed."""
 
-import ctypes
 import gc
-import hashlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 
-from ebbtide._torch import storages
-
-_PIECE_BYTES = 4 << 20
+from ebbtide._torch.digest import digest
+from ebbtide._torch.modules import live_modules
 
 
 def describe(
@@ -44,13 +41,13 @@ def describe(
     # Such as frozen weights and an average of the weights. They are found in no fixed order.
     known = {id(tensor) for _, tensor in tensors}
     others = {
-        (name, digest(tensor))
+        (name, digest([tensor]))
         for root in roots
         for kind in (root.named_parameters, root.named_buffers)
         for name, tensor in kind(type(root).__name__)
         if id(tensor) not in known
     }
-    return [*((name, digest(tensor)) for name, tensor in tensors), *sorted(others)]
+    return [*((name, digest([tensor])) for name, tensor in tensors), *sorted(others)]
 
 
 def leaves_of(outputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
@@ -68,21 +65,6 @@ def leaves_of(outputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     return leaves[::-1]
 
 
-def digest(tensor: torch.Tensor) -> str:
-    if torch.nn.parameter.is_lazy(tensor):
-        return "not made yet"
-    if tensor.is_nested and tensor.layout == torch.strided:
-        return " ".join(map(digest, tensor.detach().unbind()))
-    total = hashlib.sha256(f"{tensor.dtype} {tuple(tensor.shape)}".encode())
-    # Only copies are read. Taking the tensor's own address would change how it is managed.
-    with torch.no_grad():
-        for part in _dense_parts(tensor.detach()):
-            for piece in _pieces(part):
-                copy = torch.empty(piece.shape, dtype=piece.dtype, device="cpu").copy_(piece)
-                total.update(ctypes.string_at(copy.data_ptr(), copy.nbytes))
-    return total.hexdigest()
-
-
 def _tensors_in(value: object) -> list[torch.Tensor]:
     if isinstance(value, Mapping):
         value = list(value.values())
@@ -91,34 +73,10 @@ def _tensors_in(value: object) -> list[torch.Tensor]:
     return [value] if isinstance(value, torch.Tensor) else []
 
 
-def _dense_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
-    if tensor.is_quantized:
-        return [tensor.int_repr(), tensor.dequantize()]
-    if tensor.layout == torch.sparse_coo:
-        return [tensor._indices(), tensor._values()]
-    if tensor.layout not in (torch.strided, torch.jagged):
-        return [tensor.to_dense()]
-    storages.await_collectives(tensor)
-    return [part for part in storages.parts_of(tensor) if not part.is_meta]
-
-
-def _pieces(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
-    """Views that cover it in order, small enough for their copies to fit any budget."""
-    if tensor.nbytes <= _PIECE_BYTES:
-        yield tensor
-    elif len(tensor) == 1:
-        yield from _pieces(tensor[0])
-    else:
-        yield from _pieces(tensor[: len(tensor) // 2])
-        yield from _pieces(tensor[len(tensor) // 2 :])
-
-
 def _root_modules() -> list[torch.nn.Module]:
     """Those of the whole process that are inside no other, the smallest first."""
     gc.collect()
-    # isinstance would ask each object for its __class__, which wakes lazy proxies.
-    modules = [each for each in gc.get_objects() if issubclass(type(each), torch.nn.Module)]
-    modules = [each for each in modules if "_modules" in vars(each)]
+    modules = live_modules()
     inner = {id(child) for each in modules for child in each.children()}
     roots = [each for each in modules if id(each) not in inner]
     return sorted(roots, key=lambda root: (sum(1 for _ in root.modules()), type(root).__name__))

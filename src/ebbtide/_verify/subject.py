@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
 import json
 import multiprocessing
 import os
@@ -44,6 +43,7 @@ class _Witness:
 
         from ebbtide._session.devices import resolve_device
         from ebbtide._session.following import leaves_choice_open, session_for_program
+        from ebbtide._torch import autograd
 
         options = self._request.options
         try:
@@ -60,10 +60,7 @@ class _Witness:
         torch.manual_seed(self._request.seed)
         if self._request.deterministic:
             torch.use_deterministic_algorithms(True)
-        backward = torch.autograd.backward
-        torch.autograd.backward = functools.wraps(backward)(
-            lambda tensors, *args, **kwargs: self._backward(backward, tensors, *args, **kwargs)
-        )
+        autograd.wrap_backward(self._backward)
         if self._request.steps_by == "optimizer":
             register_optimizer_step_post_hook(lambda optimizer, *_: self._optimized(optimizer))
 
@@ -93,17 +90,19 @@ class _Witness:
     def _backward(self, backward: Any, tensors: Any, *args: Any, **kwargs: Any) -> None:
         import torch
 
+        from ebbtide._torch import autograd
+        from ebbtide._torch.digest import digest
         from ebbtide._verify import state
 
         # A reentrant checkpoint runs a backward pass inside another.
-        if os.getpid() != self._pid or torch._C._current_graph_task_id() >= 0:
+        if os.getpid() != self._pid or autograd.in_backward():
             backward(tensors, *args, **kwargs)
             return
         outputs = [tensors] if isinstance(tensors, torch.Tensor) else tensors
         outputs = [each for each in outputs if isinstance(each, torch.Tensor)]
         for output in outputs:
             self._note_device(output)
-            self._losses.append((f"loss {len(self._losses) + 1}", state.digest(output)))
+            self._losses.append((f"loss {len(self._losses) + 1}", digest([output])))
         by_backward = self._request.steps_by == "backward"
         leaves = state.leaves_of(outputs) if by_backward else []
         backward(tensors, *args, **kwargs)

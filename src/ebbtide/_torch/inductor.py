@@ -2,7 +2,7 @@
 
 Inductor generates a Python module that allocates buffers and calls kernels, both past the
 dispatcher. Here each becomes an operator, so a compiled graph is planned and budgeted kernel by
-kernel. The graph and its guards are not touched. It uses torch's private interface.
+kernel. The graph and its guards are not touched.
 """
 
 import ast
@@ -20,6 +20,7 @@ import torch
 from ebbtide import _adapter
 from ebbtide._base.budget_error import BudgetError
 from ebbtide._base.import_hook import after_import
+from ebbtide._torch import patch
 
 _CODE_CACHE = "torch._inductor.codecache"
 _CPP_KERNEL = re.compile(r"^(\w+) = async_compile\.cpp_pybinding\((\[.*?\])", re.MULTILINE)
@@ -49,15 +50,9 @@ def watch() -> torch.library.Library:
 
 
 def _watch_code_cache() -> None:
-    cache = importlib.import_module(_CODE_CACHE).PyCodeCache
-    load = cache.load_by_key_path.__func__
-
-    @functools.wraps(load)
-    def load_by_key_path(*args: Any, **kwargs: Any) -> ModuleType:
-        return instrument(load(*args, **kwargs))
-
-    cache.load_by_key_path = classmethod(load_by_key_path)
-    for module in cache.modules:
+    cache = patch.find(importlib.import_module(_CODE_CACHE), "PyCodeCache")
+    patch.wrap(cache, "load_by_key_path", lambda load, /, *a, **k: instrument(load(*a, **k)))
+    for module in patch.find(cache, "modules"):
         instrument(module)
 
 

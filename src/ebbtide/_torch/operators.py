@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
-from ebbtide._manual import private
-
 _aten = torch.ops.aten
+
+Operator = torch._ops.OpOverload | torch._ops.HigherOrderOperator
 
 # Their results share bytes with their arguments, and no version counter.
 UNDECLARED_VIEWS = {
@@ -52,7 +52,7 @@ def always_runs(op: Any) -> bool:
 @_remembered
 def may_write_undeclared(op: Any) -> bool:
     """As ``torch.distributed``'s do. An operator with no result has little else to do."""
-    return op.namespace == "c10d" or (is_foreign(op) and private.returns_nothing(op))
+    return op.namespace == "c10d" or (is_foreign(op) and returns_nothing(op))
 
 
 @_remembered
@@ -67,5 +67,24 @@ def is_foreign(op: Any) -> bool:
 
 
 @_remembered
-def may_draw(op: Any) -> bool:
+def uses_rng(op: Any) -> bool:
     return is_foreign(op) or torch.Tag.nondeterministic_seeded in op.tags
+
+
+def returns_nothing(op: Any) -> bool:
+    return isinstance(op, torch._ops.OpOverload) and not op._schema.returns
+
+
+def written_arguments(op: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
+    """The values that the operator declares that it changes."""
+    if not isinstance(op, torch._ops.OpOverload) or not op._schema.is_mutable:
+        return []
+    return [
+        args[index] if index < len(args) else kwargs.get(argument.name)
+        for index, argument in enumerate(op._schema.arguments)
+        if argument.alias_info is not None and argument.alias_info.is_write
+    ]
+
+
+def casts_weight(op: Any, args: Any) -> bool:
+    return bool(op is _aten._to_copy.default and args[0].is_leaf and args[0].requires_grad)
