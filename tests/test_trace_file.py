@@ -296,3 +296,19 @@ def test_a_link_and_a_pipe_are_written_through(path, tmp_path):
     with open(os.open(pipe, os.O_RDONLY | os.O_NONBLOCK), "rb") as reader:
         write_trace(pipe, load_trace(SAMPLE))
         assert reader.read() == path.read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("place", "value", "reason"),
+    [
+        ("run.operators[3].phase", "\ud800", "damaged name"),
+        ("run.sites[0]", {"\ud800": 1}, "damaged name|does not know"),
+        ("run.sites[0]", {"a` - at `$.b[9]": 1}, r"run\.sites\[0\] has a field 'a` - at"),
+        ("run.sites[0]", {"x" * 10_000: 1}, r"has a field 'x+\.\.\.x+' that"),
+        ("run.prediction", 7, r"run\.prediction must be an object, not 7"),
+    ],
+    ids=["choice", "key", "quotes", "long", "optional"],
+)
+def test_an_odd_name_is_refused_in_plain_words(path, place, value, reason):
+    with pytest.raises(PlanError, match=reason):
+        load_trace(edited(path, place, value, WITH_RUN))

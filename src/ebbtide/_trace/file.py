@@ -16,7 +16,6 @@ from ebbtide._base.errors import PlanError
 from ebbtide._base.files import replace_file
 from ebbtide._base.sizes import format_size
 from ebbtide._trace.schema import SavedTrace
-from ebbtide._trace.typed_json import Unusable, as_json, read
 
 FORMAT = "ebbtide-trace"
 VERSION = 1
@@ -31,6 +30,10 @@ _NO_FORMAT = f'has no "format": "{FORMAT}". Use a file from Session.save_trace()
 _ABOUT = ("format", "version", "ebbtide_version", "torch_version")
 
 
+class _Unusable(Exception):
+    """Why a file cannot be used. The text follows "cannot open the trace:"."""
+
+
 def write_trace(path: str | os.PathLike[str], saved: SavedTrace) -> None:
     """Replace ``path`` with a whole trace file, or else leave it as it was.
 
@@ -38,13 +41,14 @@ def write_trace(path: str | os.PathLike[str], saved: SavedTrace) -> None:
         PlanError: The trace could not be read back.
         OSError: The file cannot be written.
     """
+    import msgspec
     import torch
 
     about = dict(zip(_ABOUT, (FORMAT, VERSION, __version__, str(torch.__version__)), strict=True))
-    data = json.dumps(about | as_json(saved), default=as_json, separators=(",", ":")).encode()
+    data = json.dumps(about | msgspec.to_builtins(saved), separators=(",", ":")).encode()
     try:
         _parse(data)
-    except Unusable as reason:
+    except _Unusable as reason:
         raise PlanError(f"ebbtide: cannot save the trace: {reason}.") from None
     replace_file(path, data + b"\n")
 
@@ -59,7 +63,7 @@ def load_trace(path: str | os.PathLike[str]) -> SavedTrace:
     try:
         with Path(path).open("rb") as file:
             return _parse(_read(file))
-    except Unusable as error:
+    except _Unusable as error:
         reason = str(error)
     except MemoryError:
         reason = (
@@ -87,11 +91,11 @@ def _read(file: BinaryIO) -> bytes | bytearray:
     _check_size(os.fstat(file.fileno()).st_size)
     head = file.read(_BLOCK_BYTES)
     if not head:
-        raise Unusable("is empty. Copy or save it again")
+        raise _Unusable("it is empty. Copy or save it again")
     if len(head) < _BLOCK_BYTES:
         return head
     if not _ascii_of(head).lstrip().startswith(b"{"):
-        raise Unusable(f"is not a JSON object, and so {_NO_FORMAT}")
+        raise _Unusable(f"it is not a JSON object, and so {_NO_FORMAT}")
     if file.seekable():
         file.seek(0)
         _find_format(_blocks(file))
@@ -118,7 +122,7 @@ def _find_format(blocks: Iterable[bytes | bytearray]) -> None:
     for block in blocks:
         if name in (text := text[-len(name) :] + _ascii_of(block)):
             return
-    raise Unusable(_NO_FORMAT)
+    raise _Unusable(f"it {_NO_FORMAT}")
 
 
 def _ascii_of(block: bytes | bytearray) -> bytes | bytearray:
@@ -128,18 +132,24 @@ def _ascii_of(block: bytes | bytearray) -> bytes | bytearray:
 
 @without_collection()
 def _parse(data: bytes | bytearray) -> SavedTrace:
+    from ebbtide._trace.validation import convert  # A run that saves no trace needs no msgspec.
+
     document = _parse_json(data)
     if not isinstance(document, dict) or document.get("format") != FORMAT:
-        raise Unusable(f"is JSON, but {_NO_FORMAT}")
-    version = read(int, document.get("version"), place="version")
+        raise _Unusable(f"it is JSON, but {_NO_FORMAT}")
+    if type(version := document.get("version")) is not int:
+        raise _Unusable(f"version must be a whole number, not {reprlib.repr(version)}")
     if version > VERSION:
-        raise Unusable(
-            f"has format version {version}, and ebbtide {__version__} reads up to {VERSION}. "
+        raise _Unusable(
+            f"it has format version {version}, and ebbtide {__version__} reads up to {VERSION}. "
             "Upgrade ebbtide"
         )
     if version < 1:
-        raise Unusable(f"has format version {version}, but the first is 1")
-    saved = read(SavedTrace, {key: item for key, item in document.items() if key not in _ABOUT})
+        raise _Unusable(f"it has format version {version}, but the first is 1")
+    try:
+        saved = convert({key: document[key] for key in document if key not in _ABOUT}, SavedTrace)
+    except ValueError as error:
+        raise _Unusable(error) from None
     _check_consistent(saved)
     return dataclasses.replace(saved, device=_device_name(saved.device))
 
@@ -148,14 +158,14 @@ def _device_name(text: str) -> str:
     """As torch spells it. Whatever is not exactly "cpu" is planned as an accelerator."""
     if (match := re.fullmatch(r"([a-z]\w*)(:[0-9]+)?", "".join(text.lower().split()))) is None:
         shown = reprlib.repr(text)
-        raise Unusable(f'must be a name such as "cpu" or "cuda:0", not {shown}', place="device")
+        raise _Unusable(f'device must be a name such as "cpu" or "cuda:0", not {shown}')
     return "cpu" if re.fullmatch(r"cpu[0-9]*", match[1]) else match[0]
 
 
 def _check_size(size: int) -> None:
     if size > MAX_FILE_BYTES:
-        raise Unusable(
-            f"is larger than the limit of {format_size(MAX_FILE_BYTES)}, "
+        raise _Unusable(
+            f"it is larger than the limit of {format_size(MAX_FILE_BYTES)}, "
             "which holds over a million operators"
         )
 
@@ -163,22 +173,28 @@ def _check_size(size: int) -> None:
 def _parse_json(data: bytes | bytearray) -> Any:
     _check_size(len(data))
     if len(data) > MAX_CONTAINERS and data.count(b"[") + data.count(b"{") > MAX_CONTAINERS:
-        raise Unusable(f"has more than the limit of {MAX_CONTAINERS:,} lists and objects")
+        raise _Unusable(f"it has more than the limit of {MAX_CONTAINERS:,} lists and objects")
     try:
-        return json.loads(data, object_pairs_hook=_without_repeats)
+        return json.loads(data, object_pairs_hook=_without_repeats, parse_float=_number)
     except RecursionError:
-        raise Unusable("is nested too deeply: a trace has only 5 levels") from None
+        raise _Unusable("it is nested too deeply: a trace has only 5 levels") from None
     except ValueError as error:
-        raise Unusable(
-            f"is cut short, damaged or not JSON ({error}). Copy or save it again"
+        raise _Unusable(
+            f"it is cut short, damaged or not JSON ({error}). Copy or save it again"
         ) from None
+
+
+def _number(text: str) -> float | int:
+    """Tools that hold every number as a double may write a whole one as 1024.0 or 1e9."""
+    value = float(text)
+    return int(value) if value.is_integer() and abs(value) < 2**53 else value
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     fields = dict(pairs)
     if len(fields) < len(pairs):
         name = next(name for name, _ in pairs if fields.pop(name, ...) is ...)
-        raise Unusable(f"gives {reprlib.repr(name)} twice in one object. Remove one")
+        raise _Unusable(f"it gives {reprlib.repr(name)} twice in one object. Remove one")
     return fields
 
 
@@ -194,9 +210,9 @@ def _check_consistent(saved: SavedTrace) -> None:
     if (run := saved.run) is None:
         return
     if len(run.operators) != length:
-        raise Unusable(f"is inconsistent: it runs {len(run.operators)} operators of {length}")
+        raise _Unusable(f"it is inconsistent: it runs {len(run.operators)} operators of {length}")
     if not all(0 <= storage < storages for storage in run.away):
-        raise Unusable("names a storage that does not exist", place="run.away")
+        raise _Unusable("run.away names a storage that does not exist")
     _check_range("run.operators", run.operators, "site", 0, len(run.sites) - 1)
     _check_range("run.events", run.events, "storage", 0, storages - 1)
     for place, items in (("run.operators", run.operators), ("run.events", run.events)):
@@ -207,7 +223,7 @@ def _check_consistent(saved: SavedTrace) -> None:
 def _check_range(place: str, items: Sequence[Any], name: str, low: float, high: float) -> None:
     for index, item in enumerate(items):
         if (value := getattr(item, name)) is not None and not low <= value <= high:
-            raise Unusable(
-                f"is {value}, which is inconsistent: it must be from {low:.0f} to {high:.0f}",
-                place=f"{place}[{index}].{name}",
+            raise _Unusable(
+                f"{place}[{index}].{name} is {value}, which is inconsistent: it must be from "
+                f"{low:.0f} to {high:.0f}"
             )
