@@ -67,6 +67,17 @@ def test_no_modules_import_each_other_in_a_circle():
     graphlib.TopologicalSorter(graph).prepare()
 
 
+def test_type_checkers_see_the_public_names_where_they_are_loaded_from():
+    declared = {
+        alias.name: node.module.removeprefix("ebbtide.")
+        for node in ast.walk(ast.parse((PACKAGE / "__init__.py").read_text()))
+        if isinstance(node, ast.ImportFrom) and node.module.startswith("ebbtide.")
+        for alias in node.names
+    }
+    assert declared == ebbtide._HOMES
+    assert sorted(declared) == ebbtide.__all__
+
+
 def private_names_defined() -> set[str]:
     names = set()
     for path in MODULES.values():

@@ -15,9 +15,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ebbtide._adapter import cache
-from ebbtide._adapter.progress import say
 from ebbtide._adapter.target import Target, digest
 from ebbtide._adapter.toolchain import Toolchain
+from ebbtide._base.stderr import say
 from ebbtide._system.spill_dir import network_backing
 
 _ABANDONED_SECONDS = 24 * 3600
@@ -76,6 +76,7 @@ def _locked(path: Path) -> Iterator[tuple[int, ...]]:
     """Hold a lock that the kernel releases when its holders die, so it is never stale.
 
     Where ``path`` can't be locked, a temporary file keeps this machine's ranks from all compiling.
+    The compilers inherit the descriptor, which only the newest releases of filelock hand out.
     """
     with contextlib.ExitStack() as stack:
         try:

@@ -11,6 +11,7 @@ import zlib
 from pathlib import Path
 
 from ebbtide._base.errors import AdapterError
+from ebbtide._base.files import DRAFT_PREFIX, replace_file
 
 _MAX_ENTRIES = 32
 
@@ -49,15 +50,8 @@ def store(fingerprint: str, library: Path) -> Path:
     """Publish ``library`` atomically. Processes that have loaded an older file keep theirs."""
     body = library.read_bytes()
     path = _entry(fingerprint)
-    descriptor, draft = tempfile.mkstemp(dir=path.parent, prefix=path.name, suffix=".part")
-    try:
-        with open(descriptor, "wb") as file:
-            file.write(body + _stamp(fingerprint, body))
-        # An image is often built by one user and run by another.
-        os.chmod(draft, 0o755)
-        os.replace(draft, path)
-    finally:
-        Path(draft).unlink(missing_ok=True)
+    # An image is often built by one user and run by another.
+    replace_file(path, body + _stamp(fingerprint, body), mode=0o755)
     _prune()
     return path
 
@@ -73,6 +67,7 @@ def _stamp(fingerprint: str, body: bytes | memoryview) -> bytes:
 def _prune() -> None:
     # Another process may be pruning too.
     with contextlib.suppress(OSError):
-        entries = sorted(folder().glob("adapter-*.so*"), key=os.path.getmtime)
+        entries = [*folder().glob("adapter-*.so"), *folder().glob(f"{DRAFT_PREFIX}*")]
+        entries.sort(key=os.path.getmtime)
         for path in entries[:-_MAX_ENTRIES]:
             path.unlink()

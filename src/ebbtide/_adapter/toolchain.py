@@ -47,7 +47,10 @@ def _find_compiler() -> str:
 
 
 def _find_tool(name: str, folder_attribute: str) -> str:
-    """Prefer the copy that pip installed with us: its environment may not be on PATH."""
+    """Prefer the copy that pip installed with us: its environment may not be on PATH.
+
+    A checkout that is run in place, as by ``scripts/gpu-check``, has only the system's.
+    """
     try:
         folder = getattr(importlib.import_module(name), folder_attribute, None)
     except ImportError:

@@ -7,11 +7,16 @@ import shutil
 import uuid
 from pathlib import Path
 
+DRAFT_PREFIX = ".ebbtide-"  # A process that is killed while it writes leaves such a file.
 
-def replace_file(path: str | os.PathLike[str], data: bytes) -> None:
-    """Raises ``OSError``, with ``path`` as its file name, and then leaves the file as it was."""
+
+def replace_file(path: str | os.PathLike[str], data: bytes, *, mode: int | None = None) -> None:
+    """Without a ``mode``, a file keeps its permissions.
+
+    Raises ``OSError``, with ``path`` as its file name, and then leaves the file as it was.
+    """
     try:
-        _replace(Path(path), data)
+        _replace(Path(path), data, mode)
     except OSError as error:
         raise OSError(error.errno, error.strerror, os.fspath(path)) from None
 
@@ -23,17 +28,17 @@ def is_stream(path: Path) -> bool:
     return os.path.exists(path) and not os.path.isfile(path)
 
 
-def _replace(path: Path, data: bytes) -> None:
+def _replace(path: Path, data: bytes, mode: int | None) -> None:
     if is_stream(path):
         with path.open("ab") as file:
             file.write(data)
         return
     path = Path(os.path.realpath(path))
-    partial = path.with_name(f".ebbtide-{uuid.uuid4().hex}")
+    partial = path.with_name(DRAFT_PREFIX + uuid.uuid4().hex)
     try:
         with partial.open("xb") as file:
             with contextlib.suppress(FileNotFoundError, PermissionError):
-                shutil.copymode(path, partial)
+                shutil.copymode(path, partial) if mode is None else partial.chmod(mode)
             file.write(data)
             file.flush()
             os.fsync(file.fileno())

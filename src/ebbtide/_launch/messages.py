@@ -1,24 +1,10 @@
-"""What the commands tell the user on standard error."""
+"""How the commands show errors: ours as a message, and the program's with its traceback."""
 
-import contextlib
 import sys
 from types import TracebackType
 
 from ebbtide._base.errors import AdapterError, PlanError, SpillError
-
-
-def say(message: str) -> None:
-    """Print a message with our name before it. A closed stream doesn't change the exit code."""
-    for stream, text in ((sys.stdout, ""), (sys.stderr, f"ebbtide: {unprefixed(message)}\n")):
-        # Flushing standard output first keeps the order when both go to one file.
-        if stream is not None:
-            with contextlib.suppress(OSError, ValueError):
-                stream.write(text)
-                stream.flush()
-
-
-def unprefixed(message: object) -> str:
-    return str(message).removeprefix("ebbtide: ")
+from ebbtide._base.stderr import say
 
 
 def is_ours(error: BaseException) -> bool:

@@ -12,7 +12,8 @@ from typing import TYPE_CHECKING, Any
 
 from ebbtide._base.import_hook import after_import
 from ebbtide._base.sizes import format_size
-from ebbtide._launch.messages import print_error, say
+from ebbtide._base.stderr import say
+from ebbtide._launch.messages import print_error
 from ebbtide._launch.waits import report_long_waits
 from ebbtide._system.limits import resolve_budget
 from ebbtide._system.procfs import ROOT, read_counters

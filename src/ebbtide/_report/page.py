@@ -41,12 +41,7 @@ def _asset(name: str) -> str:
 
 def _plotly() -> tuple[str, str]:
     """plotly.js and its licence, from the Python package, which takes too long to import."""
-    try:
-        package = importlib.metadata.distribution("plotly")
-    except importlib.metadata.PackageNotFoundError:
-        raise FileNotFoundError(
-            "a report needs the package plotly. Run `pip install plotly`"
-        ) from None
+    package = importlib.metadata.distribution("plotly")
     script = (
         Path(str(package.locate_file("plotly/package_data/plotly.min.js"))).read_bytes().decode()
     )

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import ebbtide
+from ebbtide._base import stderr
 from ebbtide._base.files import replace_file
 from ebbtide._base.import_hook import after_import
 from ebbtide._launch.program import Program, run_as_main
@@ -68,7 +69,7 @@ class _Witness:
         if os.getpid() != self._pid or self._trial.needed_bytes:
             return
         torch = sys.modules.get("torch")
-        self._trial.failure = f"{type(error).__name__}: {str(error).removeprefix('ebbtide: ')}"
+        self._trial.failure = f"{type(error).__name__}: {stderr.unprefixed(error)}"
         self._trial.needed_bytes = getattr(error, "needed_bytes", 0)
         self._trial.out_of_memory = (
             isinstance(error, (MemoryError, getattr(torch, "OutOfMemoryError", MemoryError)))
@@ -155,9 +156,7 @@ class _Witness:
 
     def _end(self, status: int) -> NoReturn:
         """At once: a program that saves its model as it ends must not save this one."""
-        for stream in (sys.stdout, sys.stderr):
-            with contextlib.suppress(AttributeError, OSError, ValueError):
-                stream.flush()
+        stderr.flush()
         # A DataLoader raises in the parent when one of its workers dies.
         with contextlib.suppress(BaseException):
             for child in multiprocessing.active_children():

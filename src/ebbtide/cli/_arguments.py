@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from ebbtide._base.files import is_stream
-from ebbtide._launch.messages import unprefixed
+from ebbtide._base.stderr import unprefixed
 from ebbtide._launch.program import Program
 from ebbtide._system.disk import parse_bandwidth, parse_disk_budget, resolve_disk
 from ebbtide._system.limits import resolve_budget, resolve_host_budget

@@ -10,7 +10,7 @@ import ebbtide
 from ebbtide import _adapter
 from ebbtide._adapter.toolchain import find_toolchain
 from ebbtide._base.sizes import format_size
-from ebbtide._launch.messages import unprefixed
+from ebbtide._base.stderr import unprefixed
 from ebbtide._system.limits import find_limits, resolve_budget
 from ebbtide._system.spill_dir import (
     NoFolder,

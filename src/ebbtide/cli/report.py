@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 
 from ebbtide._base.files import replace_file
-from ebbtide._launch.messages import say
+from ebbtide._base.stderr import say
 from ebbtide.cli._arguments import output_file
 
 

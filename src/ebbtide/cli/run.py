@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING
 
 from ebbtide import _adapter
 from ebbtide._base.files import replace_file
+from ebbtide._base.stderr import say
 from ebbtide._launch.child_ranks import pass_on_to_child_ranks
-from ebbtide._launch.messages import print_error, say
+from ebbtide._launch.messages import print_error
 from ebbtide._launch.program import run_as_main
 from ebbtide._launch.program_session import ProgramSession
 from ebbtide._system.ranks import rank

@@ -3,7 +3,7 @@
 import os
 
 from ebbtide import _adapter
-from ebbtide._launch.messages import say
+from ebbtide._base.stderr import say
 from ebbtide._verify.trial import Request
 from ebbtide._verify.verdict import verify
 from ebbtide.cli._arguments import check_spill_dir, parse_with_program, program_parser
