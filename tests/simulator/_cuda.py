@@ -36,9 +36,9 @@ def environment(**settings):
 
     The settings are `devices`, `profile`, and the options of `Controls.configure`.
     """
-    from simulator._build import build_cuda
+    from simulator._build import build
 
-    folder = build_cuda()
+    folder = build("emulated_cuda")
 
     def before(name, *entries):
         others = os.environ.get(name, "").split(os.pathsep)
@@ -92,7 +92,7 @@ def _load():
 @functools.cache
 def _wrap_kernels_at_first_use():
     """By then torch has registered its Python kernels, so these are wrapped too."""
-    library = Path(json.loads(os.environ[_SETTINGS])["folder"], "cuda-kernels.so")
+    library = Path(json.loads(os.environ[_SETTINGS])["folder"], "libcuda-kernels.so")
     sys.modules["torch"].cuda._lazy_call(lambda: ctypes.PyDLL(library).sim_install_cuda())
 
 

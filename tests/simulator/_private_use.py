@@ -9,9 +9,9 @@ from simulator._controls import Controls
 
 @functools.cache
 def library():
-    from simulator._build import build_private_use
+    from simulator._build import build
 
-    loaded = ctypes.CDLL(build_private_use())
+    loaded = ctypes.CDLL(build("private_use") / "libprivate-use.so")
     loaded.sim_set_memory_fraction.argtypes = [c_double]
     loaded.sim_memory_fraction.restype = c_double
     loaded.sim_set_random_state.argtypes = [c_uint64, c_uint64]
