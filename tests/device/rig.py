@@ -15,7 +15,7 @@ HARDWARE = bool(os.environ.get("EBBTIDE_TEST_HARDWARE"))
 os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
 os.environ.setdefault("TORCH_CUBLAS_WORKSPACE_CACHE", "1")
 os.environ["USE_HUB_KERNELS"] = "0"  # transformers would download them.
-sim = None if HARDWARE else simulator.start_cuda()
+sim = None if HARDWARE else simulator.start_cuda(devices=3)
 
 import torch  # noqa: E402
 from support import MiB, assert_bit_identical, evicted_bytes, python_environment  # noqa: E402
@@ -25,6 +25,7 @@ import ebbtide  # noqa: E402
 UNIT = 16 * MiB
 ROOM = 6 * UNIT
 DEVICE = torch.device(torch.accelerator.current_accelerator(check_available=True).type, 0)
+DEVICES = [torch.device(DEVICE.type, index) for index in range(torch.accelerator.device_count())]
 
 torch.use_deterministic_algorithms(True)
 # Filling would add an operator to every allocation.
@@ -63,18 +64,18 @@ def run_python(source, **options):
     return run_command("-c", textwrap.dedent(source), **options)
 
 
-def warm_up():
+def warm_up(device=DEVICE):
     """Makes the libraries take their workspaces, which no budget can move."""
-    weight = torch.ones(64, 64, device=DEVICE, requires_grad=True)
+    weight = torch.ones(64, 64, device=device, requires_grad=True)
     torch.nn.functional.linear(weight, weight, weight[0]).sum().backward()
 
 
-def reserved_at_rest():
+def reserved_at_rest(device=DEVICE):
     gc.collect()
-    torch.accelerator.synchronize()
+    torch.accelerator.synchronize(device)
     torch.accelerator.empty_cache()
-    torch.accelerator.reset_peak_memory_stats()
-    return torch.accelerator.memory_reserved()
+    torch.accelerator.reset_peak_memory_stats(device)
+    return torch.accelerator.memory_reserved(device)
 
 
 @contextlib.contextmanager

@@ -23,8 +23,8 @@ _SIGNATURES = {
     "sim_counters": [None, c_void_p],
     "sim_now": [c_double],
     "sim_host_access": [None, c_void_p, c_size_t, c_bool],
-    "sim_take_memory": [c_size_t, c_size_t],
-    "sim_fail_malloc": [None, c_uint64, c_uint64],
+    "sim_take_memory": [c_size_t, c_size_t, c_int],
+    "sim_fail_malloc": [None, c_uint64, c_uint64, c_int],
     "sim_fail_pinning_after": [None, c_size_t],
     "sim_fail_copy": [None, c_uint64, c_uint64],
     "sim_corrupt": [None, c_char_p, c_uint64],
@@ -90,13 +90,16 @@ class Controls:
         """
         import torch
 
-        if torch.accelerator.memory_allocated() > self._allocated_at_rest:
+        # The program may see fewer devices than there are.
+        devices = range(torch.accelerator.device_count())
+        if sum(map(torch.accelerator.memory_allocated, devices)) > self._allocated_at_rest:
             gc.collect()
-            self._allocated_at_rest = torch.accelerator.memory_allocated()
+            self._allocated_at_rest = sum(map(torch.accelerator.memory_allocated, devices))
         torch.accelerator.synchronize()
         torch.accelerator.empty_cache()
         self.empty_pinned_cache()
-        torch.accelerator.reset_peak_memory_stats()
+        for device in devices:
+            torch.accelerator.reset_peak_memory_stats(device)
         self._apply(**{**self._defaults, **options})
 
     _allocated_at_rest = 0
@@ -152,16 +155,21 @@ class Controls:
     def empty_pinned_cache(self):
         """Unpin what torch keeps for reuse, where it keeps any."""
 
-    def take_memory(self, nbytes):
-        """Another process takes up to this much of what is free. Returns how much."""
-        return self._library.sim_take_memory(nbytes)
+    def take_memory(self, nbytes, *, device=0):
+        """Another process takes up to this much of what is free on a device. Returns how much."""
+        return self._library.sim_take_memory(nbytes, self._checked(device))
 
-    def fail_malloc(self, nth=1, count=2):
-        """Refuse `count` requests for device memory that pass the cache, from the nth from now.
+    def fail_malloc(self, nth=1, count=2, *, device=0):
+        """Refuse `count` requests that pass a device's cache, from the nth from now.
 
         After one refusal an allocator empties its cache and asks again. 0 cancels.
         """
-        self._library.sim_fail_malloc(nth, count)
+        self._library.sim_fail_malloc(nth, count, self._checked(device))
+
+    def _checked(self, device):
+        if device not in range(self._devices):
+            raise ValueError(f"the device is {device!r}; use an index under {self._devices}")
+        return device
 
     def fail_pinning_after(self, nbytes):
         """Pinning fails if more than this would then be held from the system."""

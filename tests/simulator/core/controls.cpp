@@ -22,8 +22,10 @@ void sim_host_access(const void* data, size_t size, bool write) {
   machine()->host_access({data, size}, write ? Access::kWrite : Access::kRead);
 }
 
-size_t sim_take_memory(size_t bytes) { return machine()->memory().take(bytes); }
-void sim_fail_malloc(uint64_t nth, uint64_t count) { machine()->memory().inject({nth, count}); }
+size_t sim_take_memory(size_t bytes, int device) { return machine()->memory().take(bytes, device); }
+void sim_fail_malloc(uint64_t nth, uint64_t count, int device) {
+  machine()->memory().inject({nth, count}, device);
+}
 void sim_fail_pinning_after(size_t bytes) { machine()->memory().fail_pinning_after(bytes); }
 void sim_fail_copy(uint64_t nth, uint64_t count) { machine()->fail_copy({nth, count}); }
 void sim_corrupt(const char* name, uint64_t nth) { machine()->corrupt(name, {nth, 1}); }

@@ -36,6 +36,8 @@ void Machine::configure(const Config& config) {
 
 void Machine::launch(StreamId stream, Kernel kernel) {
   ++counters_.kernels;
+  for (const Span span : kernel.reads) check_device(stream, kernel.name, span);
+  for (const Span span : kernel.writes) check_device(stream, kernel.name, span);
   enqueue(stream, Engine::kCompute, std::move(kernel));
 }
 
@@ -95,6 +97,9 @@ void Machine::copy(StreamId stream, Direction direction, void* to, const void* f
       kernel.writes.clear();
       waits = true;
     }
+  } else if (device_at(to) != device_at(from)) {
+    kernel.name = "a copy between devices";
+    engine = Engine::kDownload;
   } else {
     kernel.name = "a copy within the device";
     kernel.seconds = memory_seconds(config_.card, 2 * static_cast<double>(size));
@@ -148,6 +153,14 @@ void Machine::check_label(StreamId stream, std::string_view name, Span span, boo
   checker_.report({name, stream, timeline_.host_clock()}, "takes", span,
                   on_device ? "which are pinned, for device memory"
                             : "which are on the device, for host memory");
+}
+
+void Machine::check_device(StreamId stream, std::string_view name, Span span) {
+  const Mapping mapping = memory_.find(span);
+  if (span.size == 0 || mapping.space != Space::kDevice) return;
+  if (mapping.device == timeline_.device_of(stream)) return;
+  checker_.report({name, stream, timeline_.host_clock()}, "touches", span,
+                  "which are on another device");
 }
 
 void Machine::host_access(Span span, Access access) {

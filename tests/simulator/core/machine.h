@@ -25,6 +25,7 @@ class Machine {
   Tags& tags() { return tags_; }
   RaceChecker& checker() { return checker_; }
 
+  // No device can address another's memory, so a kernel that tries is reported. A copy may cross.
   void launch(StreamId stream, Kernel kernel);
   void fill(StreamId stream, Span span, int value);
   // With pageable memory, a copy to the device is staged at once and one to the host blocks.
@@ -62,6 +63,8 @@ class Machine {
  private:
   void enqueue(StreamId stream, Engine engine, Kernel kernel);
   void check_label(StreamId stream, std::string_view name, Span span, bool on_device);
+  void check_device(StreamId stream, std::string_view name, Span span);
+  int device_at(const void* data) const { return memory_.find({data, 1}).device; }
   Space space_at(const void* data) const { return memory_.find({data, 1}).space; }
   bool holds_bytes(size_t size) const { return !config_.hollow || size <= kLargestWithBytes; }
   void count_pinning(Span span);

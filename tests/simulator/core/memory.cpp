@@ -12,7 +12,7 @@ Memory::~Memory() {
 
 bool Memory::charge(Space space, int device, size_t size) {
   if (space == Space::kDevice) {
-    if (fault_.strikes() || size > free_bytes(device)) return false;
+    if (faults_[device].strikes() || size > free_bytes(device)) return false;
     ++counters_.device_mallocs;
     device_bytes_[device] += size;
     return true;
@@ -34,7 +34,8 @@ void Memory::refund(Space space, int device, size_t size) {
 }
 
 size_t Memory::free_bytes(int device) const {
-  return config_.capacity - std::min(device_bytes_[device] + taken_bytes_, config_.capacity);
+  return config_.capacity -
+         std::min(device_bytes_[device] + taken_bytes_[device], config_.capacity);
 }
 
 std::byte* Memory::map(Space space, int device, size_t size) {
@@ -63,15 +64,15 @@ Mapping Memory::find(Span span) const {
   return inside ? mapping : Mapping{};
 }
 
-size_t Memory::take(size_t bytes) {
-  const size_t taken = std::min(bytes, free_bytes(0));
-  taken_bytes_ += taken;
+size_t Memory::take(size_t bytes, int device) {
+  const size_t taken = std::min(bytes, free_bytes(device));
+  taken_bytes_[device] += taken;
   return taken;
 }
 
 void Memory::clear_faults() {
-  taken_bytes_ = 0;
-  fault_ = {};
+  give_back();
+  faults_ = {};
   pinning_limit_.reset();
 }
 

@@ -39,11 +39,11 @@ class Memory {
   // Its space is kUnknown unless one mapping holds all of the span.
   Mapping find(Span span) const;
 
-  // Another process takes up to `bytes` of what is free on each device. Returns how much.
-  size_t take(size_t bytes);
-  void give_back() { taken_bytes_ = 0; }
-  // Strikes requests for device memory.
-  void inject(Fault fault) { fault_ = fault; }
+  // Another process takes up to `bytes` of what is free on the device. Returns how much.
+  size_t take(size_t bytes, int device = 0);
+  void give_back() { taken_bytes_ = {}; }
+  // Strikes requests for the device's memory.
+  void inject(Fault fault, int device = 0) { faults_[device] = fault; }
   // Pinning fails if more than `bytes` would then be held from the system.
   void fail_pinning_after(size_t bytes) { pinning_limit_ = bytes; }
   void clear_faults();
@@ -53,8 +53,8 @@ class Memory {
   Counters& counters_;
   std::map<uintptr_t, Mapping> mappings_;
   std::array<size_t, kMostDevices> device_bytes_{};
-  size_t taken_bytes_ = 0;
-  Fault fault_;
+  std::array<size_t, kMostDevices> taken_bytes_{};
+  std::array<Fault, kMostDevices> faults_{};
   std::optional<size_t> pinning_limit_;
 };
 

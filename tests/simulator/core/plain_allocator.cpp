@@ -11,11 +11,11 @@ void* PlainAllocator::allocate(size_t size, StreamId stream) {
   const std::lock_guard lock(mutex_);
   const size_t rounded = block_size(size);
   const auto cached = cached_.extract({stream, rounded});
-  void* data = cached ? cached.mapped() : reserve(rounded);
+  void* data = cached ? cached.mapped() : reserve(rounded, stream);
   if (data == nullptr) {
     release_cache();
     ++stats_.retries;
-    data = reserve(rounded);
+    data = reserve(rounded, stream);
   }
   if (data == nullptr) {
     ++stats_.failures;
@@ -71,8 +71,10 @@ void PlainAllocator::reset_peaks() {
   stats_.peak_reserved = stats_.reserved;
 }
 
-void* PlainAllocator::reserve(size_t size) {
-  void* data = stats_.reserved + size <= cap_ ? machine_->malloc(Space::kDevice, 0, size) : nullptr;
+void* PlainAllocator::reserve(size_t size, StreamId stream) {
+  if (stats_.reserved + size > cap_) return nullptr;
+  const int device = machine_->timeline().device_of(stream);
+  void* data = machine_->malloc(Space::kDevice, device, size);
   if (data == nullptr) return nullptr;
   stats_.reserved += size;
   stats_.peak_reserved = std::max(stats_.peak_reserved, stats_.reserved);

@@ -24,8 +24,8 @@ class PlainAllocator {
 
   explicit PlainAllocator(SharedMachine& shared) : machine_(shared) {}
 
-  // Null if there is no room. At the free, every use on another stream must be ordered before
-  // `stream`'s next work, or that other stream be recorded.
+  // On the stream's device. Null if there is no room. At the free, every use on another stream must
+  // be ordered before `stream`'s next work, or that other stream be recorded.
   void* allocate(size_t size, StreamId stream = kDefaultStream);
   void free(void* data);
   void record_stream(const void* data, StreamId stream);
@@ -43,7 +43,7 @@ class PlainAllocator {
     std::vector<StreamId> users = {};
   };
 
-  void* reserve(size_t size);
+  void* reserve(size_t size, StreamId stream);
   void release_cache();
 
   SharedMachine& machine_;

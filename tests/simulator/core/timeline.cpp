@@ -88,8 +88,7 @@ const VectorClock& Timeline::book(StreamId stream, Engine engine, double seconds
   advance(config_.speeds.launch_cost);
   Event& last = tail(stream);
   last.clock.raise(stream, last.clock[stream] + 1);
-  const int device = streams_[static_cast<size_t>(stream)].device;
-  double& free_at = engine_free_at_[device][static_cast<size_t>(engine)];
+  double& free_at = engine_free_at_[device_of(stream)][static_cast<size_t>(engine)];
   last.time = free_at = std::max(last.time, free_at) + seconds;
   return last.clock;
 }

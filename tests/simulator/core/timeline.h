@@ -27,6 +27,7 @@ class Timeline {
   const VectorClock& host_clock() const { return host_.clock; }
 
   StreamId create_stream(int device = 0);
+  int device_of(StreamId stream) const { return streams_.at(static_cast<size_t>(stream)).device; }
   Event record(StreamId stream) { return tail(stream); }
   void wait(StreamId stream, const Event& event);
   // A true answer orders the host after the work, as a wait does.

@@ -1,4 +1,4 @@
-// What the stand-ins for CUDA's runtime, its driver, cuBLAS and NVML share.
+// What the stand-ins for CUDA's runtime, its driver, cuBLAS, NCCL and NVML share.
 #pragma once
 
 #include <cuda.h>

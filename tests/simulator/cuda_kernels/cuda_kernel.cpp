@@ -47,6 +47,19 @@ bool writes_to_host(const Signature& signature, Values arguments) {
   return found;
 }
 
+// torch then calls an operator for each index of the lists, on that index's device.
+bool has_lists_across_devices(const Signature& signature, Values arguments) {
+  if (!signature.listwise) return false;
+  const c10::Device first = device_among(arguments);
+  bool found = false;
+  for (const c10::IValue& argument : arguments) {
+    each_tensor(argument, [&](const at::Tensor& tensor) {
+      found |= tensor.is_cuda() && tensor.device() != first;
+    });
+  }
+  return found;
+}
+
 std::optional<at::Generator> generator_of(const Call& call) {
   if (!call.signature.random) return std::nullopt;
   const auto given = Arguments(call.signature, call.arguments)["generator"];
@@ -73,7 +86,8 @@ void CudaKernel::operator()(const c10::OperatorHandle& op, c10::DispatchKeySet k
   if (nested && stand_in_ == nullptr && signature_.name != "nonzero") {
     return original_.callBoxed(op, keys, stack);
   }
-  if (writes_to_host(signature_, torch::jit::last(*stack, count))) {
+  if (const Values arguments = torch::jit::last(*stack, count);
+      writes_to_host(signature_, arguments) || has_lists_across_devices(signature_, arguments)) {
     const OperatorScope in_parts(false);
     return original_.callBoxed(op, keys, stack);
   }
