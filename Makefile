@@ -9,7 +9,7 @@ OLDEST_TORCH := torch==2.11.*
 BIN := $(VENV)/bin
 REQUIRE := PYTHON=$(PYTHON) scripts/require
 CMAKE := $(BIN)/cmake -G Ninja -DCMAKE_MAKE_PROGRAM=$(abspath $(BIN))/ninja --log-level=WARNING
-CXX_FILES = $(shell find csrc tests benchmarks -name '*.cpp' -o -name '*.h' | sort)
+CXX_FILES = $(shell find csrc tests -name '*.cpp' -o -name '*.h' | sort)
 TORCH_DIR = $(shell $(BIN)/python -c \
   'from ebbtide._adapter import find_target; print(find_target().torch_dir)')
 
@@ -43,9 +43,9 @@ bench: adapter ## Run the benchmarks; ARGS are passed on
 	$(BIN)/python -m benchmarks $(ARGS)
 
 bench-large: adapter ## Train 1B parameters in 3 GiB; needs 24 GiB of disk
-	$(BIN)/python -m benchmarks.large $(ARGS)
+	$(BIN)/python -m benchmarks --workload llama-1b $(ARGS)
 
-bench-forecast: adapter ## Check `ebbtide plan` against real runs, and time `ebbtide report`
+bench-forecast: adapter ## Check `ebbtide plan` against real runs
 	$(BIN)/python -m benchmarks.forecast $(ARGS)
 
 bench-simulated: adapter ## Time fine-tuning jobs on an emulated H100 and 24 GB card

@@ -9,13 +9,13 @@ import functools
 import statistics
 import time
 from collections.abc import Callable
-from typing import Any
 
 import torch
 import torch.utils.checkpoint
 import transformers
 
 import ebbtide
+from benchmarks.accelerator import card
 
 
 def main() -> None:
@@ -48,15 +48,13 @@ def main() -> None:
     forwards = {
         name: [wrap(layer.forward) for layer in model.layers] for name, wrap in wrappers.items()
     }
-    clock = _clock(device)
+    seconds_of = _processor_seconds_of if device.type == "cpu" else card.seconds_of
 
     def step(name: str) -> float:
         for layer, forward in zip(model.layers, forwards[name], strict=True):
             layer.forward = forward
         model.zero_grad()
-        start = clock()
-        model(tokens).last_hidden_state.sum().backward()
-        return clock() - start
+        return seconds_of(lambda: model(tokens).last_hidden_state.sum().backward())
 
     ratios, seconds = [], []
     for number in range(-2, arguments.rounds):
@@ -71,19 +69,10 @@ def main() -> None:
     )
 
 
-def _clock(device: torch.device) -> Callable[[], float]:
-    if device.type == "cpu":
-        return time.process_time
-    origin: Any = torch.Event(device, enable_timing=True)
-    origin.record()
-
-    def now() -> float:
-        event: Any = torch.Event(device, enable_timing=True)
-        event.record()
-        event.synchronize()
-        return float(origin.elapsed_time(event)) / 1e3
-
-    return now
+def _processor_seconds_of(action: Callable[[], object]) -> float:
+    start = time.process_time()
+    action()
+    return time.process_time() - start
 
 
 if __name__ == "__main__":

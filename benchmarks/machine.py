@@ -15,30 +15,14 @@ def process_memory(field: str) -> int:
     return int(match[1]) * 1024
 
 
-def describe_machine() -> dict[str, str]:
+def describe() -> str:
+    cpu = re.search(r"^model name\s*: (.+)", Path("/proc/cpuinfo").read_text(), re.M)
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    return {
-        "cpu": _find(r"^model name\s*: (.+)", "/proc/cpuinfo") or platform.machine(),
-        "cores": str(len(os.sched_getaffinity(0))),
-        "memory": f"{memory / 2**30:.0f} GiB",
-        "huge pages": _find(r"\[(\w+)\]", "/sys/kernel/mm/transparent_hugepage/enabled") or "none",
-        "kernel": platform.release(),
-        "libc": " ".join(platform.libc_ver()),
-        "python": platform.python_version(),
-        **{name: package_version(name) for name in ("torch", "transformers", "ebbtide")},
-    }
-
-
-def package_version(name: str) -> str:
-    try:
-        return importlib.metadata.version(name)
-    except importlib.metadata.PackageNotFoundError:
-        return "not installed"
-
-
-def _find(pattern: str, path: str) -> str | None:
-    try:
-        match = re.search(pattern, Path(path).read_text(), re.M)
-    except OSError:
-        return None
-    return match[1] if match else None
+    parts = [
+        cpu[1] if cpu else platform.machine(),
+        f"{len(os.sched_getaffinity(0))} cores",
+        f"{memory / 2**30:.0f} GiB",
+        f"Linux {platform.release()}",
+        *(f"{name} {importlib.metadata.version(name)}" for name in ("torch", "transformers")),
+    ]
+    return ", ".join(parts)

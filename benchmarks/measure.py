@@ -1,219 +1,184 @@
-"""Measure the cases of a workload, each in a fresh process that takes turns with tuned stock."""
+"""Turn the cases of a workload into runs, and the runs into rows with their verdicts."""
 
-import json
+import shlex
+import sys
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
 
-from benchmarks.cases import Case, Entry, Forecast, Race, cases_of
-from benchmarks.heat import pack, run_heat
-from benchmarks.job import Command, JobError
-from benchmarks.progress import Progress
-from benchmarks.results import Failure, ForecastResult, RaceResult, Result, Row, Run
-from benchmarks.run_cache import RunCache
-from benchmarks.suite import STOCK
-from benchmarks.workloads import Workload
+from benchmarks.cases import CASES, Case, Share
+from benchmarks.process import Command, Transcript, run_workers
+from benchmarks.results import Row, Run, Spec
+from benchmarks.text import duration, mebibytes
+from benchmarks.workloads import workloads
 
-# A heap that is never returned fragments. This only decides which jobs are put together.
+OTHER = "the other version"
+_MOVED = ("swapped_out_bytes", "swapped_in_bytes", "dropped_bytes")
+# A heap that is never returned fragments. This only decides which runs fit in memory together.
 _TUNED_PEAK_OVER_PLAIN = 1.4
 
 
-@dataclass(frozen=True, kw_only=True)
-class _Contender:
-    case: Case
-    command: Command
-    budget_bytes: int | None
-    expected_bytes: float  # A stopped job keeps its memory.
-
-
-@dataclass(frozen=True, kw_only=True)
+@dataclass(kw_only=True)
 class Bench:
-    workload: Workload
-    steps: int
-    memory_limit_bytes: int
-    progress: Progress
-    cache: RunCache
-    reuse_stock: bool = False
-    share_baseline: bool = True  # Whether entries that fit together take turns in one heat.
-    _lone_runs: dict[Command, Run | JobError] = field(default_factory=dict, init=False)
+    """Measures one workload. What its runs have in common is in `template`."""
 
-    def measure(self, entries: Sequence[Entry]) -> Iterator[Result]:
-        contenders: dict[str, _Contender] = {}
-        ready = []
-        for entry in entries:
-            if not all(case.applies_to(self.workload) for case in cases_of(entry)):
-                continue
-            try:
-                contenders |= {case.name: self._prepare(case) for case in cases_of(entry)}
-                ready.append(entry)
-            except JobError as error:
-                yield self._failure(entry, error)
-        if not ready:
-            return
+    template: Spec
+    options: Mapping[str, Any] = field(default_factory=dict)  # For every session.
+    against: str | None = None  # An interpreter whose ebbtide takes the place of every rival.
+    traces: Path | None = None
+    memory_limit_bytes: int = 16 << 30
+    verbose: bool = False
 
-        groups = [[case.name for case in cases_of(entry)] for entry in ready]
-        sizes = {name: contender.expected_bytes for name, contender in contenders.items()}
-        room = self._limit - self._expected_baseline_bytes()
-        for heat in pack(groups, sizes, room if self.share_baseline else 0):
-            names = dict.fromkeys(name for index in heat for name in groups[index])
-            yield from self._compare([ready[i] for i in heat], [contenders[n] for n in names])
+    def __post_init__(self) -> None:
+        self._workload = workloads(on_device=self.template.on_device)[self.template.workload]
+        self._lone_runs: dict[str, Run] = {}
 
-    @property
-    def _limit(self) -> int:
-        """For each rank."""
-        return self.memory_limit_bytes // self.workload.ranks
+    def measure(self, cases: Sequence[Case]) -> Iterator[Row]:
+        """A case is left out if the run that sets its budget does not fit on the card."""
+        # These give the budgets, the rivals' peaks and the bits to compare with.
+        sizing = [CASES["stock"]] if self._workload.compares_bits else []
+        sizing += [CASES[case.budget.of] for case in cases if isinstance(case.budget, Share)]
+        sizing += [case for case in cases if case.tuned_malloc]
+        sized = self.alone({case.name: self._plain(case) for case in sizing})
+        for name, run in sized.items():
+            if any(run.failures(None)):
+                yield Row(case=name, run=run, peak_bytes=0, failures=[f"{name}: {run.error}"])
+                if name == "stock":
+                    return
+                cases = [case for case in cases if case.name != name]
 
-    def _prepare(self, case: Case) -> _Contender:
-        stock = self._plain_run(STOCK).memory
-        budget = None
-        if case.peak_of is not None:
-            budget = self._plain_run(case.peak_of).peak_bytes
-        elif case.share is not None:
-            budget = stock.budget_for(case.share)
-        expected: float = min(stock.peak_bytes, budget or stock.peak_bytes)
-        if case.is_peer:
-            # Before the timed run, so that its first step is the one that pays for compilation.
-            expected = self._plain_run(case).peak_bytes * _TUNED_PEAK_OVER_PLAIN
-        command = self._command(case, budget=budget, tuned_malloc=case.is_peer)
-        return _Contender(case=case, command=command, budget_bytes=budget, expected_bytes=expected)
+        groups = [(case, self._group(case)) for case in cases if self._has_budget(case)]
+        apart = [group for _, group in groups if not self._can_take_turns(group)]
+        self.alone({name: spec for group in apart for name, spec in group.items()})
+        for case, group in groups:
+            runs = self.alone(group) if group in apart else self.run(group, in_turns=True)
+            yield self._row(case, runs, took_turns=group not in apart)
 
-    def _compare(
-        self, entries: Sequence[Entry], contenders: Sequence[_Contender]
-    ) -> Iterator[Result]:
-        baseline = self._command(STOCK, tuned_malloc=True)
-        commands = {contender.case.name: contender.command for contender in contenders}
-        pacers = {
-            commands[rival.name]: commands[race.subject.name]
-            for race in entries
-            if isinstance(race, Race)
-            for rival in race.rivals
-            if rival.may_be_left_out
-        }
-        expected = sum(contender.expected_bytes for contender in contenders)
-        with_baseline = self._fits_beside(baseline, expected)
-        together = expected <= self._limit and len(commands) > 1
+    def alone(self, specs: Mapping[str, Spec]) -> dict[str, Run]:
+        """Run them one after the other, except those that have run alone before."""
+        names = {spec.to_json(): name for name, spec in reversed(specs.items())}
+        new = {name: specs[name] for key, name in names.items() if key not in self._lone_runs}
+        runs = self.run({name: new[name] for name in specs if name in new}, in_turns=False)
+        self._lone_runs |= {run.spec.to_json(): run for run in runs.values()}
+        return {name: self._lone_runs[spec.to_json()] for name, spec in specs.items()}
 
-        if with_baseline:
-            outcomes = self._run([baseline, *commands.values()], pacers)
+    def run(self, specs: Mapping[str, Spec], *, in_turns: bool) -> dict[str, Run]:
+        if not specs:
+            return {}
+        manner = "in turns" if in_turns else "alone"
+        _progress(f"{self._workload.name}, {manner}: {', '.join(specs)}")
+        commands = [_command(spec) for spec in specs.values()]
+        transcripts = run_workers(commands, in_turns=in_turns)
+        runs = dict(zip(specs, map(_collect, specs.values(), transcripts), strict=True))
+        for (name, run), command in zip(runs.items(), commands, strict=True):
+            steps = ", ".join(map(duration, run.seconds))
+            outcome = run.error or f"peak {mebibytes(run.peak_bytes)}; steps {steps}"
+            if self.verbose or run.error:
+                _progress(f"  {name}: {outcome}")
+            if self.verbose:
+                _progress(f"    {shlex.join(command.arguments)}")
+        return runs
+
+    def _plain(self, case: Case) -> Spec:
+        """Its run under plain malloc."""
+        budget: Share | int | str | None = case.budget
+        if isinstance(budget, Share):
+            budget = self._plain_run(budget.of).budget_for(budget.fraction)
+        options = {} if budget is None else {**case.options, **self.options}
+        return replace(self.template, technique=case.technique, budget=budget, options=options)
+
+    def _plain_run(self, name: str) -> Run:
+        return self.alone({name: self._plain(CASES[name])})[name]
+
+    def _timed(self, case: Case) -> Spec:
+        tuned_malloc = case.tuned_malloc and not self._workload.on_device
+        return replace(self._plain(case), tuned_malloc=tuned_malloc)
+
+    def _has_budget(self, case: Case) -> bool:
+        return not isinstance(case.budget, Share) or not self._plain_run(case.budget.of).error
+
+    def _group(self, case: Case) -> dict[str, Spec]:
+        """The runs that the case is timed against, and then its own."""
+        own = self._timed(case)
+        if self.against is not None:
+            others = {OTHER: replace(own, python=self.against)}
         else:
-            outcomes = self._run([*commands.values()], pacers) if together else {}
-            for command in baseline, *commands.values():
-                outcomes[command] = outcomes.get(command) or self._run_alone(command)
+            others = {name: self._timed(CASES[name]) for name in case.versus}
+        others = {name: spec for name, spec in others.items() if spec != own}
+        if self.traces is not None and own.budget is not None:
+            name = "-".join(filter(None, ["trace", own.workload, own.profile, case.name]))
+            own = replace(own, trace=str(self.traces.resolve() / f"{name}.json"))
+        return {**others, case.name: own}
 
-        runs = {name: outcomes[command] for name, command in commands.items()}
-        for contender in contenders:
-            try:
-                run = _finished(runs[contender.case.name])
-                yield self._row(contender, run, _finished(outcomes[baseline]), with_baseline)
-            except JobError as error:
-                yield self._failure(contender.case, error)
-        for entry in entries:
-            try:
-                if isinstance(entry, Race):
-                    yield self._race(entry, runs, with_baseline or together)
-                elif isinstance(entry, Forecast):
-                    yield self._forecast(entry, runs, with_baseline or together)
-            except JobError as error:
-                yield self._failure(entry, error)
+    def _can_take_turns(self, group: Mapping[str, Spec]) -> bool:
+        """A stopped run keeps its memory, so on a real card there is room for only one."""
+        if len(group) == 1:
+            return False
+        if self._workload.on_device:
+            # The emulator's clock drifts too little to make it worth running the rivals again.
+            return self.template.profile is not None and self.against is not None
+        if not self._workload.compares_bits:  # No stock run says how large it is.
+            return all(spec.budget in (None, "auto") for spec in group.values())
+        needed = sum(map(self._expected_bytes, group.values())) * self._workload.ranks
+        return needed <= self.memory_limit_bytes
 
-    def _row(self, contender: _Contender, run: Run, baseline: Run, took_turns: bool) -> Row:
-        case, stock = contender.case, self._plain_run(STOCK).memory
-        untuned = self._plain_run(case) if case.is_peer else run
+    def _expected_bytes(self, spec: Spec) -> float:
+        stock = self._plain_run("stock").peak_bytes
+        if isinstance(spec.budget, int):
+            return min(spec.budget, stock)
+        plain = self._lone_runs.get(replace(spec, tuned_malloc=False, python=None).to_json())
+        peak = plain.peak_bytes if plain else stock
+        return peak * _TUNED_PEAK_OVER_PLAIN if spec.tuned_malloc else peak
+
+    def _reference(self) -> Run | None:
+        """The run whose bits are right: stock's, or checkpointing's where stock does not fit."""
+        names = ("stock", "checkpoint") if self._workload.compares_bits else ()
+        return next((run for run in map(self._plain_run, names) if not run.error), None)
+
+    def _row(self, case: Case, runs: Mapping[str, Run], *, took_turns: bool) -> Row:
+        run, reference = runs[case.name], self._reference()
+        failures = []
+        for name, each in runs.items():
+            is_ours = (case if name in (case.name, OTHER) else CASES[name]).is_ours
+            failures += [f"{name}: {why}" for why in each.failures(reference if is_ours else None)]
+        if run.error:
+            return Row(case=case.name, run=run, peak_bytes=0, failures=failures)
+        if case.must_move_nothing and (moved := sum(run.totals[-1][name] for name in _MOVED)):
+            failures.append(f"{case.name}: moved {mebibytes(moved)} although all of it fits")
+
+        plain = self.alone({case.name: self._plain(case)})[case.name] if case.tuned_malloc else run
+        has_stock = reference is not None and reference.spec.technique is None
         return Row(
-            workload=self.workload.name,
             case=case.name,
-            stock=stock,
-            budget_bytes=contender.budget_bytes,
-            peak_bytes=untuned.peak_bytes,
-            share=stock.share_of(untuned.peak_bytes),
-            first_step_seconds=untuned.step_seconds[0],
-            ratio=run.ratio_to(baseline),
-            took_turns=took_turns,
-            differences=run.differences_from(baseline),
             run=run,
-            baseline=baseline,
-            session_options=dict(case.session_options),
-        )
-
-    def _race(self, race: Race, runs: Mapping[str, Run | JobError], took_turns: bool) -> RaceResult:
-        subject = _finished(runs[race.subject.name])
-        rivals = {rival.name: _finished(runs[rival.name]) for rival in race.rivals}
-        return RaceResult(
-            workload=self.workload.name,
-            case=race.name,
-            ratios={name: subject.ratio_to(run) for name, run in rivals.items()},
-            left_out=[name for name, run in rivals.items() if run.left_out],
+            versus={
+                name: each for name, each in runs.items() if each is not run and not each.error
+            },
             took_turns=took_turns,
+            peak_bytes=plain.peak_bytes,
+            share=reference.share_of(plain.peak_bytes) if reference and has_stock else None,
+            identical=None if reference is None else not run.differences_from(reference),
+            failures=failures,
         )
 
-    def _forecast(
-        self, forecast: Forecast, runs: Mapping[str, Run | JobError], took_turns: bool
-    ) -> ForecastResult:
-        subject, roomy = (_finished(runs[case.name]) for case in forecast.cases)
-        if (prediction := subject.prediction) is None:
-            raise JobError(f"{forecast.subject.name}: its last step followed no plan")
-        return ForecastResult(
-            workload=self.workload.name,
-            case=forecast.name,
-            predicted_peak_bytes=int(prediction["peak_bytes"]),
-            peak_bytes=subject.peak_bytes,
-            predicted_ratio=prediction["seconds"] / prediction["roomy_seconds"],
-            ratio=subject.ratio_to(roomy),
-            took_turns=took_turns,
-        )
 
-    def _failure(self, entry: Entry, error: JobError) -> Failure:
-        return Failure(workload=self.workload.name, case=entry.name, error=str(error))
-
-    def _expected_baseline_bytes(self) -> float:
-        return self._plain_run(STOCK).peak_bytes * _TUNED_PEAK_OVER_PLAIN
-
-    def _fits_beside(self, baseline: Command, expected_bytes: float) -> bool:
-        """When in doubt, find the baseline's peak by itself."""
-        room = self._limit - expected_bytes
-        if self._expected_baseline_bytes() <= room:
-            return True
-        alone = self._run_alone(baseline)
-        return isinstance(alone, Run) and alone.peak_bytes <= room
-
-    def _plain_run(self, case: Case) -> Run:
-        command = self._command(case)
-        if self.reuse_stock and command not in self._lone_runs:
-            cached = self.cache.load(self.workload, case)
-            if cached is not None:
-                return cached
-        run = _finished(self._run_alone(command))
-        self.cache.save(self.workload, case, run)
-        return run
-
-    def _run_alone(self, command: Command) -> Run | JobError:
-        if command not in self._lone_runs:
-            self._lone_runs.update(self._run([command], {}))
-        return self._lone_runs[command]
-
-    def _run(
-        self, commands: Sequence[Command], pacers: Mapping[Command, Command]
-    ) -> dict[Command, Run | JobError]:
-        self.progress.begin(self.workload.name, [command.label for command in commands])
-        return run_heat(commands, steps=self.steps, progress=self.progress, pacers=pacers)
-
-    def _command(
-        self, case: Case, *, budget: int | None = None, tuned_malloc: bool = False
-    ) -> Command:
-        arguments = ["-m", "benchmarks.worker", self.workload.name, f"--steps={self.steps}"]
-        if budget is not None:
-            options = json.dumps(dict(case.session_options))
-            arguments += [f"--budget={budget}", f"--session-options={options}"]
-        if case.wrapper is not None:
-            arguments.append(f"--wrapper={case.wrapper}")
-        if case.checkpointing:
-            arguments.append("--checkpointing")
-        if case.activation_memory_budget is not None:
-            arguments.append(f"--activation-memory-budget={case.activation_memory_budget}")
-        label = f"tuned {case.name}" if tuned_malloc else case.name
-        return Command(label=label, arguments=tuple(arguments), tuned_malloc=tuned_malloc)
+def _command(spec: Spec) -> Command:
+    arguments = [spec.python or sys.executable, "-m", "benchmarks.worker", spec.to_json()]
+    if spec.profile is not None:
+        emulator = ["-m", "simulator", "--profile", spec.profile, "--hollow", "--host-time"]
+        arguments = [sys.executable, *emulator, *arguments]
+    return Command(arguments=arguments, tuned_malloc=spec.tuned_malloc)
 
 
-def _finished(outcome: Run | JobError) -> Run:
-    if isinstance(outcome, JobError):
-        raise outcome
-    return outcome
+def _collect(spec: Spec, transcript: Transcript) -> Run:
+    if transcript.error is not None:
+        return Run(spec=spec, error=transcript.error)
+    *turns, outcome = transcript.reports
+    del outcome["turn_seconds"]
+    seconds = [turn["seconds"] or turn["turn_seconds"] for turn in turns if "seconds" in turn]
+    return Run(spec=spec, seconds=() if "error" in outcome else seconds, **outcome)
+
+
+def _progress(text: str) -> None:
+    print(text, file=sys.stderr)

@@ -1,211 +1,120 @@
-"""Measured figures, and the arithmetic that makes them."""
+"""What a worker is asked to do, what it measured, and the verdicts on that."""
 
+import json
 import statistics
-from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
 
-WARMUP_STEPS = 2
-
-
-@dataclass(frozen=True, kw_only=True)
-class StockMemory:
-    """A plain stock run's resident memory after imports, and how far its peak rose above that."""
-
-    base_bytes: int
-    growth_bytes: int
-
-    @property
-    def peak_bytes(self) -> int:
-        return self.base_bytes + self.growth_bytes
-
-    def budget_for(self, share: float) -> int:
-        return self.base_bytes + int(share * self.growth_bytes)
-
-    def share_of(self, peak_bytes: int) -> float:
-        return (peak_bytes - self.base_bytes) / self.growth_bytes
+from benchmarks.text import mebibytes
 
 
 @dataclass(frozen=True, kw_only=True)
-class Spread:
-    median: float
-    low: float
-    high: float
+class Spec:
+    """All that defines one run."""
 
-    @staticmethod
-    def after_warmup(samples: Sequence[float]) -> "Spread":
-        steady = samples[WARMUP_STEPS:]
-        return Spread(median=statistics.median(steady), low=min(steady), high=max(steady))
+    workload: str
+    on_device: bool = False
+    warmup: int
+    steps: int  # The timed ones, which follow the warm-up.
+    batch: int | None = None  # In place of the workload's own.
+    half_batch: bool = False
+    technique: str | None = None
+    budget: int | str | None = None
+    options: Mapping[str, Any] = field(default_factory=dict)
+    trace: str | None = None  # A file for the last step.
+
+    # How its process is started.
+    python: str | None = None  # In place of this interpreter.
+    tuned_malloc: bool = False
+    profile: str | None = None  # The card to emulate.
+
+    def to_json(self) -> str:
+        return json.dumps(asdict(self))
 
 
 @dataclass(frozen=True, kw_only=True)
 class Run:
-    """What one process did. Only a run in a session has statistics."""
+    """What one process did. After an error, nothing below `needed_bytes` is set."""
 
-    base_bytes: int
-    peak_bytes: int
-    step_seconds: list[float]
-    losses: list[float]
-    digests: dict[str, str]
-    total_stats: dict[str, float] | None = None
-    last_step_stats: dict[str, float] | None = None
-    prediction: dict[str, float] | None = None  # The simulator's, for the last step's plan.
-    left_out: bool = False  # Ended early for being far behind, and so without digests or totals.
+    spec: Spec
+    machine: str = ""
+    error: str | None = None
+    out_of_memory: bool = False  # The error is a full card, or a budget that ebbtide refused.
+    needed_bytes: int = 0  # The budget that the refusal named.
+
+    base_bytes: int = 0  # Resident after imports. On a device it is 0.
+    peak_bytes: int = 0
+    seconds: Sequence[float] = ()
+    digests: Mapping[str, str] = field(default_factory=dict)
+    # In a session: its budget, its counters before the first step and after each, and the folder
+    # from which ebbtide was imported.
+    budget_bytes: int | None = None
+    totals: Sequence[Mapping[str, float]] = ()
+    package: str | None = None
 
     @property
-    def memory(self) -> StockMemory:
-        return StockMemory(
-            base_bytes=self.base_bytes, growth_bytes=self.peak_bytes - self.base_bytes
-        )
+    def timed_seconds(self) -> Sequence[float]:
+        return self.seconds[self.spec.warmup :]
 
     @property
-    def first_over_later(self) -> float:
-        return self.step_seconds[0] / Spread.after_warmup(self.step_seconds).median
+    def mean_seconds(self) -> float:
+        return statistics.fmean(self.timed_seconds)
 
-    def ratio_to(self, baseline: "Run") -> Spread:
+    def ratios_to(self, other: "Run") -> list[float]:
         """Divide step by step: neighbours in time share their noise, and their batch."""
-        is_whole = not (self.left_out or baseline.left_out)
-        pairs = zip(self.step_seconds, baseline.step_seconds, strict=is_whole)
-        return Spread.after_warmup([own / other for own, other in pairs])
+        return [a / b for a, b in zip(self.timed_seconds, other.timed_seconds, strict=True)]
 
-    def differences_from(self, baseline: "Run") -> list[str]:
-        if self.left_out:
-            return [] if self.losses == baseline.losses[: len(self.losses)] else ["losses"]
-        parts = [part for part, digest in baseline.digests.items() if self.digests[part] != digest]
-        return parts if self.losses == baseline.losses else ["losses", *parts]
+    def a_step(self, counter: str) -> float:
+        """The mean over the timed steps."""
+        return (self.totals[-1][counter] - self.totals[self.spec.warmup][counter]) / self.spec.steps
+
+    def budget_for(self, share: float) -> int:
+        return self.base_bytes + int(share * (self.peak_bytes - self.base_bytes))
+
+    def share_of(self, peak_bytes: int) -> float:
+        return (peak_bytes - self.base_bytes) / (self.peak_bytes - self.base_bytes)
+
+    def differences_from(self, other: "Run") -> list[str]:
+        return [part for part, digest in other.digests.items() if self.digests[part] != digest]
+
+    def failures(self, reference: "Run | None") -> Iterator[str]:
+        """Running out of memory on a device is a result, and no failure."""
+        if self.error is not None:
+            if not (self.out_of_memory and self.spec.on_device):
+                yield self.error
+            return
+        if self.budget_bytes is not None and self.peak_bytes > self.budget_bytes:
+            excess = mebibytes(self.peak_bytes - self.budget_bytes)
+            yield f"went {excess} over its budget of {mebibytes(self.budget_bytes)}"
+        if reference is not None and (parts := self.differences_from(reference)):
+            yield f"changed the bits of: {', '.join(parts)}"
 
 
 @dataclass(frozen=True, kw_only=True)
 class Row:
-    """One case of one workload, beside the tuned stock run that it was timed against."""
+    """One case of one workload, with the runs that it was timed against."""
 
-    workload: str
     case: str
-    stock: StockMemory
-    budget_bytes: int | None
-    peak_bytes: int
-    share: float
-    first_step_seconds: float
-    ratio: Spread
-    took_turns: bool  # False if the two did not fit in memory together, and ran one by one.
-    differences: list[str]
     run: Run
-    baseline: Run
-    session_options: dict[str, Any] = field(default_factory=dict)
+    versus: Mapping[str, Run] = field(default_factory=dict)
+    took_turns: bool = False
+    peak_bytes: int  # Under plain malloc.
+    share: float | None = None
+    identical: bool | None = None  # To stock, or to checkpointing where stock does not fit.
+    failures: Sequence[str] = ()
 
 
-@dataclass(frozen=True, kw_only=True)
-class RaceResult:
-    """A case's step time over each of its rivals'."""
-
-    workload: str
-    case: str  # The race's name.
-    ratios: dict[str, Spread]
-    left_out: list[str]
-    took_turns: bool
-
-    @property
-    def best_rival(self) -> str:
-        return max(self.ratios, key=lambda rival: self.ratios[rival].median)
+def append_row(path: Path, row: Row) -> None:
+    with path.open("a") as file:
+        file.write(json.dumps(asdict(row)) + "\n")
 
 
-@dataclass(frozen=True, kw_only=True)
-class ForecastResult:
-    """What the simulator predicted, and what happened. Ratios are to a roomy run."""
+def load_rows(path: Path) -> Iterator[Row]:
+    def run_from(fields: Mapping[str, Any]) -> Run:
+        return Run(**{**fields, "spec": Spec(**fields["spec"])})
 
-    workload: str
-    case: str  # The forecast's name.
-    predicted_peak_bytes: int
-    peak_bytes: int
-    predicted_ratio: float
-    ratio: Spread
-    took_turns: bool
-
-    @property
-    def peak_error(self) -> float:
-        return self.predicted_peak_bytes / self.peak_bytes - 1
-
-    @property
-    def ratio_error(self) -> float:
-        return self.predicted_ratio / self.ratio.median - 1
-
-
-@dataclass(frozen=True, kw_only=True)
-class PlanningTime:
-    """How long planning a synthetic trace took, and how its plan does in the simulator."""
-
-    disk: str
-    nominal_operators: int
-    operators: int
-    seconds: float
-    fits: bool
-    simulated_ratio: float
-
-
-@dataclass(frozen=True, kw_only=True)
-class PlanQuality:
-    """A plan's simulated step beside a lower bound on any plan's."""
-
-    seed: int
-    operators: int
-    disk: str
-    memory_bytes: int
-    roomy_seconds: float
-    planned_seconds: float | None  # None if the plan does not fit.
-    bound_seconds: float | None  # None if no plan can.
-    is_proved: bool  # False if the solver ran out of time, so that the optimum may be higher.
-
-    @property
-    def beats_bound(self) -> bool:
-        """If so, the simulator or the bound is wrong."""
-        if self.planned_seconds is None:
-            return False
-        return self.bound_seconds is None or self.planned_seconds < self.bound_seconds * (1 - 1e-5)
-
-    @property
-    def gap(self) -> float | None:
-        if self.planned_seconds is None or self.bound_seconds is None:
-            return None
-        return self.planned_seconds / self.bound_seconds - 1
-
-
-@dataclass(frozen=True, kw_only=True)
-class HookCost:
-    """Microseconds an operator."""
-
-    stock: Spread
-    session: Spread
-    added: Spread
-
-
-@dataclass(frozen=True, kw_only=True)
-class CopyCounts:
-    """A step's copies between the emulated device and the host, without and with `group_swap`."""
-
-    single: int
-    grouped: int
-    single_bytes: int
-    grouped_bytes: int
-    identical: bool
-
-    @property
-    def reduction(self) -> float:
-        return self.single / self.grouped
-
-
-@dataclass(frozen=True, kw_only=True)
-class Failure:
-    workload: str
-    case: str
-    error: str
-
-
-Result = (
-    Row | RaceResult | ForecastResult | PlanningTime | PlanQuality | HookCost | CopyCounts | Failure
-)
-
-_Kind = TypeVar("_Kind")
-
-
-def only(kind: type[_Kind], results: Sequence[Result]) -> list[_Kind]:
-    return [result for result in results if isinstance(result, kind)]
+    for fields in map(json.loads, path.read_text().splitlines()):
+        versus = {name: run_from(each) for name, each in fields["versus"].items()}
+        yield Row(**{**fields, "run": run_from(fields["run"]), "versus": versus})

@@ -8,11 +8,10 @@ def mebibytes(size: float) -> str:
     return f"{size:.0f} B" if 0 < size < 2**20 else f"{size / 2**20:.0f} MiB"
 
 
-def counter(name: str, value: float) -> str:
-    """A field of a session's statistics, in the unit that its name ends with."""
-    if name.endswith("_bytes"):
-        return mebibytes(value)
-    return f"{value:.3f} s" if name.endswith("_seconds") else str(value)
+def duration(seconds: float) -> str:
+    if 0 < abs(seconds) < 1e-3:
+        return f"{seconds * 1e6:.2f} us"
+    return f"{seconds * 1e3:.2f} ms" if abs(seconds) < 1 else f"{seconds:.2f} s"
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:

@@ -1,118 +1,112 @@
-"""Train one workload in this process, and report each step as a line of JSON.
+"""Make one run in this process. The argument is a `Spec` as JSON.
 
-The harness starts it. It also runs alone, for a profiler:
+The runner starts it, and prints the command with --verbose. It also runs alone, for a profiler:
 
-    python -m benchmarks.worker llama --steps 5 --budget 1.5GiB
+    python -m benchmarks.worker '{"workload": "llama", "warmup": 2, "steps": 3, "budget": "1.5GiB"}'
 """
 
-import argparse
 import contextlib
+import importlib
 import json
-import time
-from collections.abc import Iterator
+import sys
+from collections.abc import Generator, Iterator
 from dataclasses import asdict
 from typing import Any
 
-from benchmarks import ranks
-from benchmarks.digest import digest_state
-from benchmarks.machine import process_memory
-from benchmarks.protocol import Report, add_protocol_argument, follow, serve
-from benchmarks.training import Training, import_model_class
-from benchmarks.workloads import WORKLOADS
+import torch
 
-_COUNTERS = (
-    "swapped_out_bytes",
-    "swapped_in_bytes",
-    "written_bytes",
-    "dropped_bytes",
-    "recomputed_bytes",
-    "replay_seconds",
-    "stall_seconds",
-    "demand_loads",
-    "rescues",
-    "plans_built",
-    "over_budget_bytes",
-)
+from benchmarks import machine, process, ranks
+from benchmarks.accelerator import card
+from benchmarks.process import Report
+from benchmarks.results import Spec
+from benchmarks.workloads import Workload, workloads
+
+# "auto" would read the memory of the machine that runs the emulator.
+_EMULATED_HOST_BUDGETS = {"h100": "96GiB", "pcie4": "48GiB"}
 
 
-def train(arguments: argparse.Namespace) -> Iterator[Report]:
-    """Report once when set up, once a step, and once with the outcome."""
-    workload = WORKLOADS[arguments.workload]
-    import_model_class(workload)
-    base_bytes = process_memory("VmRSS")
+def reports(spec: Spec) -> Iterator[Report]:
+    """Report after the imports, when set up, after each step, and with the rest of the `Run`."""
+    workload = workloads(on_device=spec.on_device)[spec.workload]
+    device = card.open_card() if spec.on_device else torch.device("cpu")
+    # transformers takes seconds to import, which the tiny operators are spared.
+    module = "training" if workload.model_class else "operators"
+    loops = importlib.import_module(f"benchmarks.{module}")
+    loops.import_dependencies(workload)
+    yield {}
+
+    name = card.label() if spec.on_device else machine.describe()
+    try:
+        outcome = yield from _measure(spec, workload, loops.Loop, device)
+    except torch.OutOfMemoryError as error:
+        needed_bytes = getattr(error, "needed_bytes", 0)
+        outcome = {"error": str(error), "out_of_memory": True, "needed_bytes": needed_bytes}
+    yield {"machine": name, **outcome}
+
+
+def _measure(
+    spec: Spec, workload: Workload, loop_class: Any, device: torch.device
+) -> Generator[Report, None, Report]:
+    if spec.on_device:
+        card.take_workspaces(device)
+    outcome: Report = {"base_bytes": 0 if spec.on_device else machine.process_memory("VmRSS")}
 
     # The model is built inside the session, as it is under `ebbtide run`.
-    with ranks.joined(workload.ranks), _session(arguments) as session:
-        training = Training(
-            workload,
-            wrapper=arguments.wrapper,
-            checkpointing=arguments.checkpointing,
-            activation_memory_budget=arguments.activation_memory_budget,
-        )
-        yield {"base_bytes": base_bytes}
+    with ranks.joined(workload.ranks), _session(spec, device) as session:
+        loop = loop_class(spec, workload, device, session)
+        totals = [_counters(session)]
+        yield {}
 
-        for _ in range(arguments.steps):
+        for _ in range(spec.warmup + spec.steps):
             ranks.most(0)  # No rank starts a step before the first one's turn.
-            start = time.perf_counter()
-            loss = training.step()
-            yield {
-                "seconds": time.perf_counter() - start,
-                "loss": loss,
-                "base_bytes": base_bytes,
-                "peak_bytes": ranks.most(process_memory("VmHWM")),
-                "stats": None if session is None else _counters(session.stats().last_step),
-            }
+            seconds = loop.step()
+            totals.append(_counters(session))
+            yield {"seconds": seconds}
 
         # Read before hashing, which is no part of training.
-        outcome = {
-            "base_bytes": base_bytes,
-            "peak_bytes": ranks.most(process_memory("VmHWM")),
-            "stats": None if session is None else _counters(session.stats()),
-            "prediction": None if session is None else _prediction(session.stats()),
-        }
-        if arguments.trace and session is not None:
-            session.save_trace(arguments.trace)
-    yield {**outcome, "digests": digest_state(training.model) if arguments.digests else {}}
+        outcome["peak_bytes"] = _peak_bytes(spec)
+        if session is not None:
+            outcome["totals"] = totals
+            outcome["budget_bytes"] = session.stats().budget_bytes
+            outcome["package"] = sys.modules["ebbtide"].__path__[0]
+            if spec.trace is not None and ranks.own() == 0:
+                session.save_trace(spec.trace)
+    return {**outcome, "digests": loop.digests() if workload.compares_bits else {}}
 
 
-def _session(arguments: argparse.Namespace) -> contextlib.AbstractContextManager[Any]:
-    if arguments.budget is None:
+def _session(spec: Spec, device: torch.device) -> contextlib.AbstractContextManager[Any]:
+    if spec.budget is None:
         return contextlib.nullcontext()
     import ebbtide  # Here, because the other cases must never load it.
 
-    budget = int(arguments.budget) if arguments.budget.isdigit() else arguments.budget
-    return ebbtide.Session(budget, device="cpu", **arguments.session_options)
+    defaults: dict[str, Any] = {}
+    if spec.on_device:
+        host_budget = _EMULATED_HOST_BUDGETS[card.profile()] if card.is_emulated() else "auto"
+        defaults = {"host_budget": host_budget, "disk_budget": 0}
+    return ebbtide.Session(spec.budget, device=device, **{**defaults, **spec.options})
 
 
-def _counters(stats: object) -> dict[str, float]:
-    return {name: getattr(stats, name) for name in _COUNTERS}
+def _counters(session: Any) -> dict[str, float]:
+    fields = {} if session is None else asdict(session.stats())
+    return {name: value for name, value in fields.items() if isinstance(value, int | float)}
 
 
-def _prediction(stats: Any) -> dict[str, float] | None:
-    return None if stats.prediction is None else asdict(stats.prediction)
+def _peak_bytes(spec: Spec) -> int:
+    if spec.on_device:
+        return torch.accelerator.max_memory_reserved()
+    return ranks.most(machine.process_memory("VmHWM"))
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        prog="python -m benchmarks.worker",
-        description=__doc__,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-    )
-    parser.add_argument("workload", choices=WORKLOADS)
-    parser.add_argument("--steps", type=int, default=5)
-    parser.add_argument("--budget", metavar="SIZE", help="train in a session with this budget")
-    parser.add_argument("--session-options", type=json.loads, default={}, metavar="JSON")
-    parser.add_argument("--digests", action=argparse.BooleanOptionalAction, default=True)
-    parser.add_argument("--wrapper", choices=["checkpoint_wrapper", "swap_wrapper"])
-    parser.add_argument("--checkpointing", action="store_true")
-    parser.add_argument("--activation-memory-budget", type=float, metavar="FRACTION")
-    parser.add_argument("--trace", metavar="FILE", help="save the last step")
-    add_protocol_argument(parser)
-    arguments = parser.parse_args()
+    if len(sys.argv) != 2 or sys.argv[1].startswith("-"):
+        sys.exit(__doc__)
+    spec = Spec(**json.loads(sys.argv[1]))
     if ranks.own() == 0:
-        serve(train(arguments), arguments.report_fd)
-    else:
-        follow(train(arguments))
+        process.serve(reports(spec))
+        return
+    process.die_with_parent()
+    for _ in reports(spec):  # The other ranks keep step with the first, and report nothing.
+        pass
 
 
 if __name__ == "__main__":

@@ -4,162 +4,210 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from benchmarks.cases import GROUPS
+
 
 @dataclass(frozen=True, kw_only=True)
 class Tokens:
     """Random token ids that are their own labels. Each step draws one of `lengths`."""
 
-    batch: int
-    lengths: tuple[int, ...]
+    lengths: range | tuple[int, ...]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Images:
     """Random square RGB images with random class labels."""
 
-    batch: int
     size: int
 
 
 @dataclass(frozen=True, kw_only=True)
 class Workload:
     name: str
-    model_class: str  # A name in `transformers`, or in `benchmarks.lstm`.
+    # A class in `transformers` or `benchmarks.lstm`. Without one, the steps are tiny operators.
+    model_class: str | None
     config: Mapping[str, Any] = field(default_factory=dict)
-    inputs: Tokens | Images
-    pretrained: str | None = None  # A name on Hugging Face. Only LoRA adapters are then trained.
+    pretrained: str | None = None  # A name on Hugging Face, in place of `config`.
+    lora: Mapping[str, Any] | None = None  # For peft's LoraConfig. Only the adapters then train.
+    inputs: Tokens | Images | None = None
+    batch: int = 1
     ranks: int = 1  # With DDP, and one thread each.
-    has_checkpointing: bool = True
-    steps_vary: bool = False
+
+    # On a device it trains in bfloat16, with fused AdamW and clipping. `batch` is for 24 GB.
+    on_device: bool = False
+    h100_batch: int | None = None
+
+    cases: tuple[str, ...] = ("quarter", "roomy")  # Unless others are named.
+    warmup: int = 2
+    steps: int = 5
+    compares_bits: bool = True
     by_default: bool = True
 
 
-_LLAMA = {
-    "num_hidden_layers": 12,
-    "hidden_size": 384,
-    "intermediate_size": 1024,
-    "num_attention_heads": 6,
-    "vocab_size": 4096,
-}
+def _shape(layers: int, width: int, inner: int, heads: int, **others: Any) -> dict[str, Any]:
+    return {
+        "num_hidden_layers": layers,
+        "hidden_size": width,
+        "intermediate_size": inner,
+        "num_attention_heads": heads,
+        **others,
+    }
 
-_ALL = (
+
+_LLAMA = _shape(12, 384, 1024, 6, vocab_size=4096)
+_WITH_RIVALS = ("stock", "checkpoint", "compile", "quarter", "roomy")
+
+_ON_CPU = (
     Workload(
         name="llama",
         model_class="LlamaForCausalLM",
         config=_LLAMA,
-        inputs=Tokens(batch=8, lengths=(512,)),
+        inputs=Tokens(lengths=(512,)),
+        batch=8,
+        cases=(*GROUPS["plot"], "checkpoint-peak", *GROUPS["sweep"], *GROUPS["manual"]),
     ),
-    Workload(name="gpt2", model_class="GPT2LMHeadModel", inputs=Tokens(batch=4, lengths=(512,))),
+    Workload(
+        name="gpt2",
+        model_class="GPT2LMHeadModel",
+        inputs=Tokens(lengths=(512,)),
+        batch=4,
+        cases=(*_WITH_RIVALS, "checkpoint-peak"),
+    ),
     Workload(
         name="resnet50",
         model_class="ResNetForImageClassification",
         config={"num_labels": 1000},
-        inputs=Images(batch=32, size=224),
-        has_checkpointing=False,
+        inputs=Images(size=224),
+        batch=32,
+        cases=("stock", "compile", "fifth", "quarter", "roomy"),
     ),
     Workload(
         name="vit",
         model_class="ViTForImageClassification",
-        config={
-            "hidden_size": 384,
-            "intermediate_size": 1536,
-            "num_attention_heads": 6,
-            "num_labels": 1000,
-        },
-        inputs=Images(batch=12, size=224),
+        config=_shape(12, 384, 1536, 6, num_labels=1000),
+        inputs=Images(size=224),
+        batch=12,
     ),
     Workload(
         name="bert",
         model_class="BertForMaskedLM",
-        config={
-            "num_hidden_layers": 12,
-            "hidden_size": 384,
-            "intermediate_size": 1536,
-            "num_attention_heads": 6,
-            "vocab_size": 4096,
-        },
-        inputs=Tokens(batch=4, lengths=tuple(range(192, 449, 8))),
-        steps_vary=True,
+        config=_shape(12, 384, 1536, 6, vocab_size=4096),
+        inputs=Tokens(lengths=range(192, 449, 8)),
+        batch=4,
     ),
     Workload(
         name="mixtral",
         model_class="MixtralForCausalLM",
         config={
-            "num_hidden_layers": 8,
-            "hidden_size": 384,
-            "intermediate_size": 768,
-            "num_attention_heads": 6,
-            "num_key_value_heads": 2,
+            **_shape(8, 384, 768, 6, vocab_size=4096, num_key_value_heads=2),
             "num_local_experts": 8,
             "num_experts_per_tok": 2,
-            "vocab_size": 4096,
         },
-        inputs=Tokens(batch=4, lengths=(512,)),
-        steps_vary=True,
+        inputs=Tokens(lengths=(512,)),
+        batch=4,
     ),
     Workload(
         name="llama-310m",
         model_class="LlamaForCausalLM",
-        config={
-            "num_hidden_layers": 24,
-            "hidden_size": 1024,
-            "intermediate_size": 2816,
-            "num_attention_heads": 16,
-            "vocab_size": 4096,
-        },
-        inputs=Tokens(batch=1, lengths=(512,)),
+        config=_shape(24, 1024, 2816, 16, vocab_size=4096),
+        inputs=Tokens(lengths=(512,)),
+        steps=4,
     ),
     Workload(
         name="gpt2-lora",
         model_class="GPT2LMHeadModel",
         pretrained="openai-community/gpt2",
-        inputs=Tokens(batch=2, lengths=(512,)),
+        lora={"task_type": "CAUSAL_LM", "fan_in_fan_out": True},
+        inputs=Tokens(lengths=(512,)),
+        batch=2,
+        steps=4,
     ),
     Workload(
         name="llama-ddp",
         model_class="LlamaForCausalLM",
         config=_LLAMA,
-        inputs=Tokens(batch=4, lengths=(512,)),
+        inputs=Tokens(lengths=(512,)),
+        batch=4,
         ranks=2,
+        steps=4,
     ),
-    # Too large for a stock run beside it. See `benchmarks.large`.
-    Workload(
-        name="llama-1b",
-        model_class="LlamaForCausalLM",
-        config={
-            "num_hidden_layers": 20,
-            "hidden_size": 2048,
-            "intermediate_size": 5504,
-            "num_attention_heads": 16,
-            "vocab_size": 4096,
-        },
-        inputs=Tokens(batch=1, lengths=(256,)),
-        by_default=False,
-    ),
+    # Many short turns, so that a burst of noise spoils few of the pairs.
+    Workload(name="operators", model_class=None, cases=("hook",), steps=58, compares_bits=False),
     # Its memory is thousands of tensors of 192 to 768 KiB.
     Workload(
         name="lstm",
         model_class="UnrolledLSTM",
         config={"num_hidden_layers": 2, "hidden_size": 128, "vocab_size": 128},
-        inputs=Tokens(batch=384, lengths=(256,)),
-        has_checkpointing=False,
+        inputs=Tokens(lengths=(256,)),
+        batch=384,
         by_default=False,
     ),
-    # Checks the harness in seconds. Too small for a share of its memory to mean anything.
+    # With 16 GB of weights, gradients and optimizer state, it is too large for a stock run.
+    Workload(
+        name="llama-1b",
+        model_class="LlamaForCausalLM",
+        config=_shape(20, 2048, 5504, 16, vocab_size=4096),
+        inputs=Tokens(lengths=(256,)),
+        cases=("3GiB",),
+        warmup=1,
+        steps=3,
+        compares_bits=False,
+        by_default=False,
+    ),
+    # Checks the runner in seconds. Too small for a share of its memory to mean anything.
     Workload(
         name="tiny",
         model_class="GPT2LMHeadModel",
-        config={
-            "n_layer": 1,
-            "n_embd": 32,
-            "n_head": 2,
-            "vocab_size": 128,
-            "bos_token_id": 0,
-            "eos_token_id": 0,
-        },
-        inputs=Tokens(batch=2, lengths=(16,)),
+        config={"n_layer": 1, "n_embd": 32, "n_head": 2, "vocab_size": 128},
+        inputs=Tokens(lengths=(16,)),
+        batch=2,
+        cases=("auto",),
         by_default=False,
     ),
 )
 
-WORKLOADS = {workload.name: workload for workload in _ALL}
+
+def _job(name: str, model_class: str, config: Mapping[str, Any], **others: Any) -> Workload:
+    """Its batches are the largest power of two that stock fits on each card, or 1."""
+    shared_heads = min(config["num_attention_heads"], 8)
+    rivals = ("stock", "checkpoint", "chunked-loss")
+    return Workload(
+        name=name,
+        model_class=model_class,
+        config={**config, "num_key_value_heads": shared_heads, "use_cache": False},
+        on_device=True,
+        cases=(*rivals, "half", "checkpoint-peak", "chunked-loss-peak"),
+        warmup=8,
+        steps=6,
+        **{"inputs": Tokens(lengths=(2048,)), "batch": 2, "h100_batch": 8, **others},
+    )
+
+
+_QWEN3 = _shape(28, 1024, 3072, 16, vocab_size=151936, head_dim=128, tie_word_embeddings=True)
+_LLAMA_1B = _shape(16, 2048, 8192, 32, vocab_size=128256, tie_word_embeddings=True)
+_LLAMA_8B = _shape(32, 4096, 14336, 32, vocab_size=128256)
+_LORA = {"r": 16, "target_modules": "all-linear"}
+
+_ON_DEVICE = (
+    _job("qwen3-0.6b", "Qwen3ForCausalLM", _QWEN3),
+    _job("llama-1b", "LlamaForCausalLM", _LLAMA_1B, by_default=False),
+    _job(
+        "llama-1b-changing", "LlamaForCausalLM", _LLAMA_1B, inputs=Tokens(lengths=range(1024, 2049))
+    ),
+    _job("llama-8b-lora", "LlamaForCausalLM", _LLAMA_8B, lora=_LORA, batch=1, h100_batch=2),
+    # Checks the runner. A CPU can compute it, and it dwarfs cuBLAS's workspaces.
+    _job(
+        "toy",
+        "LlamaForCausalLM",
+        _shape(6, 64, 1024, 2, vocab_size=512),
+        lora=_LORA,
+        inputs=Tokens(lengths=range(64, 129)),
+        batch=64,
+        h100_batch=64,
+        by_default=False,
+    ),
+)
+
+
+def workloads(*, on_device: bool) -> dict[str, Workload]:
+    return {workload.name: workload for workload in (_ON_DEVICE if on_device else _ON_CPU)}

@@ -1,48 +1,37 @@
-"""The benchmark's method: how jobs take turns, and how figures become verdicts."""
+"""The benchmarks' method: how workers take turns, and how runs become verdicts."""
 
-import functools
 import itertools
 import json
 import os
 import subprocess
 import sys
 import time
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import pytest
 import torch
 
-from benchmarks import optimum, plot
-from benchmarks.__main__ import select
-from benchmarks.digest import digest_state
-from benchmarks.heat import pack, run_heat
-from benchmarks.job import ROOT, TUNED_MALLOC, Command, JobError, started, take_turns
-from benchmarks.measure import Bench
-from benchmarks.progress import Progress
-from benchmarks.report import Summary
-from benchmarks.results import (
-    Failure,
-    ForecastResult,
-    PlanningTime,
-    PlanQuality,
-    RaceResult,
-    Row,
-    Run,
-    Spread,
-    StockMemory,
-    only,
-)
-from benchmarks.run_cache import RunCache
-from benchmarks.suite import CASES, CHECKPOINT, ENTRIES, STOCK, SWEEP
-from benchmarks.targets import judge
-from benchmarks.traces import MiB, largest_need, roomy_peak, small_trace, transformer_trace
-from benchmarks.workloads import WORKLOADS
-from ebbtide.planning import Limits, Operator, Storage, Trace, make_plan, simulate
+from benchmarks import command, plot
+from benchmarks.accelerator.compare import compare_jobs, compare_speeds
+from benchmarks.cases import CASES, GROUPS
+from benchmarks.measure import OTHER, Bench
+from benchmarks.process import ROOT, TUNED_MALLOC, Command, Transcript, run_workers
+from benchmarks.report import describe
+from benchmarks.results import Row, Spec, append_row, load_rows
+from benchmarks.training import digest
+from benchmarks.workloads import workloads
+
+MiB = 1 << 20
+ON_CPU = Spec(workload="tiny", warmup=1, steps=3)
+ON_DEVICE = Spec(workload="toy", on_device=True, warmup=1, steps=3)
+NO_ROOM = {"error": "no room", "out_of_memory": True}
 
 WORKER = """
 import os, sys, threading, time
-from benchmarks.protocol import serve
+from benchmarks.process import serve
 
 ticks = []
 
@@ -53,37 +42,19 @@ def tick():
 
 def reports():
     threading.Thread(target=tick, daemon=True).start()
-    yield {}
-    while True:
+    print(os.getpid(), flush=True)
+    yield {"pid": os.getpid(), "tunables": os.environ.get("GLIBC_TUNABLES")}
+    for _ in range(3):
         start = time.monotonic()
         exec(sys.argv[1])
-        yield {"span": [start, time.monotonic()], "ticks": ticks[:],
-               "tunables": os.environ.get("GLIBC_TUNABLES")}
+        yield {"span": [start, time.monotonic()], "ticks": ticks[:]}
 
-serve(reports(), int(sys.argv[-1]))
-"""
-
-TRAINER = """
-import itertools, sys, time
-from benchmarks.protocol import serve
-
-def reports():
-    yield {}
-    for step in itertools.count(1):
-        exec(sys.argv[1])
-        yield {"loss": 1 / step, "base_bytes": 1, "peak_bytes": 2, "stats": None,
-               "prediction": None, "digests": {"weights": "a"}}
-
-serve(reports(), int(sys.argv[-1]))
+serve(reports())
 """
 
 
 def worker(step: str = "time.sleep(0.02)", *, tuned_malloc: bool = False) -> Command:
-    return Command(label="worker", arguments=("-c", WORKER, step), tuned_malloc=tuned_malloc)
-
-
-def trainer(label: str, step: str) -> Command:
-    return Command(label=label, arguments=("-c", TRAINER, step))
+    return Command(arguments=(sys.executable, "-c", WORKER, step), tuned_malloc=tuned_malloc)
 
 
 def is_alive(pid: int) -> bool:
@@ -93,448 +64,314 @@ def is_alive(pid: int) -> bool:
         return False
 
 
-def run_of(step_seconds: list[float], **changes: object) -> Run:
-    run = Run(
-        base_bytes=100,
-        peak_bytes=500,
-        step_seconds=step_seconds,
-        losses=[2.0, 1.0],
-        digests={"weights": "a", "rng": "b"},
-    )
-    return replace(run, **changes)
+def cells(text: str, *first: str) -> list[str]:
+    """The rest of the first row that begins with these cells."""
+    rows = ([cell.strip() for cell in line.split("|")[1:-1]] for line in text.splitlines())
+    return next(row[len(first) :] for row in rows if row[: len(first)] == list(first))
 
 
-def row_of(case: str, *, peak_bytes: int, ratio: float, moved_bytes: int = 0) -> Row:
-    stock = StockMemory(base_bytes=100, growth_bytes=400)
-    stats = {"swapped_out_bytes": moved_bytes, "swapped_in_bytes": 0, "dropped_bytes": 0}
-    return Row(
-        workload="tiny",
-        case=case,
-        stock=stock,
-        budget_bytes=stock.budget_for(CASES[case].share),
-        peak_bytes=peak_bytes,
-        share=stock.share_of(peak_bytes),
-        first_step_seconds=1.0,
-        ratio=Spread(median=ratio, low=ratio, high=ratio),
-        took_turns=True,
-        differences=[],
-        run=run_of([ratio] * 3, total_stats=stats),
-        baseline=run_of([1.0] * 3),
-        session_options=dict(CASES[case].session_options),
-    )
+class Pretence:
+    """Stands in for the workers. Imports take 100 MiB, stock 500 and a technique 300.
 
-
-def spread(ratio: float) -> Spread:
-    return Spread(median=ratio, low=ratio, high=ratio)
-
-
-def race_of(name: str, *ratios: float) -> RaceResult:
-    rivals = [rival.name for rival in ENTRIES[name].rivals]
-    return RaceResult(
-        workload="tiny",
-        case=name,
-        ratios=dict(zip(rivals, map(spread, ratios), strict=True)),
-        left_out=[],
-        took_turns=True,
-    )
-
-
-def forecast_of(*, peak_bytes: int, ratio: float) -> ForecastResult:
-    """A prediction for a run that peaked at 1000 bytes, and took 1.2 times a roomy one."""
-    return ForecastResult(
-        workload="tiny",
-        case="predict-quarter",
-        predicted_peak_bytes=peak_bytes,
-        peak_bytes=1000,
-        predicted_ratio=ratio,
-        ratio=spread(1.2),
-        took_turns=True,
-    )
-
-
-def timing_of(operators: int, seconds: float, *, fits: bool = True) -> PlanningTime:
-    return PlanningTime(
-        disk="none",
-        nominal_operators=operators,
-        operators=operators,
-        seconds=seconds,
-        fits=fits,
-        simulated_ratio=1.1,
-    )
-
-
-def quality_of(planned: float | None, bound: float | None) -> PlanQuality:
-    return PlanQuality(
-        seed=0,
-        operators=20,
-        disk="slow",
-        memory_bytes=100,
-        roomy_seconds=1.0,
-        planned_seconds=planned,
-        bound_seconds=bound,
-        is_proved=True,
-    )
-
-
-def one_gap_trace() -> Trace:
-    """Room for 4 MiB forces storage 1 (2 MiB) out during operator 3. Each operator takes 1 s.
-
-    Its input is freed, so rebuilding it takes two replays, of 0.25 s each.
+    A session fills its budget. A step takes 1 s in stock, 2 s with a technique and 1.5 s in a
+    session. `change` gives what else a run reports.
     """
-    operators = [
-        Operator(name="source", seconds=1, creates=(0,), replay_seconds=0.25),
-        Operator(name="make", seconds=1, reads=(0,), creates=(1,), replay_seconds=0.25),
-        Operator(name="idle", seconds=1),
-        Operator(name="crowd", seconds=1, scratch_bytes=2 * MiB, fixed_bytes=MiB),
-        Operator(name="idle", seconds=1),
-        Operator(name="use", seconds=1, reads=(1,)),
-    ]
-    storages = [
-        Storage(size=MiB, born=0, freed=2, droppable=True),
-        Storage(size=2 * MiB, born=1, freed=6, droppable=True),
-    ]
-    return Trace(operators=operators, storages=storages)
+
+    def __init__(self) -> None:
+        self.change: Callable[[Spec], dict[str, Any]] = lambda spec: {}
+        self.in_turns: list[list[Spec]] = []
+        self.alone: list[Spec] = []
+
+    def __call__(self, commands: Sequence[Command], *, in_turns: bool) -> list[Transcript]:
+        specs = [Spec(**json.loads(each.arguments[-1])) for each in commands]
+        if in_turns:
+            self.in_turns.append(specs)
+        else:
+            self.alone += specs
+        return [self._transcript(spec) for spec in specs]
+
+    def _transcript(self, spec: Spec) -> Transcript:
+        count = spec.warmup + spec.steps
+        outcome = {
+            "base_bytes": 0 if spec.on_device else 100 * MiB,
+            "peak_bytes": (300 if spec.technique else 500) * MiB + spec.tuned_malloc * 50 * MiB,
+            "digests": {"losses": "a", "weights": "b"},
+            "seconds": [2.0 if spec.technique else 1.5 if spec.budget else 1.0] * count,
+        }
+        if spec.budget:
+            outcome["peak_bytes"] = outcome["budget_bytes"] = spec.budget
+            outcome["totals"] = [counters()] * (count + 1)
+        outcome |= self.change(spec)
+        steps = [{"seconds": None, "turn_seconds": each} for each in outcome.pop("seconds")]
+        error = outcome.pop("raised", None)
+        return Transcript(reports=[{}, {}, *steps, {**outcome, "turn_seconds": 9}], error=error)
+
+
+def counters(**others: int) -> dict[str, int]:
+    sizes = ["swapped_out", "swapped_in", "dropped", "written", "recomputed"]
+    names = ["replay_seconds", "stall_seconds", "demand_loads", "rescues", "plans_built"]
+    return dict.fromkeys([*(f"{size}_bytes" for size in sizes), *names], 0) | others
 
 
 @pytest.fixture
-def fastest_step():
-    return functools.partial(optimum.fastest_step, seconds=5)
+def workers(monkeypatch: pytest.MonkeyPatch) -> Pretence:
+    monkeypatch.setattr("benchmarks.measure.run_workers", pretence := Pretence())
+    return pretence
 
 
-def tiny_bench(folder: Path, *, memory_limit_bytes: int = 2**34) -> Bench:
-    return Bench(
-        workload=WORKLOADS["tiny"],
-        steps=3,
-        memory_limit_bytes=memory_limit_bytes,
-        progress=Progress(),
-        cache=RunCache(folder),
-        reuse_stock=True,
-    )
+def measure(*names: str, template: Spec = ON_CPU, **options: Any) -> list[Row]:
+    return list(Bench(template=template, **options).measure([CASES[name] for name in names]))
 
 
-def test_jobs_alternate_and_each_is_charged_for_its_whole_turn():
-    with started(worker(), worker()) as jobs:
-        turns = list(itertools.chain.from_iterable(take_turns(jobs, 3)))
-    edges = [edge for turn in turns for edge in turn.report["span"]]
-    assert len(turns) == 6
-    assert edges == sorted(edges)
-    assert all(turn.seconds >= turn.report["span"][1] - turn.report["span"][0] for turn in turns)
+@pytest.mark.parametrize(("in_turns", "order"), [(True, "ababab"), (False, "aaabbb")])
+def test_one_worker_runs_at_a_time_and_is_charged_for_its_whole_turn(in_turns, order):
+    transcripts = run_workers([worker(), worker()], in_turns=in_turns)
+    turns = [
+        (*report["span"], report["turn_seconds"], name)
+        for name, transcript in zip("ab", transcripts, strict=True)
+        for report in transcript.reports[1:]
+    ]
+    turns.sort()
+    assert "".join(name for *_, name in turns) == order
+    assert all(earlier[1] <= later[0] for earlier, later in itertools.pairwise(turns))
+    assert all(seconds >= end - start for start, end, seconds, _ in turns)
+    assert [transcript.error for transcript in transcripts] == [None, None]
 
 
-def test_an_idle_jobs_background_thread_gets_no_time():
-    with started(worker(), worker()) as jobs:
-        rounds = list(take_turns(jobs, 4))
-    ticks = rounds[-1][0].report["ticks"]
-    other_spans = [other.report["span"] for _, other in rounds]
+def test_an_idle_workers_background_thread_gets_no_time():
+    first, second = run_workers([worker(), worker()], in_turns=True)
+    ticks = first.reports[-1]["ticks"]
+    spans = [report["span"] for report in second.reports[1:]]
     assert ticks
-    assert not [tick for tick in ticks for start, end in other_spans if start < tick < end]
+    assert not [tick for tick in ticks for start, end in spans if start < tick < end]
 
 
-def test_only_a_tuned_job_gets_malloc_settings(monkeypatch):
+def test_only_a_tuned_worker_gets_malloc_settings(monkeypatch):
     monkeypatch.setenv("GLIBC_TUNABLES", "glibc.malloc.arena_max=1")
-    with started(worker(tuned_malloc=True), worker()) as jobs:
-        assert [job.take_turn().report["tunables"] for job in jobs] == [TUNED_MALLOC, None]
+    transcripts = run_workers([worker(tuned_malloc=True), worker()], in_turns=True)
+    assert [each.reports[0]["tunables"] for each in transcripts] == [TUNED_MALLOC, None]
 
 
 @pytest.mark.parametrize(
-    ("step", "message"),
+    ("step", "cause"),
     [
         ("raise MemoryError('too small')", "MemoryError: too small"),
-        ("os._exit(3)", "status 3"),
-        ("os.kill(os.getpid(), 9)", "SIGKILL"),
+        ("os._exit(3)", "exited with status 3"),
+        ("os.kill(os.getpid(), 9)", "killed by SIGKILL"),
+        ("import atexit; atexit.register(os._exit, 70)", "exited with status 70"),
     ],
 )
-def test_a_failing_job_gives_its_cause_and_leaves_no_process(step, message):
-    with pytest.raises(JobError, match=message), started(worker(), worker(step)) as jobs:
-        list(take_turns(jobs, 2))
-    assert not any(is_alive(job.pid) for job in jobs)
+def test_a_failing_worker_gives_its_cause_and_the_others_go_on(step, cause):
+    failing, sound = run_workers([worker(step), worker()], in_turns=True)
+    assert (failing.error, sound.error) == (cause, None)
+    assert len(sound.reports) == 4
+    assert not any(is_alive(each.reports[0]["pid"]) for each in (failing, sound))
 
 
-def test_a_stopped_job_dies_with_a_killed_harness():
-    harness = (
-        "import os; from benchmarks.job import Command, Job\n"
-        f"job = Job({worker()!r}); job.wait_until_stopped()\n"
-        "print(job.pid, flush=True); os.kill(os.getpid(), 9)"
-    )
-    with subprocess.Popen([sys.executable, "-c", harness], cwd=ROOT, stdout=subprocess.PIPE) as run:
-        pid = int(run.stdout.readline())
+def test_a_stopped_worker_dies_with_a_killed_runner():
+    workers = [worker(), worker("os.kill(os.getppid(), 9); time.sleep(60)")]
+    runner = f"from benchmarks.process import *; run_workers({workers!r}, in_turns=True)"
+    with subprocess.Popen([sys.executable, "-c", runner], cwd=ROOT, stderr=subprocess.PIPE) as run:
+        pids = [int(run.stderr.readline()) for _ in workers]
     deadline = time.monotonic() + 10
-    while is_alive(pid) and time.monotonic() < deadline:
+    while any(map(is_alive, pids)) and time.monotonic() < deadline:
         time.sleep(0.01)
-    if is_alive(pid):
+    survivors = list(filter(is_alive, pids))
+    for pid in survivors:
         os.kill(pid, 9)
-        pytest.fail("the job outlived its harness")
+    assert run.returncode == -9
+    assert not survivors
 
 
-def test_a_share_is_a_fraction_of_growth_above_imports():
-    stock = run_of([]).memory
-    assert stock.budget_for(0.25) == 200
-    assert stock.share_of(300) == 0.5
+def test_a_digest_tells_apart_values_that_compare_equal():
+    zeros = torch.zeros(2)
+    assert digest([zeros]) == digest([zeros.clone()])
+    assert len({digest([each]) for each in (zeros, -zeros, zeros.view(1, 2), None)}) == 4
 
 
-def test_the_ratio_is_the_median_of_paired_steps_after_warm_up():
-    ratio = run_of([90, 90, 3, 2, 16]).ratio_to(run_of([1, 1, 1, 2, 8]))
-    assert ratio == Spread(median=2, low=1, high=3)
-
-
-def test_differences_are_named():
-    changed = run_of([], losses=[2.0, 1.5], digests={"weights": "a", "rng": "c"})
-    assert changed.differences_from(run_of([])) == ["losses", "rng"]
-
-
-def test_digests_tell_apart_values_that_compare_equal():
-    model = torch.nn.BatchNorm1d(2)
-    before = digest_state(model)
-    model.running_mean.neg_()  # To negative zero.
-    assert [part for part, value in digest_state(model).items() if value != before[part]] == [
-        "buffers"
+def test_a_share_is_a_fraction_of_growth_and_takes_turns_with_tuned_stock(workers):
+    [row] = measure("quarter")
+    assert workers.alone == [ON_CPU]
+    assert workers.in_turns == [
+        [replace(ON_CPU, tuned_malloc=True), replace(ON_CPU, budget=200 * MiB)]
     ]
+    assert (row.share, row.identical, row.failures) == (0.25, True, [])
+
+
+def test_a_rivals_peak_is_from_plain_malloc_and_sets_the_budget_at_its_peak(workers):
+    rival, ours = measure("checkpoint", "checkpoint-peak")
+    assert rival.run.spec.tuned_malloc
+    assert rival.peak_bytes == ours.run.budget_bytes == 300 * MiB
+    assert cells(describe([ours]), "checkpoint-peak", "checkpoint")[0] == "0.750"
+
+
+def test_the_ratio_is_over_paired_steps_after_the_warm_up(workers):
+    workers.change = lambda spec: {"seconds": [90, 3, 2, 16] if spec.budget else [1, 1, 2, 8]}
+    figures = cells(describe(measure("quarter")), "quarter", "tuned-stock")
+    assert figures == ["2.000", "1.500 to 2.500", "1.00 to 3.00", "1.909", "2.00 s", "yes"]
+
+
+def test_runs_too_large_to_share_memory_go_one_by_one(workers):
+    quarter, roomy = measure("quarter", "roomy", memory_limit_bytes=1000 * MiB)
+    assert (quarter.took_turns, roomy.took_turns) == (True, False)
+    assert [spec.budget for spec in workers.alone] == [None, None, 700 * MiB]
+    assert cells(describe([roomy]), "roomy", "tuned-stock")[-1] == "no"
+
+
+@pytest.mark.parametrize("template", [ON_CPU, replace(ON_DEVICE, profile="h100")])
+def test_another_version_runs_the_same_case_in_turns(workers, template):
+    workers.change = lambda spec: {"seconds": [3.0] * 4} if spec.python else {}
+    [row] = measure("half", template=template, against="/old/python", options={"recompute": False})
+    assert workers.in_turns == [[replace(row.run.spec, python="/old/python"), row.run.spec]]
+    assert row.run.spec.options == {"recompute": False}
+    assert cells(describe([row]), "half", OTHER)[0] == "0.500"
 
 
 @pytest.mark.parametrize(
-    ("result", "missed"),
+    ("case", "change", "complaint"),
     [
-        (row_of("quarter", peak_bytes=200, ratio=1.10), []),
-        (row_of("quarter", peak_bytes=201, ratio=1.0), ["peak at most 200 B"]),
-        (row_of("quarter", peak_bytes=200, ratio=1.11), ["step at most 1.10x"]),
-        (row_of("roomy", peak_bytes=500, ratio=1.0, moved_bytes=1), ["no byte moved"]),
-        (Failure(workload="tiny", case="quarter", error="BudgetError"), ["runs"]),
-        (Failure(workload="tiny", case="compile", error="no compiler"), []),
-        (Failure(workload="tiny", case="checkpoint-peak", error="BudgetError"), ["runs"]),
-        (Failure(workload="planner", case="plan-quality", error="no highspy"), ["runs"]),
-        (row_of("disk-0.05", peak_bytes=200, ratio=1.36), ["step at most 1.35x"]),
-        (race_of("versus-checkpoint", 0.90), []),
-        (race_of("versus-checkpoint", 0.91), ["step at most 0.90x checkpoint"]),
-        (
-            replace(row_of("quarter", peak_bytes=200, ratio=1.0), run=run_of([1.6, 9, 1])),
-            ["first step at most 1.5x a later one"],
-        ),
-        (race_of("sweep-1", 0.5, 1.03), []),
-        (race_of("sweep-1", 0.5, 1.04), ["step at most 1.03x the better rival"]),
-        (forecast_of(peak_bytes=971, ratio=1.31), []),
-        (forecast_of(peak_bytes=969, ratio=1.07), ["peak within 3%", "ratio within 10%"]),
+        ("quarter", {}, None),
+        ("quarter", {"seconds": [99.0] * 4}, None),
+        ("quarter", {"peak_bytes": 200 * MiB + 1}, "went 1 B over its budget of 200 MiB"),
+        ("quarter", {"digests": {"losses": "a", "weights": "c"}}, "changed the bits of: weights"),
+        ("quarter", {"raised": "killed by SIGKILL"}, "killed by SIGKILL"),
+        ("quarter", NO_ROOM, "no room"),
+        ("roomy", {"totals": [counters(dropped_bytes=1)] * 5}, "moved 1 B"),
+        ("swap-wrapper", {"digests": {"losses": "c", "weights": "b"}}, "bits of: losses"),
+        ("compile", {"digests": {"losses": "c", "weights": "c"}}, None),
+        ("compile", {"raised": "no compiler"}, "no compiler"),
     ],
 )
-def test_missed_targets_are_reported(result, missed):
-    verdicts = judge([result], ENTRIES)
-    assert [verdict.target for verdict in verdicts if not verdict.met] == missed
-    summary = Summary(machine={}, steps=3, results=[result], verdicts=verdicts)
-    assert str(summary).count("MISSED") == len(missed)
-    assert json.loads(summary.to_json())["results"][0]["case"] == result.case
+def test_the_command_fails_on_budget_and_bits_and_never_on_speed(
+    workers, monkeypatch, capsys, case, change, complaint
+):
+    workers.change = lambda spec: change if spec.budget or spec.technique else {}
+    monkeypatch.setattr(sys, "argv", ["", "--job=tiny", "--warmup=1", "--steps=3", "--case", case])
+    with pytest.raises(SystemExit) as ending:
+        command.main(on_device=False)
+    output = capsys.readouterr()
+    assert cells(output.out, case)
+    assert ending.value.code == (0 if complaint is None else 1)
+    failures = [line for line in output.err.splitlines() if line.startswith("FAILED: tiny")]
+    assert [complaint in line for line in failures] == ([] if complaint is None else [True])
 
 
-@pytest.mark.parametrize(
-    ("results", "missed"),
-    [
-        ([race_of(race.name, 0.5, 1.0) for race in SWEEP], ["at some cap"]),
-        ([race_of(race.name, 0.5, 0.9 if race is SWEEP[1] else 1.0) for race in SWEEP], []),
-        ([timing_of(10_000, 0.5), timing_of(100_000, 9.0)], []),
-        ([timing_of(10_000, 1.5), timing_of(100_000, 50.0)], ["under 1 s", "at most 2x"]),
-        ([timing_of(1_000, 0.1, fits=False)], ["plans fit"]),
-        ([quality_of(1.15, 1.1), quality_of(None, None)], []),
-        ([quality_of(1.16, 1.1)], ["within 5%"]),
-        ([quality_of(None, 1.1)], ["fits wherever"]),
-    ],
-)
-def test_targets_over_several_results_are_reported(results, missed):
-    verdicts = judge(results, ENTRIES)
-    targets = [verdict.target for verdict in verdicts if not verdict.met]
-    assert all(part in target for part, target in zip(missed, targets, strict=True))
-    summary = Summary(machine={}, steps=3, results=results, verdicts=verdicts)
-    assert str(summary).count("MISSED") == len(missed)
-    assert len(json.loads(summary.to_json())["results"]) == len(results)
+def test_a_session_that_is_only_timed_against_is_judged_too(workers):
+    workers.change = lambda spec: {"peak_bytes": 999 * MiB} if "recompute" in spec.options else {}
+    [row] = measure("disk-1")
+    assert row.failures == ["swap-only-1: went 759 MiB over its budget of 240 MiB"]
 
 
-@pytest.mark.parametrize("bound", [1.1, None])
-def test_a_plan_that_beats_its_lower_bound_fails_the_command(bound):
-    results = [quality_of(1.09, bound)]
-    verdicts = judge(results, ENTRIES)
-    assert any(not verdict.met and not verdict.is_advisory for verdict in verdicts)
-    assert "BEATS" in str(Summary(machine={}, steps=3, results=results, verdicts=verdicts))
+def test_without_a_stock_run_nothing_else_is_tried(workers):
+    workers.change = lambda spec: {"raised": "killed by SIGKILL"}
+    [row] = measure("quarter", "roomy")
+    assert row.failures == ["stock: killed by SIGKILL"]
+    assert (workers.alone, workers.in_turns) == ([ON_CPU], [])
+
+
+def test_on_a_card_each_case_runs_once_and_alone(workers):
+    workers.change = lambda spec: {"peak_bytes": MiB} if spec.technique == "chunked_loss" else {}
+    names = workloads(on_device=True)["toy"].cases
+    rows = measure(*names, template=ON_DEVICE)
+    assert (len(workers.alone), workers.in_turns) == (len(names), [])
+    assert [row.run.budget_bytes for row in rows[3:]] == [250 * MiB, 300 * MiB, MiB]
+    assert cells(describe(rows), "half", "stock")[0] == "1.500"
+
+
+def test_checkpointing_is_the_reference_where_stock_does_not_fit_on_the_card(workers):
+    def change(spec: Spec) -> dict[str, Any]:
+        if spec.technique == "chunked_loss":
+            return {"peak_bytes": 200 * MiB}
+        if spec.budget == 200 * MiB:
+            return {**NO_ROOM, "needed_bytes": 260 * MiB}
+        if spec.budget:
+            return {"digests": {"losses": "c", "weights": "b"}}
+        return {} if spec.technique else NO_ROOM
+
+    workers.change = change
+    rows = measure("stock", "half", "checkpoint-peak", "chunked-loss-peak", template=ON_DEVICE)
+    text = describe(rows)
+    assert [row.case for row in rows] == ["stock", "checkpoint-peak", "chunked-loss-peak"]
+    assert cells(text, "stock")[1] == "out of memory"
+    assert cells(text, "chunked-loss-peak")[:2] == ["200 MiB", "refused; needs 260 MiB"]
+    failures = [failure for row in rows for failure in row.failures]
+    assert failures == ["checkpoint-peak: changed the bits of: losses"]
+
+
+def test_emulated_figures_stand_beside_the_real_ones_that_have_them(workers):
+    real = measure("stock", "half", template=ON_DEVICE)
+    workers.change = lambda spec: {"seconds": [0.9] * 4}
+    text = compare_jobs(real, measure("stock", template=replace(ON_DEVICE, profile="h100")))
+    assert cells(text, "toy, stock: step") == ["1.00 s", "900.00 ms", "0.90"]
+    assert "half" not in text
+
+    text = compare_speeds({"broken": "KeyError", "sound": 0.002}, {"sound": 0.001})
+    assert cells(text, "broken") == ["KeyError", "", ""]
+    assert cells(text, "sound") == ["2.00 ms", "1.00 ms", "0.50"]
 
 
 def test_a_case_runs_on_its_own_workloads_unless_others_are_named():
-    def names(workloads, cases):
-        chosen = select(workloads, cases)
-        return {workload: [entry.name for entry in chosen[workload]] for workload in chosen}
+    def names(*argv: str) -> dict[str, list[str]]:
+        selection = command.select(command.parse(argv, on_device=False))
+        return {workload.name: [case.name for case in cases] for workload, cases in selection}
 
-    assert names(None, None)["mixtral"] == ["quarter", "roomy"]
-    assert list(names(None, ["quarter"]))[:6] == [
-        "llama",
-        "gpt2",
-        "resnet50",
-        "vit",
-        "bert",
-        "mixtral",
-    ]
-    assert "llama-1b" not in names(None, None)
-    assert names(None, ["sweep"]) == {"llama": ["sweep-0.05", "sweep-0.2", "sweep-1", "sweep-4"]}
-    assert names(None, ["disk-0.05", "hook"]) == {"llama": ["disk-0.05"]}
-    assert names(["vit"], ["no-disk", "no-disk"]) == {"vit": ["no-disk"]}
-    assert names(None, ["plan-quality"]) == {}
+    assert names()["mixtral"] == ["quarter", "roomy"]
+    assert "llama-1b" not in names()
+    assert names("--case", "sweep") == {"llama": list(GROUPS["sweep"])}
+    assert names("--case", "fifth", "hook") == {"resnet50": ["fifth"], "operators": ["hook"]}
+    assert names("--workload", "vit", "--case", "half", "half") == {"vit": ["half"]}
+    assert names("--workload", "vit", "--share", "0.3") == {"vit": ["share-0.3"]}
+    assert names("--against", sys.executable)["resnet50"] == ["fifth", "quarter", "roomy"]
 
 
 @pytest.mark.parametrize(
-    ("room", "heats"), [(5, [[1, 2, 0, 3]]), (3, [[1, 2, 0], [3]]), (0, [[1, 0], [2], [3]])]
+    "argument",
+    ["--steps=0", "--warmup=-1", "--share=nan", "--option=x", "--against=/no", "--profile=h100"],
 )
-def test_cases_share_a_heat_as_far_as_memory_allows(room, heats):
-    groups = [["a"], ["a", "b"], ["c", "b"], ["d"]]
-    assert pack(groups, dict.fromkeys("abcd", 1), room) == heats
+def test_a_senseless_argument_is_refused_by_name(argument, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        command.parse([argument], on_device=True)
+    assert argument.partition("=")[0] in capsys.readouterr().err.splitlines()[-1]
 
 
-def test_a_heat_goes_on_without_a_job_that_fails_or_falls_far_behind():
-    pacer = trainer("pacer", "time.sleep(0.3)")
-    slow = trainer("slow", "time.sleep(2)")
-    cold = trainer("slow to warm up", "time.sleep(2 if step <= 2 else 0)")
-    failing = trainer("failing", "assert step < 2")
-    runs = run_heat(
-        [pacer, slow, cold, failing],
-        steps=5,
-        progress=Progress(),
-        pacers={slow: pacer, cold: pacer, failing: pacer},
-    )
-    assert isinstance(runs[failing], JobError)
-    assert [len(runs[job].step_seconds) for job in (pacer, slow, cold)] == [5, 3, 5]
-    assert [runs[job].left_out for job in (pacer, slow, cold)] == [False, True, False]
-    assert runs[pacer].ratio_to(runs[slow]).median < 0.5
-    assert runs[slow].differences_from(runs[pacer]) == []
-    assert runs[slow].differences_from(replace(runs[pacer], losses=[0.0] * 5)) == ["losses"]
-
-
-@pytest.mark.parametrize(("memory_limit_bytes", "with_stock"), [(2000, True), (800, False)])
-def test_rivals_take_turns_even_where_stock_has_no_room_beside_them(
-    tmp_path, monkeypatch, memory_limit_bytes, with_stock
-):
-    heats = []
-
-    def pretend(commands, **_):
-        heats.append([command.label for command in commands])
-        seconds = {"tuned checkpoint": 2.0, "checkpoint-peak": 1.5}
-        return {
-            command: run_of(
-                [seconds.get(command.label, 1.0)] * 3,
-                peak_bytes={"checkpoint": 300, "tuned checkpoint": 400}.get(command.label, 500),
-            )
-            for command in commands
-        }
-
-    monkeypatch.setattr("benchmarks.measure.run_heat", pretend)
-    entries = [CHECKPOINT, ENTRIES["versus-checkpoint"]]
-    results = list(tiny_bench(tmp_path, memory_limit_bytes=memory_limit_bytes).measure(entries))
-    rivals = ["checkpoint-peak", "tuned checkpoint"]
-    timed = [["tuned stock", *rivals]] if with_stock else [["tuned stock"], rivals]
-    assert heats == [["stock"], ["checkpoint"], *timed]
-    assert [row.budget_bytes for row in only(Row, results)] == [300, None]
-    assert [row.took_turns for row in only(Row, results)] == [with_stock] * 2
-    [race] = only(RaceResult, results)
-    assert race.took_turns
-    assert race.ratios == {"checkpoint": spread(0.75)}
-
-    heats.clear()
-    list(tiny_bench(tmp_path, memory_limit_bytes=memory_limit_bytes).measure(entries))
-    assert heats == timed
-
-
-def test_a_run_is_not_reused_for_a_changed_workload_or_another_case(tmp_path):
-    cache, workload, run = RunCache(tmp_path), WORKLOADS["tiny"], run_of([1.0])
-    cache.save(workload, STOCK, run)
-    assert cache.load(workload, STOCK) == run
-    assert cache.load(workload, CHECKPOINT) is None
-    assert cache.load(replace(workload, config={}), STOCK) is None
-
-
-@pytest.mark.long
-def test_real_workers_agree_and_a_failed_case_is_only_a_row(tmp_path):
-    broken = replace(CASES["roomy"], session_options={"no_such_option": 1})
-    failure, row = tiny_bench(tmp_path).measure([broken, STOCK])
-    assert isinstance(failure, Failure)
-    assert row.took_turns
-    assert row.differences == []
-    assert len(row.run.step_seconds) == len(row.baseline.step_seconds) == 3
-    assert row.peak_bytes > row.run.base_bytes > 0
-
-
-def test_jobs_too_large_to_share_memory_run_one_by_one(tmp_path):
-    [row] = tiny_bench(tmp_path, memory_limit_bytes=1).measure([STOCK])
-    assert not row.took_turns
-    assert "--memory-limit" in str(Summary(machine={}, steps=3, results=[row], verdicts=[]))
-
-
-@pytest.mark.parametrize("operators", [1_000, 10_000])
-def test_a_synthetic_transformer_has_the_length_asked_for(operators):
-    trace = transformer_trace(operators)
-    assert len(trace.operators) == pytest.approx(operators, rel=0.05)
-    assert largest_need(trace) < 0.2 * roomy_peak(trace)
-
-
-def test_small_traces_are_small_varied_and_repeatable():
-    traces = [small_trace(seed) for seed in range(12)]
-    assert all(15 <= len(trace.operators) <= 45 for trace in traces)
-    assert len({roomy_peak(trace) for trace in traces}) > 6
-    assert small_trace(3) == traces[3]
-
-
-@pytest.mark.parametrize(
-    ("settings", "seconds"),
-    [
-        ({"memory_bytes": 5 * MiB, "disk_bytes": 0}, 6),
-        ({"disk_bytes": 0}, 6.5),
-        ({"write_speed": 2 * MiB, "read_speed": 2 * MiB}, 6),
-        ({"write_speed": 1.6 * MiB, "read_speed": 2 * MiB}, 6.25),
-        ({"write_speed": MiB, "read_speed": MiB}, 6.5),
-        ({"write_speed": MiB, "read_speed": MiB / 2, "recompute": False}, 10),
-        ({"bandwidth": MiB, "recompute": False}, 8),
-    ],
-)
-def test_the_bound_is_the_optimum_of_a_step_that_can_be_solved_on_paper(
-    fastest_step, settings, seconds
-):
-    minimum = fastest_step(one_gap_trace(), Limits(**{"memory_bytes": 4 * MiB, **settings}))
-    assert minimum.bound == pytest.approx(seconds, rel=2e-3)
-
-
-def test_there_is_no_bound_where_no_plan_can_fit(fastest_step):
-    limits = Limits(memory_bytes=4 * MiB, disk_bytes=0, recompute=False)
-    assert fastest_step(one_gap_trace(), limits) is None
-
-
-@pytest.mark.parametrize("settings", [{"disk_bytes": 0}, {"bandwidth": 1e9}])
-def test_the_planner_does_not_beat_the_bound(fastest_step, settings):
-    trace = small_trace(1)
-    limits = Limits(memory_bytes=int(0.75 * roomy_peak(trace)), **settings)
-    prediction = simulate(trace, limits, make_plan(trace, limits))
-    assert prediction.peak_bytes <= limits.memory_bytes
-    assert prediction.seconds >= fastest_step(trace, limits).bound
-
-
-def test_the_bound_refuses_a_trace_that_it_does_not_model(fastest_step):
-    with pytest.raises(ValueError, match="in place"):
-        fastest_step(transformer_trace(0), Limits(memory_bytes=MiB))
-
-
-def test_the_plot_sorts_rows_into_curves_and_is_the_same_every_time(tmp_path):
-    peer = replace(row_of("roomy", peak_bytes=300, ratio=1.3), case="checkpoint", budget_bytes=None)
-    measured = [
-        [row_of("quarter", peak_bytes=999, ratio=9), row_of("share-0.5", peak_bytes=300, ratio=1)],
-        [
-            row_of("quarter", peak_bytes=200, ratio=1.1),
-            row_of("no-disk", peak_bytes=240, ratio=1.2),
-            row_of("swap-only-1", peak_bytes=240, ratio=3),
-            peer,
-        ],
-    ]
-    files = [tmp_path / "old.json", tmp_path / "new.json"]
-    for file, results in zip(files, measured, strict=True):
-        file.write_text(Summary(machine={}, steps=3, results=results, verdicts=[]).to_json())
-    series = plot.gather([json.loads(file.read_text()) for file in files], "tiny")
-    assert {name: [point.ratio for point in series[name]] for name in series} == {
-        "ebbtide with a disk": [1.1, 1],
-        "ebbtide with no disk": [1.2],
-        "checkpoint": [1.3],
+def test_the_plot_sorts_rows_into_curves_and_is_the_same_every_time(workers, tmp_path):
+    file = tmp_path / "rows.jsonl"
+    workers.change = lambda spec: {"seconds": [9.0] * 4}
+    stale = measure("quarter")
+    workers.change = lambda spec: {}
+    for row in [*stale, *measure("half", "quarter", "no-disk", "swap-only-1", "checkpoint")]:
+        append_row(file, row)
+    series = plot.gather(load_rows(file), "tiny")
+    points = {
+        name: [(row.peak_bytes // MiB, row.run.mean_seconds) for row in rows]
+        for name, rows in series.items()
+    }
+    assert points == {
+        "with a disk": [(200, 1.5), (300, 1.5)],
+        "with no disk": [(240, 1.5)],
+        "checkpoint": [(300, 2.0)],
     }
 
     pictures = [tmp_path / "first.svg", tmp_path / "second.svg"]
     for picture in pictures:
-        plot.main([*map(str, files), "--workload", "tiny", "-o", str(picture)])
+        plot.main([str(file), "--workload", "tiny", "-o", str(picture)])
     assert pictures[0].read_text() == pictures[1].read_text()
     assert "gradient checkpointing" in pictures[0].read_text()
+
+
+def test_a_real_session_has_the_bits_of_a_real_stock_run():
+    [row] = Bench(template=ON_CPU).measure([replace(CASES["auto"], versus=())])
+    assert (row.identical, row.failures) == (True, [])
+    assert list(row.run.digests) == ["losses", "weights", "gradients", "buffers", "random state"]
+    assert len(row.run.seconds) == 4
+    assert row.run.a_step("steps") == 1
+    assert row.run.budget_bytes >= row.peak_bytes > row.run.base_bytes > 0
+
+
+@pytest.mark.long
+def test_the_hook_is_timed_against_the_version_that_another_interpreter_imports():
+    template = Spec(workload="operators", warmup=1, steps=2)
+    [row] = measure("hook", template=template, against=sys.executable)
+    assert (row.took_turns, row.failures) == (True, [])
+    assert row.versus[OTHER].package == row.run.package == str(ROOT / "src" / "ebbtide")
+    assert 0 < row.run.mean_seconds < 1e-3

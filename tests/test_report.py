@@ -6,6 +6,7 @@ import json
 import shutil
 
 import pytest
+from long_trace import repeated
 from models import Scored, mlp, noise
 from recorded import record, record_family
 from selenium import webdriver
@@ -14,7 +15,6 @@ from selenium.webdriver.support.wait import WebDriverWait
 from support import TESTS, MiB
 from torch import nn
 
-from benchmarks.long_trace import repeated
 from ebbtide import planning
 from ebbtide._report.step import KINDS, Step
 from ebbtide._trace.file import write_trace

@@ -40,6 +40,14 @@ def label() -> str:
     return f"{f'EMULATED {profile()}' if is_emulated() else name}, torch {torch.__version__}"
 
 
+def take_workspaces(device: torch.device) -> None:
+    """Else the libraries would cut theirs from a large segment, which they would keep."""
+    weight = torch.ones(64, 64, dtype=torch.bfloat16, device=device, requires_grad=True)
+    (weight @ weight).sum().backward()
+    del weight
+    release_memory()
+
+
 def release_memory() -> None:
     gc.collect()
     torch.accelerator.synchronize()

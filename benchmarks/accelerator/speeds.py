@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import json
 import statistics
 import sys
 import traceback
@@ -12,8 +13,7 @@ from pathlib import Path
 import torch
 from torch.nn import functional as F
 
-from benchmarks.accelerator import card, results
-from benchmarks.accelerator.results import Timing
+from benchmarks.accelerator import card
 
 MiB = 1 << 20
 _PIECE = 64 * MiB  # The most that the engine copies at once.
@@ -21,11 +21,6 @@ _PIECES = 16
 _CALLS = 200
 
 Measurement = Callable[[], float]
-
-
-def link_speed() -> float:
-    """Bytes a second, to the host."""
-    return _PIECES * _PIECE / _link(download=True)
 
 
 def measurements(shrink: int = 1) -> dict[str, Measurement]:
@@ -75,15 +70,15 @@ def measurements(shrink: int = 1) -> dict[str, Measurement]:
     }
 
 
-def measure(chosen: dict[str, Measurement]) -> Iterator[Timing]:
-    """One that fails does not stop the others."""
+def measure(chosen: dict[str, Measurement]) -> Iterator[tuple[str, float | str]]:
+    """Each one's seconds, or the name of its error. One that fails does not stop the others."""
     for name, measurement in chosen.items():
         try:
             card.release_memory()
-            yield Timing(card=card.label(), name=name, seconds=measurement())
+            yield name, measurement()
         except Exception as error:
             traceback.print_exc()
-            yield Timing(card=card.label(), name=name, seconds=None, error=type(error).__name__)
+            yield name, type(error).__name__
 
 
 def _device() -> torch.device:
@@ -251,16 +246,16 @@ def _attention(
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("results", type=Path, help="gets a line of JSON for each time")
+    parser.add_argument("results", type=Path, help="gets the times as JSON")
     parser.add_argument("--shrink", type=int, default=1, help="divide the kernels' sizes by this")
     arguments = parser.parse_args()
     card.open_card()
-    arguments.results.write_text("")
-    failed = False
-    for timing in measure(measurements(arguments.shrink)):
-        results.append(arguments.results, timing)
-        failed |= timing.error is not None
-    return int(failed)
+    times = {}
+    for name, seconds in measure(measurements(arguments.shrink)):
+        times[name] = seconds
+        # After each, since the process may run out of time.
+        arguments.results.write_text(json.dumps(times, indent=2))
+    return int(any(isinstance(seconds, str) for seconds in times.values()))
 
 
 if __name__ == "__main__":

@@ -7,8 +7,7 @@ import rig
 import torch
 from rig import DEVICE
 
-from benchmarks.accelerator import assumptions, report, speeds
-from benchmarks.accelerator.results import Timing
+from benchmarks.accelerator import assumptions, speeds
 
 pytestmark = rig.simulated
 GiB = 1 << 30
@@ -17,8 +16,8 @@ GiB = 1 << 30
 @rig.hollow
 def test_the_speeds_are_those_that_the_emulator_was_given():
     rig.configure(schedule="timed", link_bandwidth=8e9, pinning_bandwidth=3e9, launch_cost=20e-6)
-    seconds = {timing.name: timing.seconds for timing in speeds.measure(speeds.measurements())}
-    assert None not in seconds.values()
+    seconds = dict(speeds.measure(speeds.measurements()))
+    assert all(isinstance(each, float) for each in seconds.values())
 
     def near(expected):
         return pytest.approx(expected, rel=0.03)
@@ -36,11 +35,8 @@ def test_the_speeds_are_those_that_the_emulator_was_given():
 
 
 def test_a_measurement_that_fails_is_reported_and_the_next_one_runs():
-    timings = list(speeds.measure({"broken": lambda: 1 / 0, "sound": lambda: 0.002}))
-    twin = Timing(card="EMULATED h100", name="sound", seconds=0.001)
-    *_, broken, sound = report.speeds_report(timings, [twin]).splitlines()
-    assert "ZeroDivisionError" in broken
-    assert [cell.strip() for cell in sound.split("|")[2:5]] == ["2.00 ms", "1.00 ms", "0.50"]
+    seconds = dict(speeds.measure({"broken": lambda: 1 / 0, "sound": lambda: 0.002}))
+    assert seconds == {"broken": "ZeroDivisionError", "sound": 0.002}
 
 
 def test_a_kernel_repeats_unless_it_depends_on_its_thread():
