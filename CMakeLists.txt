@@ -23,7 +23,7 @@ if(EBBTIDE_SANITIZE)
   add_link_options(-fsanitize=${EBBTIDE_SANITIZE})
 endif()
 
-add_subdirectory(csrc/core)
+add_subdirectory(csrc)
 # Optimising takes longer than the other layers' tests do, but the planner's tests are all search.
 if(EBBTIDE_SANITIZE MATCHES address)
   target_compile_options(ebbtide_plan PRIVATE -O1)

@@ -23,7 +23,7 @@ PATIENCE_SECONDS = 300
 # A stream's wait for an event, a thread's for an event, a job or a device, and the allocator's for
 # a stream. Each is a whole statement, whose call may follow an `if`.
 _CALLEE = r"(?:[\w:]|\.|->|\([^();]*(?:\(\))?\))+"
-_CORE_WAIT = rf"{_CALLEE}->(?:stall|synchronize|wait|share_with)\([^;]*\);"
+_CORE_WAIT = rf"{_CALLEE}->(?:block|synchronize|wait|share_with)\([^;]*\);"
 _ADAPTER_WAIT = (
     rf"{_CALLEE}(?:\.|->)"
     r"(?:block|synchronize\w*|recordStream|attr\(\"synchronize\"\))\([^;]*\);"
@@ -68,9 +68,9 @@ def copy_with_switches() -> list[Mutant]:
     shutil.copy(ROOT / "CMakeLists.txt", COPY)
     mutants: list[Mutant] = []
     for files, wait, switch in [
-        ("csrc/core/*/*", _CORE_WAIT, _CXX_SWITCH),
-        ("csrc/torch/*", _ADAPTER_WAIT, _CXX_SWITCH),
         ("src/ebbtide/_session/*.py", _PYTHON_WAIT, _PYTHON_SWITCH),
+        ("csrc/[!t]*/**/*.*", _CORE_WAIT, _CXX_SWITCH),
+        ("csrc/torch/**/*.*", _ADAPTER_WAIT, _CXX_SWITCH),
     ]:
         for path in sorted(COPY.glob(files)):
             add_switches(path, wait, switch, mutants)
@@ -83,7 +83,7 @@ def add_switches(path: Path, wait: str, switch: str, mutants: list[Mutant]) -> N
     def guard(found: re.Match[str]) -> str:
         line = text.count("\n", 0, found.start())
         place = f"{path.relative_to(COPY)}:{line + 1}: {text.splitlines()[line].strip()}"
-        mutants.append(Mutant(place, path.is_relative_to(COPY / "csrc" / "core")))
+        mutants.append(Mutant(place, not path.is_relative_to(COPY / "csrc" / "torch")))
         return switch.format(switch=SWITCH, number=len(mutants), call=found[0].rstrip(";"))
 
     guarded, count = re.subn(wait, guard, text)

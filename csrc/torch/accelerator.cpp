@@ -2,7 +2,7 @@
 
 #include <pthread.h>
 
-#include "engine.h"
+#include "engine_registry.h"
 
 namespace ebbtide {
 

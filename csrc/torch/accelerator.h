@@ -1,7 +1,7 @@
 #pragma once
 
-#include "accelerator/device_runtime.h"
-#include "torch_device.h"
+#include "backends/device/device_backend.h"
+#include "device/torch_device.h"
 
 namespace ebbtide {
 

@@ -44,7 +44,7 @@ class Damage {
     plan.swaps.push_back({.slot = slot,
                           .out_at = at,
                           .in_at = below(2) == 0 ? kAfterStep : index(trace.ops.size()),
-                          .far = below(8) == 0});
+                          .to_disk = below(8) == 0});
   }
 
  private:

@@ -1,9 +1,9 @@
 // `make test-mutants` checks that these fail without any one of the engine's waits.
-#include "device/device_link.h"
+#include "backends/device/host/device_link.h"
 
 #include <random>
 
-#include "device/operator_cost.h"
+#include "backends/device/operator_cost.h"
 #include "simulated_device.h"
 
 namespace ebbtide {
@@ -14,7 +14,7 @@ struct Tracked {
   std::unique_ptr<DeviceBlock> block;
   Bytes size = 0;
   std::uint64_t seed = 0;
-  EventPtr transfer{};
+  CompletionPtr transfer{};
   bool away = false;  // or on its way
 };
 
@@ -51,11 +51,11 @@ class Rig {
   }
 
   // Starts it on its way, out or in.
-  void move(Tracked& tracked, bool far = false) {
+  void move(Tracked& tracked, bool to_disk = false) {
     finish(tracked);
     Block& block = *tracked.block;
-    tracked.transfer = tracked.away ? link->swap_in(block, Stream::Urgency::kInOrder)
-                       : far        ? link->swap_far(block)
+    tracked.transfer = tracked.away ? link->swap_in(block, WorkQueue::Urgency::kInOrder)
+                       : to_disk    ? link->swap_to_disk(block)
                                     : link->swap_out(block);
     tracked.away = !tracked.away;
   }
@@ -72,7 +72,7 @@ class Rig {
   }
 
   static void finish(Tracked& tracked) {
-    if (const EventPtr transfer = std::move(tracked.transfer)) transfer->wait();
+    if (const CompletionPtr transfer = std::move(tracked.transfer)) transfer->wait();
   }
 
   static void withdraw(Tracked& tracked) {
@@ -99,10 +99,10 @@ void surrender(Rig& rig, Tracked& tracked, StreamId other) {
   rig.load(tracked);
   const StreamId user = SimulatedDevice::current;
   const std::unique_ptr<Buffer> buffer = tracked.block->surrender();
-  rig.device.mark(user)->stall(other);
+  rig.device.record_event(user)->block(other);
   SimulatedDevice::current = other;
   rig.device.check({buffer->data(), tracked.size}, tracked.seed);
-  rig.device.mark(other)->stall(user);
+  rig.device.record_event(other)->block(user);
   SimulatedDevice::current = user;
 }
 
@@ -233,7 +233,7 @@ TEST(DeviceLink, ReturnsBorrowedMemoryOnlyOnceItsCopiesHaveEnded) {
       const os::Span host = pool->acquire(kMiB);
       std::memset(host.data, 0xab, host.size);
       for (Tracked& tracked : blocks) rig.check(tracked);
-      rig.device.mark(SimulatedDevice::current)->synchronize();
+      rig.device.record_event(SimulatedDevice::current)->synchronize();
       EXPECT_EQ(std::count(host.data, host.data + host.size, std::byte{0xab}), kMiB);
       pool->release(host.data);
     }
@@ -333,7 +333,7 @@ TEST(DeviceLink, ReadsEverythingBackFromADiskThatIsFullOrAtItsCap) {
 TEST(DeviceLink, ReadsFromAFullDiskWhenTheFreePinnedMemoryIsAllInSmallHoles) {
   Rig rig(sim::Schedule::kLatest, 0, 8 * kMiB, kMiB);
   Tracked large = rig.make(kMiB);
-  rig.move(large, /*far=*/true);
+  rig.move(large, /*to_disk=*/true);
   Rig::finish(large);
 
   const auto swapped_out = [&](int count, Bytes size) {
@@ -363,9 +363,9 @@ TEST(OperatorCost, SettlesOnTheShortestSampleWhateverHasRun) {
   SimulatedDevice device({});
   OperatorCost cost(9);
   for (const Seconds seconds : {2.0, 1.0}) {
-    const MarkPtr start = device.mark(StreamId{0});
+    const DeviceEventPtr start = device.record_event(StreamId{0});
     device.sim->launch(sim::kDefaultStream, {.seconds = seconds});
-    cost.add_sample(start, device.mark(StreamId{0}));
+    cost.add_sample(start, device.record_event(StreamId{0}));
   }
   EXPECT_EQ(cost.seconds(), 9);
   EXPECT_NEAR(cost.settled_seconds(), 1, 0.01);

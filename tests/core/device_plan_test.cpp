@@ -72,23 +72,23 @@ TEST(DevicePlan, NeverWritesAFrozenWeightAgain) {
   const Bytes quarter = carried_bytes(trace) / 4;
   const Limits limits{.memory = quarter, .host = quarter, .machine = kH100};
   const Plan plan = make_plan(trace, limits);
-  Bytes far_activations = 0;
+  Bytes disk_activations = 0;
   for (const Swap& swap : plan.swaps) {
     const Slot& slot = trace.slots[swap.slot];
-    if (swap.far && !slot.carried()) far_activations += slot.size();
+    if (swap.to_disk && !slot.carried()) disk_activations += slot.size();
   }
   const Prediction outcome = predict(trace, plan, limits);
-  EXPECT_GT(outcome.far_read, 2 * quarter);
-  EXPECT_LE(outcome.far_written, far_activations);
+  EXPECT_GT(outcome.disk_read, 2 * quarter);
+  EXPECT_LE(outcome.disk_written, disk_activations);
 }
 
 TEST(DevicePlan, GainsFromAFastDiskBehindASmallHost) {
   const Trace trace = Llama{.update = Update::kFused}.record();
   Limits limits{.memory = 15 * kGiB, .host = 3 * kGiB / 2, .machine = kH100};
-  limits.machine.far_write_speed = limits.machine.far_read_speed = 20e9;
+  limits.machine.disk_write_speed = limits.machine.disk_read_speed = 20e9;
   const Prediction with_disk = on_h100(trace, limits);
   limits.disk = limits.host;
-  EXPECT_GT(with_disk.far_written, 0);
+  EXPECT_GT(with_disk.disk_written, 0);
   EXPECT_LT(with_disk.seconds, on_h100(trace, limits).seconds);
 }
 

@@ -1,4 +1,4 @@
-#include "accelerator/device_runtime.h"
+#include "backends/device/device_backend.h"
 
 #include <random>
 #include <thread>
@@ -96,7 +96,7 @@ class DeviceRuntimeTest : public testing::Test, public Framework {
 
   SimulatedDevice device{{.capacity = kCapacity, .schedule = sim::Schedule::kRandom}};
   DeviceRuntime runtime{*this, device};
-  std::shared_ptr<Session> session;
+  std::shared_ptr<EngineSession> session;
 };
 
 TEST_F(DeviceRuntimeTest, LearnsAPlanForAStepOfTwiceTheCapacity) {
@@ -116,7 +116,7 @@ TEST_F(DeviceRuntimeTest, WithNoBudgetAnOrderedStorageWaitsForStreamsThatUsedItB
   for (std::uint64_t round = 1; round <= 20; ++round) {
     DeviceTensor tensor{nullptr, device.allocate(256 * kKiB), 256 * kKiB, round};
     device.write(tensor.bytes(), round);
-    device.mark(StreamId{0})->stall(other);
+    device.record_event(StreamId{0})->block(other);
     SimulatedDevice::current = other;
     const OperatorInfo info{.name = "read", .kind = 6};
     Operation operation(info);
@@ -127,8 +127,8 @@ TEST_F(DeviceRuntimeTest, WithNoBudgetAnOrderedStorageWaitsForStreamsThatUsedItB
         &tensor, tensor.size, {.on_this_stream = true, .ordered = true},
         [&] { return std::move(tensor.own); }, [&](DeviceBlock& block) { tensor.block = &block; });
     runtime.give(tensor.operand(false),
-                 {.wish = Wish::kSwap, .group = GroupId{1}, .even_if_shared = true});
-    runtime.command(GroupId{1}, Orders::Command::kWaitOffload);
+                 {.policy = SavePolicy::kSwap, .group = GroupId{1}, .even_if_shared = true});
+    runtime.command(GroupId{1}, ManualSwapper::Command::kWaitOffload);
     ASSERT_EQ(tensor.block->data(), nullptr);
     device.write({device.allocate(tensor.size)->data(), tensor.size}, 0);
     runtime.release(tensor.block->name().data, nullptr);

@@ -1,4 +1,4 @@
-#include "transfer/disk_link.h"
+#include "backends/cpu/pages/disk_link.h"
 
 #include <sys/stat.h>
 #include <sys/wait.h>
@@ -14,7 +14,7 @@ namespace {
 
 constexpr Bytes kSmall = 68 * kKiB;
 constexpr Seconds kForever = 1e6;  // so that only a wait or a full batch starts a copy
-constexpr auto kInOrder = Stream::Urgency::kInOrder;
+constexpr auto kInOrder = WorkQueue::Urgency::kInOrder;
 
 // Counts the system's reads and writes.
 class Calls {
@@ -68,8 +68,8 @@ class GroupTest : public testing::TestWithParam<bool os::Features::*> {
     }
   }
 
-  std::vector<EventPtr> start(bool out, std::size_t first = 0) {
-    std::vector<EventPtr> events;
+  std::vector<CompletionPtr> start(bool out, std::size_t first = 0) {
+    std::vector<CompletionPtr> events;
     for (std::size_t i = first; i < blocks.size(); ++i) {
       if (!blocks[i]) continue;
       events.push_back(out ? link->swap_out(*blocks[i]) : link->swap_in(*blocks[i], kInOrder));
@@ -77,10 +77,10 @@ class GroupTest : public testing::TestWithParam<bool os::Features::*> {
     return events;
   }
   void all_out(std::size_t first = 0) {
-    for (const EventPtr& event : start(true, first)) event->wait();
+    for (const CompletionPtr& event : start(true, first)) event->wait();
   }
   void all_in() {
-    for (const EventPtr& event : start(false)) event->wait();
+    for (const CompletionPtr& event : start(false)) event->wait();
   }
 
   bool intact() const {
@@ -103,9 +103,9 @@ TEST_P(GroupTest, SmallBlocksShareOneWriteAndOneRead) {
   all_out();
   EXPECT_EQ(memory.arena.in_use(), 0);
   EXPECT_TRUE(intact());
-  std::vector<EventPtr> loads;
+  std::vector<CompletionPtr> loads;
   for (int i = 19; i >= 0; --i) loads.push_back(link->swap_in(*blocks[i], kInOrder));
-  for (const EventPtr& load : loads) load->wait();
+  for (const CompletionPtr& load : loads) load->wait();
   EXPECT_TRUE(intact());
   all_out();  // clean
   EXPECT_EQ(Calls::writes, 1);
@@ -129,16 +129,16 @@ TEST_P(GroupTest, AGroupEndsAtAStrideAndALargeBlockGoesAlone) {
 
 TEST_P(GroupTest, AMemberIsWithdrawnLoadedOrFreedAlone) {
   add(8);
-  const std::vector<EventPtr> writes = start(true);
+  const std::vector<CompletionPtr> writes = start(true);
   EXPECT_TRUE(writes[0]->cancel());
   writes[7]->wait();
   EXPECT_EQ(memory.arena.in_use(), kSmall);
-  link->swap_in(*blocks[1], Stream::Urgency::kUrgent)->wait();
+  link->swap_in(*blocks[1], WorkQueue::Urgency::kUrgent)->wait();
   EXPECT_EQ(memory.arena.in_use(), 2 * kSmall);
   blocks[4].reset();
   EXPECT_EQ(file->in_use(), 6 * kSmall);
   const Calls calls;
-  for (const EventPtr& load : start(false, 2)) load->wait();
+  for (const CompletionPtr& load : start(false, 2)) load->wait();
   EXPECT_EQ(Calls::reads, 2);
   EXPECT_TRUE(intact());
 }
@@ -186,7 +186,7 @@ TEST_P(GroupTest, LosesNothingWhicheverCallFails) {
       add(3);
       std::vector<bool> resident(3, true);
       const auto move = [&](bool out) {
-        std::vector<EventPtr> events(3);
+        std::vector<CompletionPtr> events(3);
         for (int i = 0; i < 3; ++i) {
           if (resident[i] != out) continue;
           events[i] = out ? link->swap_out(*blocks[i]) : link->swap_in(*blocks[i], kInOrder);
@@ -223,7 +223,7 @@ TEST_P(GroupTest, LosesNothingWhicheverCallFails) {
 TEST_P(GroupTest, TheMembersThatFitUnderTheCapGoAndTheRestFail) {
   open({.space = 3 * kSmall});
   add(4);
-  const std::vector<EventPtr> writes = start(true);
+  const std::vector<CompletionPtr> writes = start(true);
   EXPECT_THROW(writes[3]->wait(), SpillError);
   for (int i = 0; i < 3; ++i) EXPECT_NO_THROW(writes[i]->wait());
   EXPECT_EQ(memory.arena.in_use(), kSmall);
@@ -292,7 +292,7 @@ TEST_P(GroupTest, KeepsEveryByteUnderRandomUseByTwoThreads) {
   open({.space = 16 * kMiB}, 200e-6);
   struct Subject {
     std::unique_ptr<PageBlock> block;
-    EventPtr event;
+    CompletionPtr event;
     std::uint64_t seed = 0;
     bool resident = true;
   };
@@ -301,7 +301,7 @@ TEST_P(GroupTest, KeepsEveryByteUnderRandomUseByTwoThreads) {
     std::vector<Subject> subjects(40);
     for (int turn = 0; turn < 1500; ++turn) {
       Subject& one = subjects[random() % subjects.size()];
-      if (const EventPtr event = std::move(one.event)) {
+      if (const CompletionPtr event = std::move(one.event)) {
         if (random() % 2 != 0 || !event->cancel()) one.resident = !one.resident;
         event->wait();
       }
@@ -319,7 +319,7 @@ TEST_P(GroupTest, KeepsEveryByteUnderRandomUseByTwoThreads) {
       } else if (one.resident) {
         one.event = link->swap_out(*one.block);
       } else {
-        one.event = link->swap_in(*one.block, action == 2 ? Stream::Urgency::kUrgent : kInOrder);
+        one.event = link->swap_in(*one.block, action == 2 ? WorkQueue::Urgency::kUrgent : kInOrder);
       }
     }
     for (const Subject& one : subjects) {

@@ -2,7 +2,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-#include "memory/page_block.h"
+#include "backends/cpu/pages/page_block.h"
 #include "support.h"
 
 namespace ebbtide {

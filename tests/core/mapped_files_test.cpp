@@ -1,5 +1,5 @@
 // Releasing a mapped file's pages while other threads store to them and reuse their addresses.
-#include "memory/mapped_files.h"
+#include "backends/cpu/pages/mapped_files.h"
 
 #include <sys/mman.h>
 #include <unistd.h>

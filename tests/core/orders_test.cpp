@@ -1,64 +1,64 @@
 #include <thread>
 
-#include "runtime/agenda.h"
-#include "runtime/leeway.h"
+#include "engine/hints/backward_prefetch_queue.h"
+#include "engine/hints/spare_budget.h"
 #include "runtime_fixture.h"
 
 namespace ebbtide {
 namespace {
 
-std::vector<OrderId> ids(std::initializer_list<std::uint64_t> numbers) {
-  std::vector<OrderId> orders;
-  for (const std::uint64_t number : numbers) orders.push_back(OrderId{number});
+std::vector<HintId> ids(std::initializer_list<std::uint64_t> numbers) {
+  std::vector<HintId> orders;
+  for (const std::uint64_t number : numbers) orders.push_back(HintId{number});
   return orders;
 }
 
 // Order n is one byte that node 10 n needs, and regions have two orders each.
-Agenda agenda_of(std::uint64_t count) {
-  Agenda agenda;
+BackwardPrefetchQueue queue_of(std::uint64_t count) {
+  BackwardPrefetchQueue queue;
   for (std::uint64_t n = 1; n <= count; ++n) {
-    agenda.add({OrderId{n}, RegionId{(n + 1) / 2}, 1, 10 * n, 10 * n});
+    queue.add({HintId{n}, RegionId{(n + 1) / 2}, 1, 10 * n, 10 * n});
   }
-  return agenda;
+  return queue;
 }
 
-TEST(Agenda, LooksOneRegionAhead) {
-  Agenda agenda = agenda_of(8);
-  EXPECT_EQ(agenda.reach(80, 100).called, ids({8, 7, 6, 5}));
-  EXPECT_EQ(agenda.reach(70, 100).called, ids({}));
-  const Agenda::Change change = agenda.reach(60, 100);
+TEST(BackwardPrefetchQueue, LooksOneRegionAhead) {
+  BackwardPrefetchQueue queue = queue_of(8);
+  EXPECT_EQ(queue.reach(80, 100).called, ids({8, 7, 6, 5}));
+  EXPECT_EQ(queue.reach(70, 100).called, ids({}));
+  const BackwardPrefetchQueue::Change change = queue.reach(60, 100);
   EXPECT_EQ(change.passed, ids({7}));
   EXPECT_EQ(change.called, ids({4, 3}));
 }
 
-TEST(Agenda, LooksNoFurtherThanItsWindow) {
-  Agenda agenda = agenda_of(8);
-  EXPECT_EQ(agenda.reach(80, 1).called, ids({8, 7}));
-  EXPECT_EQ(agenda.reach(70, 1).called, ids({6}));
+TEST(BackwardPrefetchQueue, LooksNoFurtherThanItsWindow) {
+  BackwardPrefetchQueue queue = queue_of(8);
+  EXPECT_EQ(queue.reach(80, 1).called, ids({8, 7}));
+  EXPECT_EQ(queue.reach(70, 1).called, ids({6}));
 }
 
-TEST(Agenda, LetsGoOfWhatAPassDidNotReach) {
-  Agenda agenda = agenda_of(8);
-  agenda.reach(40, 1);
-  const Agenda::Change change = agenda.reach(80, 1);
+TEST(BackwardPrefetchQueue, LetsGoOfWhatAPassDidNotReach) {
+  BackwardPrefetchQueue queue = queue_of(8);
+  queue.reach(40, 1);
+  const BackwardPrefetchQueue::Change change = queue.reach(80, 1);
   EXPECT_EQ(change.let_go, ids({4, 3}));
   EXPECT_EQ(change.called, ids({8, 7}));
 }
 
-TEST(Agenda, CallsWiredOrdersWhenItIsToldTo) {
-  Agenda agenda = agenda_of(8);
-  agenda.call_at(10, 20, 75);
-  agenda.remove(OrderId{7});
-  EXPECT_EQ(agenda.reach(80, 100).called, ids({8}));
-  EXPECT_EQ(agenda.reach(75, 0).called, ids({1, 2}));
+TEST(BackwardPrefetchQueue, CallsWiredOrdersWhenItIsToldTo) {
+  BackwardPrefetchQueue queue = queue_of(8);
+  queue.call_at(10, 20, 75);
+  queue.remove(HintId{7});
+  EXPECT_EQ(queue.reach(80, 100).called, ids({8}));
+  EXPECT_EQ(queue.reach(75, 0).called, ids({1, 2}));
 }
 
-TEST(Leeway, GrantsWhatTheLastStepLeftAndTakesItBack) {
-  Leeway leeway;
+TEST(SpareBudget, GrantsWhatTheLastStepLeftAndTakesItBack) {
+  SpareBudget spare_budget;
   const auto step = [&](Bytes unused) {
     Bytes granted = 0;
-    for (int i = 0; i < 100; ++i) granted += leeway.grant(10) ? 10 : 0;
-    leeway.end_step(unused - granted, 800);
+    for (int i = 0; i < 100; ++i) granted += spare_budget.grant(10) ? 10 : 0;
+    spare_budget.end_step(unused - granted, 800);
     return granted;
   };
   EXPECT_EQ(step(500), 0);
@@ -69,13 +69,13 @@ TEST(Leeway, GrantsWhatTheLastStepLeftAndTakesItBack) {
 
 class OrdersTest : public RuntimeTest {
  protected:
-  OrderId order(const Tensor& tensor, Wish wish, GroupId group = GroupId::kNone) {
+  HintId order(const Tensor& tensor, SavePolicy policy, GroupId group = GroupId::kNone) {
     const NodeNumber node = ++last_node_;
-    const OrderId id = runtime.give({tensor.bytes, tensor.bytes.data}, {.wish = wish,
-                                                                        .region = RegionId{node},
-                                                                        .group = group,
-                                                                        .node = node,
-                                                                        .even_if_shared = true});
+    const HintId id = runtime.give({tensor.bytes, tensor.bytes.data}, {.policy = policy,
+                                                                       .region = RegionId{node},
+                                                                       .group = group,
+                                                                       .node = node,
+                                                                       .even_if_shared = true});
     runtime.end_region(RegionId{node}, node, node);
     return id;
   }
@@ -88,12 +88,12 @@ class OrdersTest : public RuntimeTest {
 
 TEST_F(OrdersTest, MovesAGroupWhenToldAlthoughThereIsRoom) {
   const Tensor tensor = run({}, kMiB, 1);
-  order(tensor, Wish::kSwap, GroupId{1});
-  runtime.command(GroupId{2}, Orders::Command::kWaitOffload);
+  order(tensor, SavePolicy::kSwap, GroupId{1});
+  runtime.command(GroupId{2}, ManualSwapper::Command::kWaitOffload);
   EXPECT_EQ(counters().swapped_out_bytes, 0);
-  runtime.command(GroupId{1}, Orders::Command::kWaitOffload);
+  runtime.command(GroupId{1}, ManualSwapper::Command::kWaitOffload);
   EXPECT_EQ(runtime.stats(*session).resident_bytes, 0);
-  runtime.command(GroupId{1}, Orders::Command::kWaitLoad);
+  runtime.command(GroupId{1}, ManualSwapper::Command::kWaitLoad);
   EXPECT_EQ(runtime.stats(*session).resident_bytes, kMiB);
   EXPECT_TRUE(holds(tensor.bytes, 1));
   free(tensor);
@@ -102,7 +102,7 @@ TEST_F(OrdersTest, MovesAGroupWhenToldAlthoughThereIsRoom) {
 
 TEST_F(OrdersTest, EvictsWhatMustBeKeptOnlyForTheBudget) {
   const Tensor kept = run({}, 4 * kMiB, 1);
-  order(kept, Wish::kKeep);
+  order(kept, SavePolicy::kKeep);
   step(30);
   const Bytes loaded = counters().swapped_in_bytes;
   free(run({kept}, kMiB, 2));
@@ -118,12 +118,12 @@ TEST_F(OrdersTest, ServesThreadsThatOrderCommandAndWithdraw) {
     for (std::uint64_t round = 0; round < 10; ++round) {
       const GroupId group{round % 2 * thread};
       std::vector<Tensor> saved{run({}, kMiB, round)};
-      std::vector<OrderId> orders;
+      std::vector<HintId> orders;
       for (std::uint64_t i = 1; i < 8; ++i) {
-        orders.push_back(order(saved.back(), Wish::kSwap, group));
+        orders.push_back(order(saved.back(), SavePolicy::kSwap, group));
         saved.push_back(run({saved.back()}, kMiB, 100 * thread + i));
       }
-      runtime.command(GroupId{thread}, static_cast<Orders::Command>(round / 2));
+      runtime.command(GroupId{thread}, static_cast<ManualSwapper::Command>(round / 2));
       for (; !saved.empty(); saved.pop_back()) {
         runtime.reach({.node = saved.size() + 14 * round});
         free(run({saved.back()}, kMiB, 0));

@@ -1,4 +1,4 @@
-#include "memory/page_arena.h"
+#include "backends/cpu/pages/page_arena.h"
 
 #include <random>
 

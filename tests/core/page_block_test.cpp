@@ -1,4 +1,4 @@
-#include "memory/page_block.h"
+#include "backends/cpu/pages/page_block.h"
 
 #include <sys/syscall.h>
 #include <sys/wait.h>

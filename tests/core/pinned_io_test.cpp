@@ -1,4 +1,4 @@
-#include "device/pinned_io.h"
+#include "backends/device/host/pinned_io.h"
 
 #include <linux/magic.h>
 #include <sys/mman.h>
@@ -6,7 +6,7 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
-#include "device/host_store.h"
+#include "backends/device/host/host_store.h"
 #include "simulated_device.h"
 
 namespace ebbtide {
@@ -53,14 +53,14 @@ void store_and_load_again() {
   std::vector<std::shared_ptr<Piece>> pieces;
   for (int i = 0; i < 34; ++i) {
     device.write(bytes(i), i);
-    device.mark(device.current_stream())->stall(device.out_stream());
+    device.record_event(device.current_stream())->block(device.out_stream());
     pieces.push_back(store->new_piece(bytes(i).size));
-    pieces[i]->fill(buffer->data(), bytes(i).size)->stall(device.current_stream());
+    pieces[i]->fill(buffer->data(), bytes(i).size)->block(device.current_stream());
   }
   for (int i = 0; i < std::ssize(pieces); ++i) {
     pieces[i]->fetch();
-    device.mark(device.current_stream())->stall(device.in_stream());
-    pieces[i]->copy(0, buffer->data(), bytes(i).size)->stall(device.current_stream());
+    device.record_event(device.current_stream())->block(device.in_stream());
+    pieces[i]->copy(0, buffer->data(), bytes(i).size)->block(device.current_stream());
     device.check(bytes(i), i);
   }
   device.expect_no_fault();

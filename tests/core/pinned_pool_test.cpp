@@ -1,4 +1,4 @@
-#include "transfer/pinned_pool.h"
+#include "backends/device/host/pinned_pool.h"
 
 #include <bit>
 #include <future>
@@ -32,7 +32,7 @@ class FakeSource final : public SlabSource {
   Bytes offset_;
 };
 
-struct FakeEvent final : Event {
+struct FakeEvent final : Completion {
   bool done() const override {
     ++polls;
     on_poll();

@@ -5,7 +5,7 @@
 #include <set>
 
 #include "base/errors.h"
-#include "plan/calendar.h"
+#include "plan/link_timeline.h"
 #include "plan/profile.h"
 #include "predictions.h"
 #include "traces.h"
@@ -39,14 +39,14 @@ TEST(Profile, AgreesWithPlainLoops) {
   }
 }
 
-TEST(Calendar, FillsIdleMomentsAndRunsIntoTheNextStep) {
-  Calendar calendar(10);
-  calendar.book(2, 4);
-  calendar.book(5, 8);
+TEST(LinkTimeline, FillsIdleMomentsAndRunsIntoTheNextStep) {
+  LinkTimeline calendar(10);
+  calendar.reserve(2, 4);
+  calendar.reserve(5, 8);
   EXPECT_EQ(calendar.end(0, 2), 2);
   EXPECT_EQ(calendar.end(3, 2), 9);
   EXPECT_EQ(calendar.end(3, 4), 11);
-  calendar.book(3, 11);
+  calendar.reserve(3, 11);
   EXPECT_EQ(calendar.end(5, 1), 12);
   EXPECT_GT(calendar.end(5, 2), 20);
 }
@@ -68,12 +68,12 @@ TEST(Simulator, CountsBytesInFlightAndStalls) {
 }
 
 // The first activations, which a plan would evict first, and the longest.
-Trace wishing(Wish wish, int count) {
+Trace wishing(SavePolicy policy, int count) {
   Trace trace = Chain{.repeatable = true}.record();
   for (Slot& slot : trace.slots) {
     if (slot.carried() || count-- <= 0) continue;
-    slot.wish = wish;
-    slot.droppable = slot.droppable && wish < Wish::kSwap;
+    slot.policy = policy;
+    slot.droppable = slot.droppable && policy < SavePolicy::kSwap;
   }
   return trace;
 }
@@ -85,14 +85,14 @@ int evicted_wishes(const Trace& trace, Bytes memory) {
   for (const Swap& swap : plan.swaps) evicted.insert(swap.slot);
   for (const Drop& drop : plan.drops) evicted.insert(drop.slot);
   return static_cast<int>(std::ranges::count_if(
-      evicted, [&](SlotIndex slot) { return trace.slots[slot].wish != Wish::kNone; }));
+      evicted, [&](SlotIndex slot) { return trace.slots[slot].policy != SavePolicy::kNone; }));
 }
 
-TEST(Planner, HeedsTheProgramsWishesAsFarAsTheLimitAllows) {
-  EXPECT_EQ(evicted_wishes(wishing(Wish::kSwap, 4), kGiB), 4);
-  EXPECT_EQ(evicted_wishes(wishing(Wish::kPreferKeep, 4), 300 * kMiB), 0);
-  EXPECT_EQ(evicted_wishes(wishing(Wish::kKeep, 4), 160 * kMiB), 0);
-  EXPECT_GT(evicted_wishes(wishing(Wish::kKeep, 20), 160 * kMiB), 0);
+TEST(Planner, HeedsSavePoliciesAsFarAsTheLimitAllows) {
+  EXPECT_EQ(evicted_wishes(wishing(SavePolicy::kSwap, 4), kGiB), 4);
+  EXPECT_EQ(evicted_wishes(wishing(SavePolicy::kPreferKeep, 4), 300 * kMiB), 0);
+  EXPECT_EQ(evicted_wishes(wishing(SavePolicy::kKeep, 4), 160 * kMiB), 0);
+  EXPECT_GT(evicted_wishes(wishing(SavePolicy::kKeep, 20), 160 * kMiB), 0);
 }
 
 TEST(Planner, MovesNothingWhenTheStepFits) {
@@ -161,10 +161,10 @@ TEST(Check, GivesTheReasonWhyAPlanIsInvalid) {
   EXPECT_PRED2(says, why_refused({.swaps = {{2, 3}}, .drops = {{2, 4}}}), "already");
   EXPECT_PRED2(says, why_refused({.swaps = {{2, 3}}}, {.disk = 0}), "no disk");
   EXPECT_PRED2(says, why_refused({.swaps = {{2, 4, 3}}}), "not between");
-  const Plan far{.swaps = {{.slot = 2, .out_at = 3, .far = true}}};
-  EXPECT_PRED2(says, why_refused(far, {.host = kMiB}), "accepted");
-  EXPECT_PRED2(says, why_refused(far), "no tier beyond");
-  EXPECT_PRED2(says, why_refused(far, {.disk = kMiB, .host = kMiB}), "no tier beyond");
+  const Plan to_disk{.swaps = {{.slot = 2, .out_at = 3, .to_disk = true}}};
+  EXPECT_PRED2(says, why_refused(to_disk, {.host = kMiB}), "accepted");
+  EXPECT_PRED2(says, why_refused(to_disk), "no tier beyond");
+  EXPECT_PRED2(says, why_refused(to_disk, {.disk = kMiB, .host = kMiB}), "no tier beyond");
 }
 
 void expect_random_steps_fit(unsigned first_seed, unsigned end_seed) {

@@ -1,7 +1,7 @@
 // `make test-mutants` checks that these fail without any one of the checker's waits.
-#include "device/replay_checker.h"
+#include "backends/device/replay_checker.h"
 
-#include "accelerator/device_runtime.h"
+#include "backends/device/device_backend.h"
 #include "simulated_device.h"
 
 namespace ebbtide {
@@ -43,7 +43,7 @@ class DeviceDigestTest : public testing::Test {
   }
 
   bool found_mismatch() {
-    if (const MarkPtr arrival = checker.send()) arrival->synchronize();
+    if (const DeviceEventPtr arrival = checker.send()) arrival->synchronize();
     checker.poll();
     return checker.take_mismatch().has_value();
   }
@@ -198,7 +198,7 @@ class DeviceReplayTest : public testing::Test, public Framework {
   const OperatorInfo info{.name = "make", .kind = 5};
   SimulatedDevice device{{.schedule = sim::Schedule::kLatest}};
   DeviceRuntime runtime{*this, device};
-  std::shared_ptr<Session> session =
+  std::shared_ptr<EngineSession> session =
       runtime.open({.budget = 64 * kMiB, .disk = {kFolder}, .host_budget = 4 * kMiB});
   Operand tensor;
   Bytes wrong_in_replays = -1;

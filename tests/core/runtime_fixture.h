@@ -1,6 +1,6 @@
 #pragma once
 
-#include "cpu/cpu_runtime.h"
+#include "backends/cpu/cpu_backend.h"
 #include "support.h"
 
 namespace ebbtide {
@@ -140,7 +140,7 @@ class RuntimeTest : public testing::Test {
   const OperatorInfo info{.name = "op", .kind = 7};
   PlainFramework framework;
   CpuRuntime runtime{framework};
-  std::shared_ptr<Session> session;
+  std::shared_ptr<EngineSession> session;
 };
 
 }  // namespace ebbtide

@@ -5,8 +5,8 @@
 
 #include <numeric>
 
+#include "backends/device/device.h"
 #include "base/errors.h"
-#include "device/device.h"
 #include "simulator/core/plain_allocator.h"
 #include "support.h"
 
@@ -37,10 +37,10 @@ class SimulatedDevice final : public Device {
   StreamId out_stream() const override { return out_; }
   StreamId in_stream() const override { return in_; }
   StreamId check_stream() const override { return check_; }
-  using Device::mark;
-  MarkPtr mark(StreamId stream, Timed /*timed*/) override {
+  using Device::record_event;
+  DeviceEventPtr record_event(StreamId stream, Timed /*timed*/) override {
     sim::Event event = sim->timeline().record(id(stream));
-    return std::make_shared<SimulatedMark>(sim, std::move(event));
+    return std::make_shared<SimulatedEvent>(sim, std::move(event));
   }
 
   void copy_to_host(const Copy& copy, StreamId stream) override {
@@ -94,16 +94,16 @@ class SimulatedDevice final : public Device {
   static sim::StreamId id(StreamId stream) { return static_cast<sim::StreamId>(stream); }
   static sim::Span span(os::Span bytes) { return {bytes.data, static_cast<size_t>(bytes.size)}; }
 
-  struct SimulatedMark final : Mark {
-    SimulatedMark(sim::SharedMachine& owner, sim::Event recorded)
+  struct SimulatedEvent final : DeviceEvent {
+    SimulatedEvent(sim::SharedMachine& owner, sim::Event recorded)
         : device(owner), event(std::move(recorded)) {}
 
     bool reached() const override { return device->timeline().query(event); }
-    void stall(StreamId stream) const override { device->timeline().wait(id(stream), event); }
+    void block(StreamId stream) const override { device->timeline().wait(id(stream), event); }
     void synchronize() const override { device->timeline().synchronize(event); }
-    Seconds since(const Mark& earlier) const override {
+    Seconds since(const DeviceEvent& earlier) const override {
       EXPECT_TRUE(reached() && earlier.reached()) << "CUDA would fail with cudaErrorNotReady";
-      return event.time - static_cast<const SimulatedMark&>(earlier).event.time;
+      return event.time - static_cast<const SimulatedEvent&>(earlier).event.time;
     }
 
     sim::SharedMachine& device;

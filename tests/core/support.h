@@ -5,7 +5,7 @@
 #include <atomic>
 #include <cstring>
 
-#include "memory/os.h"
+#include "os/os.h"
 
 namespace ebbtide {
 

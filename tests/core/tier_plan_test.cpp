@@ -32,23 +32,23 @@ Limits three_tiers(Bytes memory, Bytes host) {
                       .latency = 0,
                       .cost_per_transfer = 0,
                       .cost_per_byte = 0,
-                      .far_write_speed = 10,
-                      .far_read_speed = 20,
+                      .disk_write_speed = 10,
+                      .disk_read_speed = 20,
                       .trust = 0.9}};
 }
 
 // Each far transfer adds the disk's latency to what the tests work out.
 Seconds whole_seconds(Seconds seconds) { return std::round(seconds * 100) / 100; }
 
-const Swap kFar{.slot = 0, .out_at = 1, .far = true};
+const Swap kToDisk{.slot = 0, .out_at = 1, .to_disk = true};
 
-TEST(ThreeTiers, AFarSwapFreesTheDeviceOnceTheStagingHoldsTheRest) {
+TEST(ThreeTiers, ASwapToDiskFreesTheDeviceOnceTheStagingHoldsTheRest) {
   const auto stall = [](Bytes host) {
     const Prediction outcome =
-        predict(three_idle_storages(), {.swaps = {kFar}}, three_tiers(500, host));
+        predict(three_idle_storages(), {.swaps = {kToDisk}}, three_tiers(500, host));
     EXPECT_EQ(outcome.peak, 500);
-    EXPECT_EQ(outcome.far_written, 100);
-    EXPECT_EQ(outcome.far_read, 100);
+    EXPECT_EQ(outcome.disk_written, 100);
+    EXPECT_EQ(outcome.disk_read, 100);
     return whole_seconds(outcome.stall);
   };
   // The disk has it all at 11 s, and gives it back at 16 s, where operator 5 could start at 5 s.
@@ -60,7 +60,7 @@ TEST(ThreeTiers, AFarSwapFreesTheDeviceOnceTheStagingHoldsTheRest) {
 TEST(ThreeTiers, AFullStagingHoldsUpTheNearSwapsBehindIt) {
   Trace trace = three_idle_storages();
   trace.ops[4].seconds = 100;
-  const Plan plan{.swaps = {kFar, {.slot = 1, .out_at = 2}}};
+  const Plan plan{.swaps = {kToDisk, {.slot = 1, .out_at = 2}}};
   constexpr Seconds kLoads = 5 + 1;
   EXPECT_EQ(whole_seconds(predict(trace, plan, three_tiers(400, 400)).stall), kLoads);
   // Half of the first is on disk at 6 s, and the second reaches the host at 7 s.
@@ -71,51 +71,51 @@ TEST(ThreeTiers, AnOverflowingHostSpillsItsOldestAtAPrice) {
   const Plan plan{.swaps = {{0, 1}, {1, 2}, {2, 3}}};
   const Prediction roomy = predict(three_idle_storages(), plan, three_tiers(300, 300));
   const Prediction tight = predict(three_idle_storages(), plan, three_tiers(300, 200));
-  EXPECT_EQ(roomy.far_written, 0);
-  EXPECT_EQ(tight.far_written, 100);
+  EXPECT_EQ(roomy.disk_written, 0);
+  EXPECT_EQ(tight.disk_written, 100);
   EXPECT_EQ(tight.peak, 300);
   EXPECT_EQ(whole_seconds(tight.stall - roomy.stall), 10 + (5 - 1));
 }
 
-TEST(ThreeTiers, TheLongestGapsGoFarAndTheRestFitOnTheHost) {
+TEST(ThreeTiers, TheLongestGapsGoToDiskAndTheRestFitOnTheHost) {
   const Chain chain{.weight = 0};
   const Trace trace = chain.record();
   Limits limits{.memory = 8 * chain.activation,
                 .host = 16 * chain.activation,
                 .machine = {.write_speed = 10e9, .read_speed = 10e9}};
   const Plan plan = make_plan(trace, limits);
-  OpIndex longest_near = 0;
-  OpIndex shortest_far = kAfterStep;
-  Bytes far = 0;
+  OpIndex longest_on_host = 0;
+  OpIndex shortest_on_disk = kAfterStep;
+  Bytes to_disk = 0;
   for (const Swap& swap : plan.swaps) {
     const Bytes size = trace.slots[swap.slot].size();
     const OpIndex length = swap.needed_at - swap.out_at;
-    if (size > 0 && !swap.far) longest_near = std::max(longest_near, length);
-    if (swap.far) shortest_far = std::min(shortest_far, length);
-    if (swap.far) far += size;
+    if (size > 0 && !swap.to_disk) longest_on_host = std::max(longest_on_host, length);
+    if (swap.to_disk) shortest_on_disk = std::min(shortest_on_disk, length);
+    if (swap.to_disk) to_disk += size;
   }
-  EXPECT_GT(longest_near, 0);
-  EXPECT_GT(shortest_far, longest_near);
+  EXPECT_GT(longest_on_host, 0);
+  EXPECT_GT(shortest_on_disk, longest_on_host);
   const Prediction outcome = predict(trace, plan, limits);
   EXPECT_LE(outcome.peak, limits.memory);
-  EXPECT_EQ(outcome.far_written, far) << "the host spilled";
-  EXPECT_EQ(outcome.swapped_out - far, limits.host - limits.staging());
+  EXPECT_EQ(outcome.disk_written, to_disk) << "the host spilled";
+  EXPECT_EQ(outcome.swapped_out - to_disk, limits.host - limits.staging());
 
   limits.host = outcome.swapped_out;
-  EXPECT_EQ(planned(trace, limits).far_written, 0);
+  EXPECT_EQ(planned(trace, limits).disk_written, 0);
 }
 
-TEST(ThreeTiers, AFarLoadStartsInTimeForBothHops) {
+TEST(ThreeTiers, ALoadFromDiskStartsInTimeForBothHops) {
   const Chain chain{.weight = 0, .op_seconds = 0.01};
   const Limits limits{.memory = 16 * chain.activation,
                       .host = 8 * chain.activation,
                       .machine = {.write_speed = 50e9,
                                   .read_speed = 50e9,
-                                  .far_write_speed = 2e9,
-                                  .far_read_speed = 1e9,
+                                  .disk_write_speed = 2e9,
+                                  .disk_read_speed = 1e9,
                                   .margin = 0}};
   const Prediction outcome = planned(chain.record(), limits);
-  EXPECT_GT(outcome.far_read, 0);
+  EXPECT_GT(outcome.disk_read, 0);
   EXPECT_EQ(outcome.stall, 0);
 }
 
@@ -125,12 +125,12 @@ TEST(ThreeTiers, DropsTakeThePlaceOfASlowDisk) {
                 .host = 8 * chain.activation,
                 .machine = {.write_speed = 50e9, .read_speed = 50e9}};
   const Prediction fast = planned(chain.record(), limits);
-  EXPECT_GT(fast.far_written, 0);
+  EXPECT_GT(fast.disk_written, 0);
   EXPECT_EQ(fast.recomputed, 0);
-  limits.machine.far_bandwidth = 10e6;
+  limits.machine.disk_bandwidth = 10e6;
   const Prediction slow = planned(chain.record(), limits);
   EXPECT_LE(slow.peak, limits.memory);
-  EXPECT_EQ(slow.far_written, 0);
+  EXPECT_EQ(slow.disk_written, 0);
   EXPECT_GT(slow.swapped_out, 0);
   EXPECT_GT(slow.recomputed, 0);
 }

@@ -1,0 +1,25 @@
+# One target a layer. A layer's include path holds only itself and the layers that it links, so
+# an include that points upwards does not compile.
+find_package(Threads REQUIRED)
+
+function(ebbtide_layer folder)
+  cmake_path(GET folder FILENAME name)
+  set(include_root ${CMAKE_CURRENT_BINARY_DIR}/include_${name})
+  cmake_path(APPEND include_root ${folder} OUTPUT_VARIABLE link)
+  cmake_path(GET link PARENT_PATH parent)
+  file(MAKE_DIRECTORY ${parent})
+  file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR}/${folder} ${link} SYMBOLIC)
+  file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${folder}/*.cpp)
+  add_library(ebbtide_${name} STATIC ${sources})
+  target_include_directories(ebbtide_${name} PUBLIC ${include_root})
+  target_link_libraries(ebbtide_${name} PUBLIC ${ARGN})
+endfunction()
+
+ebbtide_layer(base Threads::Threads)
+ebbtide_layer(os ebbtide_base)
+ebbtide_layer(disk ebbtide_os)
+ebbtide_layer(trace ebbtide_base)
+ebbtide_layer(plan ebbtide_trace)
+ebbtide_layer(engine ebbtide_plan ebbtide_disk)
+ebbtide_layer(backends/cpu ebbtide_engine)
+ebbtide_layer(backends/device ebbtide_engine)

@@ -1,0 +1,50 @@
+#pragma once
+
+#include <cmath>
+
+#include "backends/cpu/pages/disk_link.h"
+#include "engine/tier.h"
+#include "trace/timing.h"
+
+namespace ebbtide {
+
+// The tier below RAM.
+class DiskTier final : public Tier {
+ public:
+  explicit DiskTier(const DiskOptions& options)
+      : options_(options), file_(options.open()), link_(file_) {}
+
+  const std::shared_ptr<SpillFile>& file() const { return file_; }  // null with no disk
+
+  Link& link() override { return link_; }
+  Bytes cap() const override { return std::min(options_.caps.space, working_); }
+  Bytes space() const override { return std::min(cap(), options_.comfortable); }
+  // After a failed write, the disk counts as that large, so that the rest is dropped or kept. That
+  // lasts until the end of a step a while later, or until `trust_again`.
+  void distrust_beyond(Bytes size) {
+    working_ = size;
+    failed_at_ = now();
+  }
+  bool trust_again() { return std::exchange(working_, kUnlimited) != kUnlimited; }
+  bool throttled() const { return std::isfinite(options_.caps.bandwidth); }
+  bool make_room(const Storage& storage, StorageTable& storages) const override;
+  Bytes window() const override { return 64 * kMiB; }
+  Machine machine() const override;
+  Seconds io_seconds() const override { return file_ ? file_->io_seconds() : 0; }
+  Seconds end_step(const Trace& trace, bool cold) override;
+  Accounts accounts() override;
+
+ private:
+  // The time that all transfers so far have taken from computing.
+  Seconds interference_seconds() const;
+
+  const DiskOptions options_;
+  std::shared_ptr<SpillFile> file_;
+  DiskLink link_;
+  Interference interference_;
+  Seconds interference_before_ = 0;  // this step
+  Bytes working_ = kUnlimited;
+  Seconds failed_at_ = 0;
+};
+
+}  // namespace ebbtide

@@ -1,0 +1,138 @@
+#include "backends/device/defragmenter.h"
+
+#include "base/errors.h"
+#include "base/log.h"
+
+namespace ebbtide {
+namespace {
+
+DeviceBlock& block_of(const Storage& storage) { return static_cast<DeviceBlock&>(*storage.block); }
+
+bool holds(os::Span range, const std::byte* address) {
+  return !std::less()(address, range.data) && std::less()(address, range.end());
+}
+
+}  // namespace
+
+void Defragmenter::merge_if_due(DeviceBudget& budget, Evictor& evictor, DeviceLink& link) {
+  const StreamId stream = device_.current_stream();
+  one_stream_ = one_stream_ && std::exchange(stream_, stream).value_or(stream) == stream;
+  if (!budget.take_cramped() || !one_stream_) return;
+
+  const bool first = segment_.data == nullptr;
+  const Bytes released = budget.memory().ever_released - released_before_;
+  if (!first && released >= 0 && released < segment_.size) return;  // so it is still there
+  link.narrow();
+  device_.empty_cache();
+  // Storages that outlive steps lie scattered over the old segments, and keep them.
+  const DeviceMemory scattered = device_.memory();
+  if (first && scattered.reserved - scattered.allocated > budget.ceiling() / 32) {
+    evictor.evict_all();
+    device_.empty_cache();
+  }
+  budget.measure_fully();
+  // Small blocks have segments of their own.
+  const Bytes spare = budget.most_small() - budget.memory().small_reserved +
+                      (budget.ceiling() / 128 << std::min(dissolved_, 7));
+  const Bytes size = budget.ceiling() - budget.memory().reserved - spare;
+  if (size < budget.ceiling() / 4) return;
+  try {
+    segment_ = {device_.allocate(size)->data(), size};
+  } catch (const NoRoom&) {
+    return;
+  }
+  doubt();
+  released_before_ = budget.memory().ever_released;
+  log_debug("merged the allocator's cache into one segment of ", format_size(size));
+  if (first) budget.reset_headroom();
+}
+
+void Defragmenter::make_hole(Bytes size) noexcept try {
+  if (segment_.data == nullptr || !one_stream_ || size <= 0) return;
+  if (std::exchange(known_hole_, known_hole_ - size) >= size) return;
+
+  const Survey now = survey({});
+  known_hole_ = largest_hole(now.occupants, segment_.size) - size;
+  if (known_hole_ >= 0) return;
+  if (const auto at_once = choose(now, size, Fit::kAtOnce)) return move_out(*at_once, {});
+
+  // The holes are too small for what is in the way, so each such block first gets its own.
+  const std::optional<Clearing> clearing = choose(now, size, Fit::kInSum);
+  if (!clearing) return;
+  for (Storage* storage : clearing->storages) {
+    if (!open_hole(storage->size(), clearing->window)) return;
+    move_out({clearing->window, {storage}}, {});
+  }
+} catch (const std::exception& error) {
+  log_debug("could not make a hole: ", error.what());
+}
+
+Defragmenter::Survey Defragmenter::survey(os::Span spared) const {
+  std::vector<std::pair<Occupant, Storage*>> found;
+  if (spared.size > 0) found.push_back({{spared.data - segment_.data, spared.size}, nullptr});
+  for (Storage& storage : storages_.all()) {
+    const std::byte* data = block_of(storage).data();
+    if (!holds(segment_, data) || holds(spared, data)) continue;
+    const bool movable = storage.movable() && storage.state == State::kResident;
+    found.push_back({{data - segment_.data, storage.size(), movable}, &storage});
+  }
+  std::ranges::sort(found, {}, [](const auto& entry) { return entry.first.offset; });
+  Survey survey;
+  for (const auto& [occupant, storage] : found) {
+    survey.occupants.push_back(occupant);
+    survey.storages.push_back(storage);
+  }
+  return survey;
+}
+
+std::optional<Defragmenter::Clearing> Defragmenter::choose(const Survey& survey, Bytes size,
+                                                           Fit fit) const {
+  // The block before the window may be up to 1 MiB longer than was asked for.
+  const Bytes wanted = size + std::min(size / 4, kMiB);
+  const auto window = cheapest_window(survey.occupants, segment_.size, wanted, fit);
+  if (!window) return std::nullopt;
+  Clearing clearing{segment_.part(window->from, window->to - window->from), {}};
+  clearing.storages.assign(survey.storages.begin() + window->first,
+                           survey.storages.begin() + window->last);
+  std::ranges::stable_sort(clearing.storages, std::greater(), &Storage::size);
+  return clearing;
+}
+
+bool Defragmenter::open_hole(Bytes size, os::Span spared) {
+  const Survey now = survey(spared);
+  if (largest_hole(now.occupants, segment_.size) >= size) return true;
+  const std::optional<Clearing> clearing = choose(now, size, Fit::kAtOnce);
+  if (clearing) move_out(*clearing, spared);
+  return clearing.has_value();
+}
+
+void Defragmenter::move_out(const Clearing& clearing, os::Span spared) {
+  // The allocator picks the place, so what it offers inside a window is held until the end.
+  std::vector<std::unique_ptr<Buffer>> plugs;
+  for (Storage* storage : clearing.storages) {
+    std::unique_ptr<Buffer> place = device_.allocate(storage->size());
+    while (holds(clearing.window, place->data()) || holds(spared, place->data())) {
+      plugs.push_back(std::move(place));
+      place = device_.allocate(storage->size());
+    }
+    block_of(*storage).move_to(std::move(place));
+    storages_.note_moved(*storage);
+  }
+}
+
+void Defragmenter::dissolve(Evictor& evictor, DeviceLink& link) {
+  evictor.evict_all();
+  link.narrow();
+  device_.empty_cache();
+  doubt();
+  if (segment_.data != nullptr) ++dissolved_;
+}
+
+void Defragmenter::restart() {
+  segment_ = {};
+  stream_.reset();
+  one_stream_ = true;
+  dissolved_ = 0;
+}
+
+}  // namespace ebbtide

@@ -1,0 +1,61 @@
+#pragma once
+
+#include "backends/device/device_budget.h"
+#include "backends/device/holes.h"
+#include "backends/device/host/device_link.h"
+#include "engine/evictor.h"
+
+namespace ebbtide {
+
+// Keeps the free bytes of a caching allocator usable under a cap.
+//
+// Such an allocator never joins two segments, and one live block keeps a whole segment. So after a
+// step that met the cap, this replaces the cache by one segment of nearly all the room, in which
+// free neighbours join. From then on it knows where the holes are, and before an allocation that
+// would find none, it moves a few storages aside on the device. That is some fifty times faster
+// than evicting them.
+//
+// What it knows is only a hint: the allocator may hold blocks that it cannot see, or may have given
+// the segment back. Not thread-safe.
+class Defragmenter {
+ public:
+  Defragmenter(Device& device, StorageTable& storages) : device_(device), storages_(storages) {}
+
+  // Before an operator's kernel, with its arguments in place.
+  void merge_if_due(DeviceBudget& budget, Evictor& evictor, DeviceLink& link);
+  // Before `size` bytes are allocated on the current stream. It may fail to, and evicts nothing.
+  void make_hole(Bytes size) noexcept;
+  // The allocator found none, so look again.
+  void doubt() { known_hole_ = 0; }
+  // Evicts all that can move, and empties the cache. The segment may have been in the way, so the
+  // next one leaves more room beside it.
+  void dissolve(Evictor& evictor, DeviceLink& link);
+  void restart();
+
+ private:
+  struct Survey {
+    std::vector<Occupant> occupants;
+    std::vector<Storage*> storages;  // one for each
+  };
+  struct Clearing {
+    os::Span window;
+    std::vector<Storage*> storages;  // in it, the largest first
+  };
+
+  // These leave the part that is `spared` as it is.
+  Survey survey(os::Span spared) const;
+  bool open_hole(Bytes size, os::Span spared);
+  void move_out(const Clearing& clearing, os::Span spared);
+  std::optional<Clearing> choose(const Survey& survey, Bytes size, Fit fit) const;
+
+  Device& device_;
+  StorageTable& storages_;
+  os::Span segment_;
+  Bytes released_before_ = 0;  // by the allocator, when the segment was made
+  Bytes known_hole_ = 0;       // there is one of at least this size
+  std::optional<StreamId> stream_;
+  bool one_stream_ = true;  // a segment serves only the stream that it was made on
+  int dissolved_ = 0;
+};
+
+}  // namespace ebbtide

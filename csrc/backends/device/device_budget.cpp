@@ -1,0 +1,99 @@
+#include "backends/device/device_budget.h"
+
+#include <algorithm>
+#include <utility>
+
+namespace ebbtide {
+namespace {
+
+constexpr double kFirstGaps = 0.025;
+constexpr double kMoreGaps = 0.02;
+constexpr double kMostGaps = 0.3;
+constexpr int kFewRetries = 2;
+constexpr int kCallsPerMeasurement = 32;
+
+// CUDA's allocator reserves this much for a block of 1 to 10 MiB.
+constexpr Bytes kSegment = 20 * kMiB;
+
+}  // namespace
+
+DeviceBudget::DeviceBudget(Bytes total, Bytes storage_cap, const StorageTable& storages,
+                           Device& device, const int& kernels)
+    : Budget(total, storage_cap, storages),
+      device_(device),
+      kernels_(kernels),
+      ceiling_(total),
+      gaps_(kFirstGaps),
+      retries_before_(device.memory().retries) {}
+
+Bytes DeviceBudget::headroom() const {
+  return static_cast<Bytes>(gaps_ * static_cast<double>(ceiling_));
+}
+
+Bytes DeviceBudget::with_margin(Bytes enough) const {
+  return round_up(enough + enough / 8 + std::min(2 * kSegment, enough / 2), kMiB);
+}
+
+Budget::Words DeviceBudget::words() const {
+  Words words{.tier = "device",
+              .below = "host or disk",
+              .whole = "the device's memory",
+              .overhead = "small tensors and workspaces",
+              .out_of_memory = "CUDA out of memory"};
+  if (ceiling_ < total()) {
+    words.obstacle = ", since the device does not have that much free";
+    words.remedy = "End what else uses the device";
+  }
+  return words;
+}
+
+void DeviceBudget::measure() {
+  memory_ = device_.memory();
+  peak_ = std::max(peak_, memory_.reserved);
+  most_small_ = std::max(most_small_, memory_.small_reserved);
+  if (kernels_ == 0) {
+    most_in_step_ = std::max(most_in_step_, memory_.allocated - storages().resident());
+  }
+  const Bytes overhead = std::max(most_in_step_, most_in_last_step_);
+  update(overhead, ceiling_ - headroom() - overhead);
+}
+
+void DeviceBudget::measure_if_stale() {
+  if (++calls_ % kCallsPerMeasurement == 0) measure();
+}
+
+void DeviceBudget::measure_fully() {
+  ceiling_ = std::min(total(), device_.memory().reserved + device_.vacant());
+  measure();
+}
+
+void DeviceBudget::end_step(bool planned) {
+  measure_fully();
+  const std::int64_t retries = memory_.retries - std::exchange(retries_before_, memory_.retries);
+  cramped_ = retries > 0 || memory_.reserved > total();
+  const double more = retries > kFewRetries ? 2 * kMoreGaps : kMoreGaps;
+  if (planned && cramped_) gaps_ = std::min(gaps_ + more, kMostGaps);
+  // Only an allocator that cannot be capped gets here.
+  if (memory_.reserved > total()) device_.empty_cache();
+  most_in_last_step_ = std::exchange(most_in_step_, 0);
+  calls_ = 0;
+  measure();
+}
+
+void DeviceBudget::reset_headroom() { gaps_ = kFirstGaps; }
+
+void DeviceBudget::restart() {
+  record_ = device_.memory().peak_reserved;
+  peak_ = 0;
+  take_lowest_limit();
+}
+
+Bytes DeviceBudget::take_peak() {
+  // The allocator misses no spike, but its record speaks for this period only if it changed in it.
+  if (memory_.peak_reserved != std::exchange(record_, memory_.peak_reserved)) {
+    peak_ = std::max(peak_, record_);
+  }
+  return std::exchange(peak_, 0);
+}
+
+}  // namespace ebbtide

@@ -1,0 +1,57 @@
+#pragma once
+
+#include "backends/device/device.h"
+#include "engine/budget.h"
+
+namespace ebbtide {
+
+// A budget for what a device's allocator reserves. Its overhead is the rest of what is allocated,
+// at its highest in this step and the last, so that the limit stands still while steps repeat. Its
+// headroom is for the gaps between blocks, and grows while the allocator finds too little.
+class DeviceBudget final : public Budget {
+ public:
+  // While `kernels` run, their scratch and results are allocated too, but are no lasting overhead.
+  DeviceBudget(Bytes total, Bytes storage_cap, const StorageTable& storages, Device& device,
+               const int& kernels);
+
+  void measure() override;
+  // By a count of operators, not by time, for the same reason.
+  void measure_if_stale() override;
+  void end_step(bool planned) override;
+  void restart() override;
+  Bytes take_peak() override;
+  Bytes reserved() const override { return memory_.reserved; }
+  Bytes headroom() const override;
+  Bytes with_margin(Bytes enough) const override;
+  Words words() const override;
+
+  // Also asks what other processes have left.
+  void measure_fully();
+  // The budget, or what the device has to give if that is less.
+  Bytes ceiling() const { return ceiling_; }
+  const DeviceMemory& memory() const { return memory_; }
+  // The most that was reserved for small blocks.
+  Bytes most_small() const { return most_small_; }
+  // Whether the allocator met its cap in the last step. True once.
+  bool take_cramped() { return std::exchange(cramped_, false); }
+  void reset_headroom();
+  // Once storages that it has seen as overhead have been taken over.
+  void reset_overhead() { most_in_step_ = 0; }
+
+ private:
+  Device& device_;
+  const int& kernels_;
+  DeviceMemory memory_;
+  Bytes ceiling_;
+  double gaps_;  // the headroom, as a share of the ceiling
+  Bytes most_in_step_ = 0;
+  Bytes most_in_last_step_ = 0;
+  std::int64_t retries_before_;
+  bool cramped_ = false;
+  Bytes most_small_ = 0;
+  int calls_ = 0;
+  Bytes peak_ = 0;
+  Bytes record_ = 0;
+};
+
+}  // namespace ebbtide

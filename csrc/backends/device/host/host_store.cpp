@@ -1,0 +1,342 @@
+#include "backends/device/host/host_store.h"
+
+#include <algorithm>
+#include <bit>
+
+#include "base/errors.h"
+
+namespace ebbtide {
+namespace {
+
+constexpr Bytes kLargestPiece = 64 * kMiB;
+constexpr const char* kUsedUp = "the host budget and the disk budget are used up";
+
+Bytes largest_piece_for(Bytes cap) {
+  return std::min(kLargestPiece, static_cast<Bytes>(std::bit_floor<std::uint64_t>(cap / 8)));
+}
+
+// The program may take a block from its pool and use it at once, so stream order is not enough.
+class CopiesEnded final : public Completion {
+ public:
+  explicit CopiesEnded(DeviceEventPtr last) : last_(std::move(last)) {}
+
+  bool done() const override { return last_->reached(); }
+  void wait() override { last_->synchronize(); }
+  bool cancel() override { return false; }
+
+ private:
+  const DeviceEventPtr last_;
+};
+
+}  // namespace
+
+HostStore::HostStore(Device& device, Bytes cap, std::shared_ptr<SpillFile> file, Bytes disk_cap)
+    : device_(device),
+      cap_(std::max(cap, kLeastCap)),
+      largest_piece_(largest_piece_for(cap_)),
+      file_(std::move(file)),
+      disk_cap_(disk_cap),
+      pool_({.cap = cap_,
+             .alignment = os::page_size(),
+             .before_free = [this] { before_unmapping(); }},
+            device.pinned_memory()) {}
+
+void HostStore::await_freed_memory() const {
+  if (freed_filled_.event) freed_filled_.event->synchronize();
+  if (freed_copied_.event) freed_copied_.event->synchronize();
+}
+
+void HostStore::before_unmapping() const noexcept {
+  try {
+    await_freed_memory();
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch)
+    // A device that has failed copies nothing more.
+  }
+}
+
+Bytes HostStore::largest_piece(const PinnedPool* lender) const {
+  return lender == nullptr ? largest_piece_ : kLargestPiece;
+}
+
+void HostStore::admit(Bytes size) const {
+  if (file_ && size > 0 &&
+      depended_on_ + set_aside_bytes_ + size - (cap_ - staging()) > disk_cap_) {
+    throw NoRoom(kUsedUp, size);
+  }
+}
+
+void HostStore::depend(Entry& entry, int change) {
+  const Bytes size = entry.lender ? 0 : entry.size;
+  depended_on_ -= entry.dependents > 0 ? size : 0;
+  entry.dependents += change;
+  depended_on_ += entry.dependents > 0 ? size : 0;
+}
+
+std::shared_ptr<Piece> HostStore::new_piece(Bytes size, const std::shared_ptr<PinnedPool>& lender) {
+  if (lender) return borrow(size, lender);
+  size = round_up(size, os::page_size());
+  admit(size);
+  const os::Span host = acquire(size, For::kWrite);
+  const auto place = in_host_.insert(in_host_.end(), {.size = size, .host = host});
+  depend(*place, 1);
+  return std::make_shared<Piece>(shared_from_this(), place);
+}
+
+os::Span HostStore::set_aside(Bytes size) {
+  admit(size);
+  const os::Span host = acquire(size, For::kWrite);
+  try {
+    await_freed_memory();
+  } catch (...) {
+    pool_.release(host.data);
+    throw;
+  }
+  set_aside_bytes_ += host.size;
+  return host;
+}
+
+void HostStore::put_back(os::Span host) noexcept {
+  pool_.release(host.data);
+  set_aside_bytes_ -= host.size;
+}
+
+std::shared_ptr<Piece> HostStore::borrow(Bytes size, const std::shared_ptr<PinnedPool>& lender) {
+  os::Span host;
+  try {
+    host = lender->acquire(size, PinnedPool::Completions::kNotForeign);
+  } catch (const BudgetError& error) {
+    throw NoRoom(error.what(), size);
+  }
+  borrowed_bytes_ += size;
+  const auto place = borrowed_.insert(
+      borrowed_.end(), {.size = size, .host = host, .dependents = 1, .lender = lender});
+  return std::make_shared<Piece>(shared_from_this(), place);
+}
+
+// A copy from a piece follows the one to it, and the earlier ones from it.
+void HostStore::repay(Place place) noexcept {
+  const DeviceEventPtr& last = place->copied.event ? place->copied.event : place->filled.event;
+  place->lender->release(place->host.data, last ? std::make_shared<CopiesEnded>(last) : nullptr);
+  borrowed_bytes_ -= place->size;
+  borrowed_.erase(place);
+}
+
+os::Span HostStore::acquire(Bytes size, For purpose) {
+  do {
+    if (const std::optional<os::Span> host = pool_.try_acquire(size)) return *host;
+  } while (reclaim(purpose));
+  if (purpose != For::kFetch || overflow_.size() > 0) throw NoRoom(kUsedUp, size);
+  overflow_ = Frames::fresh(size);
+  return overflow_.span();
+}
+
+// Frees one piece's pinned memory, in the cheapest way that is left.
+bool HostStore::reclaim(For purpose) {
+  const auto idle = [](const Entry& entry) { return !entry.job || entry.job->done(); };
+  auto place = std::ranges::find_if(
+      in_host_, [&](const Entry& entry) { return entry.extent && idle(entry) && !entry.awaited; });
+  if (place == in_host_.end()) {
+    place = std::ranges::find_if(
+        in_host_, [&](const Entry& entry) { return entry.dependents == 0 && idle(entry); });
+  }
+  try {
+    if (place == in_host_.end() || place->dependents > 0) spill_ahead();
+  } catch (const SpillError&) {
+    // On a full disk, what is left of the staging room is kept for reading.
+    if (purpose == For::kWrite) throw;
+  }
+  for (const bool awaited : {false, true}) {
+    if (place != in_host_.end()) break;
+    place = std::ranges::find_if(
+        in_host_, [&](const Entry& entry) { return entry.extent && entry.awaited == awaited; });
+  }
+  if (place == in_host_.end()) return false;
+  finish_job(place);
+  leave_host(place);
+  if (place->dead) elsewhere_.erase(place);
+  return true;
+}
+
+// Keeps the staging room's worth on disk or on its way there, so that later requests seldom wait.
+void HostStore::spill_ahead() {
+  Bytes lacking = staging();
+  for (const Entry& entry : in_host_) lacking -= entry.extent && !entry.awaited ? entry.size : 0;
+  for (Entry& entry : in_host_) {
+    if (lacking <= 0) return;
+    if (entry.dependents > 0 && start_write(entry)) lacking -= entry.size;
+  }
+}
+
+bool HostStore::start_write(Entry& entry) {
+  if (!file_ || entry.lender || entry.extent || !(entry.filled.event || entry.reading))
+    return false;
+  const auto fits = [&] {
+    return disk_cap_ == kUnlimited || file_->taken() + entry.size <= disk_cap_;
+  };
+  for (std::list<Entry>* entries : {&in_host_, &elsewhere_}) {
+    for (auto spare = entries->begin(); spare != entries->end() && !fits(); ++spare) {
+      if (spare->dependents == 0 && !spare->job) spare->extent.reset();
+    }
+  }
+  if (!fits()) return false;
+  entry.extent.emplace(file_->reserve(entry.size));
+  try {
+    entry.job = writer_.submit(
+        [this, &extent = *entry.extent, host = entry.host, filled = entry.filled.event] {
+          if (filled) filled->synchronize();
+          count(written_, host.size, [&] { io_.write(extent, host); });
+        });
+  } catch (...) {
+    entry.extent.reset();
+    throw;
+  }
+  entry.reading = false;
+  return true;
+}
+
+void HostStore::start_read(Place place, For purpose) {
+  // Even if nothing depends on it yet, making room must not take its extent.
+  ++place->dependents;
+  try {
+    place->host = acquire(place->size, purpose);
+  } catch (...) {
+    --place->dependents;
+    throw;
+  }
+  --place->dependents;
+  in_host_.splice(in_host_.end(), elsewhere_, place);
+  place->reading = place->awaited = true;
+  awaited_ += place->size;
+  try {
+    // NOLINTNEXTLINE(bugprone-unchecked-optional-access): it is not lost
+    place->job = reader_.submit([this, &extent = *place->extent, host = place->host,
+                                 filled = freed_filled_.event, copied = freed_copied_.event] {
+      if (filled) filled->synchronize();
+      if (copied) copied->synchronize();
+      count(read_, host.size, [&] { io_.read(extent, host); });
+    });
+  } catch (...) {
+    leave_host(place);
+    throw;
+  }
+}
+
+// After a failure the bytes are where they were before the job.
+void HostStore::finish_job(Place place) {
+  const CompletionPtr job = std::move(place->job);
+  try {
+    if (job) job->wait();
+  } catch (...) {
+    if (place->dead) return;
+    place->reading ? leave_host(place) : place->extent.reset();
+    throw;
+  }
+}
+
+void HostStore::leave_host(Place place) {
+  const auto raise = [](Fence& fence, Fence to) {
+    if (to.serial > fence.serial) fence = std::move(to);
+  };
+  raise(freed_filled_, std::exchange(place->filled, {}));
+  raise(freed_copied_, std::exchange(place->copied, {}));
+  if (std::exchange(place->awaited, false)) awaited_ -= place->size;
+  if (const os::Span host = std::exchange(place->host, {}); host.data == overflow_.span().data) {
+    before_unmapping();
+    overflow_ = Frames();
+  } else {
+    pool_.release(host.data);
+  }
+  elsewhere_.splice(elsewhere_.end(), in_host_, place);
+}
+
+// A running job may be waiting for the device, so it is left to end by itself.
+void HostStore::forget(Place place) noexcept {
+  if (place->lender) return repay(place);
+  depend(*place, -place->dependents);
+  place->dead = true;
+  if (std::exchange(place->awaited, false)) awaited_ -= place->size;
+  if (place->job && !place->job->cancel() && !place->job->done()) {
+    any_dead_ = true;
+    return;
+  }
+  if (place->host.data != nullptr) leave_host(place);
+  elsewhere_.erase(place);
+}
+
+void HostStore::reap() {
+  if (!std::exchange(any_dead_, false)) return;
+  for (auto next = in_host_.begin(); next != in_host_.end();) {
+    if (const auto place = next++; place->dead) forget(place);
+  }
+}
+
+void HostStore::count(Traffic& traffic, Bytes size, const std::function<void()>& work) {
+  const auto unthrottled = [] { return now() - Throttle::waited_on_this_thread(); };
+  const Seconds start = unthrottled();
+  work();
+  const std::lock_guard lock(traffic_mutex_);
+  traffic.bytes += size;
+  traffic.seconds += unthrottled() - start;
+  ++traffic.transfers;
+}
+
+Traffic HostStore::written() const {
+  const std::lock_guard lock(traffic_mutex_);
+  return written_;
+}
+
+Traffic HostStore::read() const {
+  const std::lock_guard lock(traffic_mutex_);
+  return read_;
+}
+
+DeviceEventPtr Piece::fill(std::byte* from, Bytes size) {
+  Device& device = store_->device_;
+  if (const DeviceEventPtr& earlier = store_->freed_copied_.event)
+    earlier->block(device.out_stream());
+  device.copy_to_host({.to = place_->host.data, .from = from, .size = size}, device.out_stream());
+  place_->filled = {device.record_event(device.out_stream()), ++store_->last_serial_};
+  return place_->filled.event;
+}
+
+void Piece::send_to_disk() {
+  try {
+    store_->start_write(*place_);
+  } catch (const SpillError&) {
+    // It is reported if the pinned memory is ever needed.
+  }
+}
+
+bool Piece::prefetch() noexcept {
+  try {
+    if (place_->host.data == nullptr) {
+      if (store_->awaited_ + place_->size > store_->staging()) return false;
+      store_->start_read(place_, HostStore::For::kPrefetch);
+    }
+    if (!place_->reading || !place_->job) return true;
+    if (!place_->job->done()) return false;
+    store_->finish_job(place_);
+    return true;
+  } catch (const std::exception&) {
+    return false;  // `fetch` tries again, and reports it
+  }
+}
+
+void Piece::fetch() {
+  if (place_->host.data == nullptr) store_->start_read(place_, HostStore::For::kFetch);
+  if (place_->reading) store_->finish_job(place_);
+}
+
+DeviceEventPtr Piece::copy(Bytes offset, std::byte* to, Bytes size) {
+  Device& device = store_->device_;
+  if (const DeviceEventPtr& filled = place_->filled.event) filled->block(device.in_stream());
+  device.copy_from_host({.to = to, .from = place_->host.data + offset, .size = size},
+                        device.in_stream());
+  DeviceEventPtr end = device.record_event(device.in_stream());
+  place_->copied = {end, ++store_->last_serial_};
+  if (std::exchange(place_->awaited, false)) store_->awaited_ -= place_->size;
+  if (place_->host.data == store_->overflow_.span().data) store_->leave_host(place_);
+  return end;
+}
+
+}  // namespace ebbtide

@@ -1,0 +1,152 @@
+#pragma once
+
+#include <list>
+
+#include "backends/device/device.h"
+#include "backends/device/host/pinned_io.h"
+#include "backends/device/host/pinned_pool.h"
+#include "engine/link.h"
+#include "os/frames.h"
+
+namespace ebbtide {
+
+class Piece;
+
+// The two tiers below a device: pinned memory up to a cap, and a spill file for the rest. Bytes are
+// kept in pieces, so a storage of any size passes through a small pool.
+//
+// Pinned memory is reused in stream order, so the host waits only for the disk. The disk's threads
+// in turn wait for the copies that they depend on. Not thread-safe.
+class HostStore : public std::enable_shared_from_this<HostStore> {
+ public:
+  static constexpr Bytes kLeastCap = kMiB;
+
+  // `file` is null with no disk.
+  HostStore(Device& device, Bytes cap, std::shared_ptr<SpillFile> file, Bytes disk_cap);
+
+  Bytes largest_piece(const PinnedPool* lender = nullptr) const;
+  // What passes to and from the disk goes through this much of the cap.
+  Bytes staging() const { return file_ ? cap_ / 4 : 0; }
+  const PinnedPool& pool() const { return pool_; }
+  Traffic written() const;  // to the disk
+  Traffic read() const;
+
+  // Throws NoRoom if that much more, which storages depend on, would take the staging room.
+  void admit(Bytes size) const;
+  // Throws NoRoom or SpillError. With a `lender`, the program's own pool, the piece lies there,
+  // outside the cap, and never goes to disk.
+  std::shared_ptr<Piece> new_piece(Bytes size, const std::shared_ptr<PinnedPool>& lender = nullptr);
+  Bytes borrowed() const { return borrowed_bytes_; }
+  // Pinned memory within the cap for the caller's own use, on any stream. It waits for earlier
+  // copies, and throws as `new_piece` does. No copy may be using it when it is put back.
+  os::Span set_aside(Bytes size);
+  void put_back(os::Span host) noexcept;
+  Bytes set_aside_bytes() const { return set_aside_bytes_; }
+  // Gives idle pinned memory back to the system, which waits for the device.
+  void trim() { pool_.trim(); }
+  // Frees the pieces that died during a job which has ended since.
+  void reap();
+
+ private:
+  friend class Piece;
+
+  struct Fence {
+    DeviceEventPtr event;
+    std::uint64_t serial = 0;
+  };
+  struct Entry {
+    Bytes size = 0;
+    os::Span host{};
+    std::optional<Extent> extent{};
+    CompletionPtr job{};  // a write of the extent, or a read
+    bool reading = false;
+    bool awaited = false;  // it was read for a load that has yet to copy it
+    bool dead = false;     // but its job still runs
+    int dependents = 0;    // storages whose only bytes these are
+    Fence filled{};
+    Fence copied{};
+    std::shared_ptr<PinnedPool> lender{};
+  };
+  using Place = std::list<Entry>::iterator;
+
+  enum class For { kWrite, kPrefetch, kFetch };
+
+  void await_freed_memory() const;
+  void before_unmapping() const noexcept;
+  void depend(Entry& entry, int change);
+  os::Span acquire(Bytes size, For purpose);
+  bool reclaim(For purpose);
+  void spill_ahead();
+  bool start_write(Entry& entry);
+  void start_read(Place place, For purpose);
+  void finish_job(Place place);
+  void leave_host(Place place);
+  void forget(Place place) noexcept;
+  std::shared_ptr<Piece> borrow(Bytes size, const std::shared_ptr<PinnedPool>& lender);
+  void repay(Place place) noexcept;
+  void count(Traffic& traffic, Bytes size, const std::function<void()>& work);
+
+  Device& device_;
+  const Bytes cap_;
+  const Bytes largest_piece_;
+  const std::shared_ptr<SpillFile> file_;
+  const Bytes disk_cap_;
+  std::uint64_t last_serial_ = 0;
+  // The last copy each way that touched memory which is now free.
+  Fence freed_filled_;
+  Fence freed_copied_;
+  PinnedPool pool_;
+  // With the disk full, the pool's free room may be all in small holes, and stay so. A piece that
+  // must be read then passes through this ordinary memory, which lasts until its copy has ended.
+  Frames overflow_;
+  std::list<Entry> in_host_;  // least recently used first
+  std::list<Entry> elsewhere_;
+  std::list<Entry> borrowed_;
+  Bytes borrowed_bytes_ = 0;
+  Bytes set_aside_bytes_ = 0;
+  Bytes awaited_ = 0;
+  Bytes depended_on_ = 0;
+  bool any_dead_ = false;
+  mutable std::mutex traffic_mutex_;
+  Traffic written_;
+  Traffic read_;
+  PinnedIo io_;
+  // Last, so that their work ends before the rest dies.
+  WorkQueue writer_{"ebbtide-out"};
+  WorkQueue reader_{"ebbtide-in"};
+};
+
+// Some bytes in a HostStore: part of a large storage, or several small ones. It is filled once.
+class Piece {
+ public:
+  Piece(std::shared_ptr<HostStore> store, HostStore::Place place)
+      : store_(std::move(store)), place_(place) {}
+  Piece(const Piece&) = delete;
+  Piece& operator=(const Piece&) = delete;
+  ~Piece() { store_->forget(place_); }
+
+  // A new piece has one dependent. With none it is a spare copy, which the store may discard.
+  void depend(int change) { store_->depend(*place_, change); }
+  // What it adds to the store's load by gaining a dependent.
+  Bytes spare_size() const { return place_->dependents == 0 ? place_->size : 0; }
+  bool borrowed() const { return place_->lender != nullptr; }
+  bool lost() const { return place_->host.data == nullptr && !place_->extent; }
+
+  // On the out stream, which must already wait for the bytes. Returns the copy's end.
+  DeviceEventPtr fill(std::byte* from, Bytes size);
+  // Starts its write, so that its pinned memory is the first to be reused.
+  void send_to_disk();
+
+  // Starts its read if there is staging room. Returns whether `copy` can follow with no wait.
+  bool prefetch() noexcept;
+  // Waits for the disk. Throws NoRoom or SpillError.
+  void fetch();
+  // On the in stream, right after one of those. Returns the copy's end.
+  DeviceEventPtr copy(Bytes offset, std::byte* to, Bytes size);
+
+ private:
+  std::shared_ptr<HostStore> store_;
+  HostStore::Place place_;
+};
+
+}  // namespace ebbtide

@@ -1,0 +1,311 @@
+#include "engine/engine_session.h"
+
+#include <algorithm>
+
+namespace ebbtide {
+namespace {
+
+// A loop that never ends a step has its trace cut here, so that it stays bounded. With its plan
+// and the planner's drafts, a trace takes about 1 KiB an operator.
+Bytes longest_trace(Bytes budget) {
+  return std::clamp<Bytes>(budget / (32 * kKiB), 25'000, 200'000);
+}
+
+constexpr Bytes kEntriesPerOperator = 4;
+constexpr Hash kOpaqueKind = 1;
+
+// Most plans are made in less, and a step that starts with its plan need not catch up.
+constexpr Seconds kPatienceAtStart = 0.002;
+
+// An operator on another thread may end in a later step, or under another session.
+std::atomic<std::uint64_t> last_step_serial{0};
+
+Seconds advance(Seconds& mark, Seconds to) { return to - std::exchange(mark, to); }
+
+}  // namespace
+
+EngineSession::EngineSession(const SessionOptions& options, StorageTable& storages,
+                             Framework& framework, std::unique_ptr<Budget> budget,
+                             std::unique_ptr<Tier> tier)
+    : storages_(storages),
+      framework_(framework),
+      recompute_(options.recompute),
+      only_its_own_(options.only_its_own),
+      tier_(std::move(tier)),
+      budget_(std::move(budget)),
+      timeline_(tier_->link(), options.observer),
+      tracker_(options.plans_itself),
+      evictor_(storages, tracker_, *budget_, *tier_, timeline_) {}
+
+void EngineSession::connect() {
+  storages_.connect(&tier_->link(), &step_, &timeline_);
+  // Their stamps were made on another clock.
+  for (Storage& storage : storages_.all()) storage.facts.born = 0;
+  tracker_.recorder().finish();
+  timeline_.close();
+  step_serial_ = ++last_step_serial;
+  step_started_ = op_open_ = false;
+  timings_.clear();
+}
+
+void EngineSession::start_watching() {
+  if (std::exchange(watching_, true)) return;
+  budget_->restart();
+  budget_->measure();
+  storages_.take_peak();
+}
+
+void EngineSession::stop_watching() {
+  if (watching_) collect();
+  watching_ = false;
+}
+
+void EngineSession::start_step() {
+  step_started_ = true;
+  std::vector<StorageFacts> live;
+  std::vector<StorageId> away;
+  for (const Storage& storage : storages_.all()) {
+    if (storage.traced()) live.push_back(storage.facts);
+    if (!storage.takes_memory()) away.push_back(storage.id());
+  }
+  timeline_.open(std::move(away), kEntriesPerOperator * longest_trace(budget_->total()));
+  tracker_.start_step(std::move(live));
+  evictor_.reconsider_loads();
+  evictor_.follow_plan(kPatienceAtStart);
+  last_op_end_ = work_clock();
+}
+
+void EngineSession::trace_begin(Operation& operation, std::span<Storage* const> arguments,
+                                std::span<const Operand> operands) {
+  Recorder& recorder = tracker_.recorder();
+  // A device's thread and the training thread can be in one backward pass at once.
+  const bool trainer = operation.bound && !operation.context.worker_thread && !op_open_ &&
+                       (operation.context.for_trainer || std::this_thread::get_id() == trainer_);
+  const Bytes longest = longest_trace(budget_->total());
+  if (recorder.trace().size() >= longest || std::ssize(recorder.trace().slots) >= 2 * longest) {
+    step_was_cut_ = true;
+    finish_trace();
+  }
+  if (trainer && !step_started_) start_step();
+
+  const Hash region = operation.context.opaque_region;
+  if (trainer && std::exchange(opaque_region_, region) != region && region != 0) {
+    tracker_.begin_op("skip_offload", kOpaqueKind, {});
+    tracker_.end_op({});
+    timeline_.begin_operator();
+    end_timeline_operator();
+  }
+  if (!trainer || region != 0) {
+    for (const Storage* storage : arguments) {
+      if (operation.bound && storage != nullptr && storage->traced()) {
+        recorder.note_hidden_use(storage->facts);
+      }
+    }
+    return;
+  }
+
+  std::vector<StorageId> ids;
+  for (const Storage* storage : arguments) {
+    if (storage != nullptr && storage->unmovable == UnmovableReason::kNone)
+      ids.push_back(storage->id());
+  }
+  const bool roles_changed = tracker_.begin_op(operation.info.name, operation.info.kind, ids);
+  for (std::size_t i = 0; i < arguments.size(); ++i) {
+    if (arguments[i] == nullptr || arguments[i]->unmovable != UnmovableReason::kNone) continue;
+    recorder.add_use(arguments[i]->facts, operands[i].writes);
+  }
+  if (roles_changed) evictor_.reconsider_loads();
+  operation.traced_in = step_serial_;
+  operation.traced_as = timeline_.begin_operator();
+  op_open_ = true;
+}
+
+void EngineSession::trace_end(const Operation& operation, std::span<Storage* const> created,
+                              std::optional<Seconds> replay_seconds) {
+  if (operation.bound) {
+    const Bytes fixed = storages_.unmovable_bytes() - storages_.outside();
+    largest_need_ = std::max(largest_need_, operation.need() + fixed);
+  }
+  if (operation.traced_in != step_serial_) return;
+  op_open_ = false;
+  Recorder& recorder = tracker_.recorder();
+  if (operation.timing) {
+    timings_.resize(recorder.trace().size());
+    timings_.back() = operation.timing;
+  }
+  std::vector<StorageFacts> results;
+  Bytes scratch = operation.peak_allocated;
+  for (const Storage* storage : created) {
+    recorder.add_use(storage->facts, true);
+    trace_droppable(*storage);
+    results.push_back(storage->facts);
+    scratch -= storage->size();
+  }
+  const Seconds time = work_clock();
+  recorder.end_op(std::max(time - last_op_end_, 0.0), std::max<Bytes>(scratch, 0),
+                  storages_.unmovable_bytes(), replay_seconds);
+  const Seconds wall = advance(last_op_wall_, now());
+  const Seconds io = advance(last_op_io_, tier_->io_seconds());
+  // After a stall or a replay, there is no telling which part the I/O ran beside.
+  if (wall > 0 && time - last_op_end_ > 0.9 * wall) recorder.note_io(io / wall);
+  last_op_end_ = time;
+  tracker_.end_op(results);
+  end_timeline_operator();
+  evictor_.follow_plan();
+}
+
+void EngineSession::end_timeline_operator() {
+  const Bytes allocated = storages_.resident() + budget_->overhead();
+  timeline_.end_operator(allocated, std::max(budget_->reserved(), allocated));
+}
+
+void EngineSession::trace_origin(const Operation& operation, const Origin& origin) {
+  if (operation.traced_in == step_serial_) timeline_.set_origin(operation.traced_as, origin);
+}
+
+void EngineSession::trace_droppable(const Storage& storage) {
+  const bool droppable =
+      storage.activation && storage.watched() && storage.policy < SavePolicy::kSwap;
+  tracker_.recorder().note_droppable(storage.facts, droppable);
+}
+
+void EngineSession::trace_policy(const Storage& storage, SavePolicy policy) {
+  if (!watching_ || !storage.traced()) return;
+  tracker_.recorder().note_policy(storage.facts, policy);
+  trace_droppable(storage);
+}
+
+void EngineSession::trace_free(const Storage& storage) {
+  if (storage.traced()) tracker_.recorder().note_free(storage.facts);
+  tracker_.forget(storage.id());
+}
+
+void EngineSession::finish_trace(StepRecord* record) {
+  StepTimeline::Step timeline = timeline_.close();
+  for (Storage& storage : storages_.all()) {
+    if (!storage.traced()) continue;
+    storage.facts.lineage = tracker_.recorder().note_survivor(storage.facts);
+  }
+  for (OpIndex op = 0; op < std::ssize(timings_); ++op) {
+    tracker_.recorder().retime(op, timings_[op] ? timings_[op]->settled_seconds() : 0);
+  }
+  timings_.clear();
+  budget_->end_step(tracker_.on_track() && tracker_.compiled() != nullptr);
+  prediction_.reset();
+  if (const CompiledPlan* compiled = tracker_.compiled()) {
+    prediction_ = compiled->prediction;
+    prediction_->peak += budget_->overhead();
+  }
+  // The first step's times are those of cold code.
+  const Seconds interference_seconds =
+      tier_->end_step(tracker_.recorder().trace(), tracker_.plan_cache().empty());
+  const Limits limits{.memory = budget_->take_lowest_limit(),
+                      .disk = tier_->space(),
+                      .host = tier_->host(),
+                      .recompute = recompute_,
+                      .machine = tier_->machine()};
+  if (spare_budget_.matters()) {
+    spare_budget_.end_step(limits.memory - TraceIndex(tracker_.recorder().trace()).peak(),
+                           limits.memory);
+  }
+  if (record != nullptr) {
+    const Bytes rest = only_its_own_ ? 0 : std::max(budget_->total() - limits.memory, Bytes{0});
+    *record = {.trace = tracker_.recorder().trace(),
+               .interference_seconds = interference_seconds,
+               .limits = limits,
+               .timeline = std::move(timeline),
+               .overhead = budget_->overhead(),
+               .released_code = budget_->released_code(),
+               .headroom = only_its_own_ ? 0 : budget_->headroom(),
+               .smallest_budget = budget_->with_margin(largest_need_ + rest),
+               .partial = step_was_cut_,
+               .prediction = prediction_};
+  }
+  tracker_.end_step(limits, interference_seconds);
+  evictor_.end_step();
+  step_serial_ = ++last_step_serial;
+  step_started_ = op_open_ = false;
+  opaque_region_ = 0;
+}
+
+Bytes EngineSession::end_step(bool worth_recording) {
+  step_.steps = 1;
+  collect();
+  std::shared_ptr<StepRecord> record;
+  if (step_has_operators() && (worth_recording || !record_)) {
+    record_ = record = std::make_shared<StepRecord>();
+  }
+  finish_trace(record.get());
+  step_was_cut_ = false;
+  count_plans();
+  paused_ += step_.stall_seconds + step_.replay_seconds;
+  earlier_.append(step_);
+  last_step_ = std::exchange(step_, {});
+  if (record) {
+    record->number = earlier_.steps;
+    record->counters = last_step_;
+  }
+  return last_step_.peak_bytes;
+}
+
+void EngineSession::collect() {
+  if (watching_) {
+    storages_.reap();
+    budget_->measure();
+    step_.peak_bytes =
+        std::max(step_.peak_bytes, only_its_own_ ? storages_.take_peak() : budget_->take_peak());
+    step_.unmanaged_bytes = unmanaged();
+  } else if (step_.unmanaged_bytes.empty()) {
+    step_.unmanaged_bytes = earlier_.unmanaged_bytes;
+  }
+  const Tier::Accounts accounts = tier_->accounts();
+  step_.written_bytes = accounts.written - earlier_.written_bytes;
+  step_.host_written_bytes = accounts.host_written - earlier_.host_written_bytes;
+  step_.copies = accounts.copies - earlier_.copies;
+  count_plans();
+}
+
+void EngineSession::count_plans() {
+  step_.plans_built = tracker_.plan_cache().plans_built() - earlier_.plans_built;
+}
+
+Stats EngineSession::stats() {
+  collect();
+  const Tier::Accounts accounts = tier_->accounts();
+  Stats stats{.total = earlier_,
+              .last_step = last_step_,
+              .resident_bytes = storages_.resident(),
+              .spilled_bytes = accounts.spilled,
+              .host_bytes = accounts.host,
+              .pageable_bytes = accounts.pageable,
+              .prediction = prediction_};
+  stats.total.append(step_);
+  return stats;
+}
+
+BytesByReason EngineSession::unmanaged() const {
+  BytesByReason reasons = framework_.left_alone();
+  budget_->recount(reasons, framework_);
+  Bytes rest = budget_->overhead();
+  for (const auto& [reason, size] : reasons) rest -= size;
+  reasons[budget_->words().overhead] = std::max<Bytes>(rest, 0);
+  if (storages_.unmovable_bytes() == 0) return reasons;
+  for (const Storage& storage : storages_.all()) {
+    if (storage.unmovable == UnmovableReason::kKept) reasons["kept"] += storage.size();
+    if (storage.unmovable == UnmovableReason::kCollective) reasons["collective"] += storage.size();
+    if (storage.unmovable == UnmovableReason::kOutside && storage.takes_memory())
+      reasons["made outside the session"] += storage.size();
+    if (storage.unmovable == UnmovableReason::kUnclaimed && storage.pins == 0) {
+      reasons["raw buffer"] += storage.size();
+    }
+  }
+  return reasons;
+}
+
+bool EngineSession::may_drop() const {
+  const CompiledPlan* compiled = tracker_.compiled();
+  return compiled == nullptr || !compiled->plan.drops.empty() || !tracker_.on_track() ||
+         tracker_.awaits_plan() || tier_->space() < 4 * compiled->roomy_peak;
+}
+
+}  // namespace ebbtide

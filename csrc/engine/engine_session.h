@@ -1,0 +1,117 @@
+#pragma once
+
+#include <thread>
+
+#include "engine/evictor.h"
+#include "engine/hints/spare_budget.h"
+#include "engine/operation.h"
+#include "engine/steps/step_record.h"
+
+namespace ebbtide {
+
+struct SessionOptions {
+  Bytes budget = 0;
+  DiskOptions disk;
+  int threads = 1;                 // that compute
+  Bytes storage_cap = kUnlimited;  // on resident storages alone
+  bool recompute = true;
+  bool plans_itself = true;
+  bool only_its_own = false;  // it counts and moves only the storages that are made under it
+  Bytes host_budget = 0;      // below a device
+  Observer observer = nullptr;
+};
+
+// One budget with all that is learnt under it: its lower tiers, steps, plans and statistics. The
+// storages belong to the runtime, and outlive it. Not thread-safe: the runtime's lock covers it.
+class EngineSession {
+ public:
+  EngineSession(const SessionOptions& options, StorageTable& storages, Framework& framework,
+                std::unique_ptr<Budget> budget, std::unique_ptr<Tier> tier);
+
+  Budget& budget() const { return *budget_; }
+  StepTracker& schedule() { return tracker_; }
+  Tier& tier() const { return *tier_; }
+  bool counts_only_its_own() const { return only_its_own_; }
+  bool recomputes() const { return recompute_; }
+  // False while the step follows a plan that only swaps, and the lower tiers would take any
+  // surprise.
+  bool may_drop() const;
+  Evictor& evictor() { return evictor_; }
+  StepTimeline& timeline() { return timeline_; }
+  SpareBudget& spare_budget() { return spare_budget_; }
+  std::int64_t clock() { return tracker_.recorder().clock(); }
+  // Stops during stalls and replays.
+  Seconds work_clock() const {
+    return now() - paused_ - step_.stall_seconds - step_.replay_seconds;
+  }
+  void count_replay(Seconds seconds) { step_.replay_seconds += seconds; }
+
+  // Takes over the storages from another session, or from none.
+  void connect();
+
+  // Between these, the budget's peak is watched.
+  void start_watching();
+  void stop_watching();
+  bool watching() const { return watching_; }
+
+  // Tracing. Only the thread that entered, or last ended a step, is traced, with its backward
+  // passes.
+  void train_on_this_thread() { trainer_ = std::this_thread::get_id(); }
+  void trace_begin(Operation& operation, std::span<Storage* const> arguments,
+                   std::span<const Operand> operands);
+  void trace_end(const Operation& operation, std::span<Storage* const> created,
+                 std::optional<Seconds> replay_seconds);
+  void trace_origin(const Operation& operation, const Origin& origin);
+  void trace_droppable(const Storage& storage);
+  void trace_policy(const Storage& storage, SavePolicy policy);
+  void trace_free(const Storage& storage);
+  std::int64_t ended_steps() const { return earlier_.steps; }
+  bool between_steps() const { return !step_started_; }
+  bool step_has_operators() { return !tracker_.recorder().trace().ops.empty(); }
+  // Returns its peak. A step that is not `worth_recording` leaves an earlier one's record in place.
+  Bytes end_step(bool worth_recording = true);
+  std::shared_ptr<const StepRecord> record() const { return record_; }
+
+  Stats stats();
+  BytesByReason unmanaged() const;
+
+ private:
+  void start_step();
+  // Fills in what the record can say so far.
+  void finish_trace(StepRecord* record = nullptr);
+  void end_timeline_operator();
+  void collect();
+  void count_plans();
+
+  StorageTable& storages_;
+  Framework& framework_;
+  const bool recompute_;
+  const bool only_its_own_;
+  const std::unique_ptr<Tier> tier_;
+  const std::unique_ptr<Budget> budget_;
+  StepTimeline timeline_;
+  StepTracker tracker_;
+  Evictor evictor_;
+  SpareBudget spare_budget_;
+
+  bool watching_ = false;
+  std::thread::id trainer_;
+  std::uint64_t step_serial_ = 0;  // set by `connect`
+  bool step_started_ = false;
+  bool op_open_ = false;
+  Hash opaque_region_ = 0;
+  Seconds paused_ = 0;       // the work clock, in all ended steps
+  Seconds last_op_end_ = 0;  // on the work clock
+  Seconds last_op_wall_ = 0;
+  Seconds last_op_io_ = 0;
+  std::vector<std::shared_ptr<Timing>> timings_;  // for each operator, if any has one
+  std::optional<Prediction> prediction_;
+  Bytes largest_need_ = 0;  // of one operator, with the storages that cannot be moved
+  bool step_was_cut_ = false;
+  std::shared_ptr<const StepRecord> record_;
+  Counters step_;
+  Counters last_step_;
+  Counters earlier_;  // all ended steps
+};
+
+}  // namespace ebbtide

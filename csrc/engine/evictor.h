@@ -1,0 +1,97 @@
+#pragma once
+
+#include <set>
+
+#include "engine/budget.h"
+#include "engine/program.h"
+#include "engine/victims.h"
+
+namespace ebbtide {
+
+// Decides what moves now. It follows the schedule where that fits, and enforces the limit whatever
+// the schedule says. Not thread-safe: the runtime's lock covers it.
+class Evictor {
+ public:
+  Evictor(StorageTable& storages, StepTracker& schedule, const Budget& budget, const Tier& tier,
+          StepTimeline& timeline)
+      : storages_(storages),
+        tracker_(schedule),
+        budget_(budget),
+        tier_(tier),
+        timeline_(timeline) {}
+
+  // Evicts and waits until `size` more bytes fit. Returns false, having evicted nothing in vain,
+  // if what cannot move leaves no room. Throws if a write fails.
+  [[nodiscard]] bool make_room(Bytes size) {
+    return try_make_room(size, std::nullopt) == Room::kMade;
+  }
+  // The same, but after `patience` it leaves the rest of the wait to another call.
+  enum class Room { kMade, kComing, kNone };
+  Room try_make_room(Bytes size, std::optional<Seconds> patience);
+  // A lent storage is write-protected while it moves, which would fail a system call on it. So
+  // evictions pass it over, and it leaves in a pause of the program.
+  bool awaits_pause() const { return !passed_over_.empty(); }
+  // Evicts those, and waits for them. Returns whether any left. Throws if a write fails.
+  bool evict_lent(const Pause& pause);
+  // Idle storages that can be neither dropped nor, for want of disk space, swapped.
+  Bytes stranded() const;
+  // Evicts `size` bytes, or all that can move, whatever the limit. It waits for them, and returns
+  // what went wrong, if anything.
+  std::exception_ptr shed(Bytes size) noexcept;
+  void evict_all() noexcept { shed(storages_.resident()); }
+  void push_out(bool drop);  // see Runtime
+  // Starts evictions until `room` is left under the limit, and does not wait.
+  void relieve(Bytes room);
+
+  // At the start of a step, and when storages have changed roles.
+  void reconsider_loads();
+  // Takes up a new plan, if one is ready within `patience`, and starts the evictions that are due.
+  void follow_plan(Seconds patience = 0);
+  // Starts the loads that are due and fit. Once a step has needed a rescue, the plan is no guide,
+  // so it also keeps some room free ahead of need.
+  void look_ahead();
+
+  // For orders. Throws NoRoom or SpillError. `pack` is as for a link.
+  void send(Storage& storage, Bytes pack, Reason reason = Reason::kHint);
+  // Starts its load, unless that fails, or it is `bound` by the limit and does not fit.
+  void fetch(Storage& storage, bool bound) noexcept;
+  bool will_load(const Storage& storage) const;
+
+  void end_step() { rescued_ = waited_for_plan_ = false; }
+
+ private:
+  struct Load {
+    OpIndex needed_at;
+    StorageId storage;
+    OpIndex start_at;
+    bool planned;
+
+    bool operator<(const Load& other) const {
+      return std::pair(needed_at, storage) < std::pair(other.needed_at, other.storage);
+    }
+  };
+
+  Bytes excess(Bytes size) const;
+  Bytes batch() const;
+  Victims victims(std::int64_t nearest = -1) const { return {storages_, tracker_, tier_, nearest}; }
+  void evict(Victims victims, Bytes size, Reason reason);
+  void evict_ahead(Bytes size, std::int64_t nearest);
+  bool try_evict(Storage& storage, bool drop, Reason reason, bool to_disk = false);
+  bool try_swap_out(Storage& storage, Reason reason, bool to_disk);
+  void start_evictions(bool overdue);
+  void expect_load(const Storage& storage);
+  bool try_load(const Load& load, Storage& storage);
+
+  StorageTable& storages_;
+  StepTracker& tracker_;
+  const Budget& budget_;
+  const Tier& tier_;
+  StepTimeline& timeline_;
+  std::set<Load> loads_;  // may hold storages that have come back or died since
+  std::set<StorageId> passed_over_;
+  bool rescued_ = false;
+  bool waited_for_plan_ = false;  // in this step
+  std::int64_t quiet_until_ = 0;  // on the residency's clock
+};
+
+}  // namespace ebbtide

@@ -1,0 +1,129 @@
+#pragma once
+
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "base/timing.h"
+#include "engine/program.h"
+#include "engine/stats.h"
+#include "engine/storage.h"
+
+namespace ebbtide {
+
+// The kind of the stand-ins for work outside any operator, such as a bare allocation.
+inline constexpr Hash kUntraced = 0;
+
+// Lives as long as the process: traces point to its name.
+struct OperatorInfo {
+  static constexpr const char* kSmallerBatch = "a smaller batch";
+
+  std::string name;
+  Hash kind = kUntraced;
+  const char* advice = kSmallerBatch;  // what else helps when it is refused
+  bool builtin = true;                 // its kernels keep no address after they return
+  bool allocates = false;
+  // It changes no argument and draws no random number, so it can be run just to be measured.
+  bool pure = false;
+  bool collective = false;
+  bool sparing = false;          // it may touch only a little of an argument
+  bool peeks = false;            // it touches one element at most
+  bool rereads = false;          // it passes over its memory many times, or in no order
+  bool locks_generator = false;  // also while it allocates
+  bool reorders = false;  // it may copy its results, as well as its arguments, into another layout
+};
+
+// A large storage among an operator's arguments or results.
+struct Operand {
+  os::Span bytes;
+  void* handle = nullptr;  // the framework's
+  bool writes = false;
+  os::Span touched{};  // a part that the tensor covers without gaps, if it has one
+};
+
+// Autograd numbers its nodes as it makes them.
+using NodeNumber = std::uint64_t;
+inline constexpr NodeNumber kAnyNode = std::numeric_limits<NodeNumber>::max();
+
+// Where a call comes from.
+struct Context {
+  bool worker_thread = false;        // inside another operator's parallel loop
+  bool backward_of_block = false;    // in the backward pass of a graph made under the budget
+  bool for_trainer = false;          // on a thread that runs the training thread's backward pass
+  Hash opaque_region = 0;            // inside a function that is not planned, or its backward
+  std::optional<NodeNumber> node{};  // in a backward pass; kAnyNode if it has no place in the order
+  bool records_gradients = false;
+};
+
+// What an operator takes from malloc while it runs: surely, and perhaps.
+struct Scratch {
+  Bytes least = 0;
+  Bytes most = 0;
+  Bytes results = 0;  // what it also allocates as tensors, for a refusal that comes before those
+};
+
+struct Pin {
+  StorageId storage = StorageId::kNone;
+  bool allocated = false;  // by the operation
+  bool written = false;
+  bool met_writer = false;  // another operation was writing the storage when this one pinned it
+  // The storage's count of writes when it was pinned, plus this operation's own since.
+  std::int64_t known_writes = 0;
+};
+
+// One call of an operator, with all that it calls on the same thread. It lives on that thread's
+// stack and costs nothing until it meets a large storage.
+struct Operation {
+  explicit Operation(const OperatorInfo& called) : info(called) {}
+
+  const OperatorInfo& info;
+  Context context;
+  bool begun = false;
+  bool bound = false;           // by the budget
+  std::uint64_t traced_in = 0;  // the step's serial number, if it is traced
+  OpIndex traced_as = 0;
+  bool refused = false;  // it runs on from disk, to learn its need, and then fails
+  bool replay = false;
+  bool serves_demands = false;
+  // Its kernel holds addresses that a move would spoil.
+  bool in_kernel = false;
+  std::shared_ptr<Timing> timing;  // if the work clock does not tell how long it runs
+  Seconds started = 0;             // on the session's work clock
+  std::vector<Pin> pinned;
+  // For each storage that it changes and did not allocate, the version before, or null.
+  std::vector<std::shared_ptr<Version>> overwritten;
+  Bytes argument_bytes = 0;
+  Bytes allocated = 0;
+  Bytes peak_allocated = 0;
+  Scratch scratch;  // estimated from its arguments
+
+  Bytes need() const { return argument_bytes + peak_allocated; }
+};
+
+// What the runtime asks of the framework, under its lock.
+class Framework {
+ public:
+  virtual ~Framework() = default;
+
+  // Arranges that freeing the storage calls Runtime::release. If it cannot, or there is no
+  // `capacity` for another storage, it notes that the storage is left alone.
+  virtual bool take_over(const Operand& /*operand*/, bool /*capacity*/) { return false; }
+  // Likewise for a part of a larger storage, if `is_suitable` agrees. It is asked once.
+  virtual bool take_over_part(const Operand& /*operand*/,
+                              const std::function<bool()>& /*is_suitable*/) {
+    return false;
+  }
+  // Null if the storage only borrows the memory.
+  virtual std::unique_ptr<Owner> own(void* handle) = 0;
+  // Frees memory that was taken over, and that the runtime kept beyond its storage's death.
+  virtual void give_back(std::byte* /*data*/) {}
+  virtual BytesByReason left_alone() = 0;
+  virtual Program& program() {
+    static Program without_threads;
+    return without_threads;
+  }
+  // Those that it leaves alone as kForeignMemory.
+  virtual std::vector<os::Span> foreign_storages() { return {}; }
+};
+
+}  // namespace ebbtide

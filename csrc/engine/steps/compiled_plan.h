@@ -1,0 +1,34 @@
+#pragma once
+
+#include "plan/simulator.h"
+
+namespace ebbtide {
+
+// A plan, with what following it needs to look up. It never changes.
+struct CompiledPlan {
+  struct Eviction {
+    SlotIndex slot = 0;
+    bool drop = false;
+    OpIndex from = 0;
+    OpIndex until = 0;
+    bool to_disk = false;
+  };
+
+  // The plan must be valid.
+  CompiledPlan(const Trace& trace, Plan chosen, const Limits& made_for);
+  CompiledPlan(const CompiledPlan&) = delete;
+  CompiledPlan& operator=(const CompiledPlan&) = delete;
+
+  // Those that start at `position`, or with `overdue`, all that should be under way there.
+  std::vector<Eviction> due(OpIndex position, bool overdue) const;
+
+  const Plan plan;
+  const Limits limits;
+  const Bytes roomy_peak;
+  const Folded step;
+  const Prediction prediction;
+  std::vector<std::vector<const Swap*>> by_slot;  // each in order of need
+  std::vector<Eviction> evictions;                // in order of start
+};
+
+}  // namespace ebbtide

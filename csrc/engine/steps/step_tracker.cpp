@@ -1,0 +1,170 @@
+#include "engine/steps/step_tracker.h"
+
+#include <algorithm>
+#include <bit>
+
+#include "plan/swaps.h"
+#include "trace/timing.h"
+
+namespace ebbtide {
+namespace {
+
+// Sizes that differ by less than this are taken to be the same.
+constexpr double kSameScale = 0.01;
+constexpr double kFarthestScale = 8;
+
+}  // namespace
+
+void StepTracker::start_step(std::vector<StorageFacts> live) {
+  carried_ = std::move(live);
+  KnownStep* last = plan_cache_.empty() ? nullptr : &plan_cache_.steps().front();
+  KnownStep* successor = last != nullptr ? plan_cache_.find(last->successor) : nullptr;
+  follow(successor != nullptr ? successor : last);
+}
+
+void StepTracker::end_step(const Limits& limits, Seconds interference_seconds) {
+  take_up_plan();
+  Trace trace = recorder_.finish();
+  const bool same = known_ != nullptr && known_->trace.structure() == trace.structure();
+  const std::shared_ptr<const CompiledPlan> followed = same && !awaited_ ? compiled_ : nullptr;
+  follow(nullptr);
+  if (trace.ops.empty()) return;
+  settle_times(trace, interference_seconds);
+  plan_cache_.learn(std::move(trace), limits, followed.get());
+}
+
+void StepTracker::follow(KnownStep* known) {
+  known_ = known;
+  matcher_.reset();
+  compiled_.reset();
+  awaited_.reset();
+  if (known != nullptr) {
+    matcher_.emplace(known->trace, known->index, carried_);
+    awaited_ = plan_cache_.compiled(*known, 0);
+  }
+  estimate_ = {};
+  sizes_seen_ = 0;
+  notch_ = 0;
+  running_.reset();
+  matched_ = true;
+  on_track_ = true;
+}
+
+bool StepTracker::take_up_plan(Seconds patience) {
+  if (!awaited_) return false;
+  std::shared_ptr<const CompiledPlan> compiled = awaited_->get(patience);
+  if (!compiled) return false;
+  compiled_ = std::move(compiled);
+  awaited_.reset();
+  return true;
+}
+
+// The scale is judged at the 2nd, 8th, 32nd... new storage, so a step changes its plan few times.
+void StepTracker::note_size(SlotIndex slot, Bytes size) {
+  if (!estimate_.add(known_->scaling, known_->trace, slot, size)) return;
+  const auto seen = static_cast<unsigned>(++sizes_seen_);
+  if (!std::has_single_bit(seen) || std::countr_zero(seen) % 2 == 0) return;
+  const double scale = std::clamp(estimate_.scale(), -kFarthestScale, kFarthestScale);
+  const double planned = notch_ * PlanCache::kNotch;
+  if (scale <= planned + kSameScale && scale >= planned - PlanCache::kNotch) return;
+  notch_ = static_cast<int>(std::ceil((scale - kSameScale / 2) / PlanCache::kNotch));
+  awaited_ = plan_cache_.compiled(*known_, notch_);
+}
+
+bool StepTracker::begin_op(std::string_view name, Hash kind, std::span<const StorageId> arguments) {
+  recorder_.begin_op(name, kind, static_cast<int>(arguments.size()));
+  if (!matcher_) return false;
+  const bool switched = switch_to_better_match();
+  const OpIndex expected = matcher_->cursor();
+  running_ = matcher_->match(recorder_.trace().ops.back().signature, arguments);
+  matched_ = running_.has_value();
+  on_track_ = on_track_ && running_ == expected;
+  return switched || (running_ && *running_ != expected);
+}
+
+// Steps often begin alike and part later, as with gradient accumulation or evaluation.
+bool StepTracker::switch_to_better_match() {
+  const Trace& live = recorder_.trace();
+  const OpIndex last = live.size() - 1;
+  const auto same_so_far = [&](const KnownStep& known) {
+    return last < known.trace.size() && known.trace.ops[last].prefix == live.structure();
+  };
+  if (same_so_far(*known_)) return false;
+  const auto better = std::ranges::find_if(plan_cache_.steps(), same_so_far);
+  if (better == plan_cache_.steps().end()) return false;
+  follow(&*better);
+  if (matcher_) matcher_->catch_up(live, last);
+  for (OpIndex op = 0; op < last; ++op) {
+    const std::vector<Use>& ours = known_->trace.ops[op].uses;
+    const std::vector<Use>& theirs = live.ops[op].uses;
+    for (std::size_t i = live.ops[op].arguments; i < std::min(ours.size(), theirs.size()); ++i) {
+      note_size(ours[i].slot, live.slots[theirs[i].slot].size());
+    }
+  }
+  return true;
+}
+
+void StepTracker::end_op(std::span<const StorageFacts> results) {
+  if (matcher_ && running_) {
+    std::vector<StorageId> ids;
+    for (const StorageFacts& result : results) ids.push_back(result.id);
+    matcher_->bind_results(*running_, ids);
+    for (const StorageFacts& result : results) {
+      if (const auto slot = matcher_->slot_of(result.id)) note_size(*slot, result.size);
+    }
+  }
+  running_.reset();
+}
+
+void StepTracker::forget(StorageId storage) {
+  if (matcher_) matcher_->forget(storage);
+}
+
+OpIndex StepTracker::position() const {
+  return running_.value_or(matcher_ ? matcher_->cursor() : 0);
+}
+
+std::vector<StepTracker::Eviction> StepTracker::due_out(bool overdue) const {
+  std::vector<Eviction> due;
+  if (!matcher_ || !compiled_ || !matched_) return due;
+  for (const CompiledPlan::Eviction& eviction : compiled_->due(position(), overdue)) {
+    const OpIndex lasts = eviction.until == kAfterStep ? kAfterStep : eviction.until - position();
+    due.push_back({matcher_->storage_of(eviction.slot), eviction.drop, eviction.to_disk, lasts});
+  }
+  return due;
+}
+
+std::optional<StepTracker::NextUse> StepTracker::next_use(StorageId storage, Bytes size) const {
+  const std::optional<SlotIndex> slot = matcher_ ? matcher_->slot_of(storage) : std::nullopt;
+  if (!slot) return std::nullopt;
+  const Slot& role = known_->trace.slots[*slot];
+  if (!role.plannable) return std::nullopt;
+  const OpIndex here = position();
+  const OpIndex next = index().next_use(*slot, here);
+  if (next == kAfterStep) {
+    const OpIndex steps_end = known_->trace.size();
+    if (!role.carried() || !role.survives()) {
+      return NextUse{.distance = std::max(std::min(role.end, steps_end) - here, 0)};
+    }
+    return NextUse{.distance = steps_end - here + std::min(index().next_use(*slot, 0), steps_end)};
+  }
+  NextUse use{.distance = next - here, .in_this_step = true, .position = next};
+  if (compiled_) {
+    const std::vector<const Swap*>& swaps = compiled_->by_slot[*slot];
+    const auto swap = std::ranges::lower_bound(swaps, next, {}, &Swap::needed_at);
+    use.planned = swap != swaps.end() && (*swap)->needed_at == next;
+    if (use.planned) use.load_at = (*swap)->in_at;
+  }
+  if (!use.planned) use.load_at = load_position(index(), next, size, known_->limits.machine);
+  return use;
+}
+
+Bytes StepTracker::growth_until(OpIndex position) const {
+  const OpIndex here = this->position();
+  if (known_ == nullptr || here >= std::min(position, known_->trace.size())) return 0;
+  const auto demand = index().demand.begin();
+  return *std::max_element(demand + here, demand + position) -
+         (demand[here] - index().growth[here]);
+}
+
+}  // namespace ebbtide

@@ -1,0 +1,110 @@
+#pragma once
+
+#include <memory>
+
+#include "engine/steps/step_timeline.h"
+
+namespace ebbtide {
+
+// The framework's object for a storage. Called under the runtime's lock.
+class Owner {
+ public:
+  virtual ~Owner() = default;
+
+  virtual const void* identity() const = 0;
+  // While watched, taking the storage's address calls Runtime::expose first.
+  virtual void set_watched(bool watched) = 0;
+  // Whether the program holds its address, and may pass that to a system call on any thread.
+  virtual bool lent() const = 0;
+  // Whether `set_watched` works on it.
+  virtual bool watchable() const = 0;
+  // False once the storage has begun to die, or its memory was moved to another.
+  virtual bool attached() const { return true; }
+  // The tensors and others that refer to it.
+  virtual std::int64_t holders() const { return kUnlimited; }
+  // Where a block has no lasting address, the framework must be told when it comes and goes.
+  virtual void set_resident(bool /*resident*/) {}
+};
+
+struct Version;
+
+//             drop               start_out            done
+//   kDropped <------> kResident ----------> kLeaving ------> kSwapped
+//            refill       ^                                     |
+//                         +---------------- kArriving <---------+
+//                                done                  start_in
+//
+// A transfer that is withdrawn or fails leads back to where it started. In every state but
+// kSwapped and kDropped the bytes count against the budget.
+enum class State { kResident, kLeaving, kSwapped, kArriving, kDropped };
+
+// Why a storage must stay where it is.
+enum class UnmovableReason {
+  kNone,
+  kUnclaimed,   // not seen as a tensor yet: it may be a kernel's raw buffer
+  kKept,        // by the user
+  kCollective,  // used from other threads after its operator returns
+  kOutside,     // the session counts only its own storages
+  kMapped,      // in the spill file, where operators use it through its mapping
+  kBelow,       // in the tier below, but for the operator that uses it
+};
+
+struct Storage {
+  StorageFacts facts;
+  os::Span bytes;           // as the framework sees them; the block may differ at the edges
+  bool addressable = true;  // false if `bytes.data` is only a name
+  std::unique_ptr<Block> block;
+  std::unique_ptr<Owner> owner;
+  State state = State::kResident;
+  CompletionPtr transfer;         // while leaving or arriving
+  Reason reason = Reason::kPlan;  // for that transfer
+  Seconds asked = 0;              // for it, on the link's clock
+  UnmovableReason unmovable = UnmovableReason::kUnclaimed;
+  bool address_taken = false;  // by code outside an operator, as far as is known
+  bool untouched = false;      // it was born swapped, and has no contents
+  int pins = 0;                // operators that are using it
+  int held = 0;                // loans of its address to code that no hook sees
+  int awaited = 0;             // operators that will, but have unpinned it while they wait
+  std::int64_t last_use = 0;
+  std::shared_ptr<Version> version;  // if a recipe made or read these bytes
+  std::weak_ptr<Version> snapshot;   // the last copy that was made for recipes to read
+  Bytes unrecorded = 0;     // results of this step that went without a recipe for lack of one
+  bool activation = false;  // part of an autograd graph
+  bool retained = false;    // it belongs to no tensor: only replays need it
+  bool counted = true;      // by a session that counts only its own
+  std::int64_t writes = 0;  // by operators, since it was made
+  int writers = 0;          // operators that have begun to write it, and not ended
+  SavePolicy policy = SavePolicy::kNone;  // these two sum up its orders
+  Route route;
+
+  StorageId id() const { return facts.id; }
+  Bytes size() const { return facts.size; }
+  bool movable() const {
+    return unmovable == UnmovableReason::kNone && pins == 0 && held == 0 &&
+           (!owner || owner->attached());
+  }
+  void pin() {
+    // On a device, another thread that takes the address meanwhile needs a loan.
+    if (pins++ == 0 && owner && addressable) owner->set_watched(false);
+  }
+  void unpin() {
+    if (--pins == 0 && owner) owner->set_watched(true);
+  }
+  bool lent() const { return owner && owner->lent(); }
+  // Whether every change to it is seen beforehand.
+  bool watched() const {
+    return !address_taken && held == 0 && !block->exposed() && owner && owner->watchable() &&
+           !owner->lent();
+  }
+  UnmovableReason usual_unmovable() const {
+    return counted || retained ? UnmovableReason::kNone : UnmovableReason::kOutside;
+  }
+  bool must_load() const {
+    return state == State::kSwapped && unmovable != UnmovableReason::kMapped;
+  }
+  bool traced() const { return unmovable == UnmovableReason::kNone && !retained; }
+  bool away() const { return state == State::kSwapped || state == State::kLeaving; }
+  bool takes_memory() const { return state != State::kSwapped && state != State::kDropped; }
+};
+
+}  // namespace ebbtide

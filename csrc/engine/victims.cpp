@@ -1,0 +1,93 @@
+#include "engine/victims.h"
+
+#include "engine/recompute/recipes.h"
+
+namespace ebbtide {
+namespace {
+
+// Some of a transfer's time is hidden behind computing, even with no plan.
+constexpr double kExposedShare = 0.5;
+constexpr double kPriceOfFullDisk = 1e6;
+
+// What the program keeps goes last, since only the budget outranks it. What it swaps goes first.
+double markup(SavePolicy policy) {
+  if (policy == SavePolicy::kKeep) return kPriceOfFullDisk * kPriceOfFullDisk;
+  if (policy == SavePolicy::kPreferKeep) return kPriceOfPreference;
+  return policy == SavePolicy::kSwap ? 1 / kPriceOfPreference : 1;
+}
+
+bool dearer(const Victims::Victim& a, const Victims::Victim& b) {
+  return std::pair(a.price, a.storage->id()) > std::pair(b.price, b.storage->id());
+}
+
+}  // namespace
+
+bool can_drop(const Storage& storage) {
+  const Version* version = storage.version.get();
+  return storage.activation && version != nullptr && version->recipe && version->defined &&
+         version->wanted == 0 && storage.movable() && storage.awaited == 0 && !storage.retained &&
+         storage.state == State::kResident && storage.watched() &&
+         storage.policy != SavePolicy::kKeep;
+}
+
+Victims::Victims(StorageTable& storages, const StepTracker& schedule, const Tier& tier,
+                 std::int64_t nearest)
+    : storages_(storages), tier_(tier), machine_(tier.machine()) {
+  Bytes swappable = 0;
+  for (Storage& storage : storages.all()) {
+    if (!storage.movable() || !storage.takes_memory() || storage.away()) continue;
+    const auto use = schedule.next_use(storage.id(), storage.size());
+    const std::int64_t distance = use ? use->distance : storages.clock() - storage.last_use;
+    if (distance <= nearest) continue;
+    if (const std::optional<Victim> victim = priced(storage, distance, Search::kNone)) {
+      heap_.push_back(*victim);
+      (can_drop(storage) ? total_ : swappable) += storage.size();
+    }
+  }
+  total_ += std::clamp<Bytes>(tier.cap() - storages.swapped() - storages.leaving(), 0, swappable);
+  std::ranges::make_heap(heap_, dearer);
+}
+
+std::optional<Victims::Victim> Victims::priced(Storage& storage, std::int64_t distance,
+                                               Search search) const {
+  const Bytes size = storage.size();
+  const Bytes on_disk = storages_.swapped() + storages_.leaving() + size;
+  std::optional<Seconds> swap;
+  if (on_disk <= tier_.cap()) {
+    const bool clean = storage.state == State::kArriving || storage.block->has_clean_copy();
+    const Seconds on_link = machine_.write_time(clean ? 0 : size) + machine_.read_time(size);
+    swap = (2 * machine_.cost(size) + kExposedShare * on_link) *
+           (on_disk > tier_.space() ? kPriceOfFullDisk : 1);
+  }
+  std::optional<Seconds> drop;
+  // The search is not worth its time where the operator alone costs more.
+  if (can_drop(storage) && (!swap || (storage.policy != SavePolicy::kSwap &&
+                                      storage.version->recipe->seconds < *swap))) {
+    drop = machine_.cost_per_drop + (search == Search::kNone
+                                         ? storage.version->recipe->seconds
+                                         : RecipeBook::drop_cost(*storage.version));
+  }
+  if (!swap && !drop) return std::nullopt;
+  const bool dropping = !swap || (drop && *drop < *swap);
+  const double freed = static_cast<double>(size) * static_cast<double>(distance + 1);
+  return Victim{&storage, distance, dropping,
+                markup(storage.policy) * (dropping ? *drop : *swap) / freed};
+}
+
+// The heap's prices are lower bounds, and each eviction makes its neighbours and the disk dearer.
+// So a price is checked before it is paid.
+std::optional<Victims::Victim> Victims::next() {
+  while (!heap_.empty()) {
+    std::ranges::pop_heap(heap_, dearer);
+    const Victim stale = heap_.back();
+    heap_.pop_back();
+    const std::optional<Victim> fresh = priced(*stale.storage, stale.distance, Search::kNeighbours);
+    if (!fresh) continue;
+    if (fresh->price <= stale.price) return fresh;
+    heap_.push_back(*fresh);
+    std::ranges::push_heap(heap_, dearer);
+  }
+  return std::nullopt;
+}
+
+}  // namespace ebbtide

@@ -1,0 +1,72 @@
+#pragma once
+
+#include "os/os.h"
+
+namespace ebbtide {
+
+// Page protection that makes moving a block safe against code that uses its address directly, on
+// any thread. A SIGSEGV handler, installed when a guard first closes, delays or notes the access
+// and then lets it run. Other faults go to the handler that was there before.
+//
+//   open   no protection
+//   armed  read-only. The first store opens it, so an armed span is known to be unchanged
+//   held   read-only or inaccessible. A thread that faults waits until the holder lets go
+//   absent held, with no bytes behind it. A thread that faults also demands that they be rebuilt
+//
+// The kernel does not fault: a system call that stores to an armed or held span gets EFAULT.
+//
+// It also handles SIGBUS for a span that is a shared mapping of a file. A file system that copies
+// on write needs new space for each store, and answers with that signal if it has none. The handler
+// then maps the file privately, so that the store goes to RAM.
+//
+// One thread at a time may call the methods, except `drop_pages`.
+class Guard {
+ public:
+  explicit Guard(os::Span span) : span_(span) {}
+  Guard(const Guard&) = delete;
+  Guard& operator=(const Guard&) = delete;
+  ~Guard();
+
+  // Makes the span held, with only that access. Returns whether it was still armed.
+  bool hold(os::Access access = os::Access::kRead);
+  // From held; the span must be read-only.
+  void arm() noexcept;
+  // From held, after the holder has mapped the span writable.
+  void mark_open() noexcept;
+  // From any state. If the kernel refuses, it stays armed and the result is false.
+  bool open() noexcept;
+  bool armed() const noexcept;
+
+  // From held; the span must be inaccessible. `mark_open` ends it.
+  void mark_absent() noexcept;
+  // From absent, when the bytes cannot be rebuilt. Until the next `demand`, a fault is a real one.
+  void mark_lost() noexcept;
+  // Does what a fault does, but does not wait.
+  void demand() noexcept;
+  bool demanded() const noexcept;
+  // Returns after a demand for any span, or after `wake`. For the one thread that serves them.
+  static void await_demand() noexcept;
+  static void wake() noexcept;
+
+  // While held: the span is now a shared mapping of this part of the file, or with null it is not.
+  void set_shared_file(const os::File* file, Bytes offset = 0) noexcept;
+  // Whether the handler has replaced that mapping with a private one.
+  bool turned_private() const noexcept;
+  // Like os::drop_pages, but safe while the handler does that.
+  void drop_pages(os::Sharing sharing) const noexcept;
+
+  // Puts the handlers in front again, if others have been installed since.
+  static void install_handler() noexcept;
+  // The same, but only if they were ever installed.
+  static void restore_handler() noexcept;
+  // The kernel ends a process whose thread faults with these signals blocked.
+  static void unblock_signals() noexcept;
+
+  struct Entry;
+
+ private:
+  os::Span span_;
+  Entry* entry_ = nullptr;  // from the first `hold` on
+};
+
+}  // namespace ebbtide

@@ -1,0 +1,16 @@
+#pragma once
+
+#include <stop_token>
+
+#include "plan/best_plan.h"
+#include "plan/drops.h"
+
+namespace ebbtide {
+
+// For a steady link. Its time is reserved first, for the tensors that cost most to recompute, and
+// drops take what is left over. `drops` is null if there may be none.
+void search_reservations(BestPlan& best, const Replays& replays, const DropPlanner* drops,
+                         const DropPlanner::Style& style, const Limits& limits,
+                         const std::stop_token& stop);
+
+}  // namespace ebbtide

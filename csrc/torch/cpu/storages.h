@@ -1,0 +1,69 @@
+// torch's storages in RAM, as the runtime sees them.
+#pragma once
+
+#include <c10/core/StorageImpl.h>
+#include <c10/core/TensorImpl.h>
+
+#include <optional>
+
+#include "engine/engine.h"
+
+namespace ebbtide {
+
+Framework& torch_storages();
+
+// Only tests change it, before any session, so that the tiny samples of torch's operators move.
+inline Bytes smallest_in_ram = Runtime::kSmallest;
+
+// The bytes of `storage` that the tensor covers, if it covers them without gaps.
+os::Span dense_part(const c10::TensorImpl& tensor, os::Span storage);
+
+// Notes that the program holds the storage's address, whether or not it is managed yet.
+void mark_external_view(c10::StorageImpl* storage);
+bool has_external_view(c10::StorageImpl* storage);
+
+// A replay's view of bytes that the runtime has already made resident.
+c10::Storage borrow(os::Span bytes);
+void end_borrowing(void* data);
+
+// Keeps the StorageImpl object readable and its address unique, but not its bytes alive.
+using WeakStorage = c10::weak_intrusive_ptr<c10::StorageImpl>;
+
+inline WeakStorage weak_storage(c10::StorageImpl* storage) {
+  return WeakStorage(c10::intrusive_ptr<c10::StorageImpl>::reclaim_copy(storage));
+}
+
+// Its Python object, once it has one, holds it too, but for nobody.
+inline std::int64_t holders_of(const WeakStorage& storage) {
+  const bool wrapped = storage._unsafe_get_target()->pyobj_slot()->load_pyobj() != nullptr;
+  return static_cast<std::int64_t>(storage.use_count()) - (wrapped ? 1 : 0);
+}
+
+// From Python's `UntypedStorage._cdata`.
+inline c10::StorageImpl* storage_at(std::uintptr_t address) {
+  return reinterpret_cast<c10::StorageImpl*>(address);
+}
+
+// The checked accessors would count as taking the address.
+inline c10::DataPtr& pointer_of(c10::StorageImpl* storage) {
+  return storage->_mutable_data_ptr_no_checks();
+}
+
+inline os::Span bytes_of(c10::StorageImpl& storage) {
+  return {static_cast<std::byte*>(storage._mutable_data_ptr_no_checks().get()),
+          storage.sym_nbytes().maybe_as_int().value_or(0)};
+}
+
+// Empty for what the runtime ignores: small and borrowed storages, other devices, and the
+// placeholders of fake and wrapper tensors. It runs for every argument of every operator.
+inline std::optional<Operand> as_operand(c10::StorageImpl* storage, bool writes) {
+  if (storage == nullptr || storage->device_type() != c10::kCPU) return std::nullopt;
+  const os::Span bytes = bytes_of(*storage);
+  if (bytes.data == nullptr || bytes.size < smallest_in_ram ||
+      storage->_mutable_data_ptr_no_checks().get_deleter() == &end_borrowing) {
+    return std::nullopt;
+  }
+  return Operand{.bytes = bytes, .handle = storage, .writes = writes};
+}
+
+}  // namespace ebbtide

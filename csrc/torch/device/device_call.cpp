@@ -1,0 +1,103 @@
+// What a call's arguments say about its needs on the accelerator.
+#include "device/device_call.h"
+
+#include <ATen/Context.h>
+#include <ATen/SparseCsrTensorImpl.h>
+#include <ATen/SparseTensorImpl.h>
+
+#include <algorithm>
+
+namespace ebbtide {
+namespace {
+
+// A library may ask for a workspace of many times its arguments.
+constexpr Bytes kWorkspaceShare = 8;
+constexpr Bytes kLeastWorkspace = 256 * kMiB;
+constexpr Bytes kProductWorkspace = 32 * kMiB;  // cuBLAS's
+
+void add_tensor_storages(const at::Tensor& tensor, c10::Device device, Storages& storages) {
+  if (!tensor.defined()) return;
+  const c10::TensorImpl* impl = tensor.unsafeGetTensorImpl();
+  if (c10::StorageImpl* storage = impl->unsafe_storage().unsafeGetStorageImpl()) {
+    if (storage->device() == device) storages.push_back(storage);
+  } else if (const auto* coo = dynamic_cast<const at::SparseTensorImpl*>(impl)) {
+    for (const at::Tensor& part : {coo->indices(), coo->values()})
+      add_tensor_storages(part, device, storages);
+  } else if (const auto* csr = dynamic_cast<const at::SparseCsrTensorImpl*>(impl)) {
+    for (const at::Tensor& part :
+         {csr->compressed_indices(), csr->plain_indices(), csr->values()}) {
+      add_tensor_storages(part, device, storages);
+    }
+  }
+}
+
+// Floating-point scalars are left out: a learning rate changes in every step, and no size with it.
+void digest(const c10::IValue& value, Launch& launch) {
+  Hash& hash = launch.signature;
+  if (value.isTensor() && value.toTensor().defined()) {
+    const at::Tensor& tensor = value.toTensor();
+    hash = mix(hash, static_cast<Hash>(tensor.scalar_type()));
+    if (!tensor.is_nested() && tensor.layout() == c10::kStrided) {
+      for (const std::int64_t size : tensor.sizes()) hash = mix(hash, size);
+      for (const std::int64_t stride : tensor.strides()) hash = mix(hash, stride);
+      launch.touched += static_cast<Bytes>(tensor.nbytes());
+    }
+  } else if (value.isList()) {
+    for (const c10::IValue& item : value.toListRef()) digest(item, launch);
+  } else if (value.isInt()) {
+    hash = mix(hash, value.toInt());
+  } else {
+    hash = mix(hash, value.isBool()   ? 2 + static_cast<Hash>(value.toBool())
+                     : value.isNone() ? 1
+                                      : 0);
+  }
+}
+
+// Of the first list of sizes, as factories and `resize_` take.
+Bytes elements_asked_for(c10::ArrayRef<c10::IValue> arguments, int index) {
+  if (index < 0 || !arguments[index].isIntList()) return 0;
+  double count = 1;
+  for (const c10::IValue& size : arguments[index].toListRef())
+    count *= static_cast<double>(size.toInt());
+  return static_cast<Bytes>(std::clamp(count, 0.0, 0x1p50));
+}
+
+}  // namespace
+
+void add_storages(const c10::IValue& value, c10::Device device, Storages& storages) {
+  if (value.isTensor()) {
+    add_tensor_storages(value.toTensor(), device, storages);
+  } else if (value.isList()) {
+    for (const c10::IValue& item : value.toListRef()) add_storages(item, device, storages);
+  }
+}
+
+bool involves(const TorchDevice& device, c10::ArrayRef<c10::IValue> arguments) {
+  return std::ranges::any_of(arguments, [&](const c10::IValue& value) {
+    if (value.isTensor()) return value.toTensor().defined() && device.is(value.toTensor().device());
+    if (value.isDevice()) return device.is(value.toDevice());
+    return value.isList() && involves(device, value.toListRef());
+  });
+}
+
+Launch describe_launch(const OperatorTraits& traits, c10::ArrayRef<c10::IValue> arguments) {
+  Launch launch{.signature = traits.info.kind, .risk = Launch::Risk::kNone, .kernel = {}};
+  for (const c10::IValue& value : arguments) digest(value, launch);
+  if (traits.oom_changes_algorithm) {
+    // A search for the fastest algorithm runs out of memory on purpose, and is not repeatable.
+    if (!at::globalContext().benchmarkCuDNN()) launch.risk = Launch::Risk::kChangesAlgorithm;
+    launch.guess = kWorkspaceShare * launch.touched + kLeastWorkspace;
+    return launch;
+  }
+  // A custom operator may draw random numbers, or change anything else, whatever its schema says.
+  if (traits.writes || !traits.info.builtin) launch.risk = Launch::Risk::kChangesArguments;
+  const bool has_self =
+      !arguments.empty() && arguments[0].isTensor() && arguments[0].toTensor().defined();
+  const Bytes item = has_self ? static_cast<Bytes>(arguments[0].toTensor().itemsize()) : 4;
+  launch.guess = item * elements_asked_for(arguments, traits.size_argument);
+  if (!traits.in_place_elementwise) launch.guess = std::max(launch.guess, launch.touched);
+  if (traits.writes && traits.multiplies) launch.guess += kProductWorkspace;
+  return launch;
+}
+
+}  // namespace ebbtide

@@ -1,0 +1,18 @@
+#pragma once
+
+#include <c10/util/SmallVector.h>
+
+#include "accelerator.h"
+#include "dispatch/operator_traits.h"
+
+namespace ebbtide {
+
+using Storages = c10::SmallVector<c10::StorageImpl*, 8>;
+
+// Adds the storages on that device of the tensors in `value`, and of those inside sparse ones.
+void add_storages(const c10::IValue& value, c10::Device device, Storages& storages);
+bool involves(const TorchDevice& device, c10::ArrayRef<c10::IValue> arguments);
+// All but its kernel.
+Launch describe_launch(const OperatorTraits& traits, c10::ArrayRef<c10::IValue> arguments);
+
+}  // namespace ebbtide

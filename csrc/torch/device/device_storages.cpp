@@ -1,0 +1,189 @@
+#include "device/device_storages.h"
+
+#include <cstring>
+#include <unordered_map>
+
+#include "compat.h"
+#include "cpu/storages.h"
+#include "device/device_addresses.h"
+#include "python/python_program.h"
+
+namespace ebbtide {
+namespace {
+
+constexpr std::uint64_t kNowhereSize = std::uint64_t{1} << 46U;
+
+void free_managed(void* name) {
+  if (Accelerator* accelerator = Accelerator::get()) {
+    accelerator->runtime.release(static_cast<std::byte*>(name), current_device_operation);
+  }
+}
+
+// Another thread may be reading the context, or freeing the storage, so the DataPtr cannot be
+// replaced as a whole. Its address is its first member.
+void redirect(c10::DataPtr& pointer, void* address) {
+  std::memcpy(static_cast<void*>(&pointer), &address, sizeof address);
+}
+
+class TorchDeviceOwner final : public DeviceOwner {
+ public:
+  explicit TorchDeviceOwner(c10::StorageImpl* storage)
+      : storage_(storage),
+        weak_(weak_storage(storage)),
+        block_(static_cast<DeviceBlock*>(pointer_of(storage).get_context())) {}
+
+  const void* identity() const override { return storage_; }
+  bool attached() const override { return pointer_of(storage_).get_context() == block_; }
+  bool lent() const override { return false; }
+  std::int64_t holders() const override { return holders_of(weak_); }
+  bool watchable() const override { return compat::kHasMaterializer<>; }
+
+  void set_watched(bool watched) override {
+    if (!attached()) return;
+    if (watched) {
+      watching_ = compat::try_set_materializer(*storage_, &on_device_address_taken) || watching_;
+    } else if (std::exchange(watching_, false)) {
+      compat::clear_materializer(*storage_);
+    }
+  }
+
+  void set_resident(bool resident) override {
+    if (!attached()) return;
+    redirect(pointer_of(storage_), resident ? block_->data() : next_nowhere(block_->size()));
+  }
+
+  void restore(std::unique_ptr<Buffer> buffer) override {
+    set_watched(false);
+    pointer_of(storage_).release_context();
+    pointer_of(storage_) = TorchDevice::give(std::move(buffer));
+  }
+
+ private:
+  c10::StorageImpl* storage_;
+  WeakStorage weak_;
+  DeviceBlock* block_;
+  bool watching_ = false;
+};
+
+class DeviceStorages final : public Framework {
+ public:
+  std::unique_ptr<Owner> own(void* handle) override {
+    return std::make_unique<TorchDeviceOwner>(static_cast<c10::StorageImpl*>(handle));
+  }
+
+  Program& program() override { return python_program(); }
+
+  BytesByReason left_alone() override {
+    const std::lock_guard lock(mutex_);
+    prune();
+    BytesByReason reasons;
+    for (const auto& [storage, entry] : left_alone_) {
+      reasons[entry.reason] += static_cast<Bytes>(storage->nbytes());
+    }
+    return reasons;
+  }
+
+  void leave_alone(c10::StorageImpl* storage, const char* reason) {
+    Entry entry{weak_storage(storage), reason};
+    const std::lock_guard lock(mutex_);
+    if (left_alone_.size() >= prune_at_) prune();
+    left_alone_.try_emplace(storage, std::move(entry));
+  }
+
+  bool is_left_alone(c10::StorageImpl* storage) {
+    const std::lock_guard lock(mutex_);
+    return left_alone_.contains(storage) || exports_.contains(storage);
+  }
+
+  void count_export(c10::StorageImpl* storage, int change) {
+    const std::lock_guard lock(mutex_);
+    if ((exports_[storage] += change) == 0) exports_.erase(storage);
+  }
+
+ private:
+  struct Entry {
+    WeakStorage reference;
+    const char* reason;
+  };
+
+  void prune() {
+    std::erase_if(left_alone_, [](const auto& entry) { return entry.second.reference.expired(); });
+    prune_at_ = 2 * left_alone_.size() + 64;
+  }
+
+  std::mutex mutex_;
+  std::unordered_map<c10::StorageImpl*, Entry> left_alone_;
+  std::unordered_map<c10::StorageImpl*, int> exports_;
+  std::size_t prune_at_ = 0;
+};
+
+DeviceStorages& storages() {
+  static auto* const instance = new DeviceStorages;
+  return *instance;
+}
+
+}  // namespace
+
+Framework& device_storages() { return storages(); }
+
+void* next_nowhere(Bytes size) {
+  static std::atomic<std::uint64_t> used{0};
+  // NOLINTNEXTLINE(*-int-to-ptr)
+  return reinterpret_cast<void*>(kNowhere + used.fetch_add(size) % kNowhereSize);
+}
+
+std::optional<Operand> as_device_operand(c10::StorageImpl* storage, bool writes) {
+  if (storage == nullptr || pointer_of(storage).get_deleter() != &free_managed) return std::nullopt;
+  auto* block = static_cast<DeviceBlock*>(pointer_of(storage).get_context());
+  if (block == nullptr) return std::nullopt;
+  return Operand{.bytes = block->name(), .handle = storage, .writes = writes};
+}
+
+std::optional<Operand> manage(c10::StorageImpl* storage, bool writes,
+                              DeviceRuntime::Origin origin) {
+  if (auto operand = as_device_operand(storage, writes); operand || storage == nullptr)
+    return operand;
+  Accelerator& accelerator = *Accelerator::get();
+  c10::DataPtr& pointer = pointer_of(storage);
+  const Bytes size = bytes_of(*storage).size;
+  const auto plain = [&] {
+    return pointer.device() == accelerator.device.id() && accelerator.device.allocated(pointer) &&
+           storage->resizable() && !storages().is_left_alone(storage);
+  };
+  if (size < Runtime::kSmallest || !plain()) return std::nullopt;
+  // Another thread's operator may be reading the address, so it stays in place throughout.
+  accelerator.runtime.take_over(
+      storage, size, origin,
+      [&]() -> std::unique_ptr<Buffer> {
+        if (!plain()) return nullptr;
+        return TorchDevice::take(
+            {pointer.get(), pointer.get(), pointer.get_deleter(), pointer.device()});
+      },
+      [&](DeviceBlock& block) {
+        pointer.release_context();
+        pointer = c10::DataPtr(block.data(), &block, &free_managed, accelerator.device.id());
+      });
+  return as_device_operand(storage, writes);
+}
+
+void leave_alone(c10::StorageImpl* storage, const char* reason) {
+  if (bytes_of(*storage).size >= Runtime::kSmallest) storages().leave_alone(storage, reason);
+}
+
+void count_export(c10::StorageImpl* storage, int change) {
+  storages().count_export(storage, change);
+}
+
+void place_below(c10::StorageImpl* storage, Bytes size, const SessionOptions& options) {
+  attach(storage, Accelerator::open(storage->device()).runtime.allocate_below(size, options));
+}
+
+void attach(c10::StorageImpl* storage, DeviceBlock& block) {
+  storage->set_data_ptr_noswap(
+      {next_nowhere(block.size()), &block, &free_managed, storage->device()});
+  storage->set_nbytes(block.name().size);
+  const Operand operand{.bytes = block.name(), .handle = storage};
+  Accelerator::get()->runtime.claim({&operand, 1});
+}
+
+}  // namespace ebbtide

@@ -1,0 +1,23 @@
+// Stretches of the program that the runtime treats specially, in their backward pass too. Autograd
+// numbers its nodes as it makes them, so a stretch is remembered as a range of those numbers and
+// the graph itself is never touched.
+#pragma once
+
+#include "engine/operation.h"
+
+namespace ebbtide {
+
+void enter_block();
+void leave_block();
+
+// These nest, on each thread.
+void enter_opaque();
+void leave_opaque();
+
+// In a backward pass.
+std::optional<NodeNumber> current_node();
+Context current_context();
+// For an operator on the accelerator, whose backward passes run on a thread of its own.
+Context device_context();
+
+}  // namespace ebbtide

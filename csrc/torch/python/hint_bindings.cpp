@@ -1,0 +1,178 @@
+#include "python/hint_bindings.h"
+
+#include <ATen/SequenceNumber.h>
+#include <pybind11/stl.h>
+
+#include "cpu/storages.h"
+#include "device/device_storages.h"
+#include "dispatch/regions.h"
+#include "engine_registry.h"
+#include "python/plan_bindings.h"
+#include "python/pool_bindings.h"
+#include "python/without_gil.h"
+
+namespace ebbtide {
+namespace {
+
+namespace py = pybind11;
+using namespace py::literals;
+
+// Null if the runtimes would leave its storage alone.
+c10::StorageImpl* large_storage(std::uintptr_t tensor_address) {
+  const auto* tensor = reinterpret_cast<c10::TensorImpl*>(tensor_address);  // NOLINT(*-int-to-ptr)
+  c10::StorageImpl* storage = tensor->unsafe_storage().unsafeGetStorageImpl();
+  if (storage == nullptr || storage->device().is_meta()) return nullptr;
+  const os::Span bytes = bytes_of(*storage);
+  return bytes.data != nullptr && bytes.size >= Runtime::kSmallest ? storage : nullptr;
+}
+
+Runtime* runtime_of(c10::Device device) {
+  if (device.is_cpu()) return &runtime();
+  Accelerator* accelerator = Accelerator::get();
+  return accelerator != nullptr && accelerator->device.id() == device ? &accelerator->runtime
+                                                                      : nullptr;
+}
+
+template <typename Function>
+void for_each_runtime(Function function) {
+  without_gil([&] {
+    if (Accelerator* accelerator = Accelerator::get()) function(accelerator->runtime);
+    function(runtime());
+  });
+}
+
+NodeNumber newest_node() { return std::max<NodeNumber>(at::sequence_number::peek(), 1) - 1; }
+
+// Some orders, which last as long as this does, and the tensor that they hold, if any. It dies with
+// autograd's saved tensor, on any thread, and so runs no Python code of its own.
+class Hold {
+ public:
+  explicit Hold(py::object tensor) : tensor_(std::move(tensor)) {}
+  Hold(const Hold&) = delete;
+  Hold& operator=(const Hold&) = delete;
+
+  // The tensor goes first, so that a storage which dies with it is not brought back. In a backward
+  // pass, or if it held none, those that live on may be about to die too.
+  ~Hold() {
+    const bool at_once = !take().is_none() && !current_node();
+    if (hints_.empty()) return;
+    PyThreadState* const state = PyEval_SaveThread();
+    for (const auto& [device, order] : hints_) {
+      if (Runtime* runtime = runtime_of(device)) runtime->withdraw({&order, 1}, at_once);
+    }
+    PyEval_RestoreThread(state);
+  }
+
+  const py::object& tensor() const { return tensor_; }
+  py::object take() { return std::exchange(tensor_, py::none()); }
+
+  // Returns false if the tensor's device has no session to carry the order out.
+  bool give(std::uintptr_t tensor, SwapHint order) {
+    c10::StorageImpl* storage = large_storage(tensor);
+    if (storage == nullptr) return true;
+    const c10::Device device = storage->device();
+    Runtime* runtime = runtime_of(device);
+    if (runtime == nullptr || !runtime->takes_orders()) return false;
+    order.node = newest_node();
+    order.holds = !tensor_.is_none();
+    if (device.is_cpu()) order.route.pool.reset();
+    const HintId id = without_gil([&] {
+      const std::optional<Operand> operand =
+          device.is_cpu() ? as_operand(storage, false) : manage(storage, false, {.ordered = true});
+      return operand ? runtime->give(*operand, order) : HintId::kNone;
+    });
+    if (id != HintId::kNone && !order.lapses) hints_.emplace_back(device, id);
+    return true;
+  }
+
+  bool unchanged() const {
+    return !hints_.empty() && without_gil([&] {
+      return std::ranges::all_of(hints_, [](const auto& order) {
+        Runtime* runtime = runtime_of(order.first);
+        return runtime != nullptr && runtime->unchanged(order.second);
+      });
+    });
+  }
+
+  // Compiled code and foreign kernels read it with no operator, which would start the loads.
+  void reach() const {
+    if (hints_.empty()) return;
+    const c10::Device device = hints_.front().first;
+    if (Runtime* runtime = runtime_of(device)) {
+      without_gil([&] { runtime->reach(device.is_cpu() ? current_context() : device_context()); });
+    }
+  }
+
+ private:
+  py::object tensor_;
+  c10::SmallVector<std::pair<c10::Device, HintId>, 1> hints_;
+};
+
+SwapHint make_hint(const std::optional<std::string>& policy, std::uint64_t region,
+                   std::uint64_t group, bool for_replay, bool even_if_shared, bool lapses,
+                   bool packed, py::handle pool) {
+  return {.policy = policy_from(policy),
+          .region = RegionId{region},
+          .group = GroupId{group},
+          .for_replay = for_replay,
+          .even_if_shared = even_if_shared,
+          .lapses = lapses,
+          .route = {.pool = blocks_of(pool), .packed = packed}};
+}
+
+void stand_by(const std::string& device_name, const SessionOptions& options) {
+  without_gil([&] {
+    const c10::Device device(device_name);
+    if (!device.is_cpu()) return Accelerator::open(device).runtime.stand_by(options);
+    install();
+    runtime().stand_by(options);
+  });
+}
+
+bool grant(std::uintptr_t tensor) {
+  c10::StorageImpl* storage = large_storage(tensor);
+  Runtime* runtime = storage != nullptr ? runtime_of(storage->device()) : nullptr;
+  return runtime != nullptr && without_gil([&] { return runtime->grant(bytes_of(*storage).size); });
+}
+
+}  // namespace
+
+void bind_hints(py::module_& module) {
+  py::class_<SwapHint>(module, "Order")
+      .def(py::init(&make_hint), py::kw_only(), "policy"_a, "region"_a, "group"_a, "for_replay"_a,
+           "even_if_shared"_a, "lapses"_a, "packed"_a, "pool"_a);
+  py::class_<Hold>(module, "Hold")
+      .def(py::init<py::object>())
+      .def_property_readonly("tensor", &Hold::tensor)
+      .def("take", &Hold::take)
+      .def("give", &Hold::give)
+      .def("unchanged", &Hold::unchanged)
+      .def("reach", &Hold::reach);
+  using Command = ManualSwapper::Command;
+  py::enum_<Command>(module, "Command")
+      .value("launch_offload", Command::kLaunchOffload)
+      .value("wait_offload", Command::kWaitOffload)
+      .value("launch_load", Command::kLaunchLoad)
+      .value("wait_load", Command::kWaitLoad)
+      .value("abort_group", Command::kAbort);
+  module.def("command", [](std::uint64_t group, Command command) {
+    for_each_runtime([&](Runtime& runtime) { runtime.command(GroupId{group}, command); });
+  });
+  module.def("end_region", [](std::uint64_t region, NodeNumber first) {
+    for_each_runtime(
+        [&](Runtime& runtime) { runtime.end_region(RegionId{region}, first, newest_node()); });
+  });
+  module.def("call_from_here", [](NodeNumber first, NodeNumber last) {
+    for_each_runtime([&](Runtime& runtime) { runtime.call_at(first, last, newest_node()); });
+  });
+  module.def("report_failed_orders",
+             [] { for_each_runtime([](Runtime& runtime) { runtime.report_failed_orders(); }); });
+  module.def("stand_by", &stand_by);
+  module.def("grant", &grant);
+  module.def("rest", [] {
+    Accelerator* accelerator = Accelerator::get();
+    return accelerator != nullptr && without_gil([&] { return accelerator->runtime.rest(); });
+  });
+}
+
+}  // namespace ebbtide
