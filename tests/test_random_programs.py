@@ -31,6 +31,7 @@ def run_at_random(seed):
     with contextlib.suppress(ebbtide.BudgetError):
         with tight_session(chance.randint(6, 48) * MiB, must_evict=False, **options) as session:
             actual = run_program(seed)
+            ebbtide._engine.stress.check_invariants()
         assert_bit_identical(actual, expected)
         return session.stats()
     return None

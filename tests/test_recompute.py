@@ -282,8 +282,7 @@ def test_writing_an_input_does_not_rebuild_its_dependents_for_ever():
         loss.backward()
         return x.grad
 
-    with contextlib.suppress(ebbtide.BudgetError):  # The copy of the table may not fit.
-        check_recomputed(program, 64 * MiB)
+    check_recomputed(program, 64 * MiB)
     check_against_stock(program, 72 * MiB)
 
 

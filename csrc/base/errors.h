@@ -33,13 +33,16 @@ class SpillError : public std::runtime_error {
 // A tier could not give memory. The engine makes room and tries again, or reports a BudgetError.
 class NoRoom : public std::runtime_error {
  public:
-  NoRoom(const std::string& message, Bytes requested)
-      : std::runtime_error(message), requested_(requested) {}
+  NoRoom(const std::string& message, Bytes requested, const void* device = nullptr)
+      : std::runtime_error(message), requested_(requested), device_(device) {}
 
   Bytes requested() const { return requested_; }  // 0 if it is not known
+  // Whether another device's allocator ran out, so that evicting on this one is no help.
+  bool is_foreign_to(const void* device) const { return device_ != nullptr && device_ != device; }
 
  private:
   Bytes requested_;
+  const void* device_;
 };
 
 // The user has pressed Ctrl-C while the engine was waiting.
@@ -47,6 +50,11 @@ class Interrupted : public std::runtime_error {
  public:
   Interrupted() : std::runtime_error("ebbtide: interrupted") {}
 };
+
+// For `check_invariants`. `rule` says what should hold.
+inline void require(bool holds, const char* rule) {
+  if (!holds) throw std::logic_error(std::string("ebbtide: broken invariant: ") + rule);
+}
 
 // For a plan or a trace that comes from outside and cannot be used.
 class PlanError : public std::invalid_argument {

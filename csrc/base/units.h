@@ -12,8 +12,8 @@
 //   gap       the operators between two uses of a slot
 //   plan      which gaps are spent swapped out or dropped, and when each load starts
 //   rescue    an unplanned eviction, to make room now
-//   journal   what really happened in a step, for reports
-//   order     what the program says by hand about a storage: keep it, or swap it
+//   timeline  what really happened in a step, for reports
+//   hint      what a manual control says about a storage: keep it, or swap it
 #pragma once
 
 #include <chrono>
@@ -48,6 +48,9 @@ inline Seconds now() {
   return std::chrono::duration<Seconds>(std::chrono::steady_clock::now().time_since_epoch())
       .count();
 }
+
+// Tests pass the engine one that they advance themselves.
+using Clock = Seconds (*)();
 
 // Such as "1.65 GiB".
 std::string format_size(Bytes size);

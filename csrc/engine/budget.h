@@ -1,38 +1,21 @@
 #pragma once
 
-#include "engine/operation.h"
+#include <algorithm>
+
+#include "engine/framework.h"
+#include "engine/session_options.h"
 #include "engine/storage_table.h"
+#include "plan/budget_model.h"
 
 namespace ebbtide {
 
-// Turns a budget for the whole top tier into a limit on resident storages, by measuring the rest:
-//
-//   limit = budget - headroom - overhead - what is set aside for running operators
+// Turns a budget for the whole top tier into a limit on resident storages, by measuring the rest.
 class Budget {
  public:
-  // `storage_cap` is a second limit, on the storages that the session counts.
-  Budget(Bytes total, Bytes storage_cap, const StorageTable& storages)
-      : storages_(storages), total_(total), storage_cap_(storage_cap) {}
-  virtual ~Budget() = default;
-
-  virtual void measure() = 0;
-  virtual void measure_if_stale() = 0;
-  // Measures, and learns from the step. `planned` says that it followed a plan throughout.
-  virtual void end_step(bool planned) = 0;
-  // Forgets the peaks so far.
-  virtual void restart() = 0;
-  // The tier's highest use since the last call.
-  virtual Bytes take_peak() = 0;
-  // The tier's use when it was last measured.
-  virtual Bytes reserved() const = 0;
-  virtual Bytes headroom() const = 0;
-  // By how much the overhead is less than a new process's, because unused code has left.
-  virtual Bytes released_code() const { return 0; }
-  // The budget to suggest where `enough` would just have done, in whole MiB.
-  virtual Bytes with_margin(Bytes enough) const = 0;
-
+  // For a refusal's message.
   struct Words {
     const char* tier;
+    std::string place{};  // such as " on cuda:1"
     const char* below;
     const char* whole;          // what it is a budget for
     const char* overhead;       // what that holds besides large storages
@@ -41,6 +24,20 @@ class Budget {
     const char* obstacle = nullptr;
     const char* remedy = nullptr;
   };
+
+  virtual void measure() = 0;
+  virtual void measure_if_stale() = 0;
+  // Slower, and right for a refusal.
+  virtual void measure_fully() = 0;
+  // Frees what it can of the overhead, before an operator is refused.
+  virtual void release_overhead() {}
+  // Measures, and learns from the step. `planned` says that it followed a plan throughout.
+  virtual void end_step(bool planned) = 0;
+  // Forgets the peaks so far.
+  virtual void restart() = 0;
+  // The tier's highest use since the last call.
+  virtual Bytes take_peak() = 0;
+
   virtual Words words() const = 0;
   // Turns the sizes of what the framework leaves alone into what they take of the tier.
   virtual void recount(BytesByReason& /*left_alone*/, Framework& /*framework*/) {}
@@ -49,19 +46,41 @@ class Budget {
   virtual std::string explain(const BytesByReason& /*stuck*/) const { return {}; }
 
   Bytes total() const { return total_; }
+  // A second limit, on the storages that the session counts.
   Bytes storage_cap() const { return storage_cap_; }
-  Bytes limit() const { return capped(room_ - set_aside_); }
-  Bytes overhead() const { return overhead_; }
+
+  // These are as of the last measurement.
+  const BudgetModel& model() const { return last_.model; }
+  Bytes ceiling() const { return last_.ceiling; }
+  Bytes reserved() const { return last_.reserved; }
+  Bytes overhead() const { return model().overhead; }
+  Bytes headroom() const { return model().headroom(ceiling()); }
+  Bytes limit() const { return capped(room_ - last_.set_aside); }
   // The lowest limit since the last call. A trace has what was set aside as its operators' scratch.
   Bytes take_lowest_limit() { return std::exchange(lowest_limit_, capped(room_)); }
 
  protected:
+  struct Measurement {
+    BudgetModel model;
+    Bytes ceiling = 0;               // the budget, or what the tier has to give if that is less
+    Bytes reserved = 0;              // all that is in use
+    Bytes other_limit = kUnlimited;  // on storages, which the system imposes
+    Bytes set_aside = 0;             // for the scratch of running operators
+  };
+
+  Budget(BudgetModel::Kind kind, const SessionOptions& options, const StorageTable& storages)
+      : storages_(storages),
+        total_(options.budget),
+        storage_cap_(options.storage_cap),
+        last_{.model = {.kind = kind}, .ceiling = total_},
+        room_(total_) {}
+  ~Budget() = default;
+
   const StorageTable& storages() const { return storages_; }
-  void update(Bytes overhead, Bytes room, Bytes set_aside = 0) {
-    overhead_ = overhead;
-    room_ = room;
-    set_aside_ = set_aside;
-    lowest_limit_ = std::min(lowest_limit_, capped(room));
+  void update(const Measurement& measured) {
+    last_ = measured;
+    room_ = std::min(model().limit(ceiling()), measured.other_limit);
+    lowest_limit_ = std::min(lowest_limit_, capped(room_));
   }
 
  private:
@@ -70,9 +89,8 @@ class Budget {
   const StorageTable& storages_;
   const Bytes total_;
   const Bytes storage_cap_;
-  Bytes overhead_ = 0;
-  Bytes room_ = 0;
-  Bytes set_aside_ = 0;
+  Measurement last_;
+  Bytes room_;
   Bytes lowest_limit_ = 0;
 };
 

@@ -1,199 +1,50 @@
-// A storage's way through the runtime: use, end, release.
 #include "engine/engine.h"
 
-#include <algorithm>
-
+#include "base/errors.h"
+#include "engine/refusal.h"
 #include "os/heap_reserve.h"
 
 namespace ebbtide {
 
-Runtime::Released Runtime::release(const std::byte* data, Operation* operation) noexcept {
-  const Lock lock(mutex_);
-  Storage* storage = storages_.find(data);
-  if (storage == nullptr) return Released::kNotOurs;
-  if (storage->retained) {
-    storage->owner.reset();
-    return Released::kDone;
-  }
-  if (operation != nullptr && storage->pins > 0) {
-    const auto pin = std::ranges::find(operation->pinned, storage->id(), &Pin::storage);
-    if (pin != operation->pinned.end() && pin->allocated) operation->allocated -= storage->size();
-    if (pin != operation->pinned.end()) {
-      if (pin->written) --storage->writers;
-      operation->pinned.erase(pin);
-      --storage->pins;
-    }
-  }
-  if (session_) session_->trace_free(*storage);
-  if (is_needed(*storage)) {
-    storage->owner.reset();
-    retain(*storage);
-    return Released::kDone;
-  }
-  const bool was_dropped = storage->state == State::kDropped;
-  const bool give_back = remove(*storage);
-  if (was_dropped) discard_unneeded();
-  return give_back ? Released::kNowFreeIt : Released::kDone;
+Engine::Engine(Backend& backend, Framework& framework, PersistentState& state,
+               std::shared_ptr<EngineSession> placeholder, Clock clock)
+    : backend_(backend),
+      framework_(framework),
+      state_(state),
+      ops_(lock_, state.storages, framework.program(), clock),
+      recomputer_(*this, state.recipes, state.retained),
+      recipe_recorder_(*this, state.recipes),
+      session_(placeholder) {
+  state.recipes.clear_wanted();
+  switch_to(std::move(placeholder), Phase::kNoSession);
 }
 
-bool Runtime::remove(Storage& storage) {
-  if (storage.version) invalidate_version(*storage.version);
-  hints_.forget(storage);
-  storages_.interrupt(storage);
-  const bool give_back = let_go(storage);
-  storages_.remove(storage);
-  has_work_ = session_ || storages_.count() > 0;
-  return give_back;
+// Birth. A back end adds a storage when it allocates it or takes it over. It cannot move until it
+// has been seen as a tensor, since it may be a kernel's raw buffer.
+
+Storage& Engine::add(Block& block, Bytes size, os::Span bytes, State state) {
+  has_work_ = true;
+  Storage& storage = storages().add(block, size, bytes, state, session_->clock());
+  storage.counted = !session_->counts_only_its_own() || session_->watching();
+  return storage;
 }
 
-void Runtime::use(Operation& operation, std::span<const Operand> operands) {
-  Lock lock(mutex_);
-  await_own_settings(lock, operation);
-  std::vector<Storage*> arguments;
-  arguments.reserve(operands.size());
-  std::vector<std::shared_ptr<Version>> dropped;
-  for (const Operand& operand : operands) {
-    const bool whole = !operation.info.sparing && operand.touched.size == operand.bytes.size;
-    Storage* storage = arguments.emplace_back(resolve(operand, whole));
-    if (storage == nullptr) continue;
-    pin(operation, *storage);
-    if (operation.info.collective && storage->unmovable == UnmovableReason::kNone) {
-      storages_.set_unmovable(*storage, UnmovableReason::kCollective);
-    }
-    if (storage->state == State::kDropped) dropped.push_back(storage->version);
-  }
-  const bool outermost = !operation.begun;
-  if (outermost) begin(operation, arguments, operands);
-  if (lost_ && !operation.context.worker_thread) std::rethrow_exception(std::exchange(lost_, {}));
-  if (outermost && !heap_reserve::refill()) refuse_for_the_heap(operation);
-  const auto look_ahead = [&] {
-    if (session_ && operation.bound && !operation.refused && !operation.replay &&
-        !operation.in_kernel) {
-      session_->evictor().look_ahead();
-    }
-  };
-  if (!dropped.empty()) {
-    look_ahead();  // so that loads run during the replays
-    rebuild(lock, operation, dropped);
-  }
-  for (const Operand& operand : operands) {
-    // A kernel from outside the framework may write whatever its own operators have pinned.
-    const bool writes = operand.writes || !operation.info.builtin;
-    if (writes && !operation.replay) before_write(lock, operation, operand);
-  }
-  for (std::size_t i = 0; session_ && operation.bound && i < operands.size(); ++i) {
-    if (arguments[i] == nullptr) admit_foreign(operation, operands[i]);
-  }
-  reserve_and_load(lock, operation, 0);
-  if (dropped.empty()) look_ahead();
-  if (outermost && !hints_.empty()) hints_.before(operation);
-  wait_for_transfers(lock, operation);
-  await_loads(operation);
-  for (const Operand& operand : operands) {
-    if (Storage* storage = storages_.find(operand.bytes.data)) {
-      prepare(*storage, operation, operand.writes);
-    }
-  }
-  if (outermost && session_) operation.started = session_->work_clock();
+void Engine::note_older_than_session(Storage& storage) {
+  storage.facts.born = 0;
+  storage.counted = !session_->counts_only_its_own();
 }
 
-void Runtime::prepare(Storage& storage, const Operation& /*operation*/, bool writes) {
-  writes ? storage.block->prepare_write() : storage.block->prepare_read();
-}
-
-void Runtime::begin(Operation& operation, std::span<Storage* const> arguments,
-                    std::span<const Operand> operands) {
-  operation.begun = true;
-  operation.bound = bind(operation.context);
-  ++running_;
-  if (operation.bound) ++running_bound_;
-  if (!session_) return;
-  if (operation.info.kind != kUntraced) session_->trace_begin(operation, arguments, operands);
-  operation.started = session_->work_clock();
-}
-
-bool Runtime::bind(const Context& context) {
-  if (!session_) return false;
-  const bool bound =
-      inside_ || context.backward_of_block || (context.worker_thread && running_bound_ > 0);
-  if (bound) {
-    session_->start_watching();
-  } else if (running_bound_ == 0) {
-    session_->stop_watching();
-  }
-  return bound;
-}
-
-void Runtime::pin(Operation& operation, Storage& storage) {
-  const bool again = storage.pins > 0 && std::ranges::find(operation.pinned, storage.id(),
-                                                           &Pin::storage) != operation.pinned.end();
-  if (again) return;
-  operation.pinned.push_back(
-      {.storage = storage.id(), .met_writer = storage.writers > 0, .known_writes = storage.writes});
-  if (storage.unmovable == UnmovableReason::kNone) operation.argument_bytes += storage.size();
-  storage.pin();
-}
-
-void Runtime::end(Operation& operation, std::span<const Operand> results, Recording* recording) {
-  Lock lock(mutex_);
-  --running_;
-  if (operation.bound) --running_bound_;
-  last_active_ = now();
-  operation_ended_.notify_all();
-  std::optional<BudgetError> refused;
-  if (operation.refused && session_) refused = refusal_of(operation, true);
-  before_end(operation);
-
-  for (const Operand& result : results) resolve(result);
-  std::optional<Seconds> replay_seconds;
-  if (recording != nullptr && recomputes() && operation.bound && !operation.refused) {
-    const Seconds seconds = operation.timing
-                                ? operation.timing->seconds()
-                                : std::max(session_->work_clock() - operation.started, 0.0);
-    if (record(operation, *recording, seconds)) replay_seconds = seconds;
-  }
-  operation.overwritten.clear();
-  storages_.tick();
-  storages_.note_peak();
-  std::vector<Storage*> created;
-  for (const Pin& pin : operation.pinned) {
-    Storage* storage = storages_.find(pin.storage);
-    if (storage == nullptr) continue;
-    if (pin.written) --storage->writers;
-    after_use(lock, operation, *storage);
-    storage->unpin();
-    storage->last_use = storages_.clock();
-    if (pin.allocated && storage->unmovable == UnmovableReason::kNone) created.push_back(storage);
-  }
-  if (session_) session_->trace_end(operation, created, replay_seconds);
-  if (!hints_.empty()) {
-    hints_.after(operation);
-    if (!operation.replay && !operation.context.node) dismiss_released();
-  }
-  after_operation();
-  if (refused) throw BudgetError(*refused);
-}
-
-void Runtime::set_origin(const Operation& operation, const Origin& origin) {
-  const Lock lock(mutex_);
-  if (session_) session_->trace_origin(operation, origin);
-}
-
-void Runtime::claim(std::span<const Operand> operands) {
-  const Lock lock(mutex_);
-  for (const Operand& operand : operands) resolve(operand);
-}
-
-Storage* Runtime::resolve(const Operand& operand, bool whole) {
-  Storage* storage = storages_.find(operand.bytes.data);
-  if (storage == nullptr && session_) storage = adopt(operand, whole);
-  if (storage == nullptr || (storage->owner && storage->owner->identity() == operand.handle)) {
+Storage* Engine::resolve(const Operand& operand, bool whole) {
+  Storage* storage = storages().find(operand.bytes.data);
+  if (storage == nullptr && has_session()) storage = backend_.adopt(operand, whole);
+  if (storage == nullptr || (storage->owner && storage->owner->handle() == operand.handle)) {
     return storage;
   }
-  if (storage->unmovable == UnmovableReason::kUnclaimed)
-    storages_.set_unmovable(*storage, storage->usual_unmovable());
+  if (storage->unmovable == UnmovableReason::kUnclaimed) {
+    storages().set_unmovable(*storage, storage->usual_unmovable());
+  }
   std::unique_ptr<Owner> owner = framework_.own(operand.handle);
-  if ((!owner || !owner->watchable()) && !storage->address_taken) storages_.expose(*storage);
+  if ((!owner || !owner->watchable()) && !storage->address_taken) storages().expose(*storage);
   if (owner) {
     storage->owner = std::move(owner);
     storage->owner->set_watched(storage->pins == 0);
@@ -201,12 +52,357 @@ Storage* Runtime::resolve(const Operand& operand, bool whole) {
   return storage;
 }
 
-Storage& Runtime::add(std::unique_ptr<Block> block, os::Span bytes, State state) {
-  has_work_ = true;
-  Storage& storage =
-      storages_.add(std::move(block), bytes, state, session_ ? session_->clock() : 0);
-  storage.counted = !session_ || !session_->counts_only_its_own() || session_->watching();
-  return storage;
+void Engine::claim(std::span<const Operand> operands) {
+  const std::lock_guard held(lock_);
+  for (const Operand& operand : operands) resolve(operand);
+}
+
+// Use. An operator pins its storages, and those that were evicted come back: the dropped ones by a
+// replay, and the swapped ones by a load, for which others are evicted.
+
+void Engine::use(Operation& operation, std::span<const Operand> operands) {
+  const std::lock_guard held(lock_);
+  ops_.await_own_settings(operation);
+
+  std::vector<Storage*> arguments;
+  arguments.reserve(operands.size());
+  std::vector<Operand> unmanaged;
+  std::vector<std::shared_ptr<Version>> dropped;
+  for (const Operand& operand : operands) {
+    const bool whole = !operation.info.sparing && operand.touched.size == operand.bytes.size;
+    Storage* storage = arguments.emplace_back(resolve(operand, whole));
+    if (storage == nullptr) {
+      unmanaged.push_back(operand);
+      continue;
+    }
+    pin_argument(operation, *storage);
+    if (operation.info.collective && storage->unmovable == UnmovableReason::kNone) {
+      storages().set_unmovable(*storage, UnmovableReason::kCollective);
+    }
+    if (storage->state == State::kDropped) dropped.push_back(storage->version);
+  }
+
+  const bool outermost = !operation.begun;
+  if (outermost) begin(operation, arguments, operands);
+  if (failure_ && !operation.context.worker_thread) std::rethrow_exception(take_failure());
+  if (outermost && !heap_reserve::refill()) refuse_without_heap(operation);
+
+  const auto prefetch = [&] {
+    if (operation.bound && !operation.refused && !operation.replay && !operation.in_kernel) {
+      evictor().look_ahead();
+    }
+  };
+  if (!dropped.empty()) {
+    prefetch();  // so that loads run during the replays
+    backend_.rebuild(operation, dropped);
+  }
+  for (const Operand& operand : operands) {
+    // A kernel from outside the framework may write whatever its own operators have pinned.
+    const bool writes = operand.writes || !operation.info.builtin;
+    if (writes && !operation.replay) recomputer_.before_write(operation, operand);
+  }
+
+  backend_.reserve_and_load(operation, 0, unmanaged);
+  if (dropped.empty()) prefetch();
+  if (outermost && !hints().empty()) hints().before(operation);
+  ops_.wait_for_transfers(operation);
+  await_loads(operation);
+  for (const Operand& operand : operands) {
+    if (Storage* storage = storages().find(operand.bytes.data)) {
+      backend_.prepare(*storage, operation, operand.writes);
+    }
+  }
+  if (outermost) operation.started = session_->work_clock();
+}
+
+void Engine::begin(Operation& operation, std::span<Storage* const> arguments,
+                   std::span<const Operand> operands) {
+  operation.begun = true;
+  operation.bound = bind(operation.context);
+  ops_.add(operation);
+  if (operation.info.kind != kUntraced) session_->trace_begin(operation, arguments, operands);
+  operation.started = session_->work_clock();
+}
+
+bool Engine::bind(const Context& context) {
+  const bool bound = has_session() && (phase() == Phase::kEntered || context.backward_of_block ||
+                                       (context.worker_thread && ops_.any_bound()));
+  if (bound) {
+    session_->start_watching();
+  } else if (!ops_.any_bound()) {
+    session_->stop_watching();
+  }
+  return bound;
+}
+
+void Engine::refuse_without_heap(const Operation& operation) {
+  if (!operation.bound || operation.replay || operation.context.worker_thread) return;
+  session_->budget().release_overhead();
+  if (heap_reserve::refill()) return;
+  throw SpillError("ebbtide: the system has no memory left for the heap, so " +
+                       operation.info.name +
+                       " did not run. No tensor was lost. Raise `ulimit -d` or `ulimit -v`, or "
+                       "free some memory, and run the step again.",
+                   ENOMEM);
+}
+
+// Eviction on demand. The Evictor picks the storages, and swaps or drops each.
+
+bool Engine::make_room(Operation& operation, Bytes extra) {
+  // Another thread's operator may itself be waiting for a lock that the caller holds, such as the
+  // GIL, so the wait for its storages has an end.
+  constexpr Seconds kPatience = 30;
+  const Seconds deadline = now() + kPatience;
+  for (bool released = false;;) {
+    Bytes needed = extra;
+    for_each_pinned(storages(), operation, [&](Storage& storage) {
+      if (storage.state == State::kLeaving) storages().interrupt(storage);
+      if (storage.must_load() && storage.unmovable != UnmovableReason::kOutside) {
+        needed += storage.size();
+      }
+    });
+    session_->budget().measure_if_stale();
+    const Evictor::Room room = evictor().try_make_room(needed, OpCoordinator::kInterruptPeriod);
+    if (room == Evictor::Room::kMade) return true;
+    if (room == Evictor::Room::kComing) {
+      ops_.check_for_interrupt(operation);
+    } else if (!std::exchange(released, true)) {
+      recomputer_.discard_snapshots();
+      session_->budget().release_overhead();
+      session_->budget().measure();
+    } else if (ops_.is_alone(operation) || operation.context.worker_thread || now() >= deadline) {
+      return false;  // a worker thread's parent is waiting for it, and so gives up nothing
+    } else {
+      ops_.wait_for_others(operation);
+    }
+  }
+}
+
+// Loading.
+
+void Engine::start_loads(Operation& operation) {
+  for_each_pinned(storages(), operation, [&](Storage& storage) {
+    if (storage.state == State::kLeaving) storages().interrupt(storage);
+    if (storage.can_start_load()) storages().start_in(storage, Reason::kDemand);
+  });
+}
+
+void Engine::await_loads(Operation& operation) {
+  std::exception_ptr failure;
+  for_each_pinned(storages(), operation, [&](Storage& storage) {
+    try {
+      if (const std::exception_ptr error = storages().finish(storage))
+        std::rethrow_exception(error);
+    } catch (const std::system_error&) {
+      // The kernel has no memory to give. A storage with an address is used through its mapping.
+      if (!storage.addressable) failure = std::current_exception();
+    } catch (const std::exception&) {
+      failure = std::current_exception();
+    }
+  });
+  if (failure) std::rethrow_exception(failure);
+}
+
+// The operator's end. It is recorded, so that its results can be dropped. Its storages are
+// unpinned, and the evictions that the plan and the hints want at this point start.
+
+void Engine::end(Operation& operation, std::span<const Operand> results, Recording* recording) {
+  const std::lock_guard held(lock_);
+  ops_.remove(operation);
+  std::optional<BudgetError> refused;
+  if (operation.refused && has_session()) refused = refusal_of(*session_, operation, true);
+  for (const Operand& result : results) resolve(result);
+  backend_.finish(operation);
+
+  std::optional<Seconds> replay_seconds;
+  if (recording != nullptr && recomputes() && operation.bound && !operation.refused) {
+    const Seconds seconds = operation.timing
+                                ? operation.timing->seconds()
+                                : std::max(session_->work_clock() - operation.started, 0.0);
+    if (recipe_recorder_.record(operation, *recording, seconds)) replay_seconds = seconds;
+  }
+  operation.overwritten.clear();
+
+  storages().tick();
+  storages().note_peak();
+  std::vector<Storage*> created;
+  for (const Pin& pin : operation.pinned) {
+    Storage* storage = storages().find(pin.storage);
+    if (storage == nullptr) continue;
+    if (pin.written) --storage->writers;
+    unpin(*storage);
+    if (pin.allocated && storage->unmovable == UnmovableReason::kNone) created.push_back(storage);
+  }
+
+  session_->trace_end(operation, created, replay_seconds);
+  if (!hints().empty()) {
+    hints().after(operation);
+    if (!operation.context.node) settle_ended_hints();
+  }
+  backend_.after_unpinning();
+  if (refused) throw BudgetError(*refused);
+}
+
+void Engine::unpin(Storage& storage) {
+  storage.unpin();
+  storage.last_use = storages().clock();
+}
+
+// Death. A storage outlives its tensor for as long as a dropped storage's replay needs it.
+
+Engine::Freed Engine::on_free(const std::byte* data, Operation* operation) noexcept {
+  const std::lock_guard held(lock_);
+  Storage* storage = storages().find(data);
+  if (storage == nullptr) return Freed::kNotOurs;
+  if (storage->retained) {
+    storage->owner.reset();
+    return Freed::kDone;
+  }
+
+  if (const Pin* pin =
+          operation != nullptr && storage->pins > 0 ? operation->pin_of(*storage) : nullptr) {
+    if (pin->allocated) operation->allocated -= storage->size();
+    if (pin->written) --storage->writers;
+    operation->pinned.erase(operation->pinned.begin() + (pin - operation->pinned.data()));
+    --storage->pins;
+  }
+  session_->trace_free(*storage);
+  if (Recomputer::is_needed(*storage)) {
+    storage->owner.reset();
+    recomputer_.retain(*storage);
+    return Freed::kDone;
+  }
+
+  const bool was_dropped = storage->state == State::kDropped;
+  const bool frameworks_memory = remove(*storage);
+  if (was_dropped) recomputer_.discard_unneeded();
+  return frameworks_memory ? Freed::kNowFreeIt : Freed::kDone;
+}
+
+bool Engine::remove(Storage& storage) {
+  if (storage.version) recomputer_.invalidate_version(*storage.version);
+  hints().forget(storage);
+  storages().interrupt(storage);
+  const bool frameworks_memory = backend_.on_free(storage);
+  storages().remove(storage);
+  has_work_ = has_session() || storages().count() > 0;
+  return frameworks_memory;
+}
+
+// Hints.
+
+HintId Engine::add_hint(const Operand& operand, const SwapHint& hint) {
+  const std::lock_guard held(lock_);
+  Storage* storage = has_session() ? resolve(operand) : nullptr;
+  if (storage == nullptr || storage->unmovable != UnmovableReason::kNone) return HintId::kNone;
+  ops_.note_activity();
+  return hints().add(*storage, hint);
+}
+
+void Engine::reach(const Context& context) {
+  const std::lock_guard held(lock_);
+  if (!context.node) return;
+  bind(context);
+  hints().reach(*context.node);
+  ops_.note_activity();
+}
+
+bool Engine::grant(Bytes size) {
+  const std::lock_guard held(lock_);
+  return phase() == Phase::kEntered && session_->spare_budget().grant(size);
+}
+
+void Engine::settle_ended_hints() noexcept {
+  for (const EndedHints& ended : hints().take_ended()) {
+    Storage* storage = storages().find(ended.storage);
+    if (storage != nullptr && !hints().has(*storage)) backend_.on_hints_ended(*storage, ended);
+  }
+}
+
+// Sessions and steps.
+
+void Engine::switch_to(std::shared_ptr<EngineSession> session, Phase phase) {
+  storages().finish_all();
+  session_->stop_watching();
+  // The last one lives until the table no longer points into it.
+  const std::shared_ptr<EngineSession> last = std::exchange(session_, std::move(session));
+  for (Storage& storage : storages().all()) {
+    storage.counted = !session_->counts_only_its_own();
+    if (storage.unmovable == UnmovableReason::kNone ||
+        storage.unmovable == UnmovableReason::kOutside) {
+      storages().set_unmovable(storage, storage.usual_unmovable());
+    }
+  }
+  session_->connect();
+  hints().connect(*session_);
+  set_phase(phase);
+  lock_.notify_all();
+}
+
+void Engine::set_phase(Phase phase) {
+  phase_ = phase;
+  recomputes_ = phase >= Phase::kOpen && session_->recomputes() && state_.stock_kernels;
+  has_work_ = has_session() || storages().count() > 0;
+}
+
+void Engine::set_stock_kernels(bool stock) {
+  state_.stock_kernels = stock;
+  set_phase(phase());
+}
+
+void Engine::enter() {
+  set_phase(Phase::kEntered);
+  stepped_in_block_ = false;
+  session_->train_on_this_thread();
+  session_->start_watching();
+}
+
+Bytes Engine::end_step(EngineSession& session) {
+  const std::lock_guard held(lock_);
+  if (&session != session_.get()) return 0;
+  stepped_in_block_ = true;
+  state_.recipes.forget_unused_foreign();
+  recomputer_.discard_snapshots();
+  for (Storage& storage : storages().all()) storage.unrecorded = 0;
+  session.train_on_this_thread();
+  backend_.after_step();
+  return session.end_step();
+}
+
+void Engine::leave(EngineSession& session) {
+  const std::lock_guard held(lock_);
+  if (&session != session_.get() || phase() != Phase::kEntered) return;
+  storages().finish_all();
+  // What follows an optimizer's step is no step of its own, unless it did real work.
+  if (!stepped_in_block_ || session.step_has_operators()) {
+    session.end_step(/*worth_recording=*/!stepped_in_block_);
+  }
+  session.stop_watching();
+  set_phase(Phase::kOpen);
+  ops_.note_activity();
+}
+
+Stats Engine::stats(EngineSession& session) {
+  const std::lock_guard held(lock_);
+  if (&session == session_.get()) storages().reap();
+  return session.stats();
+}
+
+void Engine::fail_later(std::exception_ptr error) {
+  if (!failure_) failure_ = std::move(error);
+}
+
+// Tests.
+
+void Engine::push_out(bool drop) {
+  const std::lock_guard held(lock_);
+  if (has_session()) evictor().push_out(drop);
+}
+
+void Engine::check_invariants() {
+  const std::lock_guard held(lock_);
+  storages().check_invariants();
+  recomputer_.check_invariants();
 }
 
 }  // namespace ebbtide

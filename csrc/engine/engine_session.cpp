@@ -24,21 +24,22 @@ Seconds advance(Seconds& mark, Seconds to) { return to - std::exchange(mark, to)
 
 }  // namespace
 
-EngineSession::EngineSession(const SessionOptions& options, StorageTable& storages,
-                             Framework& framework, std::unique_ptr<Budget> budget,
-                             std::unique_ptr<Tier> tier)
-    : storages_(storages),
-      framework_(framework),
+EngineSession::EngineSession(const SessionOptions& options, const Parts& parts, Budget& budget,
+                             Tier& tier)
+    : storages_(parts.storages),
+      framework_(parts.framework),
       recompute_(options.recompute),
       only_its_own_(options.only_its_own),
-      tier_(std::move(tier)),
-      budget_(std::move(budget)),
-      timeline_(tier_->link(), options.observer),
-      tracker_(options.plans_itself),
-      evictor_(storages, tracker_, *budget_, *tier_, timeline_) {}
+      placeholder_(options.placeholder),
+      now_(parts.clock),
+      tier_(tier),
+      budget_(budget),
+      timeline_(tier, options.observer),
+      tracker_(options.planning),
+      evictor_(parts.backend, storages_, tracker_, budget, tier, timeline_, parts.clock) {}
 
 void EngineSession::connect() {
-  storages_.connect(&tier_->link(), &step_, &timeline_);
+  storages_.connect(tier_, step_, timeline_, now_);
   // Their stamps were made on another clock.
   for (Storage& storage : storages_.all()) storage.facts.born = 0;
   tracker_.recorder().finish();
@@ -50,8 +51,8 @@ void EngineSession::connect() {
 
 void EngineSession::start_watching() {
   if (std::exchange(watching_, true)) return;
-  budget_->restart();
-  budget_->measure();
+  budget_.restart();
+  budget_.measure();
   storages_.take_peak();
 }
 
@@ -68,7 +69,7 @@ void EngineSession::start_step() {
     if (storage.traced()) live.push_back(storage.facts);
     if (!storage.takes_memory()) away.push_back(storage.id());
   }
-  timeline_.open(std::move(away), kEntriesPerOperator * longest_trace(budget_->total()));
+  timeline_.open(std::move(away), kEntriesPerOperator * longest_trace(budget_.total()));
   tracker_.start_step(std::move(live));
   evictor_.reconsider_loads();
   evictor_.follow_plan(kPatienceAtStart);
@@ -80,8 +81,9 @@ void EngineSession::trace_begin(Operation& operation, std::span<Storage* const> 
   Recorder& recorder = tracker_.recorder();
   // A device's thread and the training thread can be in one backward pass at once.
   const bool trainer = operation.bound && !operation.context.worker_thread && !op_open_ &&
-                       (operation.context.for_trainer || std::this_thread::get_id() == trainer_);
-  const Bytes longest = longest_trace(budget_->total());
+                       (any_thread_trains_ || operation.context.for_trainer ||
+                        std::this_thread::get_id() == trainer_);
+  const Bytes longest = longest_trace(budget_.total());
   if (recorder.trace().size() >= longest || std::ssize(recorder.trace().slots) >= 2 * longest) {
     step_was_cut_ = true;
     finish_trace();
@@ -144,8 +146,8 @@ void EngineSession::trace_end(const Operation& operation, std::span<Storage* con
   const Seconds time = work_clock();
   recorder.end_op(std::max(time - last_op_end_, 0.0), std::max<Bytes>(scratch, 0),
                   storages_.unmovable_bytes(), replay_seconds);
-  const Seconds wall = advance(last_op_wall_, now());
-  const Seconds io = advance(last_op_io_, tier_->io_seconds());
+  const Seconds wall = advance(last_op_wall_, now_());
+  const Seconds io = advance(last_op_io_, tier_.io_seconds());
   // After a stall or a replay, there is no telling which part the I/O ran beside.
   if (wall > 0 && time - last_op_end_ > 0.9 * wall) recorder.note_io(io / wall);
   last_op_end_ = time;
@@ -155,8 +157,8 @@ void EngineSession::trace_end(const Operation& operation, std::span<Storage* con
 }
 
 void EngineSession::end_timeline_operator() {
-  const Bytes allocated = storages_.resident() + budget_->overhead();
-  timeline_.end_operator(allocated, std::max(budget_->reserved(), allocated));
+  const Bytes allocated = storages_.resident() + budget_.overhead();
+  timeline_.end_operator(allocated, std::max(budget_.reserved(), allocated));
 }
 
 void EngineSession::trace_origin(const Operation& operation, const Origin& origin) {
@@ -190,34 +192,34 @@ void EngineSession::finish_trace(StepRecord* record) {
     tracker_.recorder().retime(op, timings_[op] ? timings_[op]->settled_seconds() : 0);
   }
   timings_.clear();
-  budget_->end_step(tracker_.on_track() && tracker_.compiled() != nullptr);
+  budget_.end_step(tracker_.on_track() && tracker_.compiled() != nullptr);
   prediction_.reset();
   if (const CompiledPlan* compiled = tracker_.compiled()) {
     prediction_ = compiled->prediction;
-    prediction_->peak += budget_->overhead();
+    prediction_->peak += budget_.overhead();
   }
   // The first step's times are those of cold code.
   const Seconds interference_seconds =
-      tier_->end_step(tracker_.recorder().trace(), tracker_.plan_cache().empty());
-  const Limits limits{.memory = budget_->take_lowest_limit(),
-                      .disk = tier_->space(),
-                      .host = tier_->host(),
+      tier_.end_step(tracker_.recorder().trace(), tracker_.plan_cache().empty());
+  const Limits limits{.memory = budget_.take_lowest_limit(),
+                      .disk = tier_.capacity().space,
+                      .host = tier_.capacity().host,
                       .recompute = recompute_,
-                      .machine = tier_->machine()};
+                      .machine = tier_.machine()};
   if (spare_budget_.matters()) {
     spare_budget_.end_step(limits.memory - TraceIndex(tracker_.recorder().trace()).peak(),
                            limits.memory);
   }
   if (record != nullptr) {
-    const Bytes rest = only_its_own_ ? 0 : std::max(budget_->total() - limits.memory, Bytes{0});
+    const Bytes rest = only_its_own_ ? 0 : std::max(budget_.total() - limits.memory, Bytes{0});
     *record = {.trace = tracker_.recorder().trace(),
                .interference_seconds = interference_seconds,
                .limits = limits,
                .timeline = std::move(timeline),
-               .overhead = budget_->overhead(),
-               .released_code = budget_->released_code(),
-               .headroom = only_its_own_ ? 0 : budget_->headroom(),
-               .smallest_budget = budget_->with_margin(largest_need_ + rest),
+               .overhead = budget_.overhead(),
+               .released_code = budget_.model().released_code,
+               .headroom = only_its_own_ ? 0 : budget_.headroom(),
+               .smallest_budget = budget_.model().with_margin(largest_need_ + rest),
                .partial = step_was_cut_,
                .prediction = prediction_};
   }
@@ -251,14 +253,14 @@ Bytes EngineSession::end_step(bool worth_recording) {
 void EngineSession::collect() {
   if (watching_) {
     storages_.reap();
-    budget_->measure();
+    budget_.measure();
     step_.peak_bytes =
-        std::max(step_.peak_bytes, only_its_own_ ? storages_.take_peak() : budget_->take_peak());
+        std::max(step_.peak_bytes, only_its_own_ ? storages_.take_peak() : budget_.take_peak());
     step_.unmanaged_bytes = unmanaged();
   } else if (step_.unmanaged_bytes.empty()) {
     step_.unmanaged_bytes = earlier_.unmanaged_bytes;
   }
-  const Tier::Accounts accounts = tier_->accounts();
+  const Tier::Accounts accounts = tier_.accounts();
   step_.written_bytes = accounts.written - earlier_.written_bytes;
   step_.host_written_bytes = accounts.host_written - earlier_.host_written_bytes;
   step_.copies = accounts.copies - earlier_.copies;
@@ -271,7 +273,7 @@ void EngineSession::count_plans() {
 
 Stats EngineSession::stats() {
   collect();
-  const Tier::Accounts accounts = tier_->accounts();
+  const Tier::Accounts accounts = tier_.accounts();
   Stats stats{.total = earlier_,
               .last_step = last_step_,
               .resident_bytes = storages_.resident(),
@@ -283,12 +285,18 @@ Stats EngineSession::stats() {
   return stats;
 }
 
+std::optional<std::pair<Trace, Limits>> EngineSession::unplanned_step() {
+  PlanCache& cache = tracker_.plan_cache();
+  if (cache.empty() || !cache.steps().front().plans.empty()) return std::nullopt;
+  return std::pair(cache.steps().front().trace, cache.steps().front().limits);
+}
+
 BytesByReason EngineSession::unmanaged() const {
   BytesByReason reasons = framework_.left_alone();
-  budget_->recount(reasons, framework_);
-  Bytes rest = budget_->overhead();
+  budget_.recount(reasons, framework_);
+  Bytes rest = budget_.overhead();
   for (const auto& [reason, size] : reasons) rest -= size;
-  reasons[budget_->words().overhead] = std::max<Bytes>(rest, 0);
+  reasons[budget_.words().overhead] = std::max<Bytes>(rest, 0);
   if (storages_.unmovable_bytes() == 0) return reasons;
   for (const Storage& storage : storages_.all()) {
     if (storage.unmovable == UnmovableReason::kKept) reasons["kept"] += storage.size();
@@ -305,7 +313,7 @@ BytesByReason EngineSession::unmanaged() const {
 bool EngineSession::may_drop() const {
   const CompiledPlan* compiled = tracker_.compiled();
   return compiled == nullptr || !compiled->plan.drops.empty() || !tracker_.on_track() ||
-         tracker_.awaits_plan() || tier_->space() < 4 * compiled->roomy_peak;
+         tracker_.awaits_plan() || tier_.capacity().space < 4 * compiled->roomy_peak;
 }
 
 }  // namespace ebbtide

@@ -9,28 +9,25 @@
 
 namespace ebbtide {
 
-struct SessionOptions {
-  Bytes budget = 0;
-  DiskOptions disk;
-  int threads = 1;                 // that compute
-  Bytes storage_cap = kUnlimited;  // on resident storages alone
-  bool recompute = true;
-  bool plans_itself = true;
-  bool only_its_own = false;  // it counts and moves only the storages that are made under it
-  Bytes host_budget = 0;      // below a device
-  Observer observer = nullptr;
-};
-
-// One budget with all that is learnt under it: its lower tiers, steps, plans and statistics. The
-// storages belong to the runtime, and outlive it. Not thread-safe: the runtime's lock covers it.
+// What one engine keeps for one session: its steps, plans and statistics. The storages belong to
+// the engine, and outlive it. Not thread-safe: the engine's lock covers it.
 class EngineSession {
  public:
-  EngineSession(const SessionOptions& options, StorageTable& storages, Framework& framework,
-                std::unique_ptr<Budget> budget, std::unique_ptr<Tier> tier);
+  // The parts of an engine that a session works with.
+  struct Parts {
+    Backend& backend;
+    Framework& framework;
+    StorageTable& storages;
+    Clock clock;
+  };
 
-  Budget& budget() const { return *budget_; }
-  StepTracker& schedule() { return tracker_; }
-  Tier& tier() const { return *tier_; }
+  EngineSession(const SessionOptions& options, const Parts& parts, Budget& budget, Tier& tier);
+
+  Budget& budget() const { return budget_; }
+  StepTracker& tracker() { return tracker_; }
+  Tier& tier() const { return tier_; }
+  StorageTable& storages() const { return storages_; }
+  bool is_placeholder() const { return placeholder_; }
   bool counts_only_its_own() const { return only_its_own_; }
   bool recomputes() const { return recompute_; }
   // False while the step follows a plan that only swaps, and the lower tiers would take any
@@ -42,7 +39,7 @@ class EngineSession {
   std::int64_t clock() { return tracker_.recorder().clock(); }
   // Stops during stalls and replays.
   Seconds work_clock() const {
-    return now() - paused_ - step_.stall_seconds - step_.replay_seconds;
+    return now_() - paused_ - step_.stall_seconds - step_.replay_seconds;
   }
   void count_replay(Seconds seconds) { step_.replay_seconds += seconds; }
 
@@ -57,6 +54,8 @@ class EngineSession {
   // Tracing. Only the thread that entered, or last ended a step, is traced, with its backward
   // passes.
   void train_on_this_thread() { trainer_ = std::this_thread::get_id(); }
+  // For a session with several devices, each of which may be driven by a thread of its own.
+  void train_on_any_thread() { any_thread_trains_ = true; }
   void trace_begin(Operation& operation, std::span<Storage* const> arguments,
                    std::span<const Operand> operands);
   void trace_end(const Operation& operation, std::span<Storage* const> created,
@@ -73,6 +72,8 @@ class EngineSession {
   std::shared_ptr<const StepRecord> record() const { return record_; }
 
   Stats stats();
+  // The kind of step that ran last, if it has no plan.
+  std::optional<std::pair<Trace, Limits>> unplanned_step();
   BytesByReason unmanaged() const;
 
  private:
@@ -87,8 +88,10 @@ class EngineSession {
   Framework& framework_;
   const bool recompute_;
   const bool only_its_own_;
-  const std::unique_ptr<Tier> tier_;
-  const std::unique_ptr<Budget> budget_;
+  const bool placeholder_;
+  const Clock now_;
+  Tier& tier_;
+  Budget& budget_;
   StepTimeline timeline_;
   StepTracker tracker_;
   Evictor evictor_;
@@ -96,6 +99,7 @@ class EngineSession {
 
   bool watching_ = false;
   std::thread::id trainer_;
+  bool any_thread_trains_ = false;
   std::uint64_t step_serial_ = 0;  // set by `connect`
   bool step_started_ = false;
   bool op_open_ = false;

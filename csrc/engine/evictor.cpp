@@ -33,11 +33,11 @@ Evictor::Room Evictor::try_make_room(Bytes size, std::optional<Seconds> patience
   const Seconds deadline = now() + patience.value_or(0);
   storages_.reap();
   if (excess(size) > 0 && tracker_.awaits_plan() && !std::exchange(waited_for_plan_, true)) {
-    const Seconds start = now();
+    const Seconds start = now_();
     const Seconds from = timeline_.clock();
     const bool ready = tracker_.take_up_plan(kPatienceForPlan);
     timeline_.add(Activity::kStall, from);
-    storages_.count_stall(now() - start);
+    storages_.count_stall(now_() - start);
     if (ready) start_evictions(true);
   }
   while (storages_.resident() + size > budget_.limit()) {
@@ -63,7 +63,7 @@ Bytes Evictor::batch() const {
   return storages_.count() < kManyStorages ? 0 : std::max<Bytes>(budget_.limit() / 32, 0);
 }
 
-bool Evictor::evict_lent(const Pause& pause) {
+bool Evictor::evict_in_pause(const Pause& pause) {
   bool any = false;
   for (const StorageId id : std::exchange(passed_over_, {})) {
     Storage* storage = storages_.find(id);
@@ -131,14 +131,14 @@ void Evictor::evict(Victims victims, Bytes size, Reason reason) {
 
 bool Evictor::try_evict(Storage& storage, bool drop, Reason reason, bool to_disk) {
   if (!storage.movable() || storage.state != State::kResident) return false;
-  if (storage.lent()) {
+  if (storage.has_external_view()) {
     passed_over_.insert(storage.id());
     return false;
   }
   if (!drop) return try_swap_out(storage, reason, to_disk);
   if (!can_drop(storage)) return false;
   try {
-    storages_.drop(storage, reason);
+    storages_.drop(storage, reason, [&] { backend_.drop(storage); });
   } catch (const std::system_error& error) {
     log_debug("could not drop: ", error.what());
   } catch (const NoRoom& error) {
@@ -150,7 +150,7 @@ bool Evictor::try_evict(Storage& storage, bool drop, Reason reason, bool to_disk
 bool Evictor::try_swap_out(Storage& storage, Reason reason, bool to_disk) {
   if (storage.route.pool) {
     try {
-      send(storage, 0, reason);
+      swap_out_for_hint(storage, 0, reason);
       return true;
     } catch (const NoRoom&) {
       // The budget comes before the program's choice of pool.
@@ -158,7 +158,7 @@ bool Evictor::try_swap_out(Storage& storage, Reason reason, bool to_disk) {
   }
   if (!tier_.make_room(storage, storages_)) return false;
   try {
-    storages_.start_out(storage, reason, to_disk);
+    storages_.start_out(storage, reason, {.to_disk = to_disk});
   } catch (const NoRoom&) {
     return false;
   } catch (const SpillError&) {
@@ -169,22 +169,22 @@ bool Evictor::try_swap_out(Storage& storage, Reason reason, bool to_disk) {
   return true;
 }
 
-void Evictor::send(Storage& storage, Bytes pack, Reason reason) {
+void Evictor::swap_out_for_hint(Storage& storage, Bytes pack, Reason reason) {
   if (!storage.route.pool && !tier_.make_room(storage, storages_)) {
     throw NoRoom(std::string("ebbtide: the session's ") + budget_.words().below +
                      " budget has no room for " + format_size(storage.size()) +
                      ". Raise it, or swap less.",
                  storage.size());
   }
-  storages_.start_out_by_route(storage, reason, pack);
+  storages_.start_out(storage, reason, {.routed = true, .pack = pack});
   expect_load(storage);
 }
 
-void Evictor::fetch(Storage& storage, bool bound) noexcept {
+void Evictor::prefetch_for_hint(Storage& storage, bool bound) noexcept {
   if (storage.state == State::kLeaving) storages_.interrupt(storage);
   const Bytes needed = storage.size() + tracker_.growth_until(tracker_.position() + 1);
-  if (!storage.must_load() || (bound && storages_.resident() + needed > budget_.limit())) return;
-  if (storage.lent()) return;
+  if (!storage.can_start_load() || (bound && storages_.resident() + needed > budget_.limit()))
+    return;
   try {
     storages_.start_in(storage, Reason::kHint);
   } catch (const std::exception& error) {
@@ -234,7 +234,7 @@ void Evictor::look_ahead() {
     if (load.start_at > here || !try_load(load, *storage)) break;
   }
   // A drop takes no time, so only writes need a head start.
-  if (!rescued_ || tracker_.on_track() || tier_.cap() == 0) return;
+  if (!rescued_ || tracker_.on_track() || tier_.capacity().cap == 0) return;
   const Bytes slack = std::min(budget_.limit() / 8, 128 * kMiB);
   // Evicting in batches keeps the ranking of victims off most operators.
   if (excess(slack / 2) > 0) evict_ahead(slack, kNearby);
@@ -247,7 +247,7 @@ void Evictor::evict_ahead(Bytes size, std::int64_t nearest) {
 }
 
 bool Evictor::try_load(const Load& load, Storage& storage) {
-  if (storage.lent()) return true;  // the operator that needs it loads it, in a pause
+  if (storage.has_external_view()) return true;  // the operator that needs it loads it, in a pause
   if (storage.state == State::kLeaving) return false;
   // The plan has left room until the load is needed. An unplanned one must see to that itself.
   const OpIndex here = tracker_.position();

@@ -2,23 +2,27 @@
 
 #include <set>
 
+#include "engine/backend.h"
 #include "engine/budget.h"
 #include "engine/program.h"
 #include "engine/victims.h"
 
 namespace ebbtide {
 
-// Decides what moves now. It follows the schedule where that fits, and enforces the limit whatever
-// the schedule says. Not thread-safe: the runtime's lock covers it.
+// Decides which storages are evicted and prefetched now. It follows the plan where that fits, and
+// enforces the limit whatever the plan says. Plans, hints and the watchdog only send it requests.
+// Not thread-safe: the engine's lock covers it.
 class Evictor {
  public:
-  Evictor(StorageTable& storages, StepTracker& schedule, const Budget& budget, const Tier& tier,
-          StepTimeline& timeline)
-      : storages_(storages),
-        tracker_(schedule),
+  Evictor(Backend& backend, StorageTable& storages, StepTracker& tracker, const Budget& budget,
+          Tier& tier, StepTimeline& timeline, Clock clock)
+      : backend_(backend),
+        storages_(storages),
+        tracker_(tracker),
         budget_(budget),
         tier_(tier),
-        timeline_(timeline) {}
+        timeline_(timeline),
+        now_(clock) {}
 
   // Evicts and waits until `size` more bytes fit. Returns false, having evicted nothing in vain,
   // if what cannot move leaves no room. Throws if a write fails.
@@ -28,18 +32,17 @@ class Evictor {
   // The same, but after `patience` it leaves the rest of the wait to another call.
   enum class Room { kMade, kComing, kNone };
   Room try_make_room(Bytes size, std::optional<Seconds> patience);
-  // A lent storage is write-protected while it moves, which would fail a system call on it. So
-  // evictions pass it over, and it leaves in a pause of the program.
+  // Evictions pass over a storage with an external view, which leaves in a pause of the program.
   bool awaits_pause() const { return !passed_over_.empty(); }
   // Evicts those, and waits for them. Returns whether any left. Throws if a write fails.
-  bool evict_lent(const Pause& pause);
+  bool evict_in_pause(const Pause& pause);
   // Idle storages that can be neither dropped nor, for want of disk space, swapped.
   Bytes stranded() const;
   // Evicts `size` bytes, or all that can move, whatever the limit. It waits for them, and returns
   // what went wrong, if anything.
   std::exception_ptr shed(Bytes size) noexcept;
   void evict_all() noexcept { shed(storages_.resident()); }
-  void push_out(bool drop);  // see Runtime
+  void push_out(bool drop);  // see Engine
   // Starts evictions until `room` is left under the limit, and does not wait.
   void relieve(Bytes room);
 
@@ -51,10 +54,10 @@ class Evictor {
   // so it also keeps some room free ahead of need.
   void look_ahead();
 
-  // For orders. Throws NoRoom or SpillError. `pack` is as for a link.
-  void send(Storage& storage, Bytes pack, Reason reason = Reason::kHint);
+  // For hints. Throws NoRoom or SpillError. `pack` is as in Tier::Destination.
+  void swap_out_for_hint(Storage& storage, Bytes pack, Reason reason = Reason::kHint);
   // Starts its load, unless that fails, or it is `bound` by the limit and does not fit.
-  void fetch(Storage& storage, bool bound) noexcept;
+  void prefetch_for_hint(Storage& storage, bool bound) noexcept;
   bool will_load(const Storage& storage) const;
 
   void end_step() { rescued_ = waited_for_plan_ = false; }
@@ -82,16 +85,18 @@ class Evictor {
   void expect_load(const Storage& storage);
   bool try_load(const Load& load, Storage& storage);
 
+  Backend& backend_;
   StorageTable& storages_;
   StepTracker& tracker_;
   const Budget& budget_;
-  const Tier& tier_;
+  Tier& tier_;
   StepTimeline& timeline_;
+  const Clock now_;
   std::set<Load> loads_;  // may hold storages that have come back or died since
   std::set<StorageId> passed_over_;
   bool rescued_ = false;
   bool waited_for_plan_ = false;  // in this step
-  std::int64_t quiet_until_ = 0;  // on the residency's clock
+  std::int64_t quiet_until_ = 0;  // on the table's clock
 };
 
 }  // namespace ebbtide

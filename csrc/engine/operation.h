@@ -1,12 +1,10 @@
 #pragma once
 
-#include <functional>
+#include <algorithm>
 #include <string>
 #include <vector>
 
 #include "base/timing.h"
-#include "engine/program.h"
-#include "engine/stats.h"
 #include "engine/storage.h"
 
 namespace ebbtide {
@@ -84,7 +82,6 @@ struct Operation {
   OpIndex traced_as = 0;
   bool refused = false;  // it runs on from disk, to learn its need, and then fails
   bool replay = false;
-  bool serves_demands = false;
   // Its kernel holds addresses that a move would spoil.
   bool in_kernel = false;
   std::shared_ptr<Timing> timing;  // if the work clock does not tell how long it runs
@@ -97,33 +94,14 @@ struct Operation {
   Bytes peak_allocated = 0;
   Scratch scratch;  // estimated from its arguments
 
+  Pin* pin_of(const Storage& storage) {
+    const auto pin = std::ranges::find(pinned, storage.id(), &Pin::storage);
+    return pin != pinned.end() ? &*pin : nullptr;
+  }
+  bool pins(const Storage& storage) const {
+    return std::ranges::count(pinned, storage.id(), &Pin::storage) > 0;
+  }
   Bytes need() const { return argument_bytes + peak_allocated; }
-};
-
-// What the runtime asks of the framework, under its lock.
-class Framework {
- public:
-  virtual ~Framework() = default;
-
-  // Arranges that freeing the storage calls Runtime::release. If it cannot, or there is no
-  // `capacity` for another storage, it notes that the storage is left alone.
-  virtual bool take_over(const Operand& /*operand*/, bool /*capacity*/) { return false; }
-  // Likewise for a part of a larger storage, if `is_suitable` agrees. It is asked once.
-  virtual bool take_over_part(const Operand& /*operand*/,
-                              const std::function<bool()>& /*is_suitable*/) {
-    return false;
-  }
-  // Null if the storage only borrows the memory.
-  virtual std::unique_ptr<Owner> own(void* handle) = 0;
-  // Frees memory that was taken over, and that the runtime kept beyond its storage's death.
-  virtual void give_back(std::byte* /*data*/) {}
-  virtual BytesByReason left_alone() = 0;
-  virtual Program& program() {
-    static Program without_threads;
-    return without_threads;
-  }
-  // Those that it leaves alone as kForeignMemory.
-  virtual std::vector<os::Span> foreign_storages() { return {}; }
 };
 
 }  // namespace ebbtide

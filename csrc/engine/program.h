@@ -24,8 +24,8 @@ class Pause {
   std::vector<os::Span> buffers_;
 };
 
-// The threads that run the user's code, as the runtime controls them. For Python, that is through
-// the GIL. So no method may be called under the runtime's lock, or from a parallel loop, whose
+// The threads that run the user's code, as the engine controls them. For Python, that is through
+// the GIL. So no method may be called under the engine's lock, or from a parallel loop, whose
 // parent may hold it.
 class Program {
  public:

@@ -45,9 +45,40 @@ const OperatorInfo& entering() {
   return kEntering;
 }
 
-BudgetError refusal(const EngineSession& session, const Shortage& shortage) {
-  const auto& [what, replay, need, allowance, holders, stranded, context, argument_bytes] =
-      shortage;
+BudgetError refusal_of(EngineSession& session, const Operation& operation, bool ran_to_its_end) {
+  std::vector<Bytes> holders;
+  for (const Pin& pin : operation.pinned) {
+    const Storage* storage = session.storages().find(pin.storage);
+    if (storage != nullptr && (pin.allocated || storage->unmovable == UnmovableReason::kNone)) {
+      holders.push_back(storage->size());
+    }
+  }
+  // Storages whose addresses are still on loan cannot make way, and so are needed at once too.
+  Bytes on_loan = 0;
+  for (const Storage& storage : session.storages().all()) {
+    if (storage.held > 0 && storage.unmovable == UnmovableReason::kNone &&
+        !operation.pins(storage)) {
+      on_loan += holders.emplace_back(storage.size());
+    }
+  }
+  const Bytes arguments = operation.argument_bytes + on_loan;
+  const Bytes need = operation.need() + on_loan;
+  // What it has yet to allocate is unknown, and seldom more than its arguments.
+  const bool unknown = !ran_to_its_end && operation.info.allocates;
+  session.budget().measure_fully();
+  return refusal(session,
+                 {.what = operation.info,
+                  .replay = operation.replay,
+                  .need = need,
+                  .allowance = unknown ? arguments + (operation.info.reorders ? need : 0) : 0,
+                  .holders = std::move(holders),
+                  .context = operation.context,
+                  .argument_bytes = arguments});
+}
+
+BudgetError refusal(EngineSession& session, const Shortage& shortage) {
+  const auto& [what, replay, need, allowance, holders, context, argument_bytes] = shortage;
+  const Bytes stranded = session.evictor().stranded();
   const Budget& budget = session.budget();
   const Budget::Words words = budget.words();
   const bool own = session.counts_only_its_own();
@@ -62,10 +93,10 @@ BudgetError refusal(const EngineSession& session, const Shortage& shortage) {
     reasons += (reasons.empty() ? "" : "; ") + reason + ": " + format_size(size);
     stuck_size += size;
   }
-  const Bytes needed = budget.with_margin(std::max(need + allowance + stuck_size, total));
+  const Bytes needed = budget.model().with_margin(std::max(need + allowance + stuck_size, total));
 
-  std::string text = std::string("ebbtide: a ") + words.tier + " budget of " + format_size(total) +
-                     (own ? " for the session's own tensors" : "") + " is too small";
+  std::string text = "ebbtide: a " + std::string(words.tier) + " budget of " + format_size(total) +
+                     words.place + (own ? " for the session's own tensors" : "") + " is too small";
   if (words.obstacle != nullptr) text += words.obstacle;
   text += need > 0 ? (replay ? ". Recomputing " : ". ") + what.name +
                          (allowance > 0 ? " needs more than " : " needs ") + format_size(need) +

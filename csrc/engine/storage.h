@@ -2,20 +2,36 @@
 
 #include <memory>
 
-#include "engine/steps/step_timeline.h"
+#include "base/completion.h"
+#include "os/os.h"
+#include "trace/trace.h"
 
 namespace ebbtide {
 
-// The framework's object for a storage. Called under the runtime's lock.
+// A storage's bytes, wherever they are. The back end owns it, and knows its concrete type.
+class Block {
+ public:
+  // Whether it is resident, and an eviction would need no write.
+  virtual bool has_clean_copy() const = 0;
+  // From now on it may change unseen at any time, so it is written at every eviction.
+  virtual void expose() noexcept = 0;
+  virtual bool exposed() const = 0;
+
+ protected:
+  ~Block() = default;
+};
+
+// The framework's object for a storage. Called under the engine's lock.
 class Owner {
  public:
   virtual ~Owner() = default;
 
-  virtual const void* identity() const = 0;
-  // While watched, taking the storage's address calls Runtime::expose first.
+  virtual void* handle() const = 0;
+  // While it is watched, the back end is told before anyone takes the storage's address.
   virtual void set_watched(bool watched) = 0;
-  // Whether the program holds its address, and may pass that to a system call on any thread.
-  virtual bool lent() const = 0;
+  // Whether the program holds its address, as a NumPy array does, and so may pass that to a system
+  // call on any thread.
+  virtual bool has_external_view() const { return false; }
   // Whether `set_watched` works on it.
   virtual bool watchable() const = 0;
   // False once the storage has begun to die, or its memory was moved to another.
@@ -27,6 +43,16 @@ class Owner {
 };
 
 struct Version;
+class PinnedPool;
+
+// Why a storage moves.
+enum class Reason { kPlan, kAhead, kRescue, kDemand, kHint };
+
+// How a manual control wants a storage to leave. A tier heeds what means something to it.
+struct Route {
+  std::shared_ptr<PinnedPool> pool{};  // holds it, in place of the tier's own memory
+  bool packed = false;                 // it may wait for others, to share their copy
+};
 
 //             drop               start_out            done
 //   kDropped <------> kResident ----------> kLeaving ------> kSwapped
@@ -53,12 +79,12 @@ struct Storage {
   StorageFacts facts;
   os::Span bytes;           // as the framework sees them; the block may differ at the edges
   bool addressable = true;  // false if `bytes.data` is only a name
-  std::unique_ptr<Block> block;
+  Block* block = nullptr;
   std::unique_ptr<Owner> owner;
   State state = State::kResident;
   CompletionPtr transfer;         // while leaving or arriving
   Reason reason = Reason::kPlan;  // for that transfer
-  Seconds asked = 0;              // for it, on the link's clock
+  Seconds asked = 0;              // for it, on the tier's clock
   UnmovableReason unmovable = UnmovableReason::kUnclaimed;
   bool address_taken = false;  // by code outside an operator, as far as is known
   bool untouched = false;      // it was born swapped, and has no contents
@@ -74,11 +100,12 @@ struct Storage {
   bool counted = true;      // by a session that counts only its own
   std::int64_t writes = 0;  // by operators, since it was made
   int writers = 0;          // operators that have begun to write it, and not ended
-  SavePolicy policy = SavePolicy::kNone;  // these two sum up its orders
+  SavePolicy policy = SavePolicy::kNone;  // these two sum up its hints
   Route route;
 
   StorageId id() const { return facts.id; }
   Bytes size() const { return facts.size; }
+  bool in_use() const { return pins > 0 || held > 0 || awaited > 0; }
   bool movable() const {
     return unmovable == UnmovableReason::kNone && pins == 0 && held == 0 &&
            (!owner || owner->attached());
@@ -90,11 +117,13 @@ struct Storage {
   void unpin() {
     if (--pins == 0 && owner) owner->set_watched(true);
   }
-  bool lent() const { return owner && owner->lent(); }
+  // Such a storage is write-protected while it moves, which would fail a system call on it. So it
+  // moves only while the program is paused.
+  bool has_external_view() const { return owner && owner->has_external_view(); }
   // Whether every change to it is seen beforehand.
   bool watched() const {
     return !address_taken && held == 0 && !block->exposed() && owner && owner->watchable() &&
-           !owner->lent();
+           !has_external_view();
   }
   UnmovableReason usual_unmovable() const {
     return counted || retained ? UnmovableReason::kNone : UnmovableReason::kOutside;
@@ -102,6 +131,7 @@ struct Storage {
   bool must_load() const {
     return state == State::kSwapped && unmovable != UnmovableReason::kMapped;
   }
+  bool can_start_load() const { return must_load() && !has_external_view(); }
   bool traced() const { return unmovable == UnmovableReason::kNone && !retained; }
   bool away() const { return state == State::kSwapped || state == State::kLeaving; }
   bool takes_memory() const { return state != State::kSwapped && state != State::kDropped; }

@@ -4,6 +4,7 @@
 #include <stdexcept>
 
 #include "base/abandoning.h"
+#include "base/errors.h"
 #include "base/log.h"
 
 namespace ebbtide {
@@ -37,30 +38,30 @@ const char* describe(Reason reason) {
     case Reason::kDemand:
       return "on demand";
     case Reason::kHint:
-      return "ordered by hand";
+      return "by a manual control";
   }
   return "";
 }
 
 }  // namespace
 
-Storage& StorageTable::add(std::unique_ptr<Block> block, os::Span bytes, State state,
+Storage& StorageTable::add(Block& block, Bytes size, os::Span bytes, State state,
                            std::int64_t born) {
   Storage& storage = list_.emplace_back();
   by_address_[bytes.data] = std::prev(list_.end());
-  storage.facts = {.id = StorageId{++last_id_}, .size = block->size(), .born = born};
+  storage.facts = {.id = StorageId{++last_id_}, .size = size, .born = born};
   storage.bytes = bytes;
-  storage.block = std::move(block);
+  storage.block = &block;
   storage.state = state;
   storage.last_use = clock_;
   by_id_[storage.id()] = &storage;
-  tally(storage, 1);
+  sums_.add(storage, 1);
   return storage;
 }
 
 void StorageTable::remove(Storage& storage) {
   interrupt(storage);
-  tally(storage, -1);
+  sums_.add(storage, -1);
   by_id_.erase(storage.id());
   list_.erase(by_address_.extract(storage.bytes.data).mapped());
 }
@@ -85,43 +86,34 @@ bool StorageTable::overlaps(os::Span bytes) {
 }
 
 void StorageTable::set_unmovable(Storage& storage, UnmovableReason unmovable) {
-  tally(storage, -1);
+  sums_.add(storage, -1);
   storage.unmovable = unmovable;
-  tally(storage, 1);
+  sums_.add(storage, 1);
 }
 
 void StorageTable::set_untouched(Storage& storage) {
-  tally(storage, -1);
+  sums_.add(storage, -1);
   storage.untouched = true;
-  tally(storage, 1);
+  sums_.add(storage, 1);
 }
 
 void StorageTable::expose(Storage& storage) {
   interrupt(storage);
   storage.block->expose();
-  tally(storage, -1);
+  sums_.add(storage, -1);
   storage.address_taken = true;
-  tally(storage, 1);
+  sums_.add(storage, 1);
 }
 
-void StorageTable::connect(Link* link, Counters* counters, StepTimeline* timeline) {
-  link_ = link;
-  counters_ = counters;
-  timeline_ = timeline;
+void StorageTable::connect(Tier& tier, Counters& counters, StepTimeline& timeline, Clock clock) {
+  tier_ = &tier;
+  counters_ = &counters;
+  timeline_ = &timeline;
+  now_ = clock;
 }
 
-void StorageTable::start_out(Storage& storage, Reason reason, bool to_disk) {
-  storage.transfer =
-      to_disk ? link_->swap_to_disk(*storage.block) : link_->swap_out(*storage.block);
-  note_leaving(storage, reason);
-}
-
-void StorageTable::start_out_by_route(Storage& storage, Reason reason, Bytes pack) {
-  storage.transfer = link_->swap_by(*storage.block, storage.route, pack);
-  note_leaving(storage, reason);
-}
-
-void StorageTable::note_leaving(Storage& storage, Reason reason) {
+void StorageTable::start_out(Storage& storage, Reason reason, Tier::Destination destination) {
+  storage.transfer = tier_->swap_out(storage, destination);
   transition(storage, State::kLeaving);
   leaving_.push_back(&storage);
   if (reason == Reason::kRescue) ++counters_->rescues;
@@ -143,8 +135,8 @@ void StorageTable::note_done(const Storage& storage, Activity activity, Interval
 
 void StorageTable::start_in(Storage& storage, Reason reason) {
   const bool urgent = reason == Reason::kDemand;
-  storage.transfer = link_->swap_in(
-      *storage.block, urgent ? WorkQueue::Urgency::kUrgent : WorkQueue::Urgency::kInOrder);
+  storage.transfer =
+      tier_->swap_in(storage, urgent ? WorkQueue::Urgency::kUrgent : WorkQueue::Urgency::kInOrder);
   transition(storage, State::kArriving);
   arriving_.push_back(&storage);
   if (urgent) ++counters_->demand_loads;
@@ -152,31 +144,25 @@ void StorageTable::start_in(Storage& storage, Reason reason) {
   log_move("swap in", storage, describe(reason));
 }
 
-void StorageTable::drop(Storage& storage, Reason reason) {
-  const Seconds start = now();
-  if (observer_) observer_(storage);
-  storage.block->drop();
+void StorageTable::drop(Storage& storage, Reason reason, const std::function<void()>& free_bytes) {
+  const Seconds start = now_();
+  free_bytes();
   transition(storage, State::kDropped);
   counters_->dropped_bytes += storage.size();
-  counters_->replay_seconds += now() - start;
+  counters_->replay_seconds += now_() - start;
   if (reason == Reason::kRescue) ++counters_->rescues;
   note_request(storage, Activity::kDrop, reason);
   note_done(storage, Activity::kDrop, {});
   log_move("drop", storage, describe(reason));
 }
 
-void StorageTable::refill(Storage& dropped, Storage& donor) {
-  if (donor.state != State::kResident)
-    throw std::runtime_error("ebbtide: a replay's result is away");
-  dropped.block->refill(*donor.block);
-  transition(dropped, State::kResident);
-  dropped.last_use = clock_;
-  if (counters_ != nullptr) {
-    counters_->recomputed_bytes += dropped.size();
-    note_request(dropped, Activity::kRebuild, Reason::kDemand);
-    note_done(dropped, Activity::kRebuild, {});
-  }
-  log_move("rebuild", dropped, "it is needed");
+void StorageTable::note_rebuilt(Storage& storage) {
+  transition(storage, State::kResident);
+  storage.last_use = clock_;
+  counters_->recomputed_bytes += storage.size();
+  note_request(storage, Activity::kRebuild, Reason::kDemand);
+  note_done(storage, Activity::kRebuild, {});
+  log_move("rebuild", storage, "it is needed");
 }
 
 void StorageTable::note_moved(Storage& storage) {
@@ -214,7 +200,7 @@ void StorageTable::interrupt_all() {
 
 bool StorageTable::await(Storage& storage, Seconds patience) {
   if (!storage.addressable || storage.transfer->done()) return true;
-  const Seconds start = now();
+  const Seconds start = now_();
   const Seconds from = timeline_->clock();
   const auto stall = timeline_->announce(Activity::kStall, storage.size());
   const bool done = storage.transfer->wait_for(patience);
@@ -222,9 +208,9 @@ bool StorageTable::await(Storage& storage, Seconds patience) {
   return done;
 }
 
-// `start` is on the wall clock, and `from` on the journal's.
+// `start` is on the engine's clock, and `from` on the tier's.
 void StorageTable::count_stall_on(const Storage& storage, Seconds start, Seconds from) {
-  counters_->stall_seconds += now() - start + link_->take_stall();
+  counters_->stall_seconds += now_() - start + tier_->take_stall();
   timeline_->add({Activity::kStall, storage.reason, storage.id(), storage.size(), from,
                   Interval{from, timeline_->clock()}});
 }
@@ -244,11 +230,12 @@ std::exception_ptr StorageTable::reap() {
 std::exception_ptr StorageTable::settle(Storage& storage, bool withdrawn) {
   const CompletionPtr transfer = std::move(storage.transfer);
   const bool outbound = storage.state == State::kLeaving;
-  const Seconds start = transfer->done() ? 0 : now();
+  const bool stalls = !transfer->done();
+  const Seconds start = stalls ? now_() : 0;
   const Seconds waiting_from = timeline_->clock();
   std::exception_ptr error;
   try {
-    const auto stall = start > 0 ? timeline_->announce(Activity::kStall, storage.size()) : nullptr;
+    const auto stall = stalls ? timeline_->announce(Activity::kStall, storage.size()) : nullptr;
     transfer->wait();
   } catch (const Abandoned&) {
     withdrawn = true;
@@ -257,7 +244,7 @@ std::exception_ptr StorageTable::settle(Storage& storage, bool withdrawn) {
     error = std::current_exception();
     if (outbound && storage.policy == SavePolicy::kSwap) failed_hint_ = error;
   }
-  if (start > 0) count_stall_on(storage, start, waiting_from);
+  if (stalls) count_stall_on(storage, start, waiting_from);
   if (withdrawn) log_move("leave", storage, "its transfer was withdrawn");
 
   const bool moved = !withdrawn && !error;
@@ -273,25 +260,47 @@ std::exception_ptr StorageTable::settle(Storage& storage, bool withdrawn) {
 
 void StorageTable::transition(Storage& storage, State next) {
   if (!allowed(storage.state, next)) throw std::logic_error("ebbtide: impossible change of state");
-  tally(storage, -1);
+  sums_.add(storage, -1);
   storage.state = next;
   storage.untouched = false;
-  tally(storage, 1);
+  sums_.add(storage, 1);
   if (storage.owner) storage.owner->set_resident(next == State::kResident);
 }
 
-void StorageTable::tally(const Storage& storage, Bytes sign) {
+void StorageTable::Sums::add(const Storage& storage, Bytes sign) {
   const Bytes size = sign * storage.size();
-  if (storage.takes_memory()) resident_ += size;
-  if (storage.state == State::kSwapped && storage.unmovable != UnmovableReason::kMapped &&
-      !storage.untouched)
-    swapped_ += size;
-  if (storage.state == State::kDropped) dropped_ += size;
-  if (storage.state == State::kLeaving) leaving_bytes_ += size;
-  if (storage.state == State::kSwapped && storage.address_taken)
-    swapped_with_address_taken_ += size;
-  if (storage.unmovable != UnmovableReason::kNone && storage.takes_memory()) unmovable_ += size;
-  if (storage.unmovable == UnmovableReason::kOutside && storage.takes_memory()) outside_ += size;
+  if (storage.must_load() && !storage.untouched) swapped += size;
+  if (storage.state == State::kDropped) dropped += size;
+  if (storage.state == State::kLeaving) leaving += size;
+  if (storage.state == State::kSwapped && storage.address_taken) swapped_with_address_taken += size;
+  if (!storage.takes_memory()) return;
+  resident += size;
+  if (storage.unmovable != UnmovableReason::kNone) unmovable += size;
+  if (storage.unmovable == UnmovableReason::kOutside) outside += size;
+}
+
+void StorageTable::check_invariants() const {
+  Sums sums;
+  std::size_t transfers = 0;
+  for (const Storage& storage : list_) {
+    sums.add(storage, 1);
+    const auto listed = by_address_.find(storage.bytes.data);
+    require(find(storage.id()) == &storage && listed != by_address_.end() &&
+                &*listed->second == &storage,
+            "every storage is found by its id and by its address");
+    const bool leaving = storage.state == State::kLeaving;
+    const bool moving = leaving || storage.state == State::kArriving;
+    require(moving == (storage.transfer != nullptr), "just the storages in flight have a transfer");
+    require(!moving || std::ranges::count(leaving ? leaving_ : arriving_, &storage) == 1,
+            "a storage in flight is queued once, in its direction");
+    require(storage.pins >= 0 && storage.held >= 0 && storage.awaited >= 0 && storage.writers >= 0,
+            "no count of a storage's users is negative");
+    transfers += moving ? 1 : 0;
+  }
+  require(by_id_.size() == list_.size() && by_address_.size() == list_.size() &&
+              leaving_.size() + arriving_.size() == transfers,
+          "no index or queue has a stale entry");
+  require(sums == sums_, "the sums are those of the storages");
 }
 
 }  // namespace ebbtide

@@ -8,15 +8,16 @@
 #include <unordered_map>
 
 #include "engine/stats.h"
-#include "engine/storage.h"
+#include "engine/steps/step_timeline.h"
 
 namespace ebbtide {
 
 // Every managed storage, the only code that changes their states, and the sums that the budget is
-// checked against. It has no policy. Not thread-safe: the runtime's lock covers it.
+// checked against. It has no policy. Not thread-safe: the engine's lock covers it.
 class StorageTable {
  public:
-  Storage& add(std::unique_ptr<Block> block, os::Span bytes, State state, std::int64_t born);
+  // `size` is what the block takes of the top tier.
+  Storage& add(Block& block, Bytes size, os::Span bytes, State state, std::int64_t born);
   void remove(Storage& storage);
   Storage* find(StorageId id) const;
   Storage* find(const std::byte* address);  // anywhere inside it
@@ -27,7 +28,7 @@ class StorageTable {
   // Counts operators, traced or not, to tell how long a storage has been idle.
   void tick() { ++clock_; }
   // Call where the sum is at its highest: in an operator, once it has allocated.
-  void note_peak() { peak_ = std::max(peak_, resident_ - outside_); }
+  void note_peak() { peak_ = std::max(peak_, sums_.resident - sums_.outside); }
   std::int64_t clock() const { return clock_; }
 
   void set_unmovable(Storage& storage, UnmovableReason unmovable);
@@ -36,22 +37,18 @@ class StorageTable {
   // Settles its transfer first.
   void expose(Storage& storage);
 
-  // Moves go over `link` and are noted in the other two. Nothing may be in flight.
-  void connect(Link* link, Counters* counters, StepTimeline* timeline);
-  void disconnect() { connect(nullptr, nullptr, nullptr); }
+  // Transfers go to `tier` and are noted in the other two. None may be in flight.
+  void connect(Tier& tier, Counters& counters, StepTimeline& timeline, Clock clock);
   // If one of these three throws, nothing has changed.
-  void start_out(Storage& storage, Reason reason, bool to_disk = false);
-  void start_out_by_route(Storage& storage, Reason reason, Bytes pack);
+  void start_out(Storage& storage, Reason reason, Tier::Destination destination = {});
   void start_in(Storage& storage, Reason reason);
-  // It sees each storage that is about to be dropped, and may throw to prevent that.
-  void before_dropping(std::function<void(Storage&)> observer) { observer_ = std::move(observer); }
   // At once. The storage must have a version.
-  void drop(Storage& storage, Reason reason);
-  // The donor is left without pages, to be removed.
-  void refill(Storage& dropped, Storage& donor);
+  void drop(Storage& storage, Reason reason, const std::function<void()>& free_bytes);
+  // A dropped storage's block has its bytes again.
+  void note_rebuilt(Storage& storage);
   // Its block has been given another place in the top tier.
   void note_moved(Storage& storage);
-  // On the calling thread, with no link. If that fails, the storage stays swapped.
+  // On the calling thread, past the tier. If that fails, the storage stays swapped.
   void load_with(Storage& storage, const std::function<void()>& load);
   // Each of these leaves the storage resident or swapped, and returns its transfer's error.
   std::exception_ptr finish(Storage& storage);
@@ -73,29 +70,47 @@ class StorageTable {
     }
   }
 
-  // The error of the last write that failed a wish to swap, since the last call.
+  void finish_all() {
+    finish_if([](const Storage&) { return true; });
+  }
+
+  // The error of the last write that a hint asked for, since the last call.
   std::exception_ptr take_failed_hint() { return std::exchange(failed_hint_, nullptr); }
 
   void count_stall(Seconds seconds) { counters_->stall_seconds += seconds; }
   void count_revoked_address() { ++counters_->revoked_addresses; }
 
-  Bytes resident() const { return resident_; }  // with the bytes in flight
-  Bytes leaving() const { return leaving_bytes_; }
-  Bytes swapped() const { return swapped_; }
-  Bytes dropped() const { return dropped_; }
-  Bytes swapped_with_address_taken() const { return swapped_with_address_taken_; }
-  Bytes unmovable_bytes() const { return unmovable_; }
-  Bytes outside() const { return outside_; }
+  Bytes resident() const { return sums_.resident; }  // with the bytes in flight
+  Bytes leaving() const { return sums_.leaving; }
+  Bytes swapped() const { return sums_.swapped; }
+  Bytes dropped() const { return sums_.dropped; }
+  Bytes swapped_with_address_taken() const { return sums_.swapped_with_address_taken; }
+  Bytes unmovable_bytes() const { return sums_.unmovable; }
+  Bytes outside() const { return sums_.outside; }
   // The most that was resident since the last call, without the storages outside the session.
-  Bytes take_peak() { return std::exchange(peak_, resident_ - outside_); }
+  Bytes take_peak() { return std::exchange(peak_, sums_.resident - sums_.outside); }
   bool idle() const { return leaving_.empty() && arriving_.empty(); }
 
+  // Throws std::logic_error unless the sums, indexes and queues agree with the storages' states.
+  void check_invariants() const;
+
  private:
-  void note_leaving(Storage& storage, Reason reason);
+  struct Sums {
+    Bytes resident = 0;
+    Bytes leaving = 0;
+    Bytes swapped = 0;
+    Bytes dropped = 0;
+    Bytes swapped_with_address_taken = 0;
+    Bytes unmovable = 0;
+    Bytes outside = 0;
+
+    void add(const Storage& storage, Bytes sign);
+    bool operator==(const Sums&) const = default;
+  };
+
   void note_request(Storage& storage, Activity activity, Reason reason);
   void note_done(const Storage& storage, Activity activity, Interval time);
   void transition(Storage& storage, State next);
-  void tally(const Storage& storage, Bytes sign);
   void count_stall_on(const Storage& storage, Seconds start, Seconds from);
   std::exception_ptr settle(Storage& storage, bool withdrawn);
 
@@ -106,17 +121,11 @@ class StorageTable {
   std::int64_t clock_ = 0;
   std::deque<Storage*> leaving_;
   std::deque<Storage*> arriving_;
-  Bytes resident_ = 0;
-  Bytes leaving_bytes_ = 0;
-  Bytes swapped_ = 0;
-  Bytes dropped_ = 0;
-  Bytes swapped_with_address_taken_ = 0;
-  Bytes unmovable_ = 0;
-  Bytes outside_ = 0;
+  Sums sums_;
   Bytes peak_ = 0;
   std::exception_ptr failed_hint_;
-  std::function<void(Storage&)> observer_;
-  Link* link_ = nullptr;
+  Tier* tier_ = nullptr;
+  Clock now_ = now;
   Counters* counters_ = nullptr;
   StepTimeline* timeline_ = nullptr;
 };

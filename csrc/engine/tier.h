@@ -1,10 +1,13 @@
 #pragma once
 
 #include "disk/spill_file.h"
-#include "engine/storage_table.h"
+#include "engine/storage.h"
+#include "os/work_queue.h"
 #include "plan/plan.h"
 
 namespace ebbtide {
+
+class StorageTable;
 
 struct DiskOptions {
   std::string folder;
@@ -13,15 +16,32 @@ struct DiskOptions {
   // dropped.
   Bytes comfortable = kUnlimited;
   bool busy_cores = true;  // whether a transfer's processor time is taken from computing
+  // For tests: the speeds to plan with, in place of measured ones.
+  std::optional<Machine> assumed{};
 
   std::shared_ptr<SpillFile> open() const {
     return caps.space > 0 ? std::make_shared<SpillFile>(folder, caps) : nullptr;
   }
 };
 
-// All that lies below the top tier: how much room it has, and how fast it has been.
+// Where swapped storages go: the disk below RAM, or the host and then the disk below a device.
 class Tier {
  public:
+  struct Destination {
+    bool to_disk = false;  // it should go on from the host to the disk
+    bool routed = false;   // by the storage's Route
+    // The size of this storage and of those that follow it at once to share its copy, or 0.
+    Bytes pack = 0;
+  };
+
+  struct Capacity {
+    Bytes cap = 0;
+    Bytes space = 0;          // what a plan may count on
+    Bytes host = kUnlimited;  // the part of that which is host memory, if a disk may lie beyond it
+    // The bytes that keep the link busy. With no plan, more are not worth having on their way.
+    Bytes window = kUnlimited;
+  };
+
   struct Accounts {
     Bytes written = 0;       // to disk, ever
     Bytes host_written = 0;  // from a device, ever
@@ -31,25 +51,28 @@ class Tier {
     Bytes pageable = 0;  // the part of `host` that could not be pinned
   };
 
-  virtual ~Tier() = default;
-
-  virtual Link& link() = 0;
-  virtual Bytes cap() const = 0;
-  // What a plan may count on.
-  virtual Bytes space() const = 0;
-  // The part of that which is host memory, if a disk may lie beyond it.
-  virtual Bytes host() const { return kUnlimited; }
+  // The storage's block belongs to the tier until the completion is done. Only then do its bytes in
+  // the top tier count as free.
+  virtual CompletionPtr swap_out(const Storage& storage, Destination destination) = 0;
+  virtual CompletionPtr swap_in(const Storage& storage, WorkQueue::Urgency urgency) = 0;
   // Whether the storage's write may find space. Copies of resident storages make way for it.
-  virtual bool make_room(const Storage& storage, StorageTable& storages) const = 0;
+  virtual bool make_room(const Storage& storage, StorageTable& storages) = 0;
 
-  // The bytes that keep the link busy. With no plan, more are not worth having on their way.
-  virtual Bytes window() const = 0;
+  virtual Capacity capacity() const = 0;
   virtual Machine machine() const = 0;
+  virtual Accounts accounts() = 0;
+
+  // Where the program's work has got to.
+  virtual Seconds clock() const { return now(); }
+  // How long computing has waited since the last call, where the waiting thread did not.
+  virtual Seconds take_stall() { return 0; }
   // How long the disk has been busy, if that slows operators down.
   virtual Seconds io_seconds() const { return 0; }
   // Returns the time that transfers took from the step's operators. A `cold` step teaches nothing.
   virtual Seconds end_step(const Trace& /*trace*/, bool /*cold*/) { return 0; }
-  virtual Accounts accounts() = 0;
+
+ protected:
+  ~Tier() = default;
 };
 
 }  // namespace ebbtide

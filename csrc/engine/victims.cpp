@@ -16,7 +16,7 @@ double markup(SavePolicy policy) {
   return policy == SavePolicy::kSwap ? 1 / kPriceOfPreference : 1;
 }
 
-bool dearer(const Victims::Victim& a, const Victims::Victim& b) {
+bool costlier(const Victims::Victim& a, const Victims::Victim& b) {
   return std::pair(a.price, a.storage->id()) > std::pair(b.price, b.storage->id());
 }
 
@@ -30,13 +30,13 @@ bool can_drop(const Storage& storage) {
          storage.policy != SavePolicy::kKeep;
 }
 
-Victims::Victims(StorageTable& storages, const StepTracker& schedule, const Tier& tier,
+Victims::Victims(StorageTable& storages, const StepTracker& tracker, const Tier& tier,
                  std::int64_t nearest)
-    : storages_(storages), tier_(tier), machine_(tier.machine()) {
+    : storages_(storages), capacity_(tier.capacity()), machine_(tier.machine()) {
   Bytes swappable = 0;
   for (Storage& storage : storages.all()) {
     if (!storage.movable() || !storage.takes_memory() || storage.away()) continue;
-    const auto use = schedule.next_use(storage.id(), storage.size());
+    const auto use = tracker.next_use(storage.id(), storage.size());
     const std::int64_t distance = use ? use->distance : storages.clock() - storage.last_use;
     if (distance <= nearest) continue;
     if (const std::optional<Victim> victim = priced(storage, distance, Search::kNone)) {
@@ -44,8 +44,9 @@ Victims::Victims(StorageTable& storages, const StepTracker& schedule, const Tier
       (can_drop(storage) ? total_ : swappable) += storage.size();
     }
   }
-  total_ += std::clamp<Bytes>(tier.cap() - storages.swapped() - storages.leaving(), 0, swappable);
-  std::ranges::make_heap(heap_, dearer);
+  total_ +=
+      std::clamp<Bytes>(capacity_.cap - storages.swapped() - storages.leaving(), 0, swappable);
+  std::ranges::make_heap(heap_, costlier);
 }
 
 std::optional<Victims::Victim> Victims::priced(Storage& storage, std::int64_t distance,
@@ -53,11 +54,11 @@ std::optional<Victims::Victim> Victims::priced(Storage& storage, std::int64_t di
   const Bytes size = storage.size();
   const Bytes on_disk = storages_.swapped() + storages_.leaving() + size;
   std::optional<Seconds> swap;
-  if (on_disk <= tier_.cap()) {
+  if (on_disk <= capacity_.cap) {
     const bool clean = storage.state == State::kArriving || storage.block->has_clean_copy();
     const Seconds on_link = machine_.write_time(clean ? 0 : size) + machine_.read_time(size);
     swap = (2 * machine_.cost(size) + kExposedShare * on_link) *
-           (on_disk > tier_.space() ? kPriceOfFullDisk : 1);
+           (on_disk > capacity_.space ? kPriceOfFullDisk : 1);
   }
   std::optional<Seconds> drop;
   // The search is not worth its time where the operator alone costs more.
@@ -74,18 +75,18 @@ std::optional<Victims::Victim> Victims::priced(Storage& storage, std::int64_t di
                 markup(storage.policy) * (dropping ? *drop : *swap) / freed};
 }
 
-// The heap's prices are lower bounds, and each eviction makes its neighbours and the disk dearer.
-// So a price is checked before it is paid.
+// The heap's prices are lower bounds, and each eviction makes its neighbours and the disk cost
+// more. So a price is checked before it is paid.
 std::optional<Victims::Victim> Victims::next() {
   while (!heap_.empty()) {
-    std::ranges::pop_heap(heap_, dearer);
+    std::ranges::pop_heap(heap_, costlier);
     const Victim stale = heap_.back();
     heap_.pop_back();
     const std::optional<Victim> fresh = priced(*stale.storage, stale.distance, Search::kNeighbours);
     if (!fresh) continue;
     if (fresh->price <= stale.price) return fresh;
     heap_.push_back(*fresh);
-    std::ranges::push_heap(heap_, dearer);
+    std::ranges::push_heap(heap_, costlier);
   }
   return std::nullopt;
 }

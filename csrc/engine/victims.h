@@ -21,7 +21,7 @@ class Victims {
   };
 
   // Only those that are farther than `nearest`.
-  Victims(StorageTable& storages, const StepTracker& schedule, const Tier& tier,
+  Victims(StorageTable& storages, const StepTracker& tracker, const Tier& tier,
           std::int64_t nearest = -1);
 
   // The most that evicting them could free.
@@ -33,7 +33,7 @@ class Victims {
   std::optional<Victim> priced(Storage& storage, std::int64_t distance, Search search) const;
 
   const StorageTable& storages_;
-  const Tier& tier_;
+  const Tier::Capacity capacity_;
   const Machine machine_;
   std::vector<Victim> heap_;
   Bytes total_ = 0;

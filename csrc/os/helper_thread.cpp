@@ -47,7 +47,7 @@ void ask_for_short_slices() {
 // A library's thread-local data is one block, so touching any of it allocates all.
 void allocate_thread_locals() {
   if (!heap_reserve::make_room(kThreadLocalsSize)) return;
-  // The store is to our own block. The call reads the C++ runtime's, which `throw` needs.
+  // The store is to our own block. The call reads the C++ engine's, which `throw` needs.
   [[maybe_unused]] thread_local volatile int touched = 0;
   touched = std::uncaught_exceptions();
   if (const auto touch = thread_locals_hook.load()) touch();

@@ -18,7 +18,7 @@ struct Folded {
   Seconds replay_seconds = 0;
 };
 
-// Which operators rebuild a slot, by the runtime's rules. An input that is still as the operator
+// Which operators rebuild a slot, by the engine's rules. An input that is still as the operator
 // saw it is used, or rebuilt for good if it is dropped. One that was freed or changed since is
 // rebuilt as a temporary.
 class Replays {

@@ -19,7 +19,7 @@ struct Prediction {
   Seconds roomy() const { return seconds - stall - replay - interference_seconds; }
 };
 
-// Plays a steady-state step as the runtime would: one queue a link and direction, bytes in flight
+// Plays a steady-state step as the engine would: one queue a link and direction, bytes in flight
 // counted as resident, loads in order of need and only into free room. It does not rescue.
 Prediction simulate(const Folded& step, std::span<const Swap> swaps, const Limits& limits);
 

@@ -1,5 +1,5 @@
 // Operators of two threads that overlap in time. One thread plays both, so that the order is exact.
-#include "runtime_fixture.h"
+#include "rigs.h"
 
 namespace ebbtide {
 namespace {
@@ -27,60 +27,49 @@ class HalfFillReplay final : public Replay {
   std::uint64_t seed_;
 };
 
-class ConcurrentWriteTest : public RuntimeTest {
+class ConcurrentWriteTest : public testing::Test, public CpuRig {
  protected:
   void TearDown() override { free(shared); }
 
   os::Span half(int which) const { return {shared.bytes.data + which * kHalf, kHalf}; }
 
-  void start(Operation& operation, bool writes) {
-    const Operand operand{shared.bytes, shared.bytes.data, writes};
-    runtime.use(operation, {&operand, 1});
-  }
+  void start(OpScope& scope, bool writes) { scope.use(std::array{shared.operand(writes)}); }
 
-  void finish_filling(Operation& operation, int which, std::uint64_t seed) {
+  void finish_filling(OpScope& scope, int which, std::uint64_t seed) {
     fill(half(which), seed);
     Recording recording{.replay = std::make_unique<HalfFillReplay>(info, which, seed),
                         .inputs = {{.bytes = shared.bytes, .overwritten = true}},
                         .results = {shared.bytes},
                         .in_graph = true};
-    runtime.end(operation, {}, &recording);
+    scope.end({}, &recording);
   }
 
   // Its replay fails the test unless `shared` is what it was at first.
-  Tensor finish_reading(Operation& operation) {
-    const Tensor result{.bytes = {runtime.allocate(kMiB, operation), kMiB}, .seed = 9};
-    std::memset(result.bytes.data, 0, kMiB);
-    fill(result.bytes, result.seed);
-    Recording recording{
-        .replay = std::make_unique<PlainReplay>(runtime, info, std::vector{shared}, result),
-        .inputs = {{.bytes = shared.bytes}},
-        .results = {result.bytes},
-        .in_graph = true};
-    const Operand made{result.bytes, result.bytes.data};
-    runtime.end(operation, {&made, 1}, &recording);
+  Tensor finish_reading(OpScope& scope) {
+    const Tensor result = compute(scope.operation(), {}, kMiB, 9);
+    Recording recording = recording_of({shared}, result);
+    scope.end(std::array{result.operand(true)}, &recording);
     return result;
   }
 
   // Evicts everything, and returns the bytes that were dropped and not swapped.
   Bytes evict_all() {
-    runtime.push_out(/*drop=*/true);
-    const Counters counters = runtime.stats(*session).total;
+    engine().push_out(/*drop=*/true);
+    const Counters counters = stats().total;
     EXPECT_GE(counters.dropped_bytes + counters.swapped_out_bytes, shared.bytes.size);
     return counters.dropped_bytes;
   }
 
   void expect_halves(std::uint64_t low, std::uint64_t high) {
-    Operation reader(info);
+    OpScope reader(engine(), info);
     start(reader, false);
     EXPECT_TRUE(holds(half(0), low));
     EXPECT_TRUE(holds(half(1), high));
-    runtime.end(reader, {});
   }
 
   const Tensor shared = run({}, 2 * kHalf, 1, true);
-  Operation first{info};
-  Operation second{info};
+  OpScope first{engine(), info};
+  OpScope second{engine(), info};
 };
 
 TEST_F(ConcurrentWriteTest, AWriteDuringAnotherSurvivesEviction) {
@@ -127,7 +116,7 @@ TEST_F(ConcurrentWriteTest, AReaderIsNotReplayedIfItRanDuringAWrite) {
   finish_filling(first, 1, 3);
   evict_all();
   free(run({result}, kMiB, 0));
-  EXPECT_EQ(runtime.stats(*session).total.recomputed_bytes, 0);
+  EXPECT_EQ(stats().total.recomputed_bytes, 0);
   free(result);
 }
 

@@ -22,8 +22,9 @@ class Rig {
  public:
   Rig(sim::Schedule schedule, std::uint64_t seed, Bytes host, Bytes disk = kUnlimited)
       : device({.schedule = schedule, .seed = seed}),
-        store(std::make_shared<HostStore>(
-            device, host, disk > 0 ? std::make_shared<SpillFile>(kFolder) : nullptr, disk)),
+        store(std::make_shared<HostStore>(device.pinned_memory(), host,
+                                          disk > 0 ? std::make_shared<SpillFile>(kFolder) : nullptr,
+                                          disk)),
         link(std::make_unique<DeviceLink>(device, store, 128 * kKiB, 64 * kKiB, 4 * kMiB)) {}
 
   ~Rig() {
@@ -53,19 +54,18 @@ class Rig {
   // Starts it on its way, out or in.
   void move(Tracked& tracked, bool to_disk = false) {
     finish(tracked);
-    Block& block = *tracked.block;
+    DeviceBlock& block = *tracked.block;
     tracked.transfer = tracked.away ? link->swap_in(block, WorkQueue::Urgency::kInOrder)
-                       : to_disk    ? link->swap_to_disk(block)
-                                    : link->swap_out(block);
+                                    : link->swap_out(block, to_disk);
     tracked.away = !tracked.away;
   }
 
-  // Starts them on their way out, as the program has ordered.
+  // Starts them on their way out, as a hint would.
   void send(std::span<Tracked> blocks, const Route& route) {
     Bytes pack = 0;
     for (const Tracked& tracked : blocks) pack += tracked.block->size();
     for (Tracked& tracked : blocks) {
-      tracked.transfer = link->swap_by(*tracked.block, route, route.packed ? pack : 0);
+      tracked.transfer = link->swap_out(*tracked.block, false, route.pool, route.packed ? pack : 0);
       tracked.away = true;
       pack -= tracked.block->size();
     }

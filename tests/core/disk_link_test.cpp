@@ -14,6 +14,8 @@ namespace {
 
 constexpr Bytes kSmall = 68 * kKiB;
 constexpr Seconds kForever = 1e6;  // so that only a wait or a full batch starts a copy
+
+Bytes group_of(PageBlock& block) { return block.extent() ? block.extent()->group() : -1; }
 constexpr auto kInOrder = WorkQueue::Urgency::kInOrder;
 
 // Counts the system's reads and writes.
@@ -152,11 +154,11 @@ TEST_P(GroupTest, AStoreThroughOneMembersMappingHarmsNoOtherBlock) {
   link->swap_in(*blocks[3], kInOrder)->wait();
   fill(blocks[3]->span(), 103);
   link->swap_out(*blocks[3])->wait();
-  EXPECT_NE(blocks[3]->group(), blocks[2]->group());
+  EXPECT_NE(group_of(*blocks[3]), group_of(*blocks[2]));
   blocks[0].reset();
   add(4);
   all_out(8);
-  EXPECT_NE(blocks[8]->group(), blocks[2]->group());
+  EXPECT_NE(group_of(*blocks[8]), group_of(*blocks[2]));
   all_in();
   for (const int changed : {2, 3}) {
     EXPECT_TRUE(holds(blocks[changed]->span(), 100 + changed));
@@ -269,14 +271,14 @@ TEST_P(GroupTest, AChildKeepsItsViewOfAGroup) {
     char signal = 0;
     _exit(read(pipe_ends[0], &signal, 1) == 1 && intact() ? 0 : 1);
   }
-  const Bytes shared = blocks[1]->group();
+  const Bytes shared = group_of(*blocks[1]);
   fill(blocks[2]->span(), 102);
   all_in();
   EXPECT_TRUE(holds(blocks[2]->span(), 102));
   all_out();
-  EXPECT_NE(blocks[2]->group(), shared);
+  EXPECT_NE(group_of(*blocks[2]), shared);
   // An unchanged one leaves with no write, and the child must not see its later stores.
-  EXPECT_EQ(blocks[1]->group(), shared);
+  EXPECT_EQ(group_of(*blocks[1]), shared);
   fill(blocks[1]->span(), 101);
 
   int status = -1;

@@ -37,10 +37,16 @@ class MappedFilesTest : public testing::Test {
       work();
       done = true;
     });
-    while (!done) files.release(process);
+    for (; !done; ++releases) files.release(process);
     worker.join();
   }
 
+  // From `work`: lets the release in progress end, so that the next change meets a new one.
+  void await_release() const {
+    for (const int seen = releases; releases == seen;) std::this_thread::yield();
+  }
+
+  std::atomic<int> releases = 0;
   const std::unique_ptr<FILE, int (*)(FILE*)> file{std::tmpfile(), &std::fclose};
   const Bytes page = os::page_size();
   ProcessMemory process;
@@ -76,10 +82,10 @@ TEST_F(MappedFilesTest, MemoryThatReplacesAMappingKeepsItsContents) {
   release_during([&] {
     for (int round = 0; round < 1000; ++round) {
       map(PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, address)[0] = 2;
-      std::this_thread::sleep_for(std::chrono::microseconds(200));
+      await_release();
       lost += bytes[0] != 2 ? 1 : 0;
       map(PROT_READ, MAP_SHARED | MAP_FIXED, address);
-      std::this_thread::sleep_for(std::chrono::microseconds(200));
+      await_release();
     }
   });
   os::unmap(span_of(bytes));

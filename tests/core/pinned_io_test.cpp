@@ -44,8 +44,8 @@ TEST(PinnedIo, MovesMemoryOnWhichTheKernelRefusesDirectIo) {
 // Passes four times the host's cap through the store, in pieces that grow.
 void store_and_load_again() {
   SimulatedDevice device({.schedule = sim::Schedule::kRandom});
-  const auto store =
-      std::make_shared<HostStore>(device, kMiB, std::make_shared<SpillFile>(kFolder), kUnlimited);
+  const auto store = std::make_shared<HostStore>(device.pinned_memory(), kMiB,
+                                                 std::make_shared<SpillFile>(kFolder), kUnlimited);
   const auto buffer = device.allocate(store->largest_piece());
   const auto bytes = [&](int piece) {
     return os::Span{buffer->data(), store->largest_piece() / (piece < 4 ? 2 : 1)};
@@ -54,7 +54,7 @@ void store_and_load_again() {
   for (int i = 0; i < 34; ++i) {
     device.write(bytes(i), i);
     device.record_event(device.current_stream())->block(device.out_stream());
-    pieces.push_back(store->new_piece(bytes(i).size));
+    pieces.push_back(store->new_piece(store->join(device), bytes(i).size));
     pieces[i]->fill(buffer->data(), bytes(i).size)->block(device.current_stream());
   }
   for (int i = 0; i < std::ssize(pieces); ++i) {

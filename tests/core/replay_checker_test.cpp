@@ -1,7 +1,6 @@
 // `make test-mutants` checks that these fail without any one of the checker's waits.
 #include "backends/device/replay_checker.h"
 
-#include "backends/device/device_backend.h"
 #include "simulated_device.h"
 
 namespace ebbtide {
@@ -15,7 +14,7 @@ void compute(SimulatedDevice& device, os::Span bytes, std::uint64_t seed, Bytes 
     if (wrong >= 0) bytes.data[wrong] ^= std::byte{1};
   };
   device.sim->launch(
-      static_cast<sim::StreamId>(device.current_stream()),
+      static_cast<sim::StreamId>(device.current_stream().id),
       {.writes = {{bytes.data, static_cast<std::size_t>(bytes.size)}}, .body = body});
 }
 
@@ -49,7 +48,8 @@ class DeviceDigestTest : public testing::Test {
   }
 
   SimulatedDevice device{{.schedule = sim::Schedule::kLatest}};
-  std::shared_ptr<HostStore> store = std::make_shared<HostStore>(device, 4 * kMiB, nullptr, 0);
+  std::shared_ptr<HostStore> store =
+      std::make_shared<HostStore>(device.pinned_memory(), 4 * kMiB, nullptr, 0);
   ReplayChecker checker{device};
   std::int64_t replays = 0;
 };
@@ -116,124 +116,6 @@ TEST_F(DeviceDigestTest, AnyStreamMayTakeADigestInMemoryThatWasJustFreed) {
     drop_and_rebuild(64 * kKiB);
   }
   EXPECT_FALSE(found_mismatch());
-}
-
-// An operator with no inputs, whose replays can be made to go wrong.
-class DeviceReplayTest : public testing::Test, public Framework {
- protected:
-  static constexpr Bytes kSize = 128 * kKiB;
-
-  struct Unwatched final : DeviceOwner {
-    explicit Unwatched(const void* storage) : handle(storage) {}
-    const void* identity() const override { return handle; }
-    void set_watched(bool /*watched*/) override {}
-    bool lent() const override { return false; }
-    bool watchable() const override { return true; }
-    void restore(std::unique_ptr<Buffer> /*buffer*/) override {}
-    const void* handle;
-  };
-
-  struct Again final : Replay {
-    explicit Again(DeviceReplayTest& owner) : test(owner) {}
-    const OperatorInfo& info() const override { return test.info; }
-    Bytes footprint() const override { return 0; }
-    Foreign foreign_input(std::size_t /*input*/) const override { return {}; }
-    void run(std::span<const os::Span> /*inputs*/, Operation& operation,
-             const Results& results) const override {
-      const os::Span name = test.launch(operation, test.wrong_in_replays);
-      results({&name, 1});
-      test.runtime.release(name.data, &operation);
-    }
-    DeviceReplayTest& test;
-  };
-
-  DeviceReplayTest() {
-    runtime.enter(session, {});
-    Operation operation(info);
-    tensor = {launch(operation, -1), this};
-    Recording recording{
-        .replay = std::make_unique<Again>(*this), .results = {tensor.bytes}, .in_graph = true};
-    runtime.end(operation, {&tensor, 1}, &recording);
-  }
-
-  void TearDown() override {
-    EXPECT_GT(runtime.stats(*session).total.dropped_bytes, 0);
-    device.expect_no_fault();
-  }
-
-  std::unique_ptr<Owner> own(void* handle) override { return std::make_unique<Unwatched>(handle); }
-  BytesByReason left_alone() override { return {}; }
-
-  os::Span launch(Operation& operation, Bytes wrong) {
-    std::unique_ptr<Buffer> buffer;
-    runtime.launch(operation, {.guess = kSize, .kernel = [&] {
-                                 buffer = device.allocate(kSize);
-                                 compute(device, {buffer->data(), kSize}, 1, wrong);
-                               }});
-    os::Span name;
-    runtime.take_over(
-        this, kSize, {&operation, true}, [&] { return std::move(buffer); },
-        [&](DeviceBlock& block) { name = block.name(); });
-    return name;
-  }
-
-  void use() {
-    Operation operation(info);
-    std::exception_ptr failure;
-    try {
-      runtime.use(operation, {&tensor, 1});
-    } catch (...) {
-      failure = std::current_exception();
-    }
-    runtime.end(operation, {});
-    if (failure) std::rethrow_exception(failure);
-  }
-
-  void drop_and_use(Bytes wrong) {
-    wrong_in_replays = wrong;
-    runtime.push_out(/*drop=*/true);
-    use();
-  }
-
-  const OperatorInfo info{.name = "make", .kind = 5};
-  SimulatedDevice device{{.schedule = sim::Schedule::kLatest}};
-  DeviceRuntime runtime{*this, device};
-  std::shared_ptr<EngineSession> session =
-      runtime.open({.budget = 64 * kMiB, .disk = {kFolder}, .host_budget = 4 * kMiB});
-  Operand tensor;
-  Bytes wrong_in_replays = -1;
-};
-
-TEST_F(DeviceReplayTest, AMismatchIsReportedOnceBeforeValuesAreRead) {
-  drop_and_use(-1);
-  EXPECT_NO_THROW(runtime.confirm_replays());
-  drop_and_use(7);
-  EXPECT_THROW(runtime.confirm_replays(), std::runtime_error);
-  EXPECT_NO_THROW(runtime.confirm_replays());
-}
-
-TEST_F(DeviceReplayTest, WithNoReadAMismatchIsReportedByAnOperatorOfALaterStep) {
-  drop_and_use(7);
-  runtime.end_step(*session);
-  device.sim->timeline().synchronize_device(0);
-  runtime.end_step(*session);
-  EXPECT_THROW(use(), std::runtime_error);
-}
-
-TEST_F(DeviceReplayTest, ClosingReportsAMismatchThatIsStillOnItsWay) {
-  drop_and_use(7);
-  runtime.leave(*session);
-  EXPECT_THROW(runtime.close(*session, kUnlimited), std::runtime_error);
-}
-
-TEST_F(DeviceReplayTest, AfterClosingAWrongResultIsRefusedAtOnce) {
-  runtime.push_out(/*drop=*/true);
-  runtime.leave(*session);
-  wrong_in_replays = 7;
-  runtime.close(*session, kUnlimited);
-  EXPECT_THROW(use(), std::runtime_error);
-  wrong_in_replays = -1;
-  EXPECT_NO_THROW(use());
 }
 
 }  // namespace

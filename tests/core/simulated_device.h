@@ -14,11 +14,22 @@ namespace ebbtide {
 
 class SimulatedDevice final : public Device {
  public:
-  explicit SimulatedDevice(const sim::Config& config) : sim(config) { current = StreamId{0}; }
+  explicit SimulatedDevice(const sim::Config& config)
+      : machine(std::make_shared<sim::SharedMachine>(config)) {
+    current = StreamId{0};
+  }
+  // A second allocator and set of copy streams in the same machine, as another device has.
+  struct Beside {
+    const SimulatedDevice& first;
+  };
+  explicit SimulatedDevice(Beside beside) : machine(beside.first.machine) {}
 
   // Queues a kernel that fills the bytes, or one that counts them as wrong unless they were.
   void write(os::Span bytes, std::uint64_t seed) {
-    sim->launch(id(current), {.writes = {span(bytes)}, .body = [=] { fill(bytes, seed); }});
+    sim->launch(id(current), {.writes = {span(bytes)}, .body = [=] {
+                                std::memset(bytes.data, 0, bytes.size);
+                                fill(bytes, seed);
+                              }});
   }
   void check(os::Span bytes, std::uint64_t seed) {
     sim->launch(id(current), {.reads = {span(bytes)},
@@ -33,6 +44,7 @@ class SimulatedDevice final : public Device {
     return StreamId{static_cast<std::int64_t>(sim->timeline().create_stream())};
   }
 
+  std::string name() const override { return "the simulated device"; }
   StreamId current_stream() const override { return current; }
   StreamId out_stream() const override { return out_; }
   StreamId in_stream() const override { return in_; }
@@ -69,7 +81,8 @@ class SimulatedDevice final : public Device {
 
   std::unique_ptr<Buffer> allocate(Bytes size) override {
     void* data = allocator_.allocate(size, id(current));
-    if (data == nullptr) throw NoRoom("the simulated device is full", size);
+    if (data == nullptr)
+      throw NoRoom("the simulated device is full", size, static_cast<Device*>(this));
     return std::make_unique<SimulatedBuffer>(allocator_, data);
   }
   DeviceMemory memory() const override {
@@ -87,11 +100,12 @@ class SimulatedDevice final : public Device {
   void empty_cache() override { allocator_.empty_cache(); }
   std::shared_ptr<SlabSource> pinned_memory() override { return std::make_shared<Slabs>(sim); }
 
-  mutable sim::SharedMachine sim;
+  const std::shared_ptr<sim::SharedMachine> machine;
+  sim::SharedMachine& sim = *machine;
   static inline thread_local StreamId current{0};
 
  private:
-  static sim::StreamId id(StreamId stream) { return static_cast<sim::StreamId>(stream); }
+  static sim::StreamId id(StreamId stream) { return static_cast<sim::StreamId>(stream.id); }
   static sim::Span span(os::Span bytes) { return {bytes.data, static_cast<size_t>(bytes.size)}; }
 
   struct SimulatedEvent final : DeviceEvent {

@@ -309,8 +309,8 @@ def test_a_script_chooses_its_gpu_and_allocator_after_it_imports_torch(tmp_path)
     (expected, stock_peak), (actual, peak) = stock.stdout.split(), ours.stdout.split()
     assert actual == expected
     assert int(peak) <= 128 < int(stock_peak)
-    assert "cuda:1 holds" in ours.stderr
-    assert ours.stderr.count("trains on cuda:0, whose memory is not managed") == 1
+    assert "cuda:1 and cuda:0 hold" in ours.stderr
+    assert "not managed" not in ours.stderr
     assert json.loads((tmp_path / "step.json").read_text())["device"] == "cuda:1"
 
 

@@ -33,6 +33,7 @@ def run_at_random(seed):
     with contextlib.suppress(ebbtide.BudgetError):
         with rig.tight_session(room, must_evict=False, **options) as session:
             actual = rig.run(program)
+            ebbtide._engine.stress.check_invariants()
         assert_bit_identical(actual, expected)
         return session.stats()
     return None

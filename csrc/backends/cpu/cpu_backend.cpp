@@ -1,8 +1,13 @@
-// A storage in RAM: allocating it, using it, and refusing an operator that does not fit.
 #include "backends/cpu/cpu_backend.h"
 
-#include <algorithm>
+#include <unistd.h>
+
 #include <cstring>
+
+#include "backends/cpu/exit_watch.h"
+#include "base/log.h"
+#include "engine/refusal.h"
+#include "os/checksum.h"
 
 namespace ebbtide {
 namespace {
@@ -10,216 +15,429 @@ namespace {
 // Outside the budget, larger requests are the framework's, which touches no page and refuses the
 // impossible ones. The arena would make them resident at once.
 constexpr Bytes kLargestUnbound = 256 * kMiB;
-
-// Nothing can interrupt a kernel, so only one that needs no more than this is run on disk to be
-// measured. That takes a few seconds at most.
-constexpr Bytes kMostMeasured = 512 * kMiB;
-constexpr Bytes kMostMeasuredIfReread = 128 * kMiB;
+constexpr Seconds kPatienceToClose = 0.25;
 
 }  // namespace
 
-std::byte* CpuRuntime::allocate(Bytes size, Operation& operation) {
-  Lock lock(mutex_);
+CpuBackend::CpuBackend(CpuFramework& framework, Clock clock)
+    : CpuBackend(framework, clock, std::make_shared<Inheritance>(), false) {}
+
+CpuBackend::CpuBackend(CpuFramework& framework, Clock clock,
+                       std::shared_ptr<Inheritance> inheritance, bool in_forked_child)
+    : framework_(framework),
+      clock_(clock),
+      inheritance_(std::move(inheritance)),
+      storages_(inheritance_->state.storages),
+      pages_(inheritance_->pages),
+      placeholder_(make_session(SessionOptions::no_session())),
+      engine_(*this, framework, inheritance_->state, {placeholder_, &placeholder_->state}, clock),
+      context_{engine_, pages_, placeholder_},
+      fault_server_(context_, in_forked_child) {}
+
+CpuBackend::~CpuBackend() {
+  const std::lock_guard held(engine_.lock());
+  switch_to(placeholder_, Engine::Phase::kNoSession);
+  stop_helpers();
+}
+
+// Sessions.
+
+std::shared_ptr<CpuSession> CpuBackend::open(const SessionOptions& options) {
+  return engine_.with_lock([&] { return make_session(options); });
+}
+
+std::shared_ptr<CpuSession> CpuBackend::make_session(const SessionOptions& options) {
+  // A forked child has none of the threads that its parent's sessions would join.
+  const auto destroy = [process = getpid()](const CpuSession* session) {
+    if (getpid() == process) delete session;
+  };
+  std::shared_ptr<CpuSession> session(
+      new CpuSession(options, {*this, framework_, storages_, clock_}, pages_), destroy);
+  pages_.track(session->disk.file());
+  return session;
+}
+
+void CpuBackend::switch_to(const std::shared_ptr<CpuSession>& session, Engine::Phase phase) {
+  watchdog_.stop();
+  engine_.switch_to({session, &session->state}, phase);
+  context_.session = session;
+  pages_.memory().arena.set_cap(0);
+  pages_.memory().files.set_budget(kUnlimited);  // or the watchdog would defend the last budget
+  if (engine_.has_session()) watchdog_.start();
+}
+
+void CpuBackend::stand_by(const SessionOptions& options) {
+  const std::lock_guard held(engine_.lock());
+  if (engine_.has_session()) return;
+  switch_to(make_session(options), Engine::Phase::kStandby);
+  context_.budget().measure();
+  engine_.ops().note_activity();
+}
+
+void CpuBackend::enter(const std::shared_ptr<CpuSession>& session,
+                       std::span<const Operand> existing) {
+  const std::lock_guard held(engine_.lock());
+  if (session->state.recomputes()) fault_server_.start();
+  if (session != context_.session) {
+    switch_to(session, Engine::Phase::kOpen);
+    os::trim_heap();
+  }
+  for (const Operand& operand : existing) {
+    // A mapped one that has been read already would take the budget's room for good.
+    if (engine_.resolve(operand) == nullptr &&
+        os::absent_bytes(os::whole_pages(operand.bytes)) < operand.bytes.size / 2) {
+      engine_.resolve(operand, true);
+    }
+  }
+  session->state.stop_watching();
+
+  RamBudget& budget = session->budget;
+  if (budget.binds_whole_process()) {
+    budget_for_exit_ = budget.total();
+    budget.measure();
+    // Files first, which costs less than evicting.
+    if (budget.limit() < storages_.resident()) budget.release_files();
+  }
+  // Twice, because the edges of adopted storages and the allocator's own pages stay behind.
+  for (int round = 0; round < 2 && session == context_.session; ++round) {
+    Operation nothing(entering());
+    budget.measure();
+    if (!admission_.find_room(nothing, 0)) throw refusal(session->state, {.what = entering()});
+  }
+  watchdog_.wake();
+  if (session == context_.session) engine_.enter();
+}
+
+void CpuBackend::close(CpuSession& session, Bytes room) {
+  const std::lock_guard held(engine_.lock());
+  if (&session == context_.session.get()) switch_to(placeholder_, Engine::Phase::kNoSession);
+  pages_.free_orphans();
+  // Under another session's budget they load on demand.
+  if (engine_.phase() == Engine::Phase::kEntered) return;
+
+  std::unique_ptr<Pause> pause;
+  const auto needs_pause = [](const Storage& storage) {
+    return storage.away() && storage.has_external_view();
+  };
+  if (std::ranges::any_of(storages_.all(), needs_pause)) {
+    pause = engine_.ops().pause_program(kPatienceToClose);
+  }
+  for (Storage& storage : storages_.all()) {
+    if (pause && pause->may_fill(storage.bytes) && storage.has_external_view()) continue;
+    storages_.finish(storage);
+    PageBlock& block = pages_.block_of(storage);
+    if (block.file() != session.disk.file().get()) continue;
+    if (storage.state == State::kSwapped && storage.size() <= room) {
+      room -= storage.size();
+      load_now(storage);
+    }
+    if (storage.state == State::kResident) block.prepare_write();  // drops its copy
+  }
+  pause.reset();
+  engine_.recomputer().rebuild_within(room);
+  if (!engine_.has_session() && storages_.dropped() == 0) stop_helpers();
+}
+
+void CpuBackend::stop_helpers() {
+  private_views_.join();
+  if (!engine_.has_session()) fault_server_.stop();
+}
+
+std::string CpuBackend::take_disk_failure() {
+  return engine_.with_lock([&] { return admission_.take_disk_failure(); });
+}
+
+void CpuBackend::after_step() {
+  // The program's own code runs between steps, and may hand an address to the kernel.
+  storages_.finish_if([](const Storage& storage) { return storage.block->exposed(); });
+  if (storages_.swapped() > 0) watchdog_.wake();
+  pages_.free_orphans();
+}
+
+// How storages come and go.
+
+std::byte* CpuBackend::allocate(Bytes size, Operation& operation) {
+  const std::lock_guard held(engine_.lock());
   // A replay's results must be blocks, whose pages can go to the dropped storage's address.
   if (!operation.replay) {
-    await_own_settings(lock, operation);
-    if (!session_ || !has_capacity()) return nullptr;
-    if (!operation.begun) begin(operation, {}, {});
+    engine_.ops().await_own_settings(operation);
+    if (!engine_.has_session() || !has_capacity()) return nullptr;
+    if (!operation.begun) engine_.begin(operation);
     if (!operation.bound && size > kLargestUnbound) return nullptr;
   }
   const Bytes rounded = round_up(size, os::page_size());
   operation.peak_allocated = std::max(operation.peak_allocated, operation.allocated + rounded);
-  reserve_and_load(lock, operation, rounded);
-  await_loads(operation);
-  if (!session_ && !operation.replay) return nullptr;  // closed while this thread waited
+  admission_.reserve_and_load(operation, rounded);
+  engine_.await_loads(operation);
+  if (!engine_.has_session() && !operation.replay) return nullptr;  // closed during a wait
 
   std::unique_ptr<PageBlock> block;
   try {
-    block = operation.refused
-                ? PageBlock::allocate_swapped_out(memory_, rounded, *file_of(*session_))
-                : allocate_block(rounded);
+    block = operation.refused ? PageBlock::allocate_swapped_out(pages_.memory(), rounded,
+                                                                *context_.session->disk.file())
+                              : allocate_block(rounded);
   } catch (const SpillError&) {
-    throw refusal_of(operation, false);
+    throw refusal_of(engine_.session(), operation, false);
   }
   const os::Span bytes{block->span().data, size};
-  Storage& storage =
-      add(std::move(block), bytes, operation.refused ? State::kSwapped : State::kResident);
+  Storage& storage = pages_.add(engine_, std::move(block), bytes,
+                                operation.refused ? State::kSwapped : State::kResident);
   if (operation.bound) storages_.note_peak();
   operation.allocated += rounded;
-  operation.pinned.push_back({.storage = storage.id(), .allocated = true});
-  storage.pin();
+  pin_result(operation, storage);
   return bytes.data;
 }
 
-std::byte* CpuRuntime::allocate_below(Bytes size, const std::string& folder) {
-  const Lock lock(mutex_);
+std::unique_ptr<PageBlock> CpuBackend::allocate_block(Bytes size) {
+  return pages_.allocate(size, engine_.has_session() ? context_.budget().total() : 0);
+}
+
+// Each storage takes at least one of the process's limited mappings.
+bool CpuBackend::has_capacity() {
+  return storages_.count() < static_cast<std::size_t>(os::max_mappings() / 3);
+}
+
+void CpuBackend::admit_unmanaged(Operation& operation, Bytes size) {
+  const std::lock_guard held(engine_.lock());
+  const bool in_block =
+      engine_.phase() == Engine::Phase::kEntered || operation.context.backward_of_block;
+  if (!in_block || !context_.budget().binds_whole_process() || !engine_.session().watching() ||
+      operation.replay || operation.context.worker_thread) {
+    return;
+  }
+  if (operation.begun) {
+    admission_.reserve_and_load(operation, size);
+    engine_.await_loads(operation);
+  } else if (!admission_.find_room(operation, size)) {
+    // They will go on growing, and by how much cannot be known. Doubling finds out in few tries.
+    throw refusal(engine_.session(), {.what = operation.info,
+                                      .need = size > kMiB ? size : 0,
+                                      .allowance = context_.budget().growth_in_step(),
+                                      .context = operation.context});
+  }
+  context_.budget().make_way(size);
+}
+
+std::byte* CpuBackend::allocate_below(Bytes size, const std::string& folder) {
+  const std::lock_guard held(engine_.lock());
   if (!has_capacity()) {
     throw SpillError(
         "ebbtide: the process has as many mappings as vm.max_map_count allows. Raise it, or use "
         "fewer and larger tensors.",
         ENOMEM);
   }
-  std::shared_ptr<SpillFile> file = below_.lock();
-  if (!file || below_folder_ != folder) {
-    std::erase_if(files_, [](const auto& other) { return other.expired(); });
-    files_.push_back(below_ = file = std::make_shared<SpillFile>(folder));
-    below_folder_ = folder;
-  }
-  auto block = PageBlock::allocate_swapped_out(memory_, round_up(size, os::page_size()), *file);
+  auto block = PageBlock::allocate_swapped_out(pages_.memory(), round_up(size, os::page_size()),
+                                               *pages_.file_in(folder));
   const os::Span bytes{block->span().data, size};
-  storages_.set_unmovable(add(std::move(block), bytes, State::kSwapped), UnmovableReason::kMapped);
+  Storage& storage = pages_.add(engine_, std::move(block), bytes, State::kSwapped);
+  storages_.set_unmovable(storage, UnmovableReason::kMapped);
   return bytes.data;
 }
 
-std::unique_ptr<PageBlock> CpuRuntime::allocate_block(Bytes size) {
-  for (bool retry = true;; retry = false) {
-    try {
-      return PageBlock::allocate(memory_, size);
-    } catch (const std::system_error& cause) {
-      if (!retry) {
-        throw BudgetError("ebbtide: the system refused " + format_size(size) + " of RAM (" +
-                              cause.what() +
-                              "). Raise `ulimit -d`, `ulimit -v` or vm.max_map_count, or run this "
-                              "code inside a session with a budget that fits them.",
-                          (session_ ? session_->budget().total() : 0) + size);
-      }
-      memory_.arena.release_idle();
-    }
-  }
+Storage* CpuBackend::adopt(const Operand& operand, bool whole) {
+  if (operand.bytes.size < 2 * os::page_size()) return nullptr;  // it may hold no whole page
+  const auto is_mapped = [&] {
+    return !storages_.overlaps(operand.bytes) && os::maps_file_privately(operand.bytes);
+  };
+  // A storage moves whole. So a memory-mapped embedding table is not managed: only the rows that
+  // are read take memory.
+  const bool mapped = whole && has_capacity() && operand.bytes.size <= context_.budget().total() &&
+                      framework_.take_over_part(operand, is_mapped);
+  if (!mapped && !framework_.take_over(operand, has_capacity())) return nullptr;
+  auto block =
+      (mapped ? PageBlock::adopt_mapped : PageBlock::adopt)(pages_.memory(), operand.bytes);
+  Storage& storage = pages_.add(engine_, std::move(block), operand.bytes, State::kResident);
+  engine_.note_older_than_session(storage);
+  return &storage;
 }
 
-// Each storage takes at least one of the process's limited mappings.
-bool CpuRuntime::has_capacity() const {
-  return storages_.count() < static_cast<std::size_t>(os::max_mappings() / 3);
-}
-
-void CpuRuntime::keep(std::span<const Operand> operands) {
-  const Lock lock(mutex_);
+void CpuBackend::keep(std::span<const Operand> operands) {
+  const std::lock_guard held(engine_.lock());
   for (const Operand& operand : operands) {
     Storage* storage = storages_.find(operand.bytes.data);
     if (storage == nullptr) storage = adopt(operand, false);
     if (storage == nullptr || storage->unmovable == UnmovableReason::kMapped) continue;
-    if (session_) session_->trace_free(*storage);
+    engine_.session().trace_free(*storage);
     storages_.set_unmovable(*storage, UnmovableReason::kKept);
   }
 }
 
-std::string CpuRuntime::take_disk_failure() {
-  const Lock lock(mutex_);
-  return std::exchange(disk_failure_, {});
+bool CpuBackend::on_free(Storage& storage) {
+  const bool entered = engine_.phase() == Engine::Phase::kEntered;
+  return pages_.remove(storage, entered ? context_.session->disk.file().get() : nullptr);
 }
 
-void CpuRuntime::reserve_and_load(Lock& lock, Operation& operation, Bytes extra) {
-  // The mapping serves it. Libraries index storages in code that would swallow a refusal.
-  if (operation.info.peeks && extra == 0) return;
-  if (operation.bound && (operation.refused || !find_room(lock, operation, extra))) {
-    refuse(operation);
+// Operators.
+
+void CpuBackend::reserve_and_load(Operation& operation, Bytes extra,
+                                  std::span<const Operand> unmanaged) {
+  for (const Operand& operand : unmanaged) {
+    if (operation.bound && engine_.has_session()) unmanaged_.admit(operation, operand);
   }
-  if (session_ && !operation.refused) load_lent(lock, operation, extra);
-  // With no session, as in a forked child, the spill file's mapping serves.
-  if (!session_ || operation.refused) return;
-  start_loads(operation);
-  if (operation.bound && !operation.replay) expect_buffers(operation, extra);
+  admission_.reserve_and_load(operation, extra);
 }
 
-// A disk that fails is no worse than none: its error counts only if there is no other way.
-bool CpuRuntime::find_room(Lock& lock, Operation& operation, Bytes extra) {
-  std::optional<SpillError> failure;
-  for (int failures = 0;;) {
-    try {
-      if (find_room_once(lock, operation, extra)) break;
-    } catch (const SpillError& error) {
-      if (!session_ || ++failures > 2) throw;
-      storages_.finish_if([](const Storage& storage) { return storage.state == State::kLeaving; });
-      disk().distrust_beyond(failure ? 0 : storages_.swapped());
-      if (!failure) failure = error;
-      continue;
-    }
-    if (!session_ || !disk().trust_again()) return false;
-    if (failure) throw SpillError(*failure);
-  }
-  if (failure) disk_failure_ = failure->what();
-  return true;
-}
-
-bool CpuRuntime::try_room(Bytes size) try {
-  return session_->evictor().make_room(size);
-} catch (const SpillError&) {
-  return false;
-}
-
-// When a library first meets a large operator, it takes buffers faster than the watchdog can evict.
-// They may not come, so a lack of room for them refuses nothing.
-void CpuRuntime::expect_buffers(const Operation& operation, Bytes extra) {
-  if (session_->schedule().on_track() || session_->counts_only_its_own()) return;
-  const Bytes buffers = ram_budget().buffers_for(operation.need());
-  if (buffers == 0) return;
-  std::ignore = try_room(extra + buffers);
-  ram_budget().leave_free(buffers);
-}
-
-void CpuRuntime::await_loads(Operation& operation) {
-  try {
-    Runtime::await_loads(operation);
-  } catch (const std::system_error&) {
-    // The kernel has no memory to give, and the mapping needs none.
-    if (watchdog_) watchdog_->alert();
-  }
-}
-
-void CpuRuntime::prepare(Storage& storage, const Operation& operation, bool writes) {
-  Runtime::prepare(storage, operation, writes);
-  if (!operation.refused && !operation.info.peeks) pages(storage).populate();
+void CpuBackend::prepare(Storage& storage, const Operation& operation, bool writes) {
+  PageBlock& block = pages_.block_of(storage);
+  writes ? block.prepare_write() : block.prepare_read();
+  if (!operation.refused && !operation.info.peeks) block.populate();
   if (storage.state != State::kSwapped) return;
-  if (storage.unmovable == UnmovableReason::kMapped && !storage.lent()) pages(storage).share_view();
-  if (watchdog_) watchdog_->alert();
-}
-
-void CpuRuntime::after_use(Lock& lock, const Operation& operation, Storage& storage) {
-  if (storage.unmovable == UnmovableReason::kMapped)
-    memory_.views.drop_pages(pages(storage).span());
-  // Nobody watched its address meanwhile, and a kernel from outside the framework may keep it.
-  const bool was_used = storage.state != State::kDropped;
-  if (was_used && !storage.address_taken && (!operation.info.builtin || storage.lent())) {
-    give_address_away(lock, storage, operation.context);
-    storages_.expose(storage);
+  if (storage.unmovable == UnmovableReason::kMapped && !storage.has_external_view()) {
+    block.share_view();
   }
+  watchdog_.alert();
 }
 
-// An operator's scratch shows only as it runs. So that the error can name a budget that is
-// enough, a harmless operator runs to its end on mappings of the spill file, and fails there.
-void CpuRuntime::refuse(Operation& operation) {
-  if (!session_) return;
-  if (!operation.info.pure || operation.replay || operation.context.worker_thread ||
-      operation.need() > (operation.info.rereads ? kMostMeasuredIfReread : kMostMeasured) ||
-      disk().throttled() ||
-      session_->tier().cap() - storages_.swapped() < storages_.resident() + 2 * operation.need()) {
-    throw refusal_of(operation, false);
+void CpuBackend::finish(const Operation& operation) noexcept {
+  try {
+    pages_.memory().files.end_uses(&operation,
+                                   engine_.has_session() ? &context_.budget().process() : nullptr);
+    admission_.end_scratch(operation);
+  } catch (const std::exception& error) {
+    log_debug("could not learn the scratch of ", operation.info.name, ": ", error.what());
   }
-  if (std::exchange(operation.refused, true)) return;
-  // Its arguments go too, which leaves the most room for pages between two sheddings.
-  const LiftedPins lifted(*this, operation);
-  session_->evictor().evict_all();
-  memory_.arena.release_idle();
-  watchdog_->alert();
+  if (operation.replay) return;
+  for_each_pinned(storages_, operation, [&](Storage& storage) {
+    if (storage.unmovable == UnmovableReason::kMapped) {
+      pages_.memory().views.drop_pages(pages_.block_of(storage).span());
+    }
+    // Nobody watched its address meanwhile, and a kernel from outside the framework may keep it.
+    if (storage.state != State::kDropped && !storage.address_taken &&
+        (!operation.info.builtin || storage.has_external_view())) {
+      engine_.recomputer().before_exposing(storage, operation.context);
+      storages_.expose(storage);
+    }
+  });
 }
 
-BudgetError CpuRuntime::refusal_of(const Operation& operation, bool ran_to_its_end) {
-  memory_.views.drop_pages();
-  return Runtime::refusal_of(operation, ran_to_its_end);
-}
+// Recomputing.
 
-Storage& CpuRuntime::copy_of(Operation* /*operation*/, const Version& version) {
+Storage& CpuBackend::copy(Operation* /*operation*/, const Version& version) {
   const os::Span from = version.bytes();
   const Bytes offset = os::address_of(from.data) % kKernelAlignment;
   std::unique_ptr<PageBlock> block = allocate_block(round_up(offset + from.size, os::page_size()));
   const os::Span to = block->span().part(offset, from.size);
   std::memcpy(to.data, from.data, from.size);
-  return add(std::move(block), to, State::kResident);
+  return pages_.add(engine_, std::move(block), to, State::kResident);
 }
 
-void CpuRuntime::load_now(Storage& storage) {
-  storages_.load_with(storage, [&] { pages(storage).swap_in(); });
+void CpuBackend::drop(Storage& storage) {
+  storage.version->sample = sampled_checksum(storage.bytes);
+  pages_.block_of(storage).drop();
+}
+
+void CpuBackend::rebuild(Operation& asker, Versions targets) {
+  if (fault_server_.must_serve(asker)) return fault_server_.request_and_wait(asker, targets);
+  while (true) {
+    try {
+      return engine_.recomputer().rebuild(asker, targets);
+    } catch (const BudgetError&) {
+      // A replay may not pause the program, but its asker may.
+      if (!admission_.evict_in_pause(asker, RamAdmission::kLastPatience)) throw;
+    }
+  }
+}
+
+bool CpuBackend::refill(Operation& /*replay*/, Storage& dropped, Storage& result) {
+  if (sampled_checksum(result.bytes) != dropped.version->sample) return false;
+  if (const std::exception_ptr error = storages_.finish(result)) std::rethrow_exception(error);
+  if (result.state == State::kSwapped) load_now(result);
+  if (result.state != State::kResident)
+    throw std::runtime_error("ebbtide: a replay's result is away");
+  pages_.block_of(dropped).refill(pages_.block_of(result));
+  return true;
+}
+
+void CpuBackend::load_now(Storage& storage) {
+  storages_.load_with(storage, [&] { pages_.block_of(storage).swap_in(); });
+}
+
+// Access outside any operator.
+
+void CpuBackend::expose(const std::byte* data, const Context& context) {
+  const std::lock_guard held(engine_.lock());
+  Storage* storage = storages_.find(data);
+  if (storage == nullptr) return;
+  engine_.recomputer().rebuild_even_past_budget(storage->version, context);
+  engine_.recomputer().before_exposing(*storage, context);
+  engine_.session().trace_droppable(*storage);
+  storages_.expose(*storage);
+  // A private view under RLIMIT_DATA waits for a store, which a system call does not make.
+  if (storage->has_external_view()) pages_.block_of(*storage).prepare_write();
+  if (storage->state == State::kSwapped) before_mapped_access();
+}
+
+// The watchdog may be slow to get a core, so code that reads one swapped storage after another,
+// such as torch.save, gives back the pages of the last itself.
+void CpuBackend::before_mapped_access() noexcept try {
+  watchdog_.alert();
+  if (!context_.budget().binds_whole_process() || !engine_.session().watching()) return;
+  context_.budget().measure();
+  context_.budget().relieve_files();
+} catch (const std::exception& error) {
+  log_debug("could not release mapped pages: ", error.what());
+}
+
+StorageId CpuBackend::begin_reading(const std::byte* data, const Context& context) {
+  const std::lock_guard held(engine_.lock());
+  Storage* storage = storages_.find(data);
+  if (storage == nullptr) return StorageId::kNone;
+  engine_.recomputer().rebuild_even_past_budget(storage->version, context);
+  if (storage->state == State::kLeaving) storages_.interrupt(*storage);
+  ++storage->held;
+  return storage->id();
+}
+
+void CpuBackend::end_reading(StorageId id) noexcept {
+  const std::lock_guard held(engine_.lock());
+  if (Storage* storage = storages_.find(id)) --storage->held;
+}
+
+bool CpuBackend::set_stock_kernels(bool stock, const Context& context) {
+  const std::lock_guard held(engine_.lock());
+  const bool recomputed = engine_.recomputes();
+  engine_.set_stock_kernels(stock);
+  if (!stock) engine_.recomputer().rebuild_and_forget_all(context);
+  return recomputed;
+}
+
+bool CpuBackend::streams_from_file(os::Span bytes) {
+  const std::lock_guard held(engine_.lock());
+  return engine_.session().watching() && unmanaged_.is_file_near_budget(bytes);
+}
+
+// The process.
+
+void CpuBackend::before_fork() noexcept {
+  engine_.lock().lock();
+  storages_.finish_all();
+  pages_.before_fork(storages_);
+}
+
+void CpuBackend::after_fork_in_parent() noexcept {
+  pages_.after_fork(storages_, false);
+  engine_.lock().unlock();
+}
+
+void CpuBackend::replace_in_forked_child(CpuBackend* backend) noexcept {
+  backend->pages_.after_fork(backend->storages_, true);
+  CpuFramework& framework = backend->framework_;
+  const Clock clock = backend->clock_;
+  std::shared_ptr<Inheritance> inheritance = backend->inheritance_;
+  new (backend) CpuBackend(framework, clock, std::move(inheritance), true);
+  if (backend->storages_.dropped() == 0) return;
+  backend->engine_.with_lock([&] { backend->fault_server_.start(); });
+  Guard::wake();
+}
+
+void CpuBackend::before_finalizing() {
+  engine_.with_lock([&] { private_views_.stop_for_good(); });
+}
+
+void CpuBackend::before_exit() noexcept {
+  if (budget_for_exit_ == kUnlimited) return;
+  pages_.memory().arena.set_cap(0);
+  watch_exit(budget_for_exit_);
 }
 
 }  // namespace ebbtide

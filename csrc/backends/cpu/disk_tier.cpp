@@ -10,7 +10,7 @@ constexpr Seconds kDistrustFor = 30;
 
 }  // namespace
 
-bool DiskTier::make_room(const Storage& storage, StorageTable& storages) const {
+bool DiskTier::make_room(const Storage& storage, StorageTable& storages) {
   if (!file_) return false;
   if (cap() == kUnlimited || storage.block->has_clean_copy()) return true;
   // A write that is queued has no extent yet.
@@ -18,12 +18,13 @@ bool DiskTier::make_room(const Storage& storage, StorageTable& storages) const {
   if (storages.swapped() + storages.leaving() + storage.size() > cap()) return false;
   if (fits()) return true;
   for (auto other = storages.all().begin(); other != storages.all().end() && !fits(); ++other) {
-    if (other->state == State::kResident) other->block->prepare_write();
+    if (other->state == State::kResident) pages_.block_of(*other).prepare_write();
   }
   return fits();
 }
 
 Machine DiskTier::machine() const {
+  if (options_.assumed) return *options_.assumed;
   Machine machine{.bandwidth = Throttle::sustained(options_.caps.bandwidth)};
   const Traffic out = link_.outbound();
   const Traffic in = link_.inbound();
@@ -40,6 +41,7 @@ Machine DiskTier::machine() const {
 }
 
 Seconds DiskTier::end_step(const Trace& trace, bool cold) {
+  if (options_.assumed) return 0;
   const Seconds in_this_step = interference_seconds() - interference_before_;
   if (!cold) interference_.learn(trace);
   interference_before_ = interference_seconds();

@@ -7,7 +7,7 @@ namespace ebbtide {
 
 // How much of the program's own mapped files and foreign storages is resident. Counting takes time
 // by the page, so it is done only when the overhead has changed, and for a small share of the time.
-// Not thread-safe: the runtime's lock covers it.
+// Not thread-safe: the engine's lock covers it.
 class ForeignCensus {
  public:
   explicit ForeignCensus(MappedFiles& files) : files_(files) {}

@@ -18,8 +18,6 @@ constexpr Bytes kDataHeadroomPerThread = 10 * kMiB;
 // For one large product, MKL has been seen to take 15 MiB a thread, and a fifth of the operands.
 constexpr Bytes kBuffersPerThread = 16 * kMiB;
 
-// Transfers of less are hidden anyway, and the code that is in use has to fault in again.
-constexpr Bytes kShortageForCode = 256 * kMiB;
 // An operator that needs the code's room leaves nothing to evict when its own code faults back.
 constexpr Bytes kReturningCode = 32 * kMiB;
 // Code and the heap are released again only once they have grown by this much.
@@ -41,20 +39,20 @@ Bytes RamBudget::buffers_for(Bytes need) const {
 }
 
 void RamBudget::leave_free(Bytes size) {
-  if (size > left_free_) arena_.set_cap(limit() - (left_free_ = size));
+  if (size > left_free_) make_way(left_free_ = size);
 }
 
 bool RamBudget::release_code(bool or_refuse) {
-  if (!os::features().code_release || process_.counts_whole_mappings()) return false;
-  if (!or_refuse &&
-      (unclaimed_with_code_ || storages().swapped() + storages().dropped() < kShortageForCode)) {
+  if (!os::features().code_release || process_->counts_whole_mappings()) return false;
+  if (!or_refuse && (unclaimed_with_code_ ||
+                     storages().swapped() + storages().dropped() < BudgetModel::kShortageForCode)) {
     return false;
   }
-  const Bytes before = files_.unclaimed(process_.read());
+  const Bytes before = files_.unclaimed(process_->read());
   if (unclaimed_with_code_ && before < unclaimed_without_code_ + kRegrowth) return false;
   unclaimed_with_code_ = std::max(unclaimed_with_code_.value_or(0), before);
   os::release_code();
-  unclaimed_without_code_ = files_.unclaimed(process_.read());
+  unclaimed_without_code_ = files_.unclaimed(process_->read());
   returning_code_ =
       or_refuse ? std::clamp<Bytes>(before - unclaimed_without_code_, 0, kReturningCode) : 0;
   measure();
@@ -69,12 +67,12 @@ void RamBudget::trim_heap() {
 
 void RamBudget::relieve_files() {
   measure_if_stale();
-  if (files_.relieve(process_, use_)) measure();
+  if (files_.relieve(*process_, use_)) measure();
 }
 
 void RamBudget::release_files() {
   try {
-    files_.release(process_);
+    files_.release(*process_);
   } catch (const std::bad_alloc&) {
     // The caller is short of memory already, and says so in its own way.
   }
@@ -110,15 +108,15 @@ Bytes RamBudget::end_scratch(const Operation& operation) {
 }
 
 bool RamBudget::has_addresses_for(Bytes size) const {
-  return !address_limit_ || process_.read().addresses + size + kAddressHeadroom <= *address_limit_;
+  return !address_limit_ || process_->read().addresses + size + kAddressHeadroom <= *address_limit_;
 }
 
 BudgetError RamBudget::lack_of_addresses(const Operation& operation, Bytes size) const {
   const Bytes tensors = storages().resident() + storages().swapped() + storages().dropped();
   return {"ebbtide: this process's `ulimit -v` of " + format_size(address_limit_.value_or(0)) +
               " is too small. " + operation.info.name + " needs " + format_size(size) +
-              " more of addresses, and " + format_size(process_.read().addresses) + " are taken, " +
-              format_size(tensors) +
+              " more of addresses, and " + format_size(process_->read().addresses) +
+              " are taken, " + format_size(tensors) +
               " of them by tensors. A tensor keeps its addresses while it is swapped or dropped, "
               "so no budget helps.\nRaise that limit, or limit memory with `ulimit -d` or a "
               "cgroup instead.",
@@ -132,16 +130,22 @@ void RamBudget::end_step(bool /*planned*/) {
   lowest_overhead_ = overhead();
 }
 
-Bytes RamBudget::headroom() const {
+Bytes RamBudget::needed_headroom() const {
   const Bytes returned =
       std::clamp<Bytes>(unclaimed_ - unclaimed_without_code_, 0, returning_code_);
   return kBaseHeadroom + kHeadroomPerThread * threads_ + surprise_ + returning_code_ - returned;
 }
 
-// The rest of the process differs a little from run to run, and grows after a refusal. Another run
-// may meet its largest operator before it releases any code.
-Bytes RamBudget::with_margin(Bytes enough) const {
-  return round_up(enough + released_code_ + 16 * kMiB + enough / 100, kMiB);
+void RamBudget::measure_fully() {
+  views_.drop_pages();
+  measure();
+}
+
+void RamBudget::release_overhead() {
+  views_.drop_pages();
+  if (!process_) return;
+  trim_heap();
+  if (binds_whole_process_) release_files();
 }
 
 RamBudget::Words RamBudget::words() const {
@@ -188,9 +192,10 @@ std::string RamBudget::explain(const BytesByReason& stuck) const {
 }
 
 void RamBudget::measure() {
+  if (!process_) return;
   const auto [use, held] = arena_.with_held([&](Bytes bytes) {
-    const MemoryUse all = process_.read();
-    return std::pair(process_.counts_whole_mappings() ? without_files(all, bytes) : all, bytes);
+    const MemoryUse all = process_->read();
+    return std::pair(process_->counts_whole_mappings() ? without_files(all, bytes) : all, bytes);
   });
   measured_at_ = now();
   use_ = use;
@@ -225,17 +230,21 @@ MemoryUse RamBudget::without_files(MemoryUse use, Bytes held) {
 
 void RamBudget::set_limit() {
   const Bytes taken = scratch_.taken(anonymous_overhead());
-  const Bytes overhead = measured_overhead_ - taken;
-  Bytes room = total() - headroom() - overhead;
-  bound_by_data_limit_ = false;
-  if (data_limit_) {
-    const Bytes data_room = *data_limit_ - kBaseDataHeadroom - kDataHeadroomPerThread * threads_ -
-                            (data_overhead_ - taken);
-    bound_by_data_limit_ = data_room < std::min(room, storage_cap());
-    room = std::min(room, data_room);
-  }
-  update(overhead, room, scratch_.set_aside());
-  arena_.set_cap(limit() - left_free_);
+  const BudgetModel model{.kind = BudgetModel::Kind::kRam,
+                          .overhead = measured_overhead_ - taken,
+                          .fixed_headroom = needed_headroom(),
+                          .released_code = released_code_};
+  const Bytes data_room = data_limit_
+                              ? *data_limit_ - kBaseDataHeadroom -
+                                    kDataHeadroomPerThread * threads_ - (data_overhead_ - taken)
+                              : kUnlimited;
+  bound_by_data_limit_ = data_room < std::min(model.limit(total()), storage_cap());
+  update({.model = model,
+          .ceiling = total(),
+          .reserved = use_.resident,
+          .other_limit = data_room,
+          .set_aside = scratch_.set_aside()});
+  make_way(left_free_);
 }
 
 void RamBudget::measure_if_stale() {
@@ -246,7 +255,7 @@ void RamBudget::measure_if_stale() {
 }
 
 void RamBudget::restart() {
-  high_water_mark_ = process_.high_water_mark();
+  high_water_mark_ = process_->high_water_mark();
   peak_ = 0;
   lowest_overhead_ = kUnlimited;
   scratch_.forget_running();
@@ -255,7 +264,7 @@ void RamBudget::restart() {
 
 Bytes RamBudget::take_peak() {
   // The kernel misses no spike, but it speaks for this period only if its record was broken in it.
-  const Bytes mark = process_.high_water_mark();
+  const Bytes mark = process_->high_water_mark();
   if (mark > std::exchange(high_water_mark_, mark)) {
     peak_ = std::max(peak_, mark);
     // A spike that ate most of the headroom will come again in the next step.

@@ -15,29 +15,33 @@ namespace ebbtide {
 // RLIMIT_DATA, if set, is a second budget, on writable private mappings.
 class RamBudget final : public Budget {
  public:
-  RamBudget(Bytes total, Bytes storage_cap, const StorageTable& storages, Memory& memory,
-            int threads)
-      : Budget(total, storage_cap, storages),
+  RamBudget(const SessionOptions& options, const StorageTable& storages, Memory& memory)
+      : Budget(BudgetModel::Kind::kRam, options, storages),
         arena_(memory.arena),
+        views_(memory.views),
         files_(memory.files),
-        threads_(threads),
+        threads_(options.threads),
+        binds_whole_process_(!options.placeholder && !options.only_its_own),
+        process_(options.placeholder ? nullptr : std::make_unique<ProcessMemory>()),
         census_(memory.files) {}
 
   void measure() override;
   // It is due sooner when the storages are near the limit.
   void measure_if_stale() override;
+  void measure_fully() override;
+  void release_overhead() override;
   void end_step(bool /*planned*/) override;
   void restart() override;
   Bytes take_peak() override;
-  Bytes reserved() const override { return use_.resident; }
-  Bytes headroom() const override;
-  Bytes released_code() const override { return released_code_; }
-  Bytes with_margin(Bytes enough) const override;
   Words words() const override;
   void recount(BytesByReason& left_alone, Framework& framework) override;
   std::string explain(const BytesByReason& stuck) const override;
 
-  const ProcessMemory& process() const { return process_; }
+  const ProcessMemory& process() const { return *process_; }
+  // False for a session that counts only its own storages, and for none.
+  bool binds_whole_process() const { return binds_whole_process_; }
+  // Frees idle pages, until the next measurement, for that much memory that is not the arena's.
+  void make_way(Bytes size) { arena_.set_cap(process_ ? limit() - size : 0); }
 
   // What a library may allocate for itself in an operator of that size, beyond the headroom.
   Bytes buffers_for(Bytes need) const;
@@ -69,13 +73,16 @@ class RamBudget final : public Budget {
 
  private:
   MemoryUse without_files(MemoryUse use, Bytes held);
+  Bytes needed_headroom() const;
   void set_limit();
   Bytes anonymous_overhead() const { return measured_overhead_ - unclaimed_; }
 
   PageArena& arena_;
+  SpillViews& views_;
   MappedFiles& files_;
   const int threads_;
-  ProcessMemory process_;
+  const bool binds_whole_process_;
+  const std::unique_ptr<ProcessMemory> process_;  // null for a placeholder, which measures nothing
   ForeignCensus census_;
   ScratchBook scratch_;
   Seconds measured_at_ = 0;

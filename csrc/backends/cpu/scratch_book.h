@@ -9,7 +9,7 @@
 namespace ebbtide {
 
 // What operators take from malloc while they run. Some come with an estimate. For the rest it
-// learns from how the process's overhead rose during earlier calls. Not thread-safe: the runtime's
+// learns from how the process's overhead rose during earlier calls. Not thread-safe: the engine's
 // lock covers it.
 class ScratchBook {
  public:

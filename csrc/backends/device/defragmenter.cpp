@@ -6,15 +6,14 @@
 namespace ebbtide {
 namespace {
 
-DeviceBlock& block_of(const Storage& storage) { return static_cast<DeviceBlock&>(*storage.block); }
-
 bool holds(os::Span range, const std::byte* address) {
   return !std::less()(address, range.data) && std::less()(address, range.end());
 }
 
 }  // namespace
 
-void Defragmenter::merge_if_due(DeviceBudget& budget, Evictor& evictor, DeviceLink& link) {
+void Defragmenter::merge_if_due() {
+  DeviceBudget& budget = context_.budget();
   const StreamId stream = device_.current_stream();
   one_stream_ = one_stream_ && std::exchange(stream_, stream).value_or(stream) == stream;
   if (!budget.take_cramped() || !one_stream_) return;
@@ -22,12 +21,12 @@ void Defragmenter::merge_if_due(DeviceBudget& budget, Evictor& evictor, DeviceLi
   const bool first = segment_.data == nullptr;
   const Bytes released = budget.memory().ever_released - released_before_;
   if (!first && released >= 0 && released < segment_.size) return;  // so it is still there
-  link.narrow();
+  context_.link().narrow();
   device_.empty_cache();
   // Storages that outlive steps lie scattered over the old segments, and keep them.
   const DeviceMemory scattered = device_.memory();
   if (first && scattered.reserved - scattered.allocated > budget.ceiling() / 32) {
-    evictor.evict_all();
+    context_.engine.evictor().evict_all();
     device_.empty_cache();
   }
   budget.measure_fully();
@@ -48,6 +47,8 @@ void Defragmenter::merge_if_due(DeviceBudget& budget, Evictor& evictor, DeviceLi
 }
 
 void Defragmenter::make_hole(Bytes size) noexcept try {
+  // An allocation that failed in here would be taken for one that a running kernel had swallowed.
+  if (context_.running_kernels > 0) return doubt();
   if (segment_.data == nullptr || !one_stream_ || size <= 0) return;
   if (std::exchange(known_hole_, known_hole_ - size) >= size) return;
 
@@ -70,8 +71,8 @@ void Defragmenter::make_hole(Bytes size) noexcept try {
 Defragmenter::Survey Defragmenter::survey(os::Span spared) const {
   std::vector<std::pair<Occupant, Storage*>> found;
   if (spared.size > 0) found.push_back({{spared.data - segment_.data, spared.size}, nullptr});
-  for (Storage& storage : storages_.all()) {
-    const std::byte* data = block_of(storage).data();
+  for (Storage& storage : context_.storages().all()) {
+    const std::byte* data = context_.blocks.of(storage).data();
     if (!holds(segment_, data) || holds(spared, data)) continue;
     const bool movable = storage.movable() && storage.state == State::kResident;
     found.push_back({{data - segment_.data, storage.size(), movable}, &storage});
@@ -115,14 +116,14 @@ void Defragmenter::move_out(const Clearing& clearing, os::Span spared) {
       plugs.push_back(std::move(place));
       place = device_.allocate(storage->size());
     }
-    block_of(*storage).move_to(std::move(place));
-    storages_.note_moved(*storage);
+    context_.blocks.of(*storage).move_to(std::move(place));
+    context_.storages().note_moved(*storage);
   }
 }
 
-void Defragmenter::dissolve(Evictor& evictor, DeviceLink& link) {
-  evictor.evict_all();
-  link.narrow();
+void Defragmenter::dissolve() {
+  context_.engine.evictor().evict_all();
+  context_.link().narrow();
   device_.empty_cache();
   doubt();
   if (segment_.data != nullptr) ++dissolved_;

@@ -1,9 +1,7 @@
 #pragma once
 
-#include "backends/device/device_budget.h"
+#include "backends/device/device_context.h"
 #include "backends/device/holes.h"
-#include "backends/device/host/device_link.h"
-#include "engine/evictor.h"
 
 namespace ebbtide {
 
@@ -19,17 +17,17 @@ namespace ebbtide {
 // the segment back. Not thread-safe.
 class Defragmenter {
  public:
-  Defragmenter(Device& device, StorageTable& storages) : device_(device), storages_(storages) {}
+  explicit Defragmenter(DeviceContext& context) : context_(context), device_(context.device) {}
 
   // Before an operator's kernel, with its arguments in place.
-  void merge_if_due(DeviceBudget& budget, Evictor& evictor, DeviceLink& link);
+  void merge_if_due();
   // Before `size` bytes are allocated on the current stream. It may fail to, and evicts nothing.
   void make_hole(Bytes size) noexcept;
   // The allocator found none, so look again.
   void doubt() { known_hole_ = 0; }
   // Evicts all that can move, and empties the cache. The segment may have been in the way, so the
   // next one leaves more room beside it.
-  void dissolve(Evictor& evictor, DeviceLink& link);
+  void dissolve();
   void restart();
 
  private:
@@ -48,8 +46,8 @@ class Defragmenter {
   void move_out(const Clearing& clearing, os::Span spared);
   std::optional<Clearing> choose(const Survey& survey, Bytes size, Fit fit) const;
 
+  DeviceContext& context_;
   Device& device_;
-  StorageTable& storages_;
   os::Span segment_;
   Bytes released_before_ = 0;  // by the allocator, when the segment was made
   Bytes known_hole_ = 0;       // there is one of at least this size

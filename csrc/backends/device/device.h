@@ -9,7 +9,12 @@
 
 namespace ebbtide {
 
-enum class StreamId : std::int64_t {};
+struct StreamId {
+  std::int64_t id = 0;
+  int device = 0;  // its index
+
+  auto operator<=>(const StreamId&) const = default;
+};
 
 // A point in one stream's work. It may die before it is reached. Any thread may use it.
 class DeviceEvent {
@@ -17,7 +22,7 @@ class DeviceEvent {
   virtual ~DeviceEvent() = default;
 
   virtual bool reached() const = 0;
-  // Makes the stream's later work wait for it.
+  // Makes the stream's later work wait for it. The stream may be another device's.
   virtual void block(StreamId stream) const = 0;
   // Makes the calling thread wait for it.
   virtual void synchronize() const = 0;
@@ -67,6 +72,8 @@ class Device {
   enum class Timed { kNo, kYes };
 
   virtual ~Device() = default;
+
+  virtual std::string name() const = 0;  // such as "cuda:1"
 
   // Where the calling thread's operators go.
   virtual StreamId current_stream() const = 0;

@@ -1,82 +1,215 @@
-// A storage on a device: taking it over, loading it, and giving it back.
 #include "backends/device/device_backend.h"
 
 #include "base/log.h"
+#include "engine/refusal.h"
 
 namespace ebbtide {
 
-void DeviceRuntime::take_over(void* handle, Bytes length, Origin origin,
+DeviceBackend::DeviceBackend(DeviceFramework& framework, Device& device, Clock clock)
+    : framework_(framework),
+      device_(device),
+      now_(clock),
+      placeholder_(make_session(SessionOptions::no_session(),
+                                HostTier::make_store(device, SessionOptions::no_session()), false)),
+      engine_(*this, framework, state_, {placeholder_, &placeholder_->state}, clock) {
+  context_.session = placeholder_;
+}
+
+DeviceBackend::~DeviceBackend() {
+  engine_.with_lock([&] { switch_to(placeholder_, Engine::Phase::kNoSession); });
+}
+
+// Sessions.
+
+std::shared_ptr<DeviceSession> DeviceBackend::open(const SessionOptions& options,
+                                                   std::shared_ptr<HostStore> store) {
+  return engine_.with_lock([&] { return make_session(options, std::move(store), true); });
+}
+
+std::shared_ptr<DeviceSession> DeviceBackend::make_session(const SessionOptions& options,
+                                                           std::shared_ptr<HostStore> store,
+                                                           bool tuned) {
+  return std::make_shared<DeviceSession>(
+      options, EngineSession::Parts{*this, framework_, storages_, now_}, device_, context_.blocks,
+      std::move(store), tuned, context_.running_kernels);
+}
+
+void DeviceBackend::switch_to(const std::shared_ptr<DeviceSession>& session, Engine::Phase phase) {
+  checker_.close();
+  note_mismatch();
+  engine_.switch_to({session, &session->state}, phase);
+  context_.session = session;
+  streams_.clear();
+  launcher_.forget_costs();
+  defragmenter_.restart();
+  if (!engine_.has_session()) return;
+  try {
+    if (session->state.recomputes()) checker_.open(session->host.store());
+  } catch (const NoRoom&) {
+    // The device is full. The first drop tries again.
+  }
+  session->budget.measure_fully();
+  context_.link().before_allocating([this](Bytes size) { defragmenter_.make_hole(size); });
+}
+
+void DeviceBackend::select(const std::shared_ptr<DeviceSession>& session) {
+  const std::lock_guard held(engine_.lock());
+  if (session != context_.session) switch_to(session, Engine::Phase::kOpen);
+}
+
+void DeviceBackend::enter(const std::shared_ptr<DeviceSession>& session) {
+  const std::lock_guard held(engine_.lock());
+  if (session != context_.session) switch_to(session, Engine::Phase::kOpen);
+  after_step();  // of the last block
+  session->state.stop_watching();
+  session->budget.reset_overhead();
+  session->budget.measure_fully();
+  Operation nothing(entering());
+  if (!engine_.make_room(nothing, 0)) throw refusal(session->state, {.what = entering()});
+  if (session != context_.session) return;
+
+  // A cap binds only new reservations, and one block keeps its whole segment reserved.
+  const auto fits = [&] { return device_.memory().reserved <= session->budget.total(); };
+  if (!fits()) device_.empty_cache();
+  if (!fits()) {
+    engine_.evictor().evict_all();
+    device_.empty_cache();
+  }
+  if (fits()) return engine_.enter();
+  session->budget.measure();
+  const DeviceMemory& memory = session->budget.memory();
+  throw refusal(session->state,
+                {.what = entering(), .allowance = memory.reserved - memory.allocated});
+}
+
+void DeviceBackend::close(DeviceSession& session, Bytes room) {
+  const std::lock_guard held(engine_.lock());
+  if (&session != context_.session.get() || context_.on_standby()) return;
+  checker_.close();
+  note_mismatch();
+  // Held back, or a replay below would throw it.
+  const std::exception_ptr wrong_replay = engine_.take_failure();
+  engine_.set_phase(Engine::Phase::kStandby);
+  session.state.stop_watching();
+  give_all_back(session, room);
+  if (wrong_replay) std::rethrow_exception(wrong_replay);
+}
+
+void DeviceBackend::give_all_back(const DeviceSession& session, Bytes room) {
+  storages_.finish_all();
+  try {
+    context_.link().stop_grouping();
+    for (Storage& storage : storages_.all()) {
+      if (storage.state != State::kSwapped || storage.unmovable == UnmovableReason::kBelow)
+        continue;
+      if (storage.size() > room) continue;
+      room -= storage.size();
+      load_now(storage);
+    }
+  } catch (const std::exception& error) {
+    log_debug("left swapped until it is used: ", error.what());
+  }
+  engine_.recomputer().rebuild_within(room);
+  if (&session != context_.session.get()) return;
+  for (auto next = storages_.all().begin(); next != storages_.all().end();) {
+    Storage& storage = *next++;
+    if (may_give_back(storage)) give_back(storage);
+  }
+  end_standby_if_idle(0);
+}
+
+void DeviceBackend::stand_by(const SessionOptions& options, const StoreSource& store) {
+  engine_.with_lock([&] { start_standby(options, store); });
+}
+
+void DeviceBackend::start_standby(const SessionOptions& options, const StoreSource& store) {
+  if (!engine_.has_session()) {
+    switch_to(make_session(options, store(), false), Engine::Phase::kStandby);
+  }
+  last_needed_ = now_();
+  engine_.ops().note_activity();
+}
+
+void DeviceBackend::end_standby_if_idle(Seconds patience) {
+  if (!context_.on_standby()) return;
+  if (storages_.count() > 0 || engine_.ops().any_running()) {
+    last_needed_ = now_();
+  } else if (now_() - last_needed_ >= patience) {
+    switch_to(placeholder_, Engine::Phase::kNoSession);
+  }
+}
+
+bool DeviceBackend::rest() {
+  constexpr Seconds kIdleAfter = 0.5;
+  const std::lock_guard held(engine_.lock());
+  if (!context_.on_standby()) return false;
+  if (context_.running_kernels == 0 && engine_.ops().idle_seconds() > kIdleAfter) {
+    storages_.finish_if([](const Storage& storage) { return storage.state == State::kLeaving; });
+    context_.link().narrow();
+    context_.session->host.store()->trim();
+  }
+  return true;
+}
+
+// How storages come and go.
+
+void DeviceBackend::take_over(void* handle, Bytes length, Origin origin,
                               const std::function<std::unique_ptr<Buffer>()>& surrender,
                               const std::function<void(DeviceBlock&)>& bind) {
-  const Lock lock(mutex_);
+  const std::lock_guard held(engine_.lock());
   Operation* maker = origin.maker;
-  if (!(maker != nullptr && maker->replay) && (!session_ || (lingering_ && !origin.ordered)))
-    return;
-  if (lingering_ && origin.ordered) follow_other_streams();
+  const bool for_standby = origin.hinted && context_.on_standby();
+  if (!takes_over() && !for_standby && !(maker != nullptr && maker->replay)) return;
+  if (for_standby) {
+    // Other streams may still be using it, from before the engine had it.
+    const StreamId current = device_.current_stream();
+    for (const StreamId stream : streams_) {
+      if (stream != current) device_.record_event(stream)->block(current);
+    }
+  }
   std::unique_ptr<Buffer> buffer = surrender();
   if (!buffer) return;
-  if (maker != nullptr && !maker->begun) begin(*maker, {}, {});
-  Storage& storage = add_block(
-      std::make_unique<DeviceBlock>(device_, std::move(buffer), length, origin.on_this_stream),
-      State::kResident);
-  bind(block(storage));
-  if (maker != nullptr) {
-    maker->pinned.push_back({.storage = storage.id(), .allocated = true});
-    storage.pin();
-  } else {
-    storage.facts.born = 0;
-    storage.counted = !session_->counts_only_its_own();
-  }
-  resolve({.bytes = storage.bytes, .handle = handle});
+
+  if (maker != nullptr && !maker->begun) engine_.begin(*maker);
+  Storage& storage =
+      add(std::make_unique<DeviceBlock>(device_, std::move(buffer), length, origin.on_this_stream),
+          State::kResident);
+  bind(context_.blocks.of(storage));
+  maker != nullptr ? pin_result(*maker, storage) : engine_.note_older_than_session(storage);
+  engine_.resolve({.bytes = storage.bytes, .handle = handle});
 }
 
-// They may still be using a storage that the runtime did not have at the time.
-void DeviceRuntime::follow_other_streams() {
-  const StreamId current = device_.current_stream();
-  for (const StreamId stream : streams_) {
-    if (stream != current) device_.record_event(stream)->block(current);
-  }
-}
-
-Storage& DeviceRuntime::add_block(std::unique_ptr<DeviceBlock> block, State state) {
-  const os::Span name = block->name();
-  Storage& storage = add(std::move(block), name, state);
+Storage& DeviceBackend::add(std::unique_ptr<DeviceBlock> block, State state) {
+  Storage& storage = engine_.add(*block, block->size(), block->name(), state);
   storage.addressable = false;
+  context_.blocks.add(storage, std::move(block));
   return storage;
 }
 
-DeviceBlock& DeviceRuntime::allocate_below(Bytes length, const SessionOptions& options) {
-  const Lock lock(mutex_);
-  linger(options);
-  Storage& storage = add_block(std::make_unique<DeviceBlock>(device_, length), State::kSwapped);
+DeviceBlock& DeviceBackend::allocate_below(Bytes length, const SessionOptions& options,
+                                           const StoreSource& store) {
+  const std::lock_guard held(engine_.lock());
+  start_standby(options, store);
+  Storage& storage = add(std::make_unique<DeviceBlock>(device_, length), State::kSwapped);
   storages_.set_unmovable(storage, UnmovableReason::kBelow);
-  return block(storage);
+  return context_.blocks.of(storage);
 }
 
-DeviceBlock* DeviceRuntime::allocate_untouched(Bytes length, const Context& context,
-                                               Initializer initialize) {
-  const Lock lock(mutex_);
-  if (lingering_ || length < kSmallest || !bind(context)) return nullptr;
+DeviceBlock* DeviceBackend::allocate_untouched(Bytes length, const Context& context,
+                                               LazyStorages::Initializer initializer) {
+  const std::lock_guard held(engine_.lock());
+  if (!takes_over() || length < Engine::kSmallest || !engine_.bind(context)) return nullptr;
   // The rest is a margin for the allocator's gaps.
-  if (length <= (budget().limit() - storages_.unmovable_bytes()) / 4 * 3) return nullptr;
-  Storage& storage = add_block(std::make_unique<DeviceBlock>(device_, length), State::kSwapped);
+  if (length <= (context_.budget().limit() - storages_.unmovable_bytes()) / 4 * 3) return nullptr;
+  Storage& storage = add(std::make_unique<DeviceBlock>(device_, length), State::kSwapped);
   storage.facts.born = 0;
   storages_.set_untouched(storage);
-  if (initialize) initializers_.emplace(storage.id(), std::move(initialize));
-  return &block(storage);
+  lazy_.initialize_at_first_use(storage, std::move(initializer));
+  return &context_.blocks.of(storage);
 }
 
-void DeviceRuntime::initialize(Storage& storage) {
-  if (initializers_.empty() || storage.state != State::kResident) return;
-  const auto pending = initializers_.find(storage.id());
-  if (pending == initializers_.end()) return;
-  storage.block->prepare_write();
-  pending->second(block(storage).data());
-  initializers_.erase(pending);
-}
-
-void DeviceRuntime::disown(Operation& operation, std::span<const Operand> operands) {
-  const Lock lock(mutex_);
+void DeviceBackend::disown(Operation& operation, std::span<const Operand> operands) {
+  const std::lock_guard held(engine_.lock());
   for (const Operand& operand : operands) {
     Storage* storage = storages_.find(operand.bytes.data);
     if (storage == nullptr || storage->state != State::kResident) continue;
@@ -85,119 +218,215 @@ void DeviceRuntime::disown(Operation& operation, std::span<const Operand> operan
   }
 }
 
-void DeviceRuntime::give_back(Storage& storage) {
-  auto* owner = static_cast<DeviceOwner*>(storage.owner.get());
-  if (owner == nullptr || !owner->attached()) return;
-  initialize(storage);
-  std::unique_ptr<Buffer> buffer = block(storage).surrender();
-  // If it died during that wait, the thread that frees it still has its name.
-  if (!owner->attached()) return;
-  owner->restore(std::move(buffer));
-  if (session_) session_->trace_free(storage);
-  remove(storage);
+// A recipe's input must stay watched.
+bool DeviceBackend::may_give_back(const Storage& storage) const {
+  return !storage.in_use() && storage.state == State::kResident && !storage.retained &&
+         storages_.dropped() == 0;
 }
 
-// A recipe's input must stay watched.
-bool DeviceRuntime::may_give_back(const Storage& storage) const {
-  return storage.pins == 0 && storage.held == 0 && storage.awaited == 0 &&
-         storage.state == State::kResident && !storage.retained && storages_.dropped() == 0;
+void DeviceBackend::give_back(Storage& storage) {
+  Owner* owner = storage.owner.get();
+  if (owner == nullptr || !owner->attached()) return;
+  lazy_.initialize_if_due(storage);
+  std::unique_ptr<Buffer> buffer = context_.blocks.of(storage).surrender();
+  // If it died during that wait, the thread that frees it still has its name.
+  if (!owner->attached()) return;
+  owner->set_watched(false);
+  framework_.restore(owner->handle(), std::move(buffer));
+  engine_.session().trace_free(storage);
+  engine_.remove(storage);
 }
 
 // It returns what it has of the program's pool. With no budget, it becomes an ordinary tensor, but
 // an aborted group, which may be any size, is not loaded just for that.
-void DeviceRuntime::dismiss(Storage& storage, const ManualSwapper::Released& how) noexcept {
-  if (storage.pins > 0 || storage.held > 0 || (!how.pooled && !lingering_)) return;
+void DeviceBackend::on_hints_ended(Storage& storage, const EndedHints& how) noexcept {
+  if (storage.pins > 0 || storage.held > 0 || (!how.pooled && !context_.on_standby())) return;
   try {
-    if (how.pooled || !how.aborted) session_->evictor().fetch(storage, session_->watching());
+    if (how.pooled || !how.aborted) {
+      engine_.evictor().prefetch_for_hint(storage, engine_.session().watching());
+    }
     storages_.finish(storage);
-    if (lingering_ && may_give_back(storage)) give_back(storage);
+    if (context_.on_standby() && may_give_back(storage)) give_back(storage);
   } catch (const std::exception& error) {
     log_debug("the device has failed: ", error.what());
   }
 }
 
-bool DeviceRuntime::let_go(Storage& storage) {
+bool DeviceBackend::on_free(Storage& storage) {
   loans_.forget(storage);
-  initializers_.erase(storage.id());
+  lazy_.forget(storage);
+  context_.blocks.remove(storage);
   return false;
 }
 
-void DeviceRuntime::reserve_and_load(Lock& lock, Operation& operation, Bytes extra) {
-  bool fits = !operation.bound || make_room(lock, extra, operation);
-  while (!fits && revoke_loans()) fits = make_room(lock, extra, operation);
+// Operators.
+
+void DeviceBackend::reserve_and_load(Operation& operation, Bytes extra,
+                                     std::span<const Operand> /*unmanaged*/) {
+  bool fits = !operation.bound || engine_.make_room(operation, extra);
+  while (!fits && loans_.revoke()) fits = engine_.make_room(operation, extra);
   if (!fits) {
     // The headroom is a guess, so the allocator has the last word wherever there may be room.
-    session_->evictor().evict_all();
-    Bytes needed = storages_.resident() + extra;
-    for_each_pinned(operation, [&](const Storage& storage) {
-      if (storage.must_load()) needed += storage.size();
-    });
-    budget().measure();
-    const Bytes others = budget().memory().allocated - storages_.resident();
-    if (needed >
-        (session_->counts_only_its_own() ? budget().limit() : budget().ceiling() - others)) {
-      throw refusal_of(operation, false);
+    engine_.evictor().evict_all();
+    DeviceBudget& budget = context_.budget();
+    budget.measure();
+    const Bytes others = budget.memory().allocated - storages_.resident();
+    const Bytes most =
+        engine_.session().counts_only_its_own() ? budget.limit() : budget.ceiling() - others;
+    if (storages_.resident() + extra + bytes_to_load(storages_, operation) > most) {
+      throw refusal_of(engine_.session(), operation, false);
     }
   }
-  for_each_pinned(operation, [&](const Storage& storage) {
-    if (storage.unmovable == UnmovableReason::kBelow) awake_.push_back(storage.id());
-  });
-  if (session_) retry_on_oom(operation, [&] { start_loads(operation); });
+  lazy_.note_loads(operation);
+  oom_.retry_on_oom(operation, [&] { engine_.start_loads(operation); });
 }
 
-// A kernel from outside the framework may write whatever its own operators have pinned.
-void DeviceRuntime::prepare(Storage& storage, const Operation& operation, bool writes) {
-  initialize(storage);
-  Runtime::prepare(storage, operation, writes || !operation.info.builtin);
+void DeviceBackend::prepare(Storage& storage, const Operation& operation, bool writes) {
+  lazy_.initialize_if_due(storage);
+  DeviceBlock& block = context_.blocks.of(storage);
+  // A kernel from outside the framework may write whatever its own operators have pinned.
+  writes || !operation.info.builtin ? block.prepare_write() : block.prepare_read();
   // The kernel takes this address at once, and may give the storage other memory.
   if (writes && operation.info.builtin && storage.owner) storage.owner->set_watched(false);
 }
 
-// Another thread may have handed it to its own stream before this kernel was queued.
-void DeviceRuntime::after_use(Lock& /*lock*/, const Operation& /*operation*/, Storage& storage) {
-  try {
-    if (storage.state == State::kResident) storage.block->prepare_read();
-  } catch (const std::exception& error) {
-    log_debug("the device has failed: ", error.what());
+void DeviceBackend::launch(Operation& operation, const Launch& launch) {
+  const std::lock_guard held(engine_.lock());
+  end_standby_if_idle();
+  if (!engine_.has_session()) return engine_.lock().unlocked([&] { launch.kernel(); });
+  if (!operation.in_kernel && !operation.begun) {
+    operation.bound = engine_.bind(operation.context);
+    follow_hints(operation);
   }
+  launcher_.launch(operation, launch);
 }
 
-void DeviceRuntime::after_operation() {
+// With no budget, the engine has only the hinted storages, so most operators never begin.
+void DeviceBackend::follow_hints(const Operation& operation) {
+  engine_.ops().note_activity();
+  if (context_.on_standby()) streams_.insert(device_.current_stream());
+  if (engine_.hints().empty()) return;
+  engine_.hints().before(operation);
+  if (!context_.on_standby()) return;
+  engine_.hints().after(operation);
+  if (!operation.context.node) engine_.settle_ended_hints();
+}
+
+// Another thread may have handed a storage to its own stream before this kernel was queued.
+void DeviceBackend::finish(const Operation& operation) noexcept try {
+  if (operation.replay) return;
+  for_each_pinned(storages_, operation, [&](const Storage& storage) {
+    if (storage.state == State::kResident) context_.blocks.of(storage).prepare_read();
+  });
+} catch (const std::exception& error) {
+  log_debug("the device has failed: ", error.what());
+}
+
+void DeviceBackend::after_unpinning() {
   note_mismatch();
-  std::erase_if(awake_, [&](StorageId id) {
-    Storage* storage = storages_.find(id);
-    if (storage == nullptr || storage->unmovable != UnmovableReason::kBelow) return true;
-    if (storage->pins > 0 || storage->held > 0 || storage->awaited > 0) return false;
-    try {
-      storages_.interrupt(*storage);
-      if (storage->state == State::kResident) storages_.start_out(*storage, Reason::kPlan);
-    } catch (const std::exception& error) {
-      log_debug("a tensor in swapped memory stays on the device for now: ", error.what());
-      return false;
-    }
-    return !storages_.finish(*storage);
-  });
-  stop_lingering_if_idle();
+  lazy_.send_back_idle();
+  end_standby_if_idle();
 }
 
-Storage& DeviceRuntime::copy_of(Operation* operation, const Version& version) {
+// Recomputing, and checking each replay against the dropped original.
+
+Storage& DeviceBackend::copy(Operation* operation, const Version& version) {
   std::unique_ptr<DeviceBlock> copy;
-  retry_on_oom(*operation, [&] {
-    start_loads(*operation);
-    await_loads(*operation);
-    copy = block(*version.holder).clone();
+  oom_.retry_on_oom(*operation, [&] {
+    engine_.start_loads(*operation);
+    engine_.await_loads(*operation);
+    copy = context_.blocks.of(*version.holder).clone();
   });
-  return add_block(std::move(copy), State::kResident);
+  return add(std::move(copy), State::kResident);
 }
 
-bool DeviceRuntime::compact() {
-  if (session_) defragmenter_.dissolve(session_->evictor(), link());
-  return session_ != nullptr;
+void DeviceBackend::drop(Storage& storage) {
+  DeviceBlock& block = context_.blocks.of(storage);
+  checker_.open(context_.session->host.store());
+  // An allocation that failed in here would be taken for one that a running kernel had swallowed.
+  checker_.note_original(block, storage.version->recipe->replay->info().kind,
+                         /*may_allocate=*/context_.running_kernels == 0);
+  block.drop();
 }
 
-void DeviceRuntime::load_now(Storage& storage) {
+void DeviceBackend::rebuild(Operation& asker, Versions targets) {
+  engine_.recomputer().rebuild(asker, targets);
+}
+
+bool DeviceBackend::refill(Operation& replay, Storage& dropped, Storage& result) {
+  oom_.retry_on_oom(replay, [&] {
+    checker_.open(context_.session->host.store());
+    checker_.compare(context_.blocks.of(dropped), context_.blocks.of(result),
+                     {.name = replay.info.name, .step = engine_.session().ended_steps() + 1});
+  });
+  // Once the session is closed, there may be no later chance to report a mismatch.
+  if (context_.on_standby()) {
+    checker_.close();
+    if (checker_.take_mismatch()) return false;
+  }
+  if (const std::exception_ptr error = storages_.finish(result)) std::rethrow_exception(error);
+  if (result.state == State::kSwapped) load_now(result);
+  context_.blocks.of(dropped).refill(context_.blocks.of(result));
+  return true;
+}
+
+void DeviceBackend::load_now(Storage& storage) {
   storages_.start_in(storage, Reason::kAhead);
   if (const std::exception_ptr error = storages_.finish(storage)) std::rethrow_exception(error);
+}
+
+bool DeviceBackend::compact() {
+  defragmenter_.dissolve();
+  return true;
+}
+
+void DeviceBackend::after_step() {
+  checker_.send();
+  checker_.poll();
+  note_mismatch();
+}
+
+void DeviceBackend::confirm_replays() {
+  const std::lock_guard held(engine_.lock());
+  if (const DeviceEventPtr arrival = checker_.send()) {
+    engine_.lock().unlocked([&] {
+      if (!arrival->reached()) arrival->synchronize();
+    });
+    checker_.poll();
+  }
+  note_mismatch();
+  if (const std::exception_ptr failure = engine_.take_failure()) std::rethrow_exception(failure);
+}
+
+void DeviceBackend::note_mismatch() {
+  const std::optional<ReplayChecker::Replayed> wrong = checker_.take_mismatch();
+  if (!wrong) return;
+  engine_.fail_later(std::make_exception_ptr(std::runtime_error(
+      "ebbtide: a tensor that was dropped cannot be recomputed: " + std::string(wrong->name) +
+      " gave another result than in the forward pass. That was in step " +
+      std::to_string(wrong->step) +
+      " of the session, and the device has used the result, so gradients and weights from that "
+      "step on may be wrong. Resume from an earlier checkpoint, with recompute=False or "
+      "--no-recompute.")));
+}
+
+// Loans.
+
+bool DeviceBackend::renew_loan(const Operand& operand, Loans::Request request) {
+  const std::lock_guard held(engine_.lock());
+  Storage* storage = storages_.find(operand.bytes.data);
+  return storage == nullptr || loans_.renew(*storage, request);
+}
+
+void DeviceBackend::lend(const Operand& operand, Loans::Request request, bool brief) {
+  const std::lock_guard held(engine_.lock());
+  if (Storage* storage = storages_.find(operand.bytes.data)) loans_.add(*storage, request, brief);
+}
+
+bool DeviceBackend::is_pinned_by(const Operation& operation, const Operand& operand) {
+  const std::lock_guard held(engine_.lock());
+  const Storage* storage = storages_.find(operand.bytes.data);
+  return storage != nullptr && operation.pins(*storage);
 }
 
 }  // namespace ebbtide

@@ -38,8 +38,7 @@ void DeviceBlock::drop() {
   forget_copy();
 }
 
-void DeviceBlock::refill(Block& donor) {
-  auto& other = dynamic_cast<DeviceBlock&>(donor);
+void DeviceBlock::refill(DeviceBlock& other) {
   buffer_ = std::move(other.buffer_);
   replaced_ = true;
   home_ = other.home_;

@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "backends/device/host/host_store.h"
-#include "engine/block.h"
+#include "engine/storage.h"
 
 namespace ebbtide {
 
@@ -21,19 +21,22 @@ class DeviceBlock final : public Block {
   DeviceBlock(Device& device, std::unique_ptr<Buffer> buffer, Bytes length, bool allocated_here);
   // Swapped out, with no contents yet.
   DeviceBlock(Device& device, Bytes length) : device_(device), length_(length) {}
-  ~DeviceBlock() override;
+  ~DeviceBlock();
 
   os::Span name() { return {reinterpret_cast<std::byte*>(this), length_}; }
   static DeviceBlock& named(std::byte* name) { return *reinterpret_cast<DeviceBlock*>(name); }
   // Null while it has no buffer.
   std::byte* data() const { return buffer_ ? buffer_->data() : nullptr; }
 
-  Bytes size() const override;
+  Bytes size() const;
   bool has_clean_copy() const override;
-  void drop() override;
-  void refill(Block& donor) override;
-  void prepare_read() override;
-  void prepare_write() override;
+  // Of a resident block: frees the bytes.
+  void drop();
+  // Of a dropped block: takes the buffer of a resident one of its size, which must then die.
+  void refill(DeviceBlock& other);
+  // One of these comes before each operator's use.
+  void prepare_read();
+  void prepare_write();
   void expose() noexcept override { exposed_ = true; }
   bool exposed() const override { return exposed_; }
 

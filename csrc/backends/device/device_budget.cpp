@@ -12,30 +12,20 @@ constexpr double kMostGaps = 0.3;
 constexpr int kFewRetries = 2;
 constexpr int kCallsPerMeasurement = 32;
 
-// CUDA's allocator reserves this much for a block of 1 to 10 MiB.
-constexpr Bytes kSegment = 20 * kMiB;
-
 }  // namespace
 
-DeviceBudget::DeviceBudget(Bytes total, Bytes storage_cap, const StorageTable& storages,
+DeviceBudget::DeviceBudget(const SessionOptions& options, const StorageTable& storages,
                            Device& device, const int& kernels)
-    : Budget(total, storage_cap, storages),
+    : Budget(BudgetModel::Kind::kDevice, options, storages),
       device_(device),
       kernels_(kernels),
-      ceiling_(total),
+      ceiling_(options.budget),
       gaps_(kFirstGaps),
       retries_before_(device.memory().retries) {}
 
-Bytes DeviceBudget::headroom() const {
-  return static_cast<Bytes>(gaps_ * static_cast<double>(ceiling_));
-}
-
-Bytes DeviceBudget::with_margin(Bytes enough) const {
-  return round_up(enough + enough / 8 + std::min(2 * kSegment, enough / 2), kMiB);
-}
-
 Budget::Words DeviceBudget::words() const {
   Words words{.tier = "device",
+              .place = " on " + device_.name(),
               .below = "host or disk",
               .whole = "the device's memory",
               .overhead = "small tensors and workspaces",
@@ -54,8 +44,11 @@ void DeviceBudget::measure() {
   if (kernels_ == 0) {
     most_in_step_ = std::max(most_in_step_, memory_.allocated - storages().resident());
   }
-  const Bytes overhead = std::max(most_in_step_, most_in_last_step_);
-  update(overhead, ceiling_ - headroom() - overhead);
+  update({.model = {.kind = BudgetModel::Kind::kDevice,
+                    .overhead = std::max(most_in_step_, most_in_last_step_),
+                    .headroom_share = gaps_},
+          .ceiling = ceiling_,
+          .reserved = memory_.reserved});
 }
 
 void DeviceBudget::measure_if_stale() {

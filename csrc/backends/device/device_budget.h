@@ -11,24 +11,19 @@ namespace ebbtide {
 class DeviceBudget final : public Budget {
  public:
   // While `kernels` run, their scratch and results are allocated too, but are no lasting overhead.
-  DeviceBudget(Bytes total, Bytes storage_cap, const StorageTable& storages, Device& device,
+  DeviceBudget(const SessionOptions& options, const StorageTable& storages, Device& device,
                const int& kernels);
 
   void measure() override;
   // By a count of operators, not by time, for the same reason.
   void measure_if_stale() override;
+  // It also asks what other processes have left.
+  void measure_fully() override;
   void end_step(bool planned) override;
   void restart() override;
   Bytes take_peak() override;
-  Bytes reserved() const override { return memory_.reserved; }
-  Bytes headroom() const override;
-  Bytes with_margin(Bytes enough) const override;
   Words words() const override;
 
-  // Also asks what other processes have left.
-  void measure_fully();
-  // The budget, or what the device has to give if that is less.
-  Bytes ceiling() const { return ceiling_; }
   const DeviceMemory& memory() const { return memory_; }
   // The most that was reserved for small blocks.
   Bytes most_small() const { return most_small_; }

@@ -8,8 +8,8 @@ namespace ebbtide {
 
 bool Loans::renew(Storage& storage, Request request) {
   if (is_protected(storage.id(), request.borrower)) {
-    storage.block->prepare_write();  // the stream may be another by now
-    add(storage, request, positions_.at({storage.id(), request.borrower})->brief);
+    context_.blocks.of(storage).prepare_write();  // the stream may be another by now
+    renew_or_insert(storage, request, positions_.at({storage.id(), request.borrower})->brief);
     return true;
   }
   watch_again(request.borrower);
@@ -22,7 +22,15 @@ bool Loans::renew(Storage& storage, Request request) {
 }
 
 void Loans::add(Storage& storage, Request request, bool brief) {
-  const Loan loan{&storage, request.borrower, device_.current_stream(), brief, ++last_serial_};
+  renew_or_insert(storage, request, brief);
+  // So that the plan moves other storages in its stead.
+  if (!brief && !revoked_in_step_)
+    context_.engine.session().trace_policy(storage, SavePolicy::kKeep);
+}
+
+void Loans::renew_or_insert(Storage& storage, Request request, bool brief) {
+  const Loan loan{&storage, request.borrower, context_.device.current_stream(), brief,
+                  ++last_serial_};
   const std::pair key(storage.id(), request.borrower);
   if (const auto known = positions_.find(key); known != positions_.end()) {
     *known->second = loan;
@@ -45,7 +53,7 @@ void Loans::add(Storage& storage, Request request, bool brief) {
 
 void Loans::watch_again(Borrower borrower) {
   const auto recent = recent_.find(borrower);
-  Storage* last = recent != recent_.end() ? storages_.find(recent->second.last) : nullptr;
+  Storage* last = recent != recent_.end() ? context_.storages().find(recent->second.last) : nullptr;
   if (last != nullptr && last->pins == 0 && last->owner) last->owner->set_watched(true);
 }
 
@@ -61,20 +69,39 @@ void Loans::unprotect(Borrower borrower) {
 void Loans::end_brief(Borrower borrower) {
   watch_again(borrower);
   const auto recent = recent_.extract(borrower);
-  if (!recent) return;
-  for (const StorageId storage : recent.mapped().brief) {
+  for (const StorageId storage : recent ? recent.mapped().brief : std::vector<StorageId>()) {
     const auto known = positions_.find({storage, borrower});
     if (known != positions_.end() && known->second->brief) end(known->second);
   }
+  context_.engine.backend().after_unpinning();
 }
 
 void Loans::end_unprotected() {
   for (auto loan = by_age_.begin(); loan != by_age_.end();) {
     loan = is_protected(loan->storage->id(), loan->borrower) ? std::next(loan) : end(loan);
   }
+  revoked_in_step_ = false;
+  context_.engine.backend().after_unpinning();
 }
 
-bool Loans::revoke(Bytes size, Bytes ahead) {
+// Some are ended ahead of need, or every later operator would first evict all that is not lent.
+bool Loans::revoke(Bytes size) {
+  // A plan that spared them would now only move the other storages more often.
+  if (!std::exchange(revoked_in_step_, true)) {
+    for (const Storage& storage : context_.storages().all()) {
+      if (storage.held > 0) context_.engine.session().trace_policy(storage, storage.policy);
+    }
+  }
+  const Bytes ahead = std::min(context_.budget().limit(), context_.budget().ceiling()) / 8;
+  if (!end_oldest(std::max(size, Engine::kSmallest), ahead)) return false;
+  context_.engine.backend().after_unpinning();
+  return true;
+}
+
+// Until they come to `size` bytes, or none is left that no operator uses. It goes on to `ahead`
+// bytes only with loans whose borrower has run an operator since: the others may all be for one
+// kernel.
+bool Loans::end_oldest(Bytes size, Bytes ahead) {
   bool any = false;
   Bytes freed = 0;
   for (auto loan = by_age_.begin(); loan != by_age_.end() && freed < std::max(size, ahead);) {
@@ -87,7 +114,7 @@ bool Loans::revoke(Bytes size, Bytes ahead) {
     log_debug("the budget revokes the address of storage ",
               static_cast<std::uint64_t>(storage.id()));
     loan = end(loan);
-    storages_.count_revoked_address();
+    context_.storages().count_revoked_address();
     if (storage.held == 0) freed += storage.size();
     any = true;
   }
@@ -122,9 +149,9 @@ Loans::Position Loans::end(Position loan) {
   ++storage.writes;
   try {
     // Whatever moves it next must follow the borrower's kernels.
-    const StreamId current = device_.current_stream();
-    if (loan->stream != current) device_.record_event(loan->stream)->block(current);
-    storage.block->prepare_read();
+    const StreamId current = context_.device.current_stream();
+    if (loan->stream != current) context_.device.record_event(loan->stream)->block(current);
+    context_.blocks.of(storage).prepare_read();
   } catch (const std::exception& error) {
     log_debug("the device has failed: ", error.what());
   }

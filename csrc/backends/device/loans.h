@@ -4,8 +4,7 @@
 #include <list>
 #include <map>
 
-#include "backends/device/device.h"
-#include "engine/storage_table.h"
+#include "backends/device/device_context.h"
 
 namespace ebbtide {
 
@@ -18,7 +17,7 @@ enum class Borrower : std::uintptr_t {};
 // revoked when nothing else can make room. A borrower's newest loans are protected from both until
 // it runs an operator, since they may be for a kernel that it has yet to launch.
 //
-// Not thread-safe: the runtime's lock covers it.
+// Not thread-safe: the engine's lock covers it.
 class Loans {
  public:
   enum class Kind {
@@ -32,12 +31,13 @@ class Loans {
     Kind kind;
   };
 
-  Loans(Device& device, StorageTable& storages) : device_(device), storages_(storages) {}
+  explicit Loans(DeviceContext& context) : context_(context) {}
 
   // Call first, before room is made for the storage. Returns true if the borrower still has a
   // protected loan of it, so that `add` is not needed.
   bool renew(Storage& storage, Request request);
-  // The storage must be resident. A `brief` loan is one that no step will end.
+  // The storage must be resident, and used as a written operand. A `brief` loan is one that no step
+  // will end.
   void add(Storage& storage, Request request, bool brief);
 
   // The framework stops watching a storage whenever it has reported an access.
@@ -45,11 +45,10 @@ class Loans {
   void unprotect(Borrower borrower);
   // Unprotects its loans, and ends the brief ones.
   void end_brief(Borrower borrower);
+  // At the step's end.
   void end_unprotected();
-  // Ends the oldest until they come to `size` bytes, or none is left that no operator uses. It goes
-  // on to `ahead` bytes only with loans whose borrower has run an operator since: the others may
-  // all be for one kernel. Returns whether it ended any.
-  bool revoke(Bytes size, Bytes ahead);
+  // Makes at least `size` bytes movable again, as far as it can. Returns whether it ended a loan.
+  bool revoke(Bytes size = 0);
   // Before the storage is removed.
   void forget(const Storage& storage);
 
@@ -71,12 +70,14 @@ class Loans {
     std::uint64_t first_serial = UINT64_MAX;
   };
 
+  void renew_or_insert(Storage& storage, Request request, bool brief);
+  bool end_oldest(Bytes size, Bytes ahead);
   bool is_protected(StorageId storage, Borrower borrower) const;
   bool is_recent(const Loan& loan) const;
   Position end(Position loan);
 
-  Device& device_;
-  StorageTable& storages_;
+  DeviceContext& context_;
+  bool revoked_in_step_ = false;
   std::list<Loan> by_age_;
   std::map<std::pair<StorageId, Borrower>, Position> positions_;
   std::map<Borrower, Recent> recent_;

@@ -3,30 +3,30 @@
 namespace ebbtide {
 
 void BackwardPrefetchQueue::add(const Item& item) {
-  items_.emplace(Key{item.last, item.order}, item);
-  last_of_[item.order] = item.last;
+  items_.emplace(Key{item.last, item.hint}, item);
+  last_of_[item.hint] = item.last;
 }
 
-void BackwardPrefetchQueue::remove(HintId order) {
-  if (const auto last = last_of_.extract(order)) items_.erase({last.mapped(), order});
+void BackwardPrefetchQueue::remove(HintId hint) {
+  if (const auto last = last_of_.extract(hint)) items_.erase({last.mapped(), hint});
 }
 
-void BackwardPrefetchQueue::stretch(HintId order, NodeNumber first, NodeNumber last) {
-  const auto known = last_of_.find(order);
+void BackwardPrefetchQueue::stretch(HintId hint, NodeNumber first, NodeNumber last) {
+  const auto known = last_of_.find(hint);
   if (known == last_of_.end()) return;
-  Item item = items_.extract({known->second, order}).mapped();
+  Item item = items_.extract({known->second, hint}).mapped();
   item.first = std::min(item.first, first);
   item.last = std::max(item.last, last);
   add(item);
 }
 
 void BackwardPrefetchQueue::call_at(NodeNumber first, NodeNumber last, NodeNumber when) {
-  std::vector<HintId> orders;
+  std::vector<HintId> hints;
   for (auto next = items_.lower_bound({last, HintId::kNone});
        next != items_.end() && next->first.last >= first; ++next) {
-    if (!std::exchange(next->second.punctual, true)) orders.push_back(next->first.order);
+    if (!std::exchange(next->second.punctual, true)) hints.push_back(next->first.hint);
   }
-  for (const HintId order : orders) stretch(order, last, when);
+  for (const HintId hint : hints) stretch(hint, last, when);
 }
 
 BackwardPrefetchQueue::Change BackwardPrefetchQueue::reach(NodeNumber node, Bytes window) {
@@ -63,13 +63,13 @@ BackwardPrefetchQueue::Change BackwardPrefetchQueue::reach(NodeNumber node, Byte
 }
 
 void BackwardPrefetchQueue::call(const Item& item, Change& change) {
-  called_.emplace(item.first, item.order);
-  change.called.push_back(item.order);
+  called_.emplace(item.first, item.hint);
+  change.called.push_back(item.hint);
 }
 
 BackwardPrefetchQueue::Change BackwardPrefetchQueue::restart() {
   Change change;
-  for (const auto& [first, order] : std::exchange(called_, {})) change.let_go.push_back(order);
+  for (const auto& [first, hint] : std::exchange(called_, {})) change.cancelled.push_back(hint);
   node_.reset();
   looked_to_.reset();
   region_.reset();

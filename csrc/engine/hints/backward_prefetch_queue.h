@@ -9,12 +9,12 @@
 
 namespace ebbtide {
 
-// Which ordered swaps a backward pass needs next. Autograd runs its nodes from the highest number
+// Which hinted swaps a backward pass needs next. Autograd runs its nodes from the highest number
 // down, so this needs no trace and no wiring. It moves nothing.
 class BackwardPrefetchQueue {
  public:
   struct Item {
-    HintId order;
+    HintId hint;
     RegionId region;
     Bytes size = 0;
     NodeNumber first = 0;  // it is needed while the nodes in [first, last] run
@@ -23,18 +23,18 @@ class BackwardPrefetchQueue {
   };
   struct Change {
     std::vector<HintId> called{};
-    std::vector<HintId> passed{};  // were called
-    std::vector<HintId> let_go{};  // were called, but not reached
+    std::vector<HintId> passed{};     // were called
+    std::vector<HintId> cancelled{};  // were called, but not reached
   };
 
   void add(const Item& item);
-  void remove(HintId order);
+  void remove(HintId hint);
   // Makes an item needed from node `last` on.
-  void stretch(HintId order, NodeNumber first, NodeNumber last);
+  void stretch(HintId hint, NodeNumber first, NodeNumber last);
   // Likewise for the items in [first, last], which are then not called for any sooner.
   void call_at(NodeNumber first, NodeNumber last, NodeNumber when);
 
-  bool is_punctual(HintId order) const { return items_.at({last_of_.at(order), order}).punctual; }
+  bool is_punctual(HintId hint) const { return items_.at({last_of_.at(hint), hint}).punctual; }
 
   // A pass has reached `node`. It looks ahead by up to `window` bytes, and into one more region.
   Change reach(NodeNumber node, Bytes window);
@@ -45,10 +45,10 @@ class BackwardPrefetchQueue {
   // In the order of need. Within a node or a replay, the oldest comes first.
   struct Key {
     NodeNumber last;
-    HintId order;
+    HintId hint;
 
     bool operator<(const Key& other) const {
-      return std::pair(other.last, order) < std::pair(last, other.order);
+      return std::pair(other.last, hint) < std::pair(last, other.hint);
     }
   };
 

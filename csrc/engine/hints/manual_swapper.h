@@ -5,40 +5,34 @@
 
 namespace ebbtide {
 
-// Carries out the program's orders, through the current session's mover. A storage that is to be
-// swapped leaves as soon as only its orders hold it, or else once it has been idle for a while. It
-// comes back when the agenda calls for it. Not thread-safe: the runtime's lock covers it.
+// Carries out the manual controls' hints, through the current session's Evictor. A storage that is
+// to be swapped leaves as soon as only its hints hold it, or else once it has been idle for a
+// while. It comes back when the prefetch queue calls for it. Not thread-safe: the engine's lock
+// covers it.
 class ManualSwapper {
  public:
   explicit ManualSwapper(StorageTable& storages) : storages_(storages) {}
 
-  // Orders outlive sessions. With none, nothing moves.
-  void connect(EngineSession* session) { session_ = session; }
-  bool empty() const { return wards_.empty() && released_.empty(); }
-  bool has(const Storage& storage) const { return wards_.contains(storage.id()); }
+  // Hints outlive sessions. Under a placeholder, nothing moves.
+  void connect(EngineSession& session) { session_ = &session; }
+  bool empty() const { return hinted_.empty() && ended_.empty(); }
+  bool has(const Storage& storage) const { return hinted_.contains(storage.id()); }
 
   // Whether one has been given, or a backward pass has run among them, since the last call.
   bool take_activity() { return std::exchange(active_, false); }
 
-  // orders.cpp
-  HintId add(Storage& storage, const SwapHint& order);
-  void withdraw(HintId order);
+  HintId add(Storage& storage, const SwapHint& hint);
+  void remove(HintId hint);
   void forget(const Storage& storage);  // it is about to be removed
   // Its nodes are those in [first, last].
   void end_region(RegionId region, NodeNumber first, NodeNumber last);
-  // Whether the storage is certain to be as it was when the order was given.
-  bool unchanged(HintId order) const;
-  // The storages that have lost their last order since the last call.
-  struct Released {
-    StorageId storage;
-    bool pooled;
-    bool aborted;
-  };
-  std::vector<Released> take_released() { return std::exchange(released_, {}); }
+  // Whether the storage is certain to be as it was when the hint was given.
+  bool unchanged(HintId hint) const;
+  // The storages that have lost their last hint since the last call.
+  std::vector<EndedHints> take_ended() { return std::exchange(ended_, {}); }
   // Why a storage that should have left has stayed, if one has since the last call.
   std::exception_ptr take_failure();
 
-  // orders_moves.cpp
   void before(const Operation& operation) noexcept;  // once its own loads have started
   void after(const Operation& operation) noexcept;
   void reach(NodeNumber node) noexcept;
@@ -54,18 +48,18 @@ class ManualSwapper {
   // Smaller storages may be packed, and a pack leaves once it is this large.
   static constexpr Bytes kPack = 32 * kMiB;
 
-  // A storage with orders.
-  struct Ward {
+  // A storage with hints.
+  struct HintedStorage {
     Storage* storage = nullptr;
-    std::map<SavePolicy, std::set<HintId>> orders{};  // no set is empty
-    HintId lapsing = HintId::kNone;                   // the last that was given
+    std::map<SavePolicy, std::set<HintId>> hints{};  // no set is empty
+    HintId lapsing = HintId::kNone;                  // the last that was given
     int references = 0;
-    int even_if_shared = 0;  // of its orders to swap
-    bool pooled = false;     // by any order that it has had
-    RegionId region{};       // these two are its newest order's to swap
+    int even_if_shared = 0;  // of its hints to swap
+    bool pooled = false;     // by any hint that it has had
+    RegionId region{};       // these two are its newest hint's to swap
     GroupId group = GroupId::kNone;
     bool launched = false;  // its group is
-    int calls = 0;          // by the agenda
+    int calls = 0;          // by the prefetch queue
     bool sent = false;      // and not used since
     std::int64_t idle_since = 0;
     std::int64_t patience = 0;
@@ -78,7 +72,7 @@ class ManualSwapper {
   };
   struct Entry {
     StorageId storage;
-    SwapHint order;
+    SwapHint hint;
     std::int64_t writes = 0;  // the storage's, when it was given
     bool called = false;
   };
@@ -93,31 +87,29 @@ class ManualSwapper {
     kAll,     // nor for others to be done with it
   };
 
-  // orders.cpp
-  Ward* ward_of(StorageId storage);
-  void count(Ward& ward, HintId id, const SwapHint& order, int change);
-  void erase(HintId order, bool aborted);
+  HintedStorage* find_hinted(StorageId storage);
+  void count(HintedStorage& hinted, HintId id, const SwapHint& hint, int change);
+  void erase(HintId hint, bool aborted);
   void apply(const BackwardPrefetchQueue::Change& change);
 
-  // orders_moves.cpp
-  bool is_ready(const Ward& ward, Urge urge) const;
+  bool is_ready(const HintedStorage& hinted, Urge urge) const;
   void unpark();
   void send_due(Urge urge, GroupId only = GroupId::kNone) noexcept;
-  void send(std::span<Ward* const> wards, bool throttled);
-  void fetch(Ward& ward, bool by_hand);
+  void send(std::span<HintedStorage* const> group, bool throttled);
+  void fetch(HintedStorage& hinted, bool manual);
   Bytes window() const;
 
   StorageTable& storages_;
   EngineSession* session_ = nullptr;
   BackwardPrefetchQueue prefetch_queue_;
   std::unordered_map<HintId, Entry> entries_;
-  std::unordered_map<StorageId, Ward> wards_;
+  std::unordered_map<StorageId, HintedStorage> hinted_;
   std::unordered_map<RegionId, Region> open_;
   std::set<StorageId> due_;  // resident, and may have to leave
   // Likewise, but others have long held them, so they are looked at less often.
   std::vector<StorageId> parked_;
   std::int64_t unparked_at_ = 0;
-  std::vector<Released> released_;
+  std::vector<EndedHints> ended_;
   std::exception_ptr failure_;
   std::uint64_t last_id_ = 0;
   std::int64_t clock_ = 0;  // in operators

@@ -200,7 +200,7 @@ bool RecipeBook::has_dependents(const Version& version) {
   return found;
 }
 
-RecipeBook::Recipes RecipeBook::replays_for(std::span<const std::shared_ptr<Version>> targets) {
+RecipeBook::Recipes RecipeBook::replays_for(Versions targets) {
   std::vector<Recipe*> found;
   for (const auto& target : targets) {
     if (!target->dropped()) continue;

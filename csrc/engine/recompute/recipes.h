@@ -15,7 +15,7 @@ class RecipeBook;
 struct Version {
   Bytes size = 0;
   Storage* holder = nullptr;
-  os::Span foreign{};  // where it is, if the runtime does not manage it
+  os::Span foreign{};  // where it is, if the engine does not manage it
   std::shared_ptr<Recipe> recipe{};
   std::unordered_set<Recipe*> readers{};
   bool defined = true;    // false while any of it may be uninitialised
@@ -30,9 +30,14 @@ struct Version {
   bool moved() const { return foreign.data != nullptr && whereabouts().bytes.data != foreign.data; }
   bool dropped() const { return holder != nullptr && holder->state == State::kDropped; }
   bool present() const { return bytes().data != nullptr && !dropped(); }
+  void throw_if_failed() {
+    if (failure) std::rethrow_exception(std::exchange(failure, nullptr));
+  }
   // Present, and not just as a replay's temporary.
   bool durable() const { return present() && !(recipe && holder != nullptr && holder->retained); }
 };
+
+using Versions = std::span<const std::shared_ptr<Version>>;
 
 struct Recipe : std::enable_shared_from_this<Recipe> {
   struct Input {
@@ -79,7 +84,7 @@ class RecipeBook {
   static std::vector<Storage*> dependents(const Version& version);
   static bool has_dependents(const Version& version);
   // The recipes to run, in order, for the targets to be present. Empty if one is missing.
-  static Recipes replays_for(std::span<const std::shared_ptr<Version>> targets);
+  static Recipes replays_for(Versions targets);
   // What dropping it would add to all rebuilds, as far as a bounded search sees.
   static Seconds drop_cost(const Version& version);
 

@@ -16,7 +16,7 @@ class Replay {
  public:
   using Results = std::function<void(std::span<const os::Span>)>;
 
-  // Called under the runtime's lock.
+  // Called under the engine's lock.
   virtual ~Replay() = default;
 
   virtual const OperatorInfo& info() const = 0;
@@ -42,7 +42,7 @@ struct Recording {
   struct Input {
     os::Span bytes;
     Bytes viewed = 0;         // by the tensors that were passed
-    bool foreign = false;     // the runtime does not manage it, and the replay keeps it alive
+    bool foreign = false;     // the engine does not manage it, and the replay keeps it alive
     bool activation = false;  // this call makes it part of an autograd graph
     bool overwritten = false;
     bool weight = false;  // a parameter whose address the program is not known to hold

@@ -2,6 +2,7 @@
 
 #include <array>
 
+#include "plan/budget_model.h"
 #include "plan/check.h"
 #include "plan/planner.h"
 
@@ -15,11 +16,6 @@ constexpr OpIndex kMostPlannedOps = 24'000;  // for each step
 constexpr OpIndex kMostPlans = 16;
 
 constexpr Bytes kTypicalSize = 8 * kMiB;
-
-// A plan aims this far under the limit, so that it survives the limit's small drifts.
-Bytes drift(Bytes limit) {
-  return std::clamp<Bytes>(limit / 16, 0, 2 * kMiB) + std::max<Bytes>(limit, 0) / 128;
-}
 
 bool similar(double one, double other) { return one < 2 * other && other < 2 * one; }
 
@@ -66,11 +62,7 @@ FuturePlan::~FuturePlan() {
 }
 
 std::shared_ptr<const CompiledPlan> FuturePlan::get(Seconds patience) const {
-  if (patience > 0) {
-    const Seconds deadline = now() + patience;
-    while (pending() && now() < deadline)
-      std::this_thread::sleep_for(std::chrono::microseconds(100));
-  }
+  if (patience > 0 && pending()) made_->wait_for(patience);
   return pending() ? nullptr : *compiled_;
 }
 
@@ -111,7 +103,7 @@ void PlanCache::learn(Trace trace, const Limits& limits, const CompiledPlan* fol
 std::shared_ptr<FuturePlan> PlanCache::compiled(KnownStep& known, int notch) {
   auto& plans = known.plans;
   // A user's plan is followed at any size, until the step's end asks for another.
-  if (!plans_itself_) return plans.empty() ? nullptr : plans.front().second;
+  if (planning_ == Planning::kByProgram) return plans.empty() ? nullptr : plans.front().second;
   const auto found = std::ranges::find(plans, notch, [](const auto& entry) { return entry.first; });
   if (found != plans.end()) {
     plans.splice(plans.begin(), plans, found);
@@ -119,9 +111,9 @@ std::shared_ptr<FuturePlan> PlanCache::compiled(KnownStep& known, int notch) {
   }
   Trace trace = known.scaling.apply(known.trace, notch * kNotch);
   Limits limits = known.limits;
-  // A step that fits moves nothing, however narrowly it fits.
-  if (TraceIndex(trace).peak() > limits.memory) limits.memory -= drift(limits.memory);
+  limits.memory = limit_to_plan_for(limits.memory, TraceIndex(trace).peak());
   plans.emplace_front(notch, std::make_shared<FuturePlan>(planner_, std::move(trace), limits));
+  if (planning_ == Planning::kAtOnce) plans.front().second->wait();
   ++plans_built_;
   const OpIndex most = std::clamp(kMostPlannedOps / known.trace.size(), 2, kMostPlans);
   if (std::ssize(plans) > most) plans.pop_back();

@@ -9,6 +9,12 @@
 
 namespace ebbtide {
 
+enum class Planning {
+  kInBackground,
+  kAtOnce,     // a step waits for its plan, so that tests do not depend on timing
+  kByProgram,  // plans come from `set_plan`
+};
+
 // A plan that another thread may still be making.
 class FuturePlan {
  public:
@@ -20,6 +26,7 @@ class FuturePlan {
 
   // Null if it is not ready within `patience`.
   std::shared_ptr<const CompiledPlan> get(Seconds patience = 0) const;
+  void wait() { made_->wait(); }
   bool pending() const { return made_ && !made_->done(); }
 
  private:
@@ -48,8 +55,7 @@ class PlanCache {
   // Plans are made for scales this far apart.
   static constexpr double kNotch = 0.04;
 
-  // With `plans_itself` off, plans come from `set_plan`.
-  explicit PlanCache(bool plans_itself) : plans_itself_(plans_itself) {}
+  explicit PlanCache(Planning planning) : planning_(planning) {}
 
   // Takes a finished step. `followed` is the plan that it ended on, if it had one for its kind.
   // It may destroy any KnownStep.
@@ -66,7 +72,7 @@ class PlanCache {
   std::int64_t plans_built() const { return plans_built_; }
 
  private:
-  const bool plans_itself_;
+  const Planning planning_;
   std::int64_t plans_built_ = 0;
   WorkQueue planner_{"ebbtide-plan"};
   std::list<KnownStep> steps_;  // dies first, which stops the planner

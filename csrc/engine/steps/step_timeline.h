@@ -3,18 +3,14 @@
 #include <memory>
 #include <vector>
 
-#include "engine/link.h"
-#include "trace/trace.h"
+#include "engine/tier.h"
 
 namespace ebbtide {
-
-// Why a storage moves.
-enum class Reason { kPlan, kAhead, kRescue, kDemand, kHint };
 
 // The first four happen to a storage. The last two hold up the program.
 enum class Activity { kSwapOut, kSwapIn, kDrop, kRebuild, kStall, kReplay };
 
-// Is told when the engine starts something, under the runtime's lock and on any thread. What it
+// Is told when the engine starts something, under the engine's lock and on any thread. What it
 // returns dies when that thread is done with it.
 using Observer = std::shared_ptr<void> (*)(Activity activity, Bytes size);
 
@@ -28,7 +24,7 @@ struct Origin {
 };
 
 // What really happens in a step, for reports. Nothing that the engine does depends on it. Its times
-// are on the link's clock. Not thread-safe: the runtime's lock covers it.
+// are on the tier's clock. Not thread-safe: the engine's lock covers it.
 class StepTimeline {
  public:
   struct Operator {
@@ -62,9 +58,9 @@ class StepTimeline {
     bool overflowed = false;
   };
 
-  StepTimeline(const Link& link, Observer observer) : link_(link), observer_(observer) {}
+  StepTimeline(const Tier& tier, Observer observer) : tier_(tier), observer_(observer) {}
 
-  Seconds clock() const { return link_.clock(); }
+  Seconds clock() const { return tier_.clock(); }
   [[nodiscard]] std::shared_ptr<void> announce(Activity activity, Bytes size = 0) const {
     return observer_ != nullptr ? observer_(activity, size) : nullptr;
   }
@@ -88,7 +84,7 @@ class StepTimeline {
   template <typename Item>
   void append(std::vector<Item>& items, const Item& item) noexcept;
 
-  const Link& link_;
+  const Tier& tier_;
   const Observer observer_;
   Step step_;
   std::size_t most_ = 0;  // 0 while it is closed

@@ -26,7 +26,7 @@ class StepTracker {
     OpIndex lasts;  // in operators, or kAfterStep
   };
 
-  explicit StepTracker(bool plans_itself) : plan_cache_(plans_itself) {}
+  explicit StepTracker(Planning planning) : plan_cache_(planning) {}
 
   Recorder& recorder() { return recorder_; }
   PlanCache& plan_cache() { return plan_cache_; }

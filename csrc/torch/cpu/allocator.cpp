@@ -7,7 +7,6 @@
 #include <mutex>
 
 #include "cpu/storages.h"
-#include "dispatch/call.h"
 #include "engine_registry.h"
 #include "python/python_errors.h"
 #include "replay/operator_replay.h"
@@ -24,15 +23,14 @@ constexpr std::size_t kBesideEachTensor = 1024;
 c10::Allocator* earlier = nullptr;
 std::atomic<c10::DeleterFnPtr> slice_deleter{nullptr};
 
-Runtime::Released release(void* data) {
-  Operation* operation = current_call != nullptr ? &current_call->operation : nullptr;
-  return runtime().release(static_cast<std::byte*>(data), operation);
+Engine::Freed release(void* data) {
+  return cpu_engine().on_free(static_cast<std::byte*>(data), Call::current_operation(cpu_engine()));
 }
 
 // Also the raw deleter, which gets the earlier allocator's pointers too.
 void free_allocated(void* data) {
   const bool aligned = os::address_of(data) % os::page_size() == 0;
-  if (aligned && release(data) == Runtime::Released::kDone) {
+  if (aligned && release(data) == Engine::Freed::kDone) {
     c10::profiledCPUMemoryReporter().Delete(data);
   } else {
     earlier->raw_deallocate(data);
@@ -40,7 +38,7 @@ void free_allocated(void* data) {
 }
 
 void free_adopted(void* data) {
-  if (release(data) != Runtime::Released::kDone) earlier->raw_deallocate(data);
+  if (release(data) != Engine::Freed::kDone) earlier->raw_deallocate(data);
 }
 
 // What keeps each managed slice's base alive, by the slice's address.
@@ -64,24 +62,19 @@ struct Slices {
 // for one that it can copy on write, although it has no allocator.
 void free_slice(void* context) {
   void* const data = static_cast<std::byte*>(context) - 1;
-  if (release(data) != Runtime::Released::kDone) Slices::get().take(data);
+  if (release(data) != Engine::Freed::kDone) Slices::get().take(data);
 }
 
 // Null if the earlier allocator is to do it, as when there are too many storages.
 std::byte* allocate_for(Operation& operation, Bytes size) {
-  std::byte* const data = runtime().allocate(size, operation);
-  if (data == nullptr) runtime().admit_unmanaged(operation, size);
+  std::byte* const data = EngineRegistry::cpu().allocate(size, operation);
+  if (data == nullptr) EngineRegistry::cpu().admit_unmanaged(operation, size);
   return data;
 }
 
 std::byte* allocate_managed(Bytes size) {
-  if (Call* call = current_call) {
-    try {
-      return allocate_for(call->prepared(), size);
-    } catch (...) {
-      call->remember_failure();
-      throw;
-    }
+  if (Call* call = Call::current(cpu_engine())) {
+    return call->in_ram([&](Operation& operation) { return allocate_for(operation, size); });
   }
   static const auto* const info = new OperatorInfo{.name = "An allocation"};
   try {
@@ -96,8 +89,8 @@ std::byte* allocate_managed(Bytes size) {
 class Allocator final : public c10::Allocator {
  public:
   c10::DataPtr allocate(std::size_t size) override {
-    const bool large =
-        std::cmp_greater_equal(size, smallest_in_ram) && size <= kLargest && runtime().has_work();
+    const bool large = std::cmp_greater_equal(size, smallest_in_ram) && size <= kLargest &&
+                       cpu_engine().has_work();
     void* data = large ? allocate_managed(static_cast<Bytes>(size)) : nullptr;
     if (data != nullptr) return as_managed(data, size);
     constexpr auto kRelaxed = std::memory_order_relaxed;
@@ -116,7 +109,7 @@ class Allocator final : public c10::Allocator {
 }  // namespace
 
 void install_allocator() {
-  // Before the runtime's handlers, so that a fork takes this lock after the runtime's.
+  // Before the engine's handlers, so that a fork takes this lock after the engine's.
   const auto unlock = [] { Slices::get().mutex.unlock(); };
   pthread_atfork([] { Slices::get().mutex.lock(); }, unlock, unlock);
   earlier = c10::GetCPUAllocator();
@@ -124,16 +117,13 @@ void install_allocator() {
   c10::SetCPUAllocator(new Allocator, std::numeric_limits<std::uint8_t>::max());
 }
 
-void admit_small_tensors() {
+void admit_small_tensors(Call& call) {
   unchecked_small_bytes.store(0, std::memory_order_relaxed);
   // One that has met a large storage has just been made room for.
-  if (current_call->operation.begun) return;
-  try {
-    runtime().admit_unmanaged(current_call->prepared(), kSmallBytesBetweenChecks);
-  } catch (...) {
-    current_call->remember_failure();
-    throw;
-  }
+  if (call.operation().begun) return;
+  call.in_ram([](Operation& operation) {
+    EngineRegistry::cpu().admit_unmanaged(operation, kSmallBytesBetweenChecks);
+  });
 }
 
 c10::DataPtr as_managed(void* data, std::size_t size) {

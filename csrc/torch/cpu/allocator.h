@@ -4,9 +4,11 @@
 
 #include <atomic>
 
+#include "dispatch/call.h"
+
 namespace ebbtide {
 
-// Routes torch's large CPU allocations to the runtime. It can never be taken out again, because
+// Routes torch's large CPU allocations to the engine. It can never be taken out again, because
 // oneDNN looks the allocator up at every free.
 void install_allocator();
 
@@ -18,11 +20,11 @@ inline bool small_tensors_are_due() {
   return unchecked_small_bytes.load(std::memory_order_relaxed) >= kSmallBytesBetweenChecks;
 }
 // Before an operator that has no large argument: evicts as small tensors pile up, or refuses it.
-void admit_small_tensors();
+void admit_small_tensors(Call& call);
 
-// For memory that the runtime has just allocated.
+// For memory that the engine has just allocated.
 c10::DataPtr as_managed(void* data, std::size_t size);
-// Whether freeing this pointer tells the runtime.
+// Whether freeing this pointer tells the engine.
 bool is_managed(const c10::DataPtr& pointer);
 // Makes that so, for memory from the allocator that was there before.
 bool try_manage(c10::DataPtr& pointer);
@@ -32,7 +34,7 @@ bool is_slice(const c10::DataPtr& pointer);
 void learn_slices(const c10::DataPtr& example);
 void manage_slice(c10::DataPtr& pointer);
 bool is_managed_slice(const c10::DataPtr& pointer);
-// Frees memory of either kind, if the runtime kept it beyond its storage's death.
+// Frees memory of either kind, if the engine kept it beyond its storage's death.
 void free_unmanaged(void* data);
 
 }  // namespace ebbtide

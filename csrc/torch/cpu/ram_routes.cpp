@@ -55,12 +55,13 @@ struct ReadingRoute {
   template <typename Original>
   static PyObject* call(PyObject* tensor, Original original) {
     const std::optional<Operand> operand = large_in_ram(tensor);
-    if (!operand || !runtime().has_work()) return original();
+    if (!operand || !cpu_engine().has_work()) return original();
     return or_python_error<PyObject*>(nullptr, [&] {
       const auto alive = keep_alive(*operand);
-      const StorageId id = without_gil(
-          [&] { return runtime().begin_reading(operand->bytes.data, current_context()); });
-      const auto done = c10::make_scope_exit([&] { runtime().end_reading(id); });
+      const StorageId id = without_gil([&] {
+        return EngineRegistry::cpu().begin_reading(operand->bytes.data, current_context());
+      });
+      const auto done = c10::make_scope_exit([&] { EngineRegistry::cpu().end_reading(id); });
       return original();
     });
   }
@@ -77,9 +78,9 @@ struct LendingRoute {
     return or_python_error<PyObject*>(nullptr, [&] {
       if (!kBare || !called_by_a_library())
         mark_external_view(static_cast<c10::StorageImpl*>(operand->handle));
-      if (runtime().has_work()) {
+      if (cpu_engine().has_work()) {
         const auto alive = keep_alive(*operand);
-        without_gil([&] { runtime().expose(operand->bytes.data, current_context()); });
+        without_gil([&] { EngineRegistry::cpu().expose(operand->bytes.data, current_context()); });
       }
       return original();
     });
@@ -131,11 +132,14 @@ void watch_signal_setters(const std::vector<py::handle>& handler_setters, py::ha
 
 void bind_ram_routes(py::module_& module) {
   module.def("watch_ram_routes", &watch_ram_routes);
-  module.def("mark_lent", [](std::uintptr_t storage) { mark_external_view(storage_at(storage)); });
-  module.def("stop_sharing_views", [] { without_gil([] { runtime().stop_sharing_views(); }); });
+  module.def("mark_external_view",
+             [](std::uintptr_t storage) { mark_external_view(storage_at(storage)); });
+  module.def("before_finalizing",
+             [] { without_gil([] { EngineRegistry::cpu().before_finalizing(); }); });
   module.def("watch_signal_setters", &watch_signal_setters);
   module.def("set_stock_kernels", [](bool stock) {
-    return without_gil([&] { return runtime().set_stock_kernels(stock, current_context()); });
+    return without_gil(
+        [&] { return EngineRegistry::cpu().set_stock_kernels(stock, current_context()); });
   });
 }
 

@@ -1,6 +1,6 @@
 // Python's ways to a tensor's bytes in RAM that pass no operator.
 //
-// Each tells the runtime first, which rebuilds a dropped storage on the calling thread. So none of
+// Each tells the engine first, which rebuilds a dropped storage on the calling thread. So none of
 // them depends on a signal, whatever handlers and masks the program has set.
 #pragma once
 

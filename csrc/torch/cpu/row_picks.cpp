@@ -51,7 +51,7 @@ bool try_pick_in_parts(c10::Stack& stack, int argument_count,
   const Bytes step = std::max<Bytes>(kMappedByOnePart / (os::kHugePage + row), 1);
   if (is_managed(pointer_of(&storage)) || !is_plain_in_ram(picks) || picks.numel() <= step ||
       (picks.scalar_type() != at::kLong && picks.scalar_type() != at::kInt) ||
-      !runtime().streams_from_file(bytes_of(storage))) {
+      !EngineRegistry::cpu().streams_from_file(bytes_of(storage))) {
     return false;
   }
 

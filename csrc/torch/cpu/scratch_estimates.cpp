@@ -6,8 +6,6 @@
 #include <algorithm>
 #include <bit>
 
-#include "dispatch/call.h"
-
 namespace ebbtide {
 namespace {
 
@@ -137,7 +135,8 @@ ScratchEstimator scratch_estimator(const c10::FunctionSchema& schema) {
   return nullptr;
 }
 
-void expect_scratch(ScratchEstimator estimator, c10::ArrayRef<c10::IValue> arguments) {
+void expect_scratch(Operation& operation, ScratchEstimator estimator,
+                    c10::ArrayRef<c10::IValue> arguments) {
   const at::Tensor& tensor = arguments[0].toTensor();
   if (!tensor.defined() || !tensor.is_cpu() || tensor.is_nested() ||
       tensor.key_set().has(c10::DispatchKey::Python) ||
@@ -147,7 +146,7 @@ void expect_scratch(ScratchEstimator estimator, c10::ArrayRef<c10::IValue> argum
   }
   const Scratch estimate = estimator(arguments);
   if (estimate.most < kLeastEstimate) return;
-  Scratch& scratch = current_call->operation.scratch;
+  Scratch& scratch = operation.scratch;
   scratch = {std::max(scratch.least, estimate.least), std::max(scratch.most, estimate.most),
              std::max(scratch.results, estimate.results)};
 }

@@ -14,6 +14,7 @@ using ScratchEstimator = Scratch (*)(c10::ArrayRef<c10::IValue> arguments);
 ScratchEstimator scratch_estimator(const c10::FunctionSchema& schema);
 
 // Adds the estimate to the thread's current operation, if the first argument is a plain CPU tensor.
-void expect_scratch(ScratchEstimator estimator, c10::ArrayRef<c10::IValue> arguments);
+void expect_scratch(Operation& operation, ScratchEstimator estimator,
+                    c10::ArrayRef<c10::IValue> arguments);
 
 }  // namespace ebbtide

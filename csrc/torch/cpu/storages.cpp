@@ -16,13 +16,14 @@ namespace {
 
 void on_address_taken(c10::StorageImpl* storage) {
   try {
-    runtime().expose(static_cast<std::byte*>(pointer_of(storage).get()), current_context());
+    EngineRegistry::cpu().expose(static_cast<std::byte*>(pointer_of(storage).get()),
+                                 current_context());
   } catch (...) {
     rethrow_for_python();
   }
 }
 
-// Its lock comes after the runtime's. It exists before the runtime, so a fork takes them in order.
+// Its lock comes after the engine's. It exists before the engine, so a fork takes them in order.
 class ViewedStorages {
  public:
   ViewedStorages() {
@@ -59,7 +60,7 @@ class TorchOwner final : public Owner {
   explicit TorchOwner(c10::StorageImpl* storage)
       : storage_(storage), weak_(weak_storage(storage)) {}
 
-  const void* identity() const override { return storage_; }
+  void* handle() const override { return storage_; }
 
   void set_watched(bool watched) override {
     // The storage may have been given other memory, or turned copy-on-write.
@@ -71,7 +72,7 @@ class TorchOwner final : public Owner {
     }
   }
 
-  bool lent() const override { return has_external_view(storage_); }
+  bool has_external_view() const override { return ebbtide::has_external_view(storage_); }
 
   std::int64_t holders() const override { return holders_of(weak_); }
 
@@ -85,7 +86,7 @@ class TorchOwner final : public Owner {
   bool watching_ = false;
 };
 
-class TorchStorages final : public Framework {
+class TorchStorages final : public CpuFramework {
  public:
   bool take_over(const Operand& operand, bool capacity) override {
     auto* storage = static_cast<c10::StorageImpl*>(operand.handle);
@@ -185,7 +186,15 @@ c10::Storage borrow(os::Span bytes) {
           c10::DataPtr(bytes.data, nullptr, &end_borrowing, c10::kCPU)};
 }
 
-Framework& torch_storages() {
+std::vector<Operand> cpu_operands(std::span<c10::StorageImpl* const> storages) {
+  std::vector<Operand> operands;
+  for (c10::StorageImpl* storage : storages) {
+    if (const auto operand = as_operand(storage, false)) operands.push_back(*operand);
+  }
+  return operands;
+}
+
+CpuFramework& cpu_framework() {
   static auto* const instance = new TorchStorages;
   return *instance;
 }

@@ -1,4 +1,4 @@
-// torch's storages in RAM, as the runtime sees them.
+// torch's storages in RAM, as the engine sees them.
 #pragma once
 
 #include <c10/core/StorageImpl.h>
@@ -6,14 +6,14 @@
 
 #include <optional>
 
-#include "engine/engine.h"
+#include "backends/cpu/cpu_context.h"
 
 namespace ebbtide {
 
-Framework& torch_storages();
+CpuFramework& cpu_framework();
 
 // Only tests change it, before any session, so that the tiny samples of torch's operators move.
-inline Bytes smallest_in_ram = Runtime::kSmallest;
+inline Bytes smallest_in_ram = Engine::kSmallest;
 
 // The bytes of `storage` that the tensor covers, if it covers them without gaps.
 os::Span dense_part(const c10::TensorImpl& tensor, os::Span storage);
@@ -22,7 +22,7 @@ os::Span dense_part(const c10::TensorImpl& tensor, os::Span storage);
 void mark_external_view(c10::StorageImpl* storage);
 bool has_external_view(c10::StorageImpl* storage);
 
-// A replay's view of bytes that the runtime has already made resident.
+// A replay's view of bytes that the engine has already made resident.
 c10::Storage borrow(os::Span bytes);
 void end_borrowing(void* data);
 
@@ -54,7 +54,10 @@ inline os::Span bytes_of(c10::StorageImpl& storage) {
           storage.sym_nbytes().maybe_as_int().value_or(0)};
 }
 
-// Empty for what the runtime ignores: small and borrowed storages, other devices, and the
+// The large ones in RAM.
+std::vector<Operand> cpu_operands(std::span<c10::StorageImpl* const> storages);
+
+// Empty for what the engine ignores: small and borrowed storages, other devices, and the
 // placeholders of fake and wrapper tensors. It runs for every argument of every operator.
 inline std::optional<Operand> as_operand(c10::StorageImpl* storage, bool writes) {
   if (storage == nullptr || storage->device_type() != c10::kCPU) return std::nullopt;

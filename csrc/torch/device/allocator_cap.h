@@ -1,13 +1,24 @@
-// The cap on the accelerator's allocator. It is on wherever the budget binds. Only Python can set
-// it, so these take the GIL when it changes, and must not be called under the runtime's lock.
 #pragma once
 
 #include <Python.h>
 
+#include <atomic>
+#include <mutex>
+
 namespace ebbtide {
 
-// With the GIL. Keeps its own reference to a function of one bool, or to None.
-void set_cap_switch(PyObject* function);
-void switch_cap(bool on);
+// The cap on one accelerator's allocator. It is on wherever the budget binds. Only Python can set
+// it, so these take the GIL when it changes, and must not be called under an engine's lock.
+class AllocatorCap {
+ public:
+  // Turns the cap off, and keeps its own reference to a function of one bool, or to None.
+  void set_switch(PyObject* function);
+  void turn(bool on);
+
+ private:
+  PyObject* switch_ = nullptr;  // under the GIL
+  std::atomic<bool> on_ = false;
+  std::recursive_mutex turning_;
+};
 
 }  // namespace ebbtide

@@ -5,6 +5,8 @@
 
 #include "device/device_call.h"
 #include "device/device_storages.h"
+#include "engine_registry.h"
+#include "python/python_errors.h"
 #include "dispatch/regions.h"
 
 namespace ebbtide {
@@ -17,10 +19,7 @@ at::Tensor predict_result(const c10::FunctionSchema& schema, c10::Stack argument
   const std::optional<int> device = schema.argumentIndexWithName("device");
   const std::optional<int> pinned = schema.argumentIndexWithName("pin_memory");
   if (!device || (pinned && arguments[*pinned].isBool() && arguments[*pinned].toBool())) return {};
-  c10::IValue& target = arguments[*device];
-  // With no device named, it is the first argument's, which the hook has found on the accelerator.
-  if (target.isDevice() && !Accelerator::get()->device.is(target.toDevice())) return {};
-  target = c10::Device(c10::kMeta);
+  arguments[*device] = c10::Device(c10::kMeta);
   try {
     const EngineWork own;
     run(arguments);
@@ -34,14 +33,14 @@ at::Tensor predict_result(const c10::FunctionSchema& schema, c10::Stack argument
 }
 
 // With deterministic algorithms, torch fills what it allocates.
-DeviceRuntime::Initializer initializer_for(caffe2::TypeMeta dtype, Bytes size) {
+LazyStorages::Initializer initializer_for(const TorchDevice& device, caffe2::TypeMeta dtype,
+                                          Bytes size) {
   const at::Context& context = at::globalContext();
   if (!context.deterministicAlgorithms() || !context.deterministicFillUninitializedMemory()) {
     return nullptr;
   }
-  return [dtype, size](std::byte* data) {
+  return [&device, dtype, size](std::byte* data) {
     const EngineWork own;
-    const TorchDevice& device = Accelerator::get()->device;
     const auto count = size / static_cast<Bytes>(dtype.itemsize());
     at::Tensor all = device.new_tensor(dtype).set_(device.borrow(data, size), 0, {count}, {1});
     at::native::fill_empty_deterministic_(all);
@@ -51,14 +50,17 @@ DeviceRuntime::Initializer initializer_for(caffe2::TypeMeta dtype, Bytes size) {
 }  // namespace
 
 bool defer_allocation(const OperatorTraits& traits, c10::Stack& stack,
-                      c10::function_ref<void(c10::Stack&)> run) {
+                      c10::function_ref<void(c10::Stack&)> run) try {
   if (!traits.repeatable || traits.repeatable->defines != Recording::Defines::kNothing)
     return false;
-  Accelerator& accelerator = *Accelerator::get();
   const c10::ArrayRef<c10::IValue> arguments = torch::jit::last(stack, traits.argument_count);
+  const std::optional<c10::Device> target = accelerator_of_result(arguments);
+  Accelerator* const found = target ? EngineRegistry::find(*target) : nullptr;
+  if (found == nullptr) return false;
+  Accelerator& accelerator = *found;
   // The guess may be a few times too low, but this bound is a sixteenth of the budget at most.
   if (describe_launch(traits, arguments).guess <= accelerator.largest_list ||
-      !accelerator.runtime.takes_over() || accelerator.device.capturing()) {
+      !accelerator.backend.takes_over() || accelerator.device.capturing()) {
     return false;
   }
   const at::Tensor layout = predict_result(traits.repeatable->op.schema(), arguments.vec(), run);
@@ -66,14 +68,16 @@ bool defer_allocation(const OperatorTraits& traits, c10::Stack& stack,
 
   const auto size = static_cast<Bytes>(layout.storage().nbytes());
   at::Tensor result = accelerator.device.new_tensor(layout.dtype());
-  DeviceBlock* block = accelerator.runtime.allocate_untouched(
-      size, device_context(), initializer_for(layout.dtype(), size));
+  DeviceBlock* block = accelerator.backend.allocate_untouched(
+      size, device_context(), initializer_for(accelerator.device, layout.dtype(), size));
   if (block == nullptr) return false;
   attach(result.storage().unsafeGetStorageImpl(), *block);
   result.unsafeGetTensorImpl()->set_sizes_and_strides(layout.sizes(), layout.strides());
   torch::jit::drop(stack, traits.argument_count);
   stack.emplace_back(std::move(result));
   return true;
+} catch (...) {
+  rethrow_for_python();
 }
 
 }  // namespace ebbtide

@@ -1,5 +1,5 @@
 // Addresses of device storages in the hands of code that no hook sees, such as a Triton kernel.
-// accelerator/loans.h says how long they last.
+// backends/device/loans.h says how long they last.
 #pragma once
 
 #include <c10/core/StorageImpl.h>
@@ -13,6 +13,8 @@
 
 namespace ebbtide {
 
+struct Accelerator;
+
 // Loads the storage, counts it as written, and holds it in place for this thread. Within an
 // operator, that operator's own storages are held only until it ends.
 void lend_address(c10::StorageImpl* storage, Loans::Kind kind);
@@ -22,10 +24,10 @@ void lend_address_to_python(c10::StorageImpl* storage, Loans::Kind kind);
 void on_device_address_taken(c10::StorageImpl* storage);
 
 // Around each outermost operator of this thread.
-void before_device_operator();
+void before_device_operator(Accelerator& accelerator);
 // Once its results are taken over, and before it ends.
-void extend_addresses_past(const Operation& operation);
-void after_device_operator();
+void extend_addresses_past(Accelerator& accelerator, const Operation& operation);
+void after_device_operator(Accelerator& accelerator);
 void take_back_addresses_of_the_step();
 
 // While one lives, the materializer ignores this storage on this thread: its loan is made already.
@@ -58,11 +60,15 @@ class HeldAddress {
  private:
   // Set if the storage was not managed, and so must not be taken over meanwhile.
   c10::StorageImpl* unmanaged_ = nullptr;
+  c10::Device device_;
 };
 
-// Calls `work` as one operator that reads and writes these storages. `info` lives for ever.
+// Calls `work` as one operator that reads and writes these storages. `info` lives for ever. It is
+// an operator on their devices or, since it may make and fill tensors there, on all that are
+// managed.
+enum class Reach { kItsDevices, kAllDevices };
 void run_as_device_operator(const OperatorInfo& info, std::span<c10::StorageImpl* const> storages,
-                            c10::function_ref<void()> work);
+                            Reach reach, c10::function_ref<void()> work);
 
 // Loads them, and leaves them alone from now on.
 void disown(std::span<c10::StorageImpl* const> storages, const char* reason);

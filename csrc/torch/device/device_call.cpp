@@ -53,6 +53,21 @@ void digest(const c10::IValue& value, Launch& launch) {
   }
 }
 
+bool is_accelerator(c10::Device device) { return !device.is_cpu() && !device.is_meta(); }
+
+// Fake tensors and wrappers claim a device, so it goes by their storages.
+std::optional<c10::Device> first_accelerator(c10::ArrayRef<c10::IValue> values) {
+  for (const c10::IValue& value : values) {
+    if (value.isList()) {
+      if (const auto device = first_accelerator(value.toListRef())) return device;
+    } else if (value.isTensor() && value.toTensor().defined()) {
+      const c10::Storage& storage = value.toTensor().unsafeGetTensorImpl()->unsafe_storage();
+      if (storage && is_accelerator(storage.device())) return storage.device();
+    }
+  }
+  return std::nullopt;
+}
+
 // Of the first list of sizes, as factories and `resize_` take.
 Bytes elements_asked_for(c10::ArrayRef<c10::IValue> arguments, int index) {
   if (index < 0 || !arguments[index].isIntList()) return 0;
@@ -78,6 +93,14 @@ bool involves(const TorchDevice& device, c10::ArrayRef<c10::IValue> arguments) {
     if (value.isDevice()) return device.is(value.toDevice());
     return value.isList() && involves(device, value.toListRef());
   });
+}
+
+std::optional<c10::Device> accelerator_of_result(c10::ArrayRef<c10::IValue> arguments) {
+  const auto* named = std::ranges::find_if(arguments, &c10::IValue::isDevice);
+  if (named == arguments.end()) return first_accelerator(arguments);
+  const c10::Device device = named->toDevice();
+  if (!is_accelerator(device) || !c10::impl::hasDeviceGuardImpl(device.type())) return std::nullopt;
+  return device.has_index() ? device : c10::impl::getDeviceGuardImpl(device.type())->getDevice();
 }
 
 Launch describe_launch(const OperatorTraits& traits, c10::ArrayRef<c10::IValue> arguments) {

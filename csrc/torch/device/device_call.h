@@ -2,7 +2,8 @@
 
 #include <c10/util/SmallVector.h>
 
-#include "accelerator.h"
+#include "backends/device/kernel_launcher.h"
+#include "device/torch_device.h"
 #include "dispatch/operator_traits.h"
 
 namespace ebbtide {
@@ -12,6 +13,9 @@ using Storages = c10::SmallVector<c10::StorageImpl*, 8>;
 // Adds the storages on that device of the tensors in `value`, and of those inside sparse ones.
 void add_storages(const c10::IValue& value, c10::Device device, Storages& storages);
 bool involves(const TorchDevice& device, c10::ArrayRef<c10::IValue> arguments);
+// The accelerator that a call names, or else that its first tensor on one is on.
+std::optional<c10::Device> accelerator_of_result(c10::ArrayRef<c10::IValue> arguments);
+
 // All but its kernel.
 Launch describe_launch(const OperatorTraits& traits, c10::ArrayRef<c10::IValue> arguments);
 

@@ -6,6 +6,8 @@
 #include "compat.h"
 #include "cpu/storages.h"
 #include "device/device_addresses.h"
+#include "dispatch/call.h"
+#include "engine_registry.h"
 #include "python/python_program.h"
 
 namespace ebbtide {
@@ -13,10 +15,21 @@ namespace {
 
 constexpr std::uint64_t kNowhereSize = std::uint64_t{1} << 46U;
 
-void free_managed(void* name) {
-  if (Accelerator* accelerator = Accelerator::get()) {
-    accelerator->runtime.release(static_cast<std::byte*>(name), current_device_operation);
+void free_on(int index, void* name) {
+  if (Accelerator* accelerator = EngineRegistry::at_index(index)) {
+    Engine& engine = accelerator->engine();
+    engine.on_free(static_cast<std::byte*>(name), Call::current_operation(engine));
   }
+}
+
+// A deleter is told only the block's name, so each device has its own.
+c10::DeleterFnPtr managed_deleter(c10::Device device) {
+  static constexpr auto kDeleters = []<int... kIndices>(std::integer_sequence<int, kIndices...>) {
+    return std::array<c10::DeleterFnPtr, sizeof...(kIndices)>{
+        [](void* name) { free_on(kIndices, name); }...};
+  }
+  (std::make_integer_sequence<int, EngineRegistry::kMostAccelerators>());
+  return kDeleters[std::clamp<int>(device.index(), 0, kDeleters.size() - 1)];
 }
 
 // Another thread may be reading the context, or freeing the storage, so the DataPtr cannot be
@@ -25,16 +38,15 @@ void redirect(c10::DataPtr& pointer, void* address) {
   std::memcpy(static_cast<void*>(&pointer), &address, sizeof address);
 }
 
-class TorchDeviceOwner final : public DeviceOwner {
+class TorchDeviceOwner final : public Owner {
  public:
   explicit TorchDeviceOwner(c10::StorageImpl* storage)
       : storage_(storage),
         weak_(weak_storage(storage)),
         block_(static_cast<DeviceBlock*>(pointer_of(storage).get_context())) {}
 
-  const void* identity() const override { return storage_; }
+  void* handle() const override { return storage_; }
   bool attached() const override { return pointer_of(storage_).get_context() == block_; }
-  bool lent() const override { return false; }
   std::int64_t holders() const override { return holders_of(weak_); }
   bool watchable() const override { return compat::kHasMaterializer<>; }
 
@@ -52,12 +64,6 @@ class TorchDeviceOwner final : public DeviceOwner {
     redirect(pointer_of(storage_), resident ? block_->data() : next_nowhere(block_->size()));
   }
 
-  void restore(std::unique_ptr<Buffer> buffer) override {
-    set_watched(false);
-    pointer_of(storage_).release_context();
-    pointer_of(storage_) = TorchDevice::give(std::move(buffer));
-  }
-
  private:
   c10::StorageImpl* storage_;
   WeakStorage weak_;
@@ -65,20 +71,16 @@ class TorchDeviceOwner final : public DeviceOwner {
   bool watching_ = false;
 };
 
-class DeviceStorages final : public Framework {
+// The large storages that are not to be taken over, on all devices.
+class UnmanagedStorages {
  public:
-  std::unique_ptr<Owner> own(void* handle) override {
-    return std::make_unique<TorchDeviceOwner>(static_cast<c10::StorageImpl*>(handle));
-  }
-
-  Program& program() override { return python_program(); }
-
-  BytesByReason left_alone() override {
+  BytesByReason left_alone(c10::Device device) {
     const std::lock_guard lock(mutex_);
     prune();
     BytesByReason reasons;
     for (const auto& [storage, entry] : left_alone_) {
-      reasons[entry.reason] += static_cast<Bytes>(storage->nbytes());
+      if (storage->device() == device)
+        reasons[entry.reason] += static_cast<Bytes>(storage->nbytes());
     }
     return reasons;
   }
@@ -117,14 +119,26 @@ class DeviceStorages final : public Framework {
   std::size_t prune_at_ = 0;
 };
 
-DeviceStorages& storages() {
-  static auto* const instance = new DeviceStorages;
+UnmanagedStorages& storages() {
+  static auto* const instance = new UnmanagedStorages;
   return *instance;
 }
 
 }  // namespace
 
-Framework& device_storages() { return storages(); }
+std::unique_ptr<Owner> TorchDeviceFramework::own(void* handle) {
+  return std::make_unique<TorchDeviceOwner>(static_cast<c10::StorageImpl*>(handle));
+}
+
+void TorchDeviceFramework::restore(void* handle, std::unique_ptr<Buffer> buffer) {
+  c10::DataPtr& pointer = pointer_of(static_cast<c10::StorageImpl*>(handle));
+  pointer.release_context();
+  pointer = TorchDevice::give(std::move(buffer));
+}
+
+BytesByReason TorchDeviceFramework::left_alone() { return storages().left_alone(device_); }
+
+Program& TorchDeviceFramework::program() { return python_program(); }
 
 void* next_nowhere(Bytes size) {
   static std::atomic<std::uint64_t> used{0};
@@ -133,26 +147,31 @@ void* next_nowhere(Bytes size) {
 }
 
 std::optional<Operand> as_device_operand(c10::StorageImpl* storage, bool writes) {
-  if (storage == nullptr || pointer_of(storage).get_deleter() != &free_managed) return std::nullopt;
+  if (storage == nullptr ||
+      pointer_of(storage).get_deleter() != managed_deleter(storage->device())) {
+    return std::nullopt;
+  }
   auto* block = static_cast<DeviceBlock*>(pointer_of(storage).get_context());
   if (block == nullptr) return std::nullopt;
   return Operand{.bytes = block->name(), .handle = storage, .writes = writes};
 }
 
 std::optional<Operand> manage(c10::StorageImpl* storage, bool writes,
-                              DeviceRuntime::Origin origin) {
+                              DeviceBackend::Origin origin) {
   if (auto operand = as_device_operand(storage, writes); operand || storage == nullptr)
     return operand;
-  Accelerator& accelerator = *Accelerator::get();
+  Accelerator* const found = EngineRegistry::find(storage->device());
+  if (found == nullptr) return std::nullopt;
+  Accelerator& accelerator = *found;
   c10::DataPtr& pointer = pointer_of(storage);
   const Bytes size = bytes_of(*storage).size;
   const auto plain = [&] {
-    return pointer.device() == accelerator.device.id() && accelerator.device.allocated(pointer) &&
-           storage->resizable() && !storages().is_left_alone(storage);
+    return accelerator.device.allocated(pointer) && storage->resizable() &&
+           !storages().is_left_alone(storage);
   };
-  if (size < Runtime::kSmallest || !plain()) return std::nullopt;
+  if (size < Engine::kSmallest || !plain()) return std::nullopt;
   // Another thread's operator may be reading the address, so it stays in place throughout.
-  accelerator.runtime.take_over(
+  accelerator.backend.take_over(
       storage, size, origin,
       [&]() -> std::unique_ptr<Buffer> {
         if (!plain()) return nullptr;
@@ -161,13 +180,14 @@ std::optional<Operand> manage(c10::StorageImpl* storage, bool writes,
       },
       [&](DeviceBlock& block) {
         pointer.release_context();
-        pointer = c10::DataPtr(block.data(), &block, &free_managed, accelerator.device.id());
+        pointer = c10::DataPtr(block.data(), &block, managed_deleter(accelerator.device.id()),
+                               accelerator.device.id());
       });
   return as_device_operand(storage, writes);
 }
 
 void leave_alone(c10::StorageImpl* storage, const char* reason) {
-  if (bytes_of(*storage).size >= Runtime::kSmallest) storages().leave_alone(storage, reason);
+  if (bytes_of(*storage).size >= Engine::kSmallest) storages().leave_alone(storage, reason);
 }
 
 void count_export(c10::StorageImpl* storage, int change) {
@@ -175,15 +195,17 @@ void count_export(c10::StorageImpl* storage, int change) {
 }
 
 void place_below(c10::StorageImpl* storage, Bytes size, const SessionOptions& options) {
-  attach(storage, Accelerator::open(storage->device()).runtime.allocate_below(size, options));
+  Accelerator& accelerator = EngineRegistry::open(storage->device());
+  attach(storage, accelerator.backend.allocate_below(
+                      size, options, EngineRegistry::standby_store(accelerator, options)));
 }
 
 void attach(c10::StorageImpl* storage, DeviceBlock& block) {
   storage->set_data_ptr_noswap(
-      {next_nowhere(block.size()), &block, &free_managed, storage->device()});
+      {next_nowhere(block.size()), &block, managed_deleter(storage->device()), storage->device()});
   storage->set_nbytes(block.name().size);
   const Operand operand{.bytes = block.name(), .handle = storage};
-  Accelerator::get()->runtime.claim({&operand, 1});
+  EngineRegistry::open(storage->device()).engine().claim({&operand, 1});
 }
 
 }  // namespace ebbtide

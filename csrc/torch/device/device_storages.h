@@ -1,21 +1,34 @@
-// torch's storages on the accelerator, as its runtime sees them.
+// torch's storages on the accelerators, as each engine sees them.
 //
 // A managed storage's DataPtr has the engine's deleter, and its block's name as context. It points
 // to the bytes while they are resident, and otherwise to an address that no device can map.
 #pragma once
 
-#include "accelerator.h"
+#include "backends/device/device_backend.h"
 
 namespace ebbtide {
+
+class TorchDeviceFramework final : public DeviceFramework {
+ public:
+  explicit TorchDeviceFramework(c10::Device device) : device_(device) {}
+
+  std::unique_ptr<Owner> own(void* handle) override;
+  void restore(void* handle, std::unique_ptr<Buffer> buffer) override;
+  BytesByReason left_alone() override;
+  Program& program() override;
+
+ private:
+  const c10::Device device_;
+};
 
 // The start of that many addresses that fault. Each call gives others, because some code tells
 // storages apart by their addresses.
 void* next_nowhere(Bytes size);
 
-// Empty unless the runtime manages it.
+// Empty unless the engine manages it.
 std::optional<Operand> as_device_operand(c10::StorageImpl* storage, bool writes);
 // Takes it over first, if it is large and plain and a session is at work.
-std::optional<Operand> manage(c10::StorageImpl* storage, bool writes, DeviceRuntime::Origin origin);
+std::optional<Operand> manage(c10::StorageImpl* storage, bool writes, DeviceBackend::Origin origin);
 // It will not be taken over. `reason` lives for ever.
 void leave_alone(c10::StorageImpl* storage, const char* reason);
 // Nor is a storage whose count of exports is above zero.

@@ -3,10 +3,10 @@
 #include <dlfcn.h>
 #include <torch/csrc/autograd/python_variable.h>
 
-#include "accelerator.h"
 #include "device/device_addresses.h"
 #include "device/device_storages.h"
-#include "device/kernel_errors.h"
+#include "dispatch/call.h"
+#include "engine_registry.h"
 #include "python/native_patch.h"
 #include "python/without_gil.h"
 
@@ -28,7 +28,8 @@ PyTypeObject* extension_tensor_type = nullptr;
 
 struct PassedStorages {
   void add(PyObject* value, int depth = 0) {
-    if (value == nullptr || depth > kDeepestList || !Accelerator::has_work()) return;
+    if (value == nullptr || depth > kDeepestList || !EngineRegistry::accelerators_have_work())
+      return;
     if (PyObject_TypeCheck(value, extension_tensor_type) != 0) {
       add(THPVariable_Unpack(value).unsafeGetTensorImpl()->unsafe_storage());
     } else if (PyList_Check(value) || PyTuple_Check(value)) {
@@ -43,8 +44,7 @@ struct PassedStorages {
   }
 
   void add(const c10::Storage& storage) {
-    if (storage && storage.device() == Accelerator::get()->device.id())
-      on_device.push_back(storage);
+    if (storage && EngineRegistry::find(storage.device()) != nullptr) on_device.push_back(storage);
   }
 
   std::vector<c10::Storage> on_device;
@@ -56,17 +56,13 @@ PyObject* call_on_accelerator(const OperatorInfo& info, const std::vector<c10::S
   std::ranges::transform(arguments, std::back_inserter(storages),
                          &c10::Storage::unsafeGetStorageImpl);
   py::object result;
-  run_as_device_operator(info, storages, [&] {
+  run_as_device_operator(info, storages, Reach::kItsDevices, [&] {
     const py::gil_scoped_acquire gil;
     const LastingAddresses lasting;
     result = py::reinterpret_steal<py::object>(call());
-    try {
-      if (!result) throw py::error_already_set();
-    } catch (const py::error_already_set&) {
-      rethrow_as_no_room(Accelerator::get()->device.id());
-    }
+    if (!result) throw py::error_already_set();
   });
-  if (current_device_operation == nullptr) {
+  if (!Call::any_on_accelerator()) {
     PassedStorages made;
     made.add(result.ptr());
     without_gil([&] {

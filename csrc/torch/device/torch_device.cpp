@@ -17,8 +17,11 @@ namespace ebbtide {
 namespace {
 
 c10::Stream stream_on(c10::Device device, StreamId stream) {
-  return c10::Stream(c10::Stream::UNSAFE, device, static_cast<c10::StreamId>(stream));
+  const c10::Device own(device.type(), static_cast<c10::DeviceIndex>(stream.device));
+  return c10::Stream(c10::Stream::UNSAFE, own, stream.id);
 }
+
+StreamId id_of(c10::Stream stream) { return {stream.id(), stream.device_index()}; }
 
 // A thread that has set no device, such as the disk's, would start a context on the first one:
 // either in the driver's call, or when torch 2.11 sets that device back. A guard sets it back only
@@ -105,9 +108,9 @@ TorchDevice::TorchDevice(c10::Device device) : id_(device), backend_(device.type
   TORCH_CHECK_VALUE(allocator_ != nullptr, "ebbtide: the allocator of ", device,
                     " gives no statistics, so no budget can be kept there. Upgrade the device's "
                     "torch extension, or pass device=\"cpu\".");
-  out_ = StreamId{backend_.getNewStream(device).id()};
-  in_ = StreamId{backend_.getNewStream(device).id()};
-  check_ = StreamId{backend_.getNewStream(device).id()};
+  out_ = id_of(backend_.getNewStream(device));
+  in_ = id_of(backend_.getNewStream(device));
+  check_ = id_of(backend_.getNewStream(device));
   deleter_ = give(TorchDevice::allocate(1)).get_deleter();
 }
 
@@ -150,7 +153,7 @@ at::Tensor TorchDevice::on_device(std::byte* data, Bytes size) const {
       .set_(borrow(data, size), 0, {size}, {1});
 }
 
-StreamId TorchDevice::current_stream() const { return StreamId{backend_.getStream(id_).id()}; }
+StreamId TorchDevice::current_stream() const { return id_of(backend_.getStream(id_)); }
 
 DeviceEventPtr TorchDevice::record_event(StreamId stream, Timed timed) {
   return std::make_shared<TorchEvent>(id_, stream, timed == Timed::kYes);
@@ -196,7 +199,7 @@ void TorchDevice::sum_rows(std::byte* from, const Rows& rows, std::byte* sums, S
   try {
     at::sum_out(result, table, 1);
   } catch (const c10::Error&) {
-    rethrow_as_no_room(id_);
+    rethrow_as_no_room(*this);
   }
 }
 
@@ -205,7 +208,7 @@ std::unique_ptr<Buffer> TorchDevice::allocate(Bytes size) {
   try {
     return take(allocator_->allocate(size));
   } catch (const c10::Error&) {
-    rethrow_as_no_room(id_);
+    rethrow_as_no_room(*this);
   }
 }
 

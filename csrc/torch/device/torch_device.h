@@ -31,6 +31,7 @@ class TorchDevice final : public Device {
   c10::Storage borrow_nothing() const;
   at::Tensor new_tensor(caffe2::TypeMeta dtype) const;
 
+  std::string name() const override { return id_.str(); }
   StreamId current_stream() const override;
   StreamId out_stream() const override { return out_; }
   StreamId in_stream() const override { return in_; }

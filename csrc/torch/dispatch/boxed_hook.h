@@ -23,7 +23,6 @@ class BoxedHook final : public c10::OperatorKernel {
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::Stack* stack);
 
  private:
-  void intercept_in_ram(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::Stack* stack);
   void run(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::Stack* stack) const;
 
   std::atomic<const OperatorTraits*> traits_;

@@ -1,4 +1,4 @@
-// Stretches of the program that the runtime treats specially, in their backward pass too. Autograd
+// Stretches of the program that the engine treats specially, in their backward pass too. Autograd
 // numbers its nodes as it makes them, so a stretch is remembered as a range of those numbers and
 // the graph itself is never touched.
 #pragma once

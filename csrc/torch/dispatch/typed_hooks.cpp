@@ -20,18 +20,18 @@
 
 #include <algorithm>
 
-#include "accelerator.h"
+#include "cpu/ram_strategy.h"
 #include "dispatch/boxed_hook.h"
-#include "dispatch/interceptor.h"
 #include "dispatch/operator_hook.h"
 #include "dispatch/usage_watch.h"
+#include "engine_registry.h"
 
 namespace ebbtide {
 namespace {
 
 template <typename Value>
 void collect_if_tensor(const Value& value, bool writes, Operands& operands) {
-  if constexpr (std::is_same_v<Value, at::Tensor>) collect(value, writes, operands);
+  if constexpr (std::is_same_v<Value, at::Tensor>) collect_in_ram(value, writes, operands);
 }
 
 template <typename Signature>
@@ -48,33 +48,52 @@ class TypedHook<Result(Arguments...)> final : public c10::OperatorKernel {
   }
 
   Result operator()(c10::DispatchKeySet keys, Arguments... arguments) {
-    if ((Accelerator::has_work() || usage_matters(keys, arguments...)) && !EngineWork::active()) {
+    if ((EngineRegistry::accelerators_have_work() || usage_matters(keys, arguments...)) &&
+        !EngineWork::active()) {
       return run_boxed(keys, arguments...);
     }
-    if (!runtime().has_work()) return run(keys, std::forward<Arguments>(arguments)...);
+    if (!cpu_engine().has_work()) return run(keys, std::forward<Arguments>(arguments)...);
     hook_new_operators();
-    Interception interception(traits_);
-    try {
-      Operands operands;
-      if (std::size_t i = 0; !traits_.data_arguments.empty()) {
-        (collect_if_tensor(arguments, writes_[i++], operands), ...);
-      }
-      Interception::use(operands);
-      Result result = run(keys, arguments...);
-      operands.clear();
-      if (interception.wants_results()) collect_if_tensor(result, true, operands);
-      if (!operands.empty() && interception.may_record()) {
-        interception.finish_recorded(operands, {c10::IValue(arguments)...});
-      } else {
-        interception.finish(operands);
-      }
-      return result;
-    } catch (...) {
-      interception.fail();
-    }
+    Strategy strategy{*this, keys, {arguments...}};
+    intercept(cpu_engine(), traits_, strategy);
+    return std::move(*strategy.result);  // NOLINT(bugprone-unchecked-optional-access): it has run
   }
 
  private:
+  struct Strategy {
+    using Kept =
+        std::conditional_t<std::is_reference_v<Result>,
+                           std::reference_wrapper<std::remove_reference_t<Result>>, Result>;
+
+    void load(Call& call, bool /*outermost*/) const {
+      Operands operands;
+      const auto collect_each = [&](const auto&... each) {
+        std::size_t i = 0;
+        (collect_if_tensor(each, hook.writes_[i++], operands), ...);
+      };
+      if (!hook.traits_.data_arguments.empty()) std::apply(collect_each, arguments);
+      load_in_ram(call, operands);
+    }
+    void run(Call& /*call*/, bool /*outermost*/) {
+      result.emplace(
+          std::apply([&](auto&... each) -> Result { return hook.run(keys, each...); }, arguments));
+    }
+    void collect(const Call& call, Operands& results) const {
+      if (!result || !may_have_large_results(hook.traits_, call)) return;
+      collect_if_tensor<std::remove_cvref_t<Result>>(*result, true, results);
+    }
+    std::optional<Recording> capture(const Operands& results) const {
+      if (!may_record(hook.traits_, cpu_engine())) return std::nullopt;
+      const auto box = [](const auto&... each) { return c10::Stack{c10::IValue(each)...}; };
+      return ebbtide::capture(hook.traits_, std::apply(box, arguments), results, nullptr);
+    }
+
+    const TypedHook& hook;
+    c10::DispatchKeySet keys;
+    std::tuple<Arguments&...> arguments;
+    std::optional<Kept> result{};
+  };
+
   // A retry needs the arguments again, and an accelerator's kernels hide the cost of boxing them.
   Result run_boxed(c10::DispatchKeySet keys, const Arguments&... arguments) {
     c10::Stack stack{c10::IValue(arguments)...};

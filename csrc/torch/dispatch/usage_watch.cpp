@@ -11,6 +11,7 @@
 #include <array>
 
 #include "cpu/storages.h"
+#include "device/device_call.h"
 #include "dispatch/call.h"
 #include "dispatch/operator_hook.h"
 #include "engine_registry.h"
@@ -59,7 +60,7 @@ class DeviceSet {
 DeviceSet trained_on;
 DeviceSet reported_devices;
 py::handle on_first_use;  // under the GIL
-thread_local constinit bool in_watched_operator = false;
+class InWatchedOperator : public ThreadFlag<InWatchedOperator> {};
 
 c10::StorageImpl* raw_storage(const at::Tensor& tensor) {
   return tensor.unsafeGetTensorImpl()->unsafe_storage().unsafeGetStorageImpl();
@@ -70,13 +71,11 @@ std::optional<c10::Device> home_if_large(const at::Tensor& tensor) {
   c10::StorageImpl* storage = raw_storage(tensor);
   if (storage == nullptr || storage->device().is_meta()) return std::nullopt;
   const os::Span bytes = bytes_of(*storage);
-  if (bytes.data == nullptr || bytes.size < Runtime::kSmallest) return std::nullopt;
+  if (bytes.data == nullptr || bytes.size < Engine::kSmallest) return std::nullopt;
   return storage->device();
 }
 
 bool is_large_in_ram(const at::Tensor& tensor) { return home_if_large(tensor) == c10::kCPU; }
-
-bool is_accelerator(c10::Device device) { return !device.is_cpu() && !device.is_meta(); }
 
 template <typename Test>
 bool any_tensor(Values values, const Test& test) {
@@ -169,23 +168,6 @@ std::optional<c10::Device> accelerator_with_large_tensor(Values values) {
   return found;
 }
 
-// The accelerator that a call names, or else that one of its tensors is on.
-std::optional<c10::Device> accelerator_of_result(Values arguments) {
-  for (const c10::IValue& value : arguments) {
-    if (!value.isDevice()) continue;
-    const c10::Device device = value.toDevice();
-    if (!is_accelerator(device) || !c10::impl::hasDeviceGuardImpl(device.type())) return {};
-    return device.has_index() ? device : c10::impl::getDeviceGuardImpl(device.type())->getDevice();
-  }
-  std::optional<c10::Device> found;
-  any_tensor(arguments, [&](const at::Tensor& tensor) {
-    const c10::StorageImpl* storage = raw_storage(tensor);
-    if (storage != nullptr && is_accelerator(storage->device())) found = storage->device();
-    return found.has_value();
-  });
-  return found;
-}
-
 // It counts elements, so it errs by a few bytes each on the side of no.
 bool asks_for_large_result(const OperatorTraits& traits, Values arguments) {
   if (traits.size_argument >= 0 && arguments[traits.size_argument].isIntList()) {
@@ -193,12 +175,12 @@ bool asks_for_large_result(const OperatorTraits& traits, Values arguments) {
     for (const c10::IValue& size : arguments[traits.size_argument].toListRef()) {
       elements *= static_cast<double>(size.toInt());
     }
-    return elements >= Runtime::kSmallest;
+    return elements >= Engine::kSmallest;
   }
   return any_tensor(arguments, [](const at::Tensor& tensor) {
     const c10::TensorImpl& impl = *tensor.unsafeGetTensorImpl();
     return raw_storage(tensor) != nullptr && !impl.has_symbolic_sizes_strides() &&
-           impl.numel() >= Runtime::kSmallest;
+           impl.numel() >= Engine::kSmallest;
   });
 }
 
@@ -215,7 +197,7 @@ void report_first_use(std::optional<c10::Device> device) {
 }
 
 void start_watching_usage(py::handle callback, bool cpu) {
-  without_gil(install_hooks);
+  without_gil(EngineRegistry::install_hooks);
   std::exchange(on_first_use, callback.inc_ref()).dec_ref();
   reported_devices.take_names();
   watched_devices = cpu ? Watched::kAllDevices : Watched::kAccelerators;
@@ -234,12 +216,11 @@ bool watch_usage(const OperatorTraits& traits, c10::Stack& stack, c10::function_
   if (in_backward_pass()) note_training(traits, arguments);
   const Watched devices = watched_devices;
   // A budget cannot begin or end inside a kernel, which may hold its scratch's addresses.
-  if (devices == Watched::kNothing || in_watched_operator || current_call != nullptr ||
+  if (devices == Watched::kNothing || InWatchedOperator::active() || Call::any() ||
       at::in_parallel_region()) {
     return false;
   }
-  in_watched_operator = true;
-  const auto afterwards = c10::make_scope_exit([] { in_watched_operator = false; });
+  const InWatchedOperator inside;
   hook_new_operators();
   report_first_use(accelerator_with_large_tensor(arguments));
   if (const auto device = accelerator_of_result(arguments)) {

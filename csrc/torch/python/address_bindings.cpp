@@ -16,12 +16,11 @@ namespace {
 
 namespace py = pybind11;
 
-// Null unless it has bytes on the accelerator.
+// Null unless it has bytes on a managed accelerator.
 c10::StorageImpl* on_accelerator(const c10::Storage& storage) {
   c10::StorageImpl* impl = storage.unsafeGetStorageImpl();
-  const Accelerator* accelerator = Accelerator::get();
-  const bool ours = impl != nullptr && accelerator != nullptr &&
-                    impl->device() == accelerator->device.id() && pointer_of(impl).get() != nullptr;
+  const bool ours = impl != nullptr && EngineRegistry::find(impl->device()) != nullptr &&
+                    pointer_of(impl).get() != nullptr;
   return ours ? impl : nullptr;
 }
 
@@ -38,7 +37,7 @@ class DataPtrMethod {
   template <typename Original>
   static PyObject* call(PyObject* self, Original original) {
     c10::StorageImpl* storage = nullptr;
-    if (Accelerator::has_work()) {
+    if (EngineRegistry::accelerators_have_work()) {
       storage = kOfStorage ? on_accelerator(THPStorage_Unpack(self)) : storage_of_tensor(self);
     }
     if (storage == nullptr) return original();
@@ -146,7 +145,7 @@ py::object run_collective(const std::vector<std::uintptr_t>& addresses,
   std::vector<c10::StorageImpl*> storages;
   std::ranges::transform(addresses, std::back_inserter(storages), &storage_at);
   py::object result;
-  run_as_device_operator(*info, storages, [&] {
+  run_as_device_operator(*info, storages, Reach::kAllDevices, [&] {
     const py::gil_scoped_acquire gil;
     result = function();
   });

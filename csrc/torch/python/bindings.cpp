@@ -3,7 +3,6 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
-#include "accelerator.h"
 #include "backends/cpu/pages/disk_link.h"
 #include "cpu/allocator.h"
 #include "cpu/ram_routes.h"
@@ -56,7 +55,7 @@ PYBIND11_MODULE(_engine, module) {
   module.def("learn_slices",
              [](std::uintptr_t slice) { learn_slices(pointer_of(storage_at(slice))); });
   module.def("has_work", [] {
-    return runtime().has_work() || Accelerator::has_work() ||
+    return cpu_engine().has_work() || EngineRegistry::accelerators_have_work() ||
            watched_devices == Watched::kAllDevices;
   });
   module.def("hook_operator", &hook_new_operator, py::call_guard<py::gil_scoped_release>());

@@ -17,33 +17,25 @@ namespace {
 namespace py = pybind11;
 using namespace py::literals;
 
-// Null if the runtimes would leave its storage alone.
+// Null if the engines would leave its storage alone.
 c10::StorageImpl* large_storage(std::uintptr_t tensor_address) {
   const auto* tensor = reinterpret_cast<c10::TensorImpl*>(tensor_address);  // NOLINT(*-int-to-ptr)
   c10::StorageImpl* storage = tensor->unsafe_storage().unsafeGetStorageImpl();
   if (storage == nullptr || storage->device().is_meta()) return nullptr;
   const os::Span bytes = bytes_of(*storage);
-  return bytes.data != nullptr && bytes.size >= Runtime::kSmallest ? storage : nullptr;
-}
-
-Runtime* runtime_of(c10::Device device) {
-  if (device.is_cpu()) return &runtime();
-  Accelerator* accelerator = Accelerator::get();
-  return accelerator != nullptr && accelerator->device.id() == device ? &accelerator->runtime
-                                                                      : nullptr;
+  return bytes.data != nullptr && bytes.size >= Engine::kSmallest ? storage : nullptr;
 }
 
 template <typename Function>
-void for_each_runtime(Function function) {
+void for_all_hints(Function function) {
   without_gil([&] {
-    if (Accelerator* accelerator = Accelerator::get()) function(accelerator->runtime);
-    function(runtime());
+    EngineRegistry::for_each_engine([&](Engine& engine) { engine.with_hints(function); });
   });
 }
 
 NodeNumber newest_node() { return std::max<NodeNumber>(at::sequence_number::peek(), 1) - 1; }
 
-// Some orders, which last as long as this does, and the tensor that they hold, if any. It dies with
+// Some hints, which last as long as this does, and the tensor that they hold, if any. It dies with
 // autograd's saved tensor, on any thread, and so runs no Python code of its own.
 class Hold {
  public:
@@ -57,8 +49,11 @@ class Hold {
     const bool at_once = !take().is_none() && !current_node();
     if (hints_.empty()) return;
     PyThreadState* const state = PyEval_SaveThread();
-    for (const auto& [device, order] : hints_) {
-      if (Runtime* runtime = runtime_of(device)) runtime->withdraw({&order, 1}, at_once);
+    for (const auto& [device, hint] : hints_) {
+      Engine* engine = EngineRegistry::engine_of(device);
+      if (engine == nullptr) continue;
+      const auto remove = [&, id = hint](ManualSwapper& hints) { hints.remove(id); };
+      at_once ? engine->with_hints(remove) : engine->with_lock([&] { remove(engine->hints()); });
     }
     PyEval_RestoreThread(state);
   }
@@ -66,30 +61,31 @@ class Hold {
   const py::object& tensor() const { return tensor_; }
   py::object take() { return std::exchange(tensor_, py::none()); }
 
-  // Returns false if the tensor's device has no session to carry the order out.
-  bool give(std::uintptr_t tensor, SwapHint order) {
+  // Returns false if the tensor's device has no session to carry the hint out.
+  bool give(std::uintptr_t tensor, SwapHint hint) {
     c10::StorageImpl* storage = large_storage(tensor);
     if (storage == nullptr) return true;
     const c10::Device device = storage->device();
-    Runtime* runtime = runtime_of(device);
-    if (runtime == nullptr || !runtime->takes_orders()) return false;
-    order.node = newest_node();
-    order.holds = !tensor_.is_none();
-    if (device.is_cpu()) order.route.pool.reset();
+    Engine* engine = EngineRegistry::engine_of(device);
+    if (engine == nullptr || !engine->has_session()) return false;
+    hint.node = newest_node();
+    hint.holds = !tensor_.is_none();
+    if (device.is_cpu()) hint.route.pool.reset();
     const HintId id = without_gil([&] {
       const std::optional<Operand> operand =
-          device.is_cpu() ? as_operand(storage, false) : manage(storage, false, {.ordered = true});
-      return operand ? runtime->give(*operand, order) : HintId::kNone;
+          device.is_cpu() ? as_operand(storage, false) : manage(storage, false, {.hinted = true});
+      return operand ? engine->add_hint(*operand, hint) : HintId::kNone;
     });
-    if (id != HintId::kNone && !order.lapses) hints_.emplace_back(device, id);
+    if (id != HintId::kNone && !hint.lapses) hints_.emplace_back(device, id);
     return true;
   }
 
   bool unchanged() const {
     return !hints_.empty() && without_gil([&] {
-      return std::ranges::all_of(hints_, [](const auto& order) {
-        Runtime* runtime = runtime_of(order.first);
-        return runtime != nullptr && runtime->unchanged(order.second);
+      return std::ranges::all_of(hints_, [](const auto& hint) {
+        Engine* engine = EngineRegistry::engine_of(hint.first);
+        return engine != nullptr &&
+               engine->with_lock([&] { return engine->hints().unchanged(hint.second); });
       });
     });
   }
@@ -98,8 +94,8 @@ class Hold {
   void reach() const {
     if (hints_.empty()) return;
     const c10::Device device = hints_.front().first;
-    if (Runtime* runtime = runtime_of(device)) {
-      without_gil([&] { runtime->reach(device.is_cpu() ? current_context() : device_context()); });
+    if (Engine* engine = EngineRegistry::engine_of(device)) {
+      without_gil([&] { engine->reach(device.is_cpu() ? current_context() : device_context()); });
     }
   }
 
@@ -123,22 +119,25 @@ SwapHint make_hint(const std::optional<std::string>& policy, std::uint64_t regio
 void stand_by(const std::string& device_name, const SessionOptions& options) {
   without_gil([&] {
     const c10::Device device(device_name);
-    if (!device.is_cpu()) return Accelerator::open(device).runtime.stand_by(options);
-    install();
-    runtime().stand_by(options);
+    if (device.is_cpu()) {
+      EngineRegistry::install_for_cpu();
+      return EngineRegistry::cpu().stand_by(options);
+    }
+    Accelerator& accelerator = EngineRegistry::open(device);
+    accelerator.backend.stand_by(options, EngineRegistry::standby_store(accelerator, options));
   });
 }
 
 bool grant(std::uintptr_t tensor) {
   c10::StorageImpl* storage = large_storage(tensor);
-  Runtime* runtime = storage != nullptr ? runtime_of(storage->device()) : nullptr;
-  return runtime != nullptr && without_gil([&] { return runtime->grant(bytes_of(*storage).size); });
+  Engine* engine = storage != nullptr ? EngineRegistry::engine_of(storage->device()) : nullptr;
+  return engine != nullptr && without_gil([&] { return engine->grant(bytes_of(*storage).size); });
 }
 
 }  // namespace
 
 void bind_hints(py::module_& module) {
-  py::class_<SwapHint>(module, "Order")
+  py::class_<SwapHint>(module, "SwapHint")
       .def(py::init(&make_hint), py::kw_only(), "policy"_a, "region"_a, "group"_a, "for_replay"_a,
            "even_if_shared"_a, "lapses"_a, "packed"_a, "pool"_a);
   py::class_<Hold>(module, "Hold")
@@ -156,22 +155,32 @@ void bind_hints(py::module_& module) {
       .value("wait_load", Command::kWaitLoad)
       .value("abort_group", Command::kAbort);
   module.def("command", [](std::uint64_t group, Command command) {
-    for_each_runtime([&](Runtime& runtime) { runtime.command(GroupId{group}, command); });
+    for_all_hints([&](ManualSwapper& hints) { hints.command(GroupId{group}, command); });
   });
   module.def("end_region", [](std::uint64_t region, NodeNumber first) {
-    for_each_runtime(
-        [&](Runtime& runtime) { runtime.end_region(RegionId{region}, first, newest_node()); });
+    for_all_hints(
+        [&](ManualSwapper& hints) { hints.end_region(RegionId{region}, first, newest_node()); });
   });
   module.def("call_from_here", [](NodeNumber first, NodeNumber last) {
-    for_each_runtime([&](Runtime& runtime) { runtime.call_at(first, last, newest_node()); });
+    for_all_hints([&](ManualSwapper& hints) { hints.call_at(first, last, newest_node()); });
   });
-  module.def("report_failed_orders",
-             [] { for_each_runtime([](Runtime& runtime) { runtime.report_failed_orders(); }); });
+  module.def("report_failed_swaps", [] {
+    without_gil([] {
+      EngineRegistry::for_each_engine([](Engine& engine) {
+        const auto failure = engine.with_lock([&] { return engine.hints().take_failure(); });
+        if (failure) std::rethrow_exception(failure);
+      });
+    });
+  });
   module.def("stand_by", &stand_by);
   module.def("grant", &grant);
   module.def("rest", [] {
-    Accelerator* accelerator = Accelerator::get();
-    return accelerator != nullptr && without_gil([&] { return accelerator->runtime.rest(); });
+    bool any = false;
+    without_gil([&] {
+      EngineRegistry::for_each_accelerator(
+          [&](Accelerator& each) { any = each.backend.rest() || any; });
+    });
+    return any;
   });
 }
 

@@ -225,7 +225,7 @@ void watch_frames(py::handle module_call, py::handle optimizer_step, const py::l
 
 py::list sites() { return watched_frames == nullptr ? py::list() : watched_frames.load()->sites(); }
 
-void note_origin(Runtime& runtime, const Operation& operation) noexcept try {
+void note_origin(Engine& engine, const Operation& operation) noexcept try {
   if (operation.traced_in == 0) return;
   Origin origin;
   if (const std::optional<NodeNumber> node = operation.context.node) {
@@ -235,7 +235,7 @@ void note_origin(Runtime& runtime, const Operation& operation) noexcept try {
     origin.node = static_cast<std::int64_t>(at::sequence_number::peek());
     read_frames(origin);
   }
-  runtime.set_origin(operation, origin);
+  engine.with_lock([&] { engine.session().trace_origin(operation, origin); });
 } catch (const std::exception& error) {
   log_debug("could not tell where ", operation.info.name, " comes from: ", error.what());
 }

@@ -24,6 +24,6 @@ void watch_frames(pybind11::handle module_call, pybind11::handle optimizer_step,
 pybind11::list sites();
 
 // Call once the operation has ended, and holds no storage that a thread with the GIL might await.
-void note_origin(Runtime& runtime, const Operation& operation) noexcept;
+void note_origin(Engine& engine, const Operation& operation) noexcept;
 
 }  // namespace ebbtide

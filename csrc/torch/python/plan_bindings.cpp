@@ -6,7 +6,7 @@
 
 #include "base/errors.h"
 #include "plan/check.h"
-#include "plan/planner.h"
+#include "plan/forecaster.h"
 
 namespace ebbtide {
 namespace {
@@ -53,7 +53,7 @@ std::optional<Value> unless(Value none, Value value) {
   return value == none ? std::nullopt : std::optional(value);
 }
 
-// For each wish.
+// For each policy.
 constexpr std::array<const char*, 4> kPolicies = {nullptr, "PREFER_SAVE", "MUST_SWAP", "MUST_SAVE"};
 
 using Objects = std::vector<py::object>;
@@ -205,26 +205,34 @@ Plan plan_from(py::handle source) {
 
 namespace {
 
-// A trace that is converted and checked once, to be planned for many limits on several threads.
-class Forecaster {
- public:
-  explicit Forecaster(py::handle source) : trace_(trace_from(source)) {}
-
-  py::dict predict(py::handle source_limits, bool sketch) const {
-    const Limits limits = limits_from(source_limits);
-    const Prediction prediction = [&] {
-      const py::gil_scoped_release release;
-      const Plan plan = make_plan(trace_, limits, {}, sketch ? Effort::kSketch : Effort::kFull);
-      return simulate(Replays(trace_, limits.machine).fold(plan.drops), plan.swaps, limits);
-    }();
-    return as_fields(prediction);
+std::unique_ptr<Forecaster> make_forecaster(py::handle trace, bool on_cpu, Bytes budget,
+                                            Bytes limit, Bytes headroom, Bytes released_code,
+                                            bool sketch) {
+  for (const Bytes size : {budget, limit, headroom, released_code}) {
+    if (size < -kUnlimited / 8 || size > kUnlimited / 8) throw PlanError("a size is out of range");
   }
+  const Forecaster::Run run{.kind = on_cpu ? BudgetModel::Kind::kRam : BudgetModel::Kind::kDevice,
+                            .budget = budget,
+                            .limit = limit,
+                            .headroom = headroom,
+                            .released_code = released_code};
+  return std::make_unique<Forecaster>(trace_from(trace), run,
+                                      sketch ? Effort::kSketch : Effort::kFull);
+}
 
-  std::vector<Bytes> demand() const { return TraceIndex(trace_).demand; }
+Bytes smallest_budget(const Forecaster& forecaster, py::handle source) {
+  const Limits limits = limits_from(source);
+  const py::gil_scoped_release release;
+  return forecaster.smallest_budget(limits);
+}
 
- private:
-  const Trace trace_;
-};
+py::dict predict(const Forecaster& forecaster, Bytes budget, py::handle source) {
+  const Limits limits = limits_from(source);
+  return as_fields([&] {
+    const py::gil_scoped_release release;
+    return forecaster.predict(std::min(budget, kUnlimited), limits);
+  }());
+}
 
 }  // namespace
 
@@ -232,9 +240,14 @@ void bind_planning(py::module_& module) {
   // Python adds what was invalid, and the next step.
   py::register_exception<PlanError>(module, "Invalid");
   py::class_<Forecaster>(module, "Forecaster")
-      .def(py::init<py::handle>())
-      .def("predict", &Forecaster::predict, "limits"_a, py::kw_only(), "sketch"_a)
-      .def("demand", &Forecaster::demand);
+      .def(py::init(&make_forecaster), "trace"_a, py::kw_only(), "on_cpu"_a, "budget"_a, "limit"_a,
+           "headroom"_a, "released_code"_a, "sketch"_a)
+      .def("demand", &Forecaster::demand)
+      .def("overhead", &Forecaster::overhead)
+      .def("roomy_peak", &Forecaster::roomy_peak)
+      .def("roomy_budget", &Forecaster::roomy_budget)
+      .def("smallest_budget", &smallest_budget)
+      .def("predict", &predict);
   module.def("make_plan", [](py::handle source, py::handle source_limits) {
     const Trace trace = trace_from(source);
     const Limits limits = limits_from(source_limits);

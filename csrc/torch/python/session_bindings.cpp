@@ -4,17 +4,12 @@
 
 #include "compat.h"
 #include "cpu/allocator.h"
-#include "cpu/storages.h"
-#include "device/allocator_cap.h"
 #include "device/device_addresses.h"
-#include "device/device_storages.h"
-#include "dispatch/call.h"
-#include "dispatch/regions.h"
-#include "engine_registry.h"
 #include "python/activities.h"
 #include "python/plan_bindings.h"
 #include "python/record_bindings.h"
 #include "python/without_gil.h"
+#include "session.h"
 
 namespace ebbtide {
 namespace {
@@ -24,12 +19,10 @@ using namespace py::literals;
 
 using Addresses = std::vector<std::uintptr_t>;
 
-std::vector<Operand> cpu_operands(const Addresses& addresses) {
-  std::vector<Operand> operands;
-  for (const std::uintptr_t address : addresses) {
-    if (const auto operand = as_operand(storage_at(address), false)) operands.push_back(*operand);
-  }
-  return operands;
+std::vector<c10::StorageImpl*> storages_at(const Addresses& addresses) {
+  std::vector<c10::StorageImpl*> storages;
+  std::ranges::transform(addresses, std::back_inserter(storages), &storage_at);
+  return storages;
 }
 
 SessionOptions make_options(Bytes budget, std::optional<Bytes> own_cap, Bytes host_budget,
@@ -45,161 +38,88 @@ SessionOptions make_options(Bytes budget, std::optional<Bytes> own_cap, Bytes ho
           .threads = threads,
           .storage_cap = own_cap.value_or(kUnlimited),
           .recompute = recompute && compat::kHasMaterializer<>,
-          .plans_itself = plans_itself,
+          .planning = plans_itself ? Planning::kInBackground : Planning::kByProgram,
           .only_its_own = own_cap.has_value(),
           .host_budget = host_budget,
           .observer = &observe_activity};
 }
 
-// A session, with the runtime that it belongs to.
-class BoundSession {
- public:
-  BoundSession(const std::string& device_name, const SessionOptions& options) {
-    without_gil([&] {
-      if (const c10::Device device(device_name); device.is_cpu()) {
-        install();
-        runtime_ = &runtime();
-        session_ = runtime().open(options);
-      } else {
-        accelerator_ = &Accelerator::open(device);
-        runtime_ = &accelerator_->runtime;
-        session_ = accelerator_->runtime.open(options);
-      }
-    });
-  }
+template <typename Function>
+auto ask(Session& session, std::size_t device, Function function) {
+  return without_gil([&] { return session.with_state(device, function); });
+}
 
-  void enter(const Addresses& existing, py::handle cap_switch) {
-    if (accelerator_ != nullptr) set_cap_switch(cap_switch.ptr());
-    const std::vector<Operand> operands =
-        accelerator_ != nullptr ? std::vector<Operand>() : cpu_operands(existing);
-    without_gil([&] {
-      if (accelerator_ != nullptr) take_over(existing);
-      runtime_->enter(session_, operands);
-    });
-    set_entered(true);
-    enter_block();
-  }
+py::tuple stats_of(Session& session, std::size_t device) {
+  const Stats stats = without_gil([&] { return session.stats(device); });
+  const py::dict present("resident_bytes"_a = stats.resident_bytes,
+                         "spilled_bytes"_a = stats.spilled_bytes, "host_bytes"_a = stats.host_bytes,
+                         "pageable_bytes"_a = stats.pageable_bytes);
+  return py::make_tuple(as_fields(stats.total), as_fields(stats.last_step), present,
+                        stats.prediction ? py::object(as_fields(*stats.prediction)) : py::none());
+}
 
-  void leave() {
-    leave_block();
-    set_entered(false);
-    act([&] { runtime_->leave(*session_); });
-  }
+std::size_t add_device(Session& session, const std::string& name, const SessionOptions& options) {
+  return without_gil([&] { return session.add(c10::Device(name), options); });
+}
 
-  std::pair<Bytes, Bytes> end_step() {
-    if (accelerator_ == nullptr) return {act([&] { return runtime_->end_step(*session_); }), 0};
-    return act([&] {
-      const Bytes peak = runtime_->end_step(*session_);
-      return std::pair(peak, runtime_->stats(*session_).pageable_bytes);
-    });
-  }
+void enter_device(Session& session, std::size_t device, const Addresses& existing,
+                  py::handle cap_switch) {
+  without_gil([&] { session.enter(device, storages_at(existing), cap_switch.ptr()); });
+}
 
-  void close(Bytes room) {
-    if (accelerator_ != nullptr && !accelerator_->entered) set_cap_switch(Py_None);
-    act([&] { runtime_->close(*session_, room); });
-  }
+bool is_replaying(Session& session, std::size_t device) {
+  return ask(session, device, [](EngineSession& state) { return state.tracker().replaying(); });
+}
 
-  void abandon_transfers() {
-    if (accelerator_ == nullptr) without_gil([&] { runtime_->abandon_transfers(); });
-  }
+py::object unplanned_step(Session& session, std::size_t device) {
+  const auto step = ask(session, device, std::mem_fn(&EngineSession::unplanned_step));
+  if (!step) return py::none();
+  return py::make_tuple(step->first.structure(), as_fields(step->first), as_fields(step->second));
+}
 
-  py::bytes take_disk_failure() {
-    if (accelerator_ != nullptr) return {};
-    return without_gil([&] { return runtime().take_disk_failure(); });
-  }
+void set_plan(Session& session, std::size_t device, Hash structure, py::handle source) {
+  const Plan plan = plan_from(source);
+  ask(session, device,
+      [&](EngineSession& state) { state.tracker().plan_cache().set_plan(structure, plan); });
+}
 
-  bool replaying() {
-    return without_gil([&] { return runtime_->replaying(*session_); });
-  }
+bool has_record(Session& session, std::size_t device) {
+  return ask(session, device, std::mem_fn(&EngineSession::record)) != nullptr;
+}
 
-  py::object unplanned_step() {
-    const auto step = without_gil([&] { return runtime_->unplanned_step(*session_); });
-    if (!step) return py::none();
-    return py::make_tuple(step->first.structure(), as_fields(step->first), as_fields(step->second));
-  }
-
-  bool has_record() { return record() != nullptr; }
-  py::object last_record() {
-    const auto last = record();
-    return last ? py::object(as_fields(*last)) : py::none();
-  }
-
-  void set_plan(Hash structure, py::handle source) {
-    Plan plan = plan_from(source);
-    without_gil([&] { runtime_->set_plan(*session_, structure, std::move(plan)); });
-  }
-
-  py::tuple stats() {
-    const Stats stats = without_gil([&] { return runtime_->stats(*session_); });
-    const py::dict present(
-        "resident_bytes"_a = stats.resident_bytes, "spilled_bytes"_a = stats.spilled_bytes,
-        "host_bytes"_a = stats.host_bytes, "pageable_bytes"_a = stats.pageable_bytes);
-    return py::make_tuple(as_fields(stats.total), as_fields(stats.last_step), present,
-                          stats.prediction ? py::object(as_fields(*stats.prediction)) : py::none());
-  }
-
- private:
-  std::shared_ptr<const StepRecord> record() {
-    return without_gil([&] { return runtime_->last_record(*session_); });
-  }
-
-  template <typename Function>
-  std::invoke_result_t<Function> act(Function function) {
-    return without_gil([&] {
-      take_back_addresses_of_the_step();
-      return function();
-    });
-  }
-
-  void set_entered(bool entered) {
-    if (accelerator_ == nullptr) return;
-    accelerator_->entered = entered;
-    switch_cap(entered);
-  }
-
-  void take_over(const Addresses& existing) {
-    const Budget& budget = session_->budget();
-    accelerator_->largest_list =
-        std::min(std::min(budget.total(), budget.storage_cap()) / 16, Accelerator::kLargestList);
-    take_back_addresses_of_the_step();
-    accelerator_->runtime.attend(session_);
-    for (const std::uintptr_t address : existing) manage(storage_at(address), false, {});
-  }
-
-  Accelerator* accelerator_ = nullptr;
-  Runtime* runtime_ = nullptr;
-  std::shared_ptr<EngineSession> session_;
-};
+py::object last_record(Session& session, std::size_t device) {
+  const auto last = ask(session, device, std::mem_fn(&EngineSession::record));
+  return last ? py::object(as_fields(*last)) : py::none();
+}
 
 void keep(const Addresses& addresses) {
   static const auto* const info = new OperatorInfo{.name = "ebbtide.keep", .advice = "keep less"};
-  std::vector<c10::StorageImpl*> on_devices;
-  for (const std::uintptr_t address : addresses) {
-    const c10::Device device = storage_at(address)->device();
-    if (!device.is_cpu() && !device.is_meta()) on_devices.push_back(storage_at(address));
-  }
-  disown(on_devices, "kept");
-  const std::vector<Operand> operands = cpu_operands(addresses);
-  if (operands.empty()) return;
-  install();
+  std::vector<c10::StorageImpl*> storages = storages_at(addresses);
+  const std::vector<Operand> in_ram = cpu_operands(storages);
+  std::erase_if(storages, [](const c10::StorageImpl* storage) {
+    return storage->device().is_cpu() || storage->device().is_meta();
+  });
+  disown(storages, "kept");
+  if (in_ram.empty()) return;
+  EngineRegistry::install_for_cpu();
   without_gil([&] {
     run_as_operation(*info, [&](Operation& operation) {
-      runtime().use(operation, operands);
-      runtime().keep(operands);
+      cpu_engine().use(operation, in_ram);
+      EngineRegistry::cpu().keep(in_ram);
     });
   });
 }
 
 void allocate_below(std::uintptr_t address, Bytes size, const SessionOptions& options) {
   c10::StorageImpl* storage = storage_at(address);
-  size = std::max(size, Runtime::kSmallest);
+  size = std::max(size, Engine::kSmallest);
   without_gil([&] {
     if (!storage->device().is_cpu()) return place_below(storage, size, options);
-    install();
+    EngineRegistry::install_for_cpu();
     storage->set_data_ptr_noswap(
-        as_managed(runtime().allocate_below(size, options.disk.folder), size));
+        as_managed(EngineRegistry::cpu().allocate_below(size, options.disk.folder), size));
     storage->set_nbytes(size);
-    runtime().claim(cpu_operands({address}));
+    cpu_engine().claim(cpu_operands({&storage, 1}));
   });
 }
 
@@ -210,26 +130,34 @@ void bind_sessions(py::module_& module) {
       .def(py::init(&make_options), py::kw_only(), "budget"_a, "own_cap"_a, "host_budget"_a,
            "spill_folder"_a, "disk_cap"_a, "disk_room"_a, "disk_bandwidth"_a, "threads"_a,
            "busy_cores"_a, "recompute"_a, "plans_itself"_a);
-  py::class_<BoundSession>(module, "Session")
-      .def(py::init<const std::string&, const SessionOptions&>())
-      .def("enter", &BoundSession::enter)
-      .def("leave", &BoundSession::leave)
-      .def("end_step", &BoundSession::end_step)
-      .def("abandon_transfers", &BoundSession::abandon_transfers)
-      .def("take_disk_failure", &BoundSession::take_disk_failure)
-      .def("close", &BoundSession::close)
-      .def("unplanned_step", &BoundSession::unplanned_step)
-      .def("has_record", &BoundSession::has_record)
-      .def("last_record", &BoundSession::last_record)
-      .def("set_plan", &BoundSession::set_plan)
-      .def("replaying", &BoundSession::replaying)
-      .def("stats", &BoundSession::stats);
+  py::class_<Session>(module, "Session")
+      .def(py::init())
+      .def("add", &add_device)
+      .def("enter", &enter_device)
+      .def("end_step",
+           [](Session& session) { return without_gil([&] { return session.end_step(); }); })
+      .def("leave", [](Session& session) { without_gil([&] { session.leave(); }); })
+      .def("close", [](Session& session, std::size_t device,
+                       Bytes room) { without_gil([&] { session.close(device, room); }); })
+      .def("stats", &stats_of)
+      .def("replaying", &is_replaying)
+      .def("unplanned_step", &unplanned_step)
+      .def("set_plan", &set_plan)
+      .def("has_record", &has_record)
+      .def("last_record", &last_record);
+
+  module.def("abandon_transfers", [] {
+    without_gil([] { cpu_engine().with_lock([] { cpu_engine().storages().interrupt_all(); }); });
+  });
+  module.def("take_disk_failure", [] {
+    return py::bytes(without_gil([] { return EngineRegistry::cpu().take_disk_failure(); }));
+  });
   module.def("keep", &keep);
   module.def("allocate_below", &allocate_below);
   module.def("take_over", [](std::uintptr_t address) {
     without_gil([&] { manage(storage_at(address), false, {}); });
   });
-  module.def("manages_device", [] { return Accelerator::has_work(); });
+  module.def("manages_device", &EngineRegistry::accelerators_have_work);
   module.attr("watches_addresses") = compat::kHasMaterializer<>;
   module.attr("sees_capture") = compat::kSeesCapture<>;
 }

@@ -2,7 +2,6 @@
 
 #include <pybind11/stl.h>
 
-#include "accelerator.h"
 #include "cpu/storages.h"
 #include "dispatch/operator_traits.h"
 #include "engine_registry.h"
@@ -41,10 +40,8 @@ int stop_failing() {
 }
 
 void push_out(bool drop) {
-  without_gil([&] {
-    runtime().push_out(drop);
-    if (Accelerator::has_work()) Accelerator::get()->runtime.push_out(drop);
-  });
+  without_gil(
+      [&] { EngineRegistry::for_each_engine([&](Engine& engine) { engine.push_out(drop); }); });
 }
 
 std::vector<int> written_arguments(const std::string& name, const std::string& overload) {
@@ -74,6 +71,9 @@ void bind_stress(py::module_& module) {
   stress.def("set_smallest", [](Bytes size) { smallest_in_ram = size; });
   stress.def("address_of", [](std::uintptr_t storage) {
     return os::address_of(bytes_of(*storage_at(storage)).data);
+  });
+  stress.def("check_invariants", [] {
+    without_gil([] { EngineRegistry::for_each_engine(std::mem_fn(&Engine::check_invariants)); });
   });
   stress.def("push_out", &push_out, "drop"_a);
 }

@@ -4,7 +4,7 @@
 
 namespace ebbtide {
 
-// What the tests need to drive the runtime for RAM harder than any budget does.
+// What the tests need to drive the engine for RAM harder than any budget does.
 void bind_stress(pybind11::module_& module);
 
 }  // namespace ebbtide

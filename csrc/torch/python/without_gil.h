@@ -8,7 +8,7 @@
 
 namespace ebbtide {
 
-// A runtime may wait for a disk, or for an operator that needs the GIL.
+// An engine may wait for a disk, or for an operator that needs the GIL.
 template <typename Function>
 auto without_gil(Function function) {
   try {

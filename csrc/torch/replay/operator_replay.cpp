@@ -7,7 +7,9 @@
 #include "device/device_call.h"
 #include "device/device_storages.h"
 #include "dispatch/call.h"
+#include "engine_registry.h"
 #include "replay/generators.h"
+#include "replay/settings_gate.h"
 
 namespace ebbtide {
 namespace {
@@ -141,6 +143,12 @@ c10::Stack OperatorReplay::make_stack(std::span<const os::Span> inputs,
 
 void OperatorReplay::run(std::span<const os::Span> inputs, Operation& operation,
                          const Results& results) const {
+  std::optional<SettingsGate::Pass> pass;
+  std::optional<SettingsGate::Closed> closed;
+  if (arguments_.device != nullptr) {
+    pass.emplace();
+    if (needs_other_settings()) closed.emplace();
+  }
   const auto restore = c10::make_scope_exit(
       [&, own = ThreadSettings(arguments_.device == nullptr), shared = KernelSettings()] {
         own.apply();
@@ -158,11 +166,8 @@ void OperatorReplay::run(std::span<const os::Span> inputs, Operation& operation,
 
 void OperatorReplay::call_in_ram(c10::Stack& stack, Operation& operation,
                                  const Results& results) const {
-  Call call(operation);
-  const auto restore = c10::make_scope_exit([&, outer = std::exchange(current_call, &call)] {
-    stack.clear();
-    current_call = outer;
-  });
+  Call call(cpu_engine(), operation);
+  const auto free_results = c10::make_scope_exit([&] { stack.clear(); });
   c10::IValue filled = how_.fills_noise ? stack[1] : c10::IValue();
   try {
     how_.op.callBoxed(stack);
@@ -182,18 +187,17 @@ void OperatorReplay::call_in_ram(c10::Stack& stack, Operation& operation,
 
 void OperatorReplay::call_on_device(c10::Stack& stack, Operation& operation,
                                     const Results& results) const {
-  const auto restore = c10::make_scope_exit(
-      [&, outer = std::exchange(current_device_operation, &operation), before = DeviceSettings()] {
-        stack.clear();
-        current_device_operation = outer;
-        if (before != device_settings_) before.apply();
-      });
+  const Call call(EngineRegistry::find(arguments_.device->id())->engine(), operation);
+  const auto restore = c10::make_scope_exit([&, before = DeviceSettings()] {
+    stack.clear();
+    if (before != device_settings_) before.apply();
+  });
   if (device_settings_) device_settings_->apply();
   const c10::DeviceGuard there(arguments_.device->id());
   {
-    std::optional<DefaultRngOverride> lent;
+    std::optional<DefaultRngOverride> rng;
     if (how_.uses_default_rng && arguments_.generator)
-      lent.emplace(arguments_.device->id(), *arguments_.generator);
+      rng.emplace(arguments_.device->id(), *arguments_.generator);
     how_.op.callBoxed(stack);
   }
   Storages storages;

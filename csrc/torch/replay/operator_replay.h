@@ -57,7 +57,7 @@ class OperatorReplay final : public Replay {
   Bytes footprint_;
 };
 
-// Replays die under the runtime's lock, and freeing a foreign storage may need the GIL. So theirs
+// Replays die under the engine's lock, and freeing a foreign storage may need the GIL. So theirs
 // wait for this, which must be called without that lock.
 void free_foreign_inputs();
 void free_later(c10::Storage storage);

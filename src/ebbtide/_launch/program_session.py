@@ -76,8 +76,7 @@ class ProgramSession:
         if session is None or os.getpid() != self._pid or local_ranks() == self._local_ranks:
             return
         self._local_ranks = local_ranks()
-        on_ram = session._managed_device() is not None and session.device.type == "cpu"
-        if on_ram and resolve_budget(budget) < session.stats().budget_bytes:
+        if _is_on_ram(session) and resolve_budget(budget) < session.stats().budget_bytes:
             from ebbtide._session.following import session_for_program
 
             session._close(room=0)
@@ -119,10 +118,10 @@ class ProgramSession:
             # Loading tensors back would break the budget, and so would keeping spare pages while
             # the libraries' destructors are paged in.
             self._session._close(room=0)
-        stats = self._session.stats()
-        hourly = format_size(int(stats.written_bytes * 3600 / seconds))
+        written = sum(each.written_bytes for each in self._session.stats().devices.values())
+        hourly = format_size(int(written * 3600 / seconds))
         wear = f"\nwritten to disk an hour: {hourly}, over {seconds:.0f} s"
-        say(self._session._summary() + (wear if stats.written_bytes else ""))
+        say(self._session._summary() + (wear if written else ""))
         if self._interrupted:
             # Python ends by SIGINT only if the last string that it ran raised this, and imports
             # have run others since.
@@ -130,12 +129,16 @@ class ProgramSession:
                 exec("raise KeyboardInterrupt")
 
 
+def _is_on_ram(session: "Session") -> bool:
+    return "cpu" in session.stats().devices
+
+
 def _refuse_if_already_over(session: "Session", imported: int) -> None:
     """The session can release code to get under its budget, but the run's peak has passed it."""
     from ebbtide import BudgetError
 
     budget = session.stats().budget_bytes
-    if str(session._managed_device()) != "cpu" or imported <= budget:
+    if not _is_on_ram(session) or imported <= budget:
         return
     session._close(room=0)
     mebibytes = (read_counters(ROOT / "proc/self/status")["VmHWM"] + _MARGIN) >> 20

@@ -62,7 +62,7 @@ class SwapManager:
             SpillError, torch.OutOfMemoryError: A tensor could not be swapped. It is intact.
         """
         _command("wait_offload", name)
-        _adapter.load().report_failed_orders()
+        _adapter.load().report_failed_swaps()
 
     def launch_load(self, name: str) -> None:
         """Start loading the group, as far as a session's budget has room."""

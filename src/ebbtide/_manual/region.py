@@ -73,7 +73,7 @@ class Region:
         if self._on_device and Session.get_active() is None:
             start_resting()
         try:
-            engine.report_failed_orders()
+            engine.report_failed_swaps()
         except (SpillError, torch.OutOfMemoryError) as failure:
             if error_type is None:
                 message = f"{failure} A tensor that was to be swapped stays in memory."
@@ -97,7 +97,7 @@ class Region:
             self._swaps = True
             if pool is not None:
                 pool.poll()  # The engine cannot ask the program's own events.
-        order = engine.Order(
+        order = engine.SwapHint(
             policy=None if policy is None else policy.name,
             region=self._number,
             group=groups.current.number,

@@ -5,8 +5,8 @@ import math
 import os
 import re
 import warnings
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, cast
 
 import torch
 
@@ -59,6 +59,19 @@ def resolve_device(device: Device) -> torch.device:
         raise ValueError(f'ebbtide: device {device!r} is not available. Use "cpu", {known}.')
     index = torch.accelerator.current_device_index() if named.index is None else named.index
     return torch.device(named.type, index)
+
+
+def resolve_devices(devices: Device | Sequence[Device]) -> list[torch.device]:
+    """One device, or a list of accelerators. One that is named twice counts once."""
+    if not isinstance(devices, list | tuple | range):
+        return [resolve_device(cast(Device, devices))]
+    resolved = list(dict.fromkeys(map(resolve_device, devices)))
+    if not resolved or (len(resolved) > 1 and torch.device("cpu") in resolved):
+        raise ValueError(
+            f"ebbtide: device={devices!r} is not valid. A session manages the CPU, or one or more "
+            'accelerators: pass "cpu", or a list such as ["cuda:0", "cuda:1"].'
+        )
+    return resolved
 
 
 def accelerator_type() -> str | None:

@@ -1,7 +1,6 @@
-"""A session around a whole program, whose budget goes to the device that the program uses."""
+"""A session around a whole program, whose budget goes to the devices that the program uses."""
 
-import dataclasses
-from typing import TYPE_CHECKING, Any, Self, cast
+from typing import Any, Self
 
 import torch
 
@@ -10,14 +9,12 @@ from ebbtide._base.budget_error import BudgetError
 from ebbtide._base.errors import SpillError
 from ebbtide._base.sizes import format_size
 from ebbtide._session.devices import accelerator_type, may_have_accelerator, peak_so_far
+from ebbtide._session.managed import ManagedDevice
 from ebbtide._session.session import Session
 from ebbtide._session.setup import prepare_process, resolve_setup
-from ebbtide._session.stats import Stats
+from ebbtide._session.stats import Counters, Stats
 from ebbtide._system.ranks import torchrun_local_rank
 from ebbtide._torch import compiler, device_routes, dispatch
-
-if TYPE_CHECKING:
-    from ebbtide import _engine
 
 _CPU = torch.device("cpu")
 
@@ -33,28 +30,12 @@ def session_for_program(device: str | None, **options: Any) -> Session:
     return Session(device=device, **options)
 
 
-class _NoEngine:
-    """Stands in for the engine's session while the budget is on no device."""
-
-    def _nothing(self, *_: object) -> None:
-        return None
-
-    enter = leave = close = replaying = has_record = last_record = unplanned_step = _nothing
-    abandon_transfers = take_disk_failure = _nothing
-
-    def end_step(self) -> tuple[int, int]:
-        return 0, 0
-
-    def stats(self) -> tuple[dict[str, int], dict[str, int], dict[str, int], None]:
-        return {"peak_bytes": 0}, {"peak_bytes": 0}, {"resident_bytes": 0, "spilled_bytes": 0}, None
-
-
 class FollowingSession(Session):
     """It starts no driver. Until it has a device, it describes the CPU and its counters are zero.
 
-    The budget goes to the first accelerator that gets a large tensor, and stays there. Until then
-    it is on RAM: from the start if the machine has no accelerator, and else from when the program
-    saves a large result on the CPU for backward.
+    Each accelerator gets the budget with its first large tensor, and keeps it. Until one does, the
+    budget is on RAM: from the start if the machine has no accelerator, and else from when the
+    program saves a large result on the CPU for backward.
 
     Args:
         only_accelerator: Never take RAM, nor another index than ``LOCAL_RANK`` if that is set.
@@ -65,23 +46,25 @@ class FollowingSession(Session):
         self._options = options
         self._only_accelerator = only_accelerator
         self._waits = may_have_accelerator()
-        self._has_device = False
-        self._peak_before = 0  # Of the device, when the budget came to it.
         self._stats_in_ram: Stats | None = None  # Once the budget has left it.
-        self._idle_setup = resolve_setup(_CPU, **options, needs_disk=False)
+        self._idle_budget = resolve_setup(_CPU, **options, needs_disk=False).budget
         prepare_process()
         self._adapter = _adapter.load()  # Which takes a lock, and so is not for a forked child.
         if self._waits:
             # Now, since the program may take these functions out of torch's modules.
             device_routes.watch()
-        self._open_without_device()
+        self._open()
+
+    @property
+    def device(self) -> torch.device:
+        return super().device if self._managed else _CPU
 
     def __enter__(self) -> Self:
         with Session._lock:
             super().__enter__()
             try:
-                if not self._waits and not self._has_device:
-                    self._move_to(_CPU)
+                if not self._waits and not self._managed:
+                    self._take(_CPU)
                 self._watch()
             except BaseException:
                 self._leave()
@@ -89,15 +72,15 @@ class FollowingSession(Session):
         return self
 
     def stats(self) -> Stats:
-        stats = super().stats()
-        if self._peak_before <= stats.peak_bytes:
-            return stats
-        over = max(self._peak_before - self._budget, 0)
-        return dataclasses.replace(stats, peak_bytes=self._peak_before, over_budget_bytes=over)
+        if self._managed:
+            return super().stats()
+        return Stats(
+            last_step=Counters(), budget_bytes=self._idle_budget, resident_bytes=0, spilled_bytes=0
+        )
 
     def _summary(self) -> str:
         """The statistics, and where the budget went if they do not show that."""
-        if not self._has_device:
+        if not self._managed:
             unseen, advice = (
                 (f"no large tensor on {self._wanted()}", "Leave out --device, or name another")
                 if self._only_accelerator
@@ -108,7 +91,7 @@ class FollowingSession(Session):
             )
             return f"no memory was managed: the program put {unseen}. {advice}."
         lines = [super()._summary()]
-        if self._waits and self._setup.on_cpu:
+        if self._waits and self.device == _CPU:
             lines.append("the budget was on RAM, since the program trained on the CPU")
         if (ram := self._stats_in_ram) is not None:
             lines.append(
@@ -127,15 +110,17 @@ class FollowingSession(Session):
         """Called inside an operator, on any thread. If it raises, it is called at the next one."""
         device = torch.device(name)
         with Session._lock, dispatch.no_torch_function():
-            if Session._active is self and self._setup.on_cpu and self._takes(device):
+            if Session._active is self and self._wants(device):
                 try:
-                    self._move_to(device)
+                    self._take(device)
                 finally:
                     self._watch()
 
-    def _takes(self, device: torch.device) -> bool:
+    def _wants(self, device: torch.device) -> bool:
         if device.type == "cpu":
-            return not self._only_accelerator and not self._has_device
+            return not self._only_accelerator and not self._managed
+        if self._managed_on(device) is not None:
+            return False
         count = torch.accelerator.device_count()
         if device.type != accelerator_type() or device.index >= count:
             return False  # torch will say what is wrong, or it is no accelerator of torch's.
@@ -146,56 +131,39 @@ class FollowingSession(Session):
         rank = torchrun_local_rank()
         return f"{accelerator_type()}" if rank is None else f"the device of local rank {rank}"
 
-    def _move_to(self, device: torch.device) -> None:
-        if self._has_device:
-            self._stats_in_ram = self.stats()
-            self._drop_device()
+    def _take(self, device: torch.device) -> None:
+        if (ram := self._managed_on(_CPU)) is not None:
+            self._stats_in_ram = ram.stats()
+            self._release(ram)
         try:
-            self._open(resolve_setup(device, **self._options))
-            self._enter_engine(search=True)
+            managed = self._add(resolve_setup(device, **self._options))
+            self._enter_devices([managed], search=True)
         except BaseException as error:
-            self._drop_device()
+            if (failed := self._managed_on(device)) is not None:
+                self._release(failed)
             if self._waits and device.type == "cpu" and isinstance(error, BudgetError | SpillError):
                 error.add_note(
                     "The budget went to RAM, since the program trains on the CPU. If it is meant "
                     f"for the accelerator, pass --device {accelerator_type()}."
                 )
             raise
-        self._has_device = True
         if self._waits or device.type != "cpu":
-            self._peak_before = peak_so_far(device)
+            managed.peak_before = peak_so_far(device)
 
-    def _drop_device(self) -> None:
-        engine, room = self._engine, self._room_to_close()
-        assert engine is not None
-        self._has_device, self._peak_before = False, 0
-        self._open_without_device()
-        engine.leave()
-        engine.close(room)
-
-    def _open_without_device(self) -> None:
-        self._attach(self._idle_setup, cast("_engine.Session", _NoEngine()), None)
+    def _release(self, managed: ManagedDevice) -> None:
+        self._managed.remove(managed)
+        if not self._managed:
+            managed.engine.leave()
+            self._open()
+        managed.close()
 
     def _watch(self) -> None:
-        if self._setup.on_cpu:
-            self._adapter.watch_usage(self._on_first_use, cpu=not self._has_device)
-        else:
+        on_accelerators = self.device != _CPU
+        if on_accelerators and len(self._managed) == torch.accelerator.device_count():
             self._adapter.stop_watching_usage()
+        else:
+            self._adapter.watch_usage(self._on_first_use, cpu=not self._managed)
 
     def _deactivate(self) -> None:
         self._adapter.stop_watching_usage()
         super()._deactivate()
-
-    def _managed_device(self) -> torch.device | None:
-        return self.device if self._has_device else None
-
-    def _warn_of(self, peak: int, pageable: int) -> None:
-        if self._peak_before > self._budget:
-            whole = "the process" if self._setup.on_cpu else self.device
-            self._warn_once(
-                "budget",
-                f"{whole} went {format_size(self._peak_before - self._budget)} over its budget of "
-                f"{format_size(self._budget)}, before the program showed which device it uses. "
-                f"For a budget that binds from the start, pass --device {self.device}.",
-            )
-        super()._warn_of(peak, pageable)

@@ -1,11 +1,12 @@
 """One memory budget, and the block of a program that it binds."""
 
+import contextlib
+import dataclasses
 import os
 import threading
-import warnings
 import weakref
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
+from collections.abc import Sequence
+from typing import ClassVar, Literal, Self
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
@@ -13,19 +14,14 @@ from torch.utils.hooks import RemovableHandle
 
 from ebbtide import _adapter, planning
 from ebbtide._base import budget_error
-from ebbtide._base.sizes import format_size
-from ebbtide._session.devices import Device, cap_switch, resolve_device, total_device_bytes
+from ebbtide._session.devices import Device, resolve_devices
+from ebbtide._session.managed import ManagedDevice
 from ebbtide._session.setup import Setup, resolve_setup
-from ebbtide._session.stats import Counters, Stats
-from ebbtide._system.limits import available_bytes
-from ebbtide._system.spill_dir import network_warning
-from ebbtide._torch import replaced_kernels, storages
+from ebbtide._session.stats import Stats, StatsByDevice
+from ebbtide._session.warner import Warner
+from ebbtide._torch import storages
 from ebbtide._trace import recording
 from ebbtide._trace.file import without_collection, write_trace
-from ebbtide._trace.planner import consult
-
-if TYPE_CHECKING:
-    from ebbtide import _engine
 
 
 class Session:
@@ -37,8 +33,10 @@ class Session:
         budget: On the CPU, the whole process's peak resident memory. On an accelerator, the peak
             that its allocator reserves. Bytes, text such as ``"6GiB"`` or ``"80%"``, or ``"auto"``
             for a safe share of what is available.
-        device: The default is the current accelerator, else the CPU.
-        host_budget: A cap on pinned host memory, for an accelerator. The rest goes on to disk.
+        device: The default is the current accelerator, else the CPU. With a list of accelerators,
+            each gets the budget.
+        host_budget: A cap on pinned host memory, for all accelerators together. The rest goes on
+            to disk.
         spill_dir: A folder on a fast disk. The default is ``EBBTIDE_SPILL_DIR``, else a temporary
             or cache folder.
         disk_budget: A cap on spill space. ``0`` means no disk, and ``"auto"`` what is free.
@@ -58,7 +56,7 @@ class Session:
         self,
         budget: int | str = "auto",
         *,
-        device: Device = None,
+        device: Device | Sequence[Device] = None,
         host_budget: int | str = "auto",
         spill_dir: str | os.PathLike[str] | None = None,
         disk_budget: int | str = "auto",
@@ -67,37 +65,43 @@ class Session:
         planner: planning.Planner | None = None,
     ) -> None:
         self._open(
-            resolve_setup(
-                resolve_device(device),
-                budget,
-                host_budget=host_budget,
-                spill_dir=spill_dir,
-                disk_budget=disk_budget,
-                disk_bandwidth=disk_bandwidth,
-                recompute=recompute,
-                planner=planner,
+            *(
+                resolve_setup(
+                    each,
+                    budget,
+                    host_budget=host_budget,
+                    spill_dir=spill_dir,
+                    disk_budget=disk_budget,
+                    disk_bandwidth=disk_bandwidth,
+                    recompute=recompute,
+                    planner=planner,
+                )
+                for each in resolve_devices(device)
             )
         )
 
-    def _open(self, setup: Setup) -> None:
-        options = setup.prepare_engine()
-        capped = not setup.on_cpu and setup.own_cap is None
-        switch_cap = cap_switch(setup.device, setup.budget) if capped else None
-        self._attach(setup, _adapter.load().Session(str(setup.device), options), switch_cap)
-        if setup.on_cpu:
-            self._warn_of_network()
+    def _open(self, *setups: Setup) -> None:
+        """Start afresh, with these devices."""
+        _adapter.load()
+        from ebbtide import _engine
 
-    def _attach(
-        self, setup: Setup, engine: "_engine.Session", switch_cap: Callable[[bool], None] | None
-    ) -> None:
-        self._setup = setup
-        self._budget = setup.own_cap or setup.budget
-        self._warned: set[str] = set()
-        self._switch_cap = switch_cap
-        self._engine: _engine.Session | None = engine
+        self._engine: _engine.Session | None = _engine.Session()  # None once it is closed.
+        self._managed: list[ManagedDevice] = []
+        self._warn = Warner()
         self._process = os.getpid()
-        self._final_stats: Stats | None = None
         self._failure: tuple[int, tuple[str, int]] | None = None  # The step, and its BudgetError.
+        for setup in setups:
+            self._add(setup)
+
+    def _add(self, setup: Setup) -> ManagedDevice:
+        assert self._engine is not None
+        if self._managed:
+            first = self._managed[0].setup
+            setup = dataclasses.replace(setup, host_budget=first.host_budget, disk=first.disk)
+        self._managed.append(managed := ManagedDevice(self._engine, setup))
+        if setup.on_cpu:
+            self._warn.of_network(setup.disk)
+        return managed
 
     @staticmethod
     def get_active() -> "Session | None":
@@ -106,13 +110,14 @@ class Session:
 
     @property
     def device(self) -> torch.device:
-        """The device whose memory is managed."""
-        return self._setup.device
+        """The device whose memory is managed, or the first of them."""
+        return self._managed[0].device
 
     @property
     def mode(self) -> Literal["warmup", "replay"]:
         """``"replay"`` while the step follows a recorded one, else ``"warmup"``."""
-        return "replay" if self._engine is not None and self._engine.replaying() else "warmup"
+        replaying = self._engine is not None and any(each.is_replaying() for each in self._managed)
+        return "replay" if replaying else "warmup"
 
     def __enter__(self) -> Self:
         with Session._lock:
@@ -129,7 +134,7 @@ class Session:
             # Between its own blocks a session sees every new storage, so it need not search again.
             again = Session._last_entered is not None and Session._last_entered() is self
             try:
-                self._enter_engine(search=not again)
+                self._enter_devices(self._managed, search=not again)
                 self._step_hook = register_optimizer_step_post_hook(lambda *_: self.step())
                 Session._active = self
             except BaseException:  # Ctrl-C too, after which no __exit__ follows.
@@ -138,21 +143,15 @@ class Session:
                 raise
         return self
 
-    def _enter_engine(self, *, search: bool) -> None:
+    def _enter_devices(self, devices: Sequence[ManagedDevice], *, search: bool) -> None:
         from ebbtide._engine import take_training_devices
 
-        assert self._engine is not None
-        existing = storages.live_storages() if search else []
+        existing = storages.live_storages() if search and devices else None
         Session._last_entered = weakref.ref(self)
-        if search and not self._setup.on_cpu:
-            # Any of the program's streams may still be at work on them.
-            # Without the guard, torch 2.11 starts a context on the thread's current device.
-            with torch.accelerator.device_index(self.device.index):
-                torch.accelerator.synchronize(self.device)
-        take_training_devices()  # What trained earlier is not this session's.
-        self._engine.enter(storages.addresses(existing), self._switch_cap)
-        if self._setup.on_cpu:
-            replaced_kernels.check()
+        if len(devices) == len(self._managed):
+            take_training_devices()  # What trained earlier is not this session's.
+        for managed in devices:
+            managed.enter(existing)
 
     def __exit__(self, *exception: object) -> None:
         error = next((part for part in exception if isinstance(part, BaseException)), None)
@@ -171,29 +170,19 @@ class Session:
         """End a step. Only a loop that calls no optimizer's ``step()`` needs to."""
         if self._engine is not None:
             budget_error.forget()
-            self._warn_of(*self._engine.end_step())
+            self._warn_of_peaks(self._engine.end_step())
             self._ask_planner()
 
     def stats(self) -> Stats:
-        """What the session has done so far."""
-        if self._engine is None:
-            assert self._final_stats is not None
-            return self._final_stats
-        total, last_step, present, prediction = self._engine.stats()
-        return Stats(
-            **self._with_overshoot(total),
-            last_step=Counters(**self._with_overshoot(last_step)),
-            budget_bytes=self._budget,
-            device=str(self.device),
-            **present,
-            prediction=None if prediction is None else planning.Prediction(**prediction),
-        )
+        """What the session has done so far on its first device. ``devices`` has every device's."""
+        each = [managed.stats() for managed in self._managed]
+        return dataclasses.replace(each[0], devices=StatsByDevice({s.device: s for s in each}))
 
     def save_trace(self, path: str | os.PathLike[str]) -> None:
         """Write the last step as versioned JSON, for ``ebbtide report`` and ``ebbtide plan``.
 
         What a block does after its last step is not saved in that step's place, unless it ends in
-        ``BudgetError``.
+        ``BudgetError``. With several devices, it is the first one's step.
 
         Raises:
             RuntimeError: No step has ended yet, or the session is closed.
@@ -204,7 +193,7 @@ class Session:
     def _saved_trace(self) -> planning.SavedTrace:
         if self._engine is None:
             raise RuntimeError("ebbtide: this session is closed. Save its trace before close().")
-        if (record := self._engine.last_record()) is None:
+        if not self._managed or (record := self._managed[0].last_record()) is None:
             raise RuntimeError(
                 "ebbtide: there is no trace to save, since no step that uses a tensor of 64 KiB "
                 "or more has ended. Run one first."
@@ -213,7 +202,7 @@ class Session:
         return recording.saved_trace(
             record,
             device=str(self.device),
-            budget_bytes=self._budget,
+            budget_bytes=self._managed[0].budget,
             failure=failure if record["number"] <= step else None,
         )
 
@@ -224,7 +213,9 @@ class Session:
             BudgetError: ``error`` is what a library has made of one.
         """
         if isinstance(error, KeyboardInterrupt) and self._engine is not None:
-            self._engine.abandon_transfers()
+            from ebbtide._engine import abandon_transfers
+
+            abandon_transfers()
         if hidden := budget_error.hidden_by(error):
             self._note_failure(hidden)
             raise hidden from error
@@ -232,12 +223,13 @@ class Session:
         if failure is not None and Session._active is self and self._engine is not None:
             self._engine.end_step()
             self._failure = self.stats().steps, failure
-            if error is not None and (reason := self._setup.disk.why_no_folder):
+            reason = self._managed[0].setup.disk.why_no_folder if self._managed else None
+            if error is not None and reason:
                 error.add_note(f"Nothing could go on to disk, since ebbtide {reason}")
 
     def _ensure_record(self) -> None:
         """For a program that is over, and may never have ended a step."""
-        if self._engine is not None and not self._engine.has_record():
+        if self._engine is not None and not any(each.has_record() for each in self._managed):
             self._engine.end_step()
 
     def close(self) -> None:
@@ -245,23 +237,16 @@ class Session:
 
         Swapped and dropped tensors come back into memory, as far as the machine's limits allow.
         """
-        if self._engine is not None:
-            self._close(self._room_to_close())
+        self._close()
 
-    def _room_to_close(self) -> int:
-        if self._setup.on_cpu:
-            room = available_bytes()
-        else:
-            room = total_device_bytes(self.device) - torch.accelerator.memory_allocated(self.device)
-        return room * 3 // 4
-
-    def _close(self, room: int) -> None:
+    def _close(self, room: int | None = None) -> None:
         self._leave()
         if self._engine is None:
             return
-        self._engine.close(room)
-        self._final_stats = self.stats()
         self._engine = None
+        with contextlib.ExitStack() as closing:  # One device's error must not keep another open.
+            for managed in self._managed:
+                closing.callback(managed.close, room)
 
     def _leave(self) -> bool:
         with Session._lock:
@@ -269,13 +254,18 @@ class Session:
                 return False
             self._deactivate()
             self._engine.leave()
-        stats = self.stats()
-        self._warn_of(stats.peak_bytes, stats.pageable_bytes)
+        self._warn_of_peaks({str(each.device): each.stats().peak_bytes for each in self._managed})
         return True
 
     def _ask_planner(self) -> None:
-        if self._setup.planner is not None and self._engine is not None:
-            consult(self._setup.planner, self._engine)
+        for managed in self._managed if self._engine is not None else []:
+            managed.ask_planner()
+
+    def _warn_of_peaks(self, peaks: dict[str, int]) -> None:
+        for managed in self._managed:
+            self._warn.of_device(managed, peaks.get(str(managed.device), 0))
+        if Session._active in (self, None):
+            self._warn.of_unmanaged_training(self._managed)
 
     def _deactivate(self) -> None:
         Session._active = None
@@ -285,69 +275,11 @@ class Session:
     def _summary(self) -> str:
         return f"summary\n{self.stats()}"
 
-    def _managed_device(self) -> torch.device | None:
-        return self.device
+    def _managed_on(self, device: torch.device) -> ManagedDevice | None:
+        return next((each for each in self._managed if each.device == device), None)
 
     def _expect_use_of(self, device: torch.device) -> None:
         """A large tensor is about to be made there, and not by an operator."""
-
-    def _with_overshoot(self, counters: dict[str, Any]) -> dict[str, Any]:
-        return {**counters, "over_budget_bytes": max(counters["peak_bytes"] - self._budget, 0)}
-
-    def _warn_of(self, peak: int, pageable: int) -> None:
-        if peak > self._budget:
-            whole, cause = (
-                ("the process", "memory that torch does not allocate and that cannot be refused")
-                if self._setup.on_cpu
-                else (self.device, "memory that could be neither moved nor refused")
-            )
-            self._warn_once(
-                "budget",
-                f"{whole} went {format_size(peak - self._budget)} over its budget of "
-                f"{format_size(self._budget)}, through {cause}. See stats().unmanaged_bytes, and "
-                "leave room for it.",
-            )
-        if pageable > 0:
-            self._warn_once(
-                "pinning",
-                f"{format_size(pageable)} of the pinned host tier is pageable, because the system "
-                "refused to pin it. Copies there are slower, and make the host wait. Lower "
-                "host_budget, or raise the system's limit.",
-            )
-        if self._engine is not None and (failure := self._engine.take_disk_failure()):
-            cause = os.fsdecode(failure).removeprefix("ebbtide: ")
-            self._warn_once("disk", f"{cause} Meanwhile, more is recomputed or kept in RAM.")
-        self._warn_of_other_devices()
-        # An accelerator may never need the disk.
-        unwarned = self._setup.disk.network and "network" not in self._warned
-        if unwarned and self.stats().written_bytes > 0:
-            self._warn_of_network()
-
-    def _warn_of_other_devices(self) -> None:
-        from ebbtide._engine import take_training_devices
-
-        if Session._active not in (self, None):
-            return
-        managed = self._managed_device()
-        for name in take_training_devices():
-            if name != str(managed):
-                where = f"is on {managed}" if managed else "waits for another device"
-                self._warn_once(
-                    name,
-                    f"the program trains on {name}, whose memory is not managed: the budget "
-                    f"{where}, and a process has one. To put it on {name}, pass --device {name} "
-                    f'or device="{name}".',
-                )
-
-    def _warn_of_network(self) -> None:
-        disk = self._setup.disk
-        if disk.folder and disk.network:
-            self._warn_once("network", network_warning(disk.folder, disk.network))
-
-    def _warn_once(self, topic: str, message: str) -> None:
-        if topic not in self._warned:
-            self._warned.add(topic)
-            warnings.warn(f"ebbtide: {message}", RuntimeWarning, stacklevel=1)
 
     @staticmethod
     def _after_fork_in_child() -> None:

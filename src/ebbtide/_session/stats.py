@@ -53,6 +53,16 @@ class Counters:
         }
 
 
+class StatsByDevice(dict[str, "Stats"]):
+    """Keyed by names such as ``"cuda:1"``. A ``torch.device`` finds its entry too."""
+
+    def __getitem__(self, device: object) -> "Stats":
+        return super().__getitem__(str(device))
+
+    def __contains__(self, device: object) -> bool:
+        return super().__contains__(str(device))
+
+
 @dataclass(frozen=True, kw_only=True)
 class Stats(Counters):
     """A session's totals, with the same fields under ``last_step``. Prints as a table."""
@@ -65,15 +75,23 @@ class Stats(Counters):
     device: str = "cpu"
     host_bytes: int = 0
     pageable_bytes: int = 0
+    devices: StatsByDevice = field(default_factory=StatsByDevice, repr=False)
 
     def __str__(self) -> str:
+        if len(self.devices) < 2:
+            return self._table(held_by=f"{self.device} holds")
+        tables = [f"{name}\n{each._table(held_by=None)}" for name, each in self.devices.items()]
+        holders = " and ".join(self.devices)
+        return "\n".join([*tables, f"{holders} hold {format_size(self.host_bytes)} of host memory"])
+
+    def _table(self, *, held_by: str | None) -> str:
         with_host = self.device != "cpu"
         totals, last = self._rows(with_host=with_host), self.last_step._rows(with_host=with_host)
         rows = [(f"budget {format_size(self.budget_bytes)}", "total", "last step")]
         rows += [(name, total, last[name]) for name, total in totals.items()]
         lines = [f"{name:<20}{total:>12}{step:>12}" for name, total, step in rows]
-        if with_host:
-            lines.append(f"{self.device} holds {format_size(self.host_bytes)} of host memory")
+        if with_host and held_by:
+            lines.append(f"{held_by} {format_size(self.host_bytes)} of host memory")
         lines += [
             f"unmanaged: {format_size(size)} ({reason})"
             for reason, size in self.unmanaged_bytes.items()

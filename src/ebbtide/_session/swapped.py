@@ -39,6 +39,7 @@ def _setup_for(device: torch.device) -> Setup:
     session = Session.get_active()
     if session:
         session._expect_use_of(device)
-    if session and session.device == device and (session._setup.disk.folder or not on_cpu):
-        return session._setup
+    managed = session._managed_on(device) if session else None
+    if managed and (managed.setup.disk.folder or not on_cpu):
+        return managed.setup
     return setup_without_budget(device)

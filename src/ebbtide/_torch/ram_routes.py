@@ -32,8 +32,8 @@ def watch() -> None:
     )
     exported = storages.exported_storages()
     for address in storages.addresses(exported):
-        engine.mark_lent(address)
-    atexit.register(engine.stop_sharing_views)
+        engine.mark_external_view(address)
+    atexit.register(engine.before_finalizing)
     engine.watch_signal_setters(
         [
             faulthandler.enable,

@@ -40,14 +40,14 @@ def simulate(trace: Trace, limits: Limits, plan: Plan) -> Prediction:
         return Prediction(**_adapter.load().simulate(trace, limits, plan))
 
 
-def consult(planner: Planner, session: "_engine.Session") -> None:
-    """Give the session's last step a plan, if it needs one."""
-    if (step := session.unplanned_step()) is None:
+def consult(planner: Planner, session: "_engine.Session", device: int) -> None:
+    """Give the last step on that device of the session a plan, if it needs one."""
+    if (step := session.unplanned_step(device)) is None:
         return
     structure, trace, limits = step
     plan = planner(trace_from(trace), Limits(**limits))
     with refusing("the planner's plan is invalid"):
-        session.set_plan(structure, plan)
+        session.set_plan(device, structure, plan)
 
 
 def trace_from(fields: tuple[list[dict[str, Any]], list[dict[str, Any]]]) -> Trace:

@@ -105,7 +105,7 @@ def _event(activity: int, reason: int, storage: int | None, size: int, *times: f
 def _operators(
     rows: list[Any], all_sites: list[Any]
 ) -> tuple[tuple[Site, ...], tuple[OperatorRun, ...]]:
-    """csrc/torch/origins.h describes the end of a row."""
+    """csrc/torch/python/origins.h describes the end of a row."""
     sites: dict[tuple[str | None, str | None, int | None], int] = {}
     calls: dict[int, dict[int, int]] = {}  # For each model, in order, its calls.
     chunks: dict[int, int] = {}

@@ -144,9 +144,9 @@ class _Witness:
         trial.base_bytes = self._resident_at_start if device.type == "cpu" else 0
         trial.peak_bytes = peak_so_far(device)
         if self._session is not None:
-            stats = self._session.stats()
-            trial.swapped_bytes = stats.swapped_out_bytes
-            trial.recomputed_bytes = stats.recomputed_bytes
+            devices = self._session.stats().devices.values()
+            trial.swapped_bytes = sum(each.swapped_out_bytes for each in devices)
+            trial.recomputed_bytes = sum(each.recomputed_bytes for each in devices)
         self._save()
         if self._steps == self._request.steps:
             self._end(0)

@@ -33,7 +33,7 @@ def program_parser(
         parser.add_argument(
             "--device",
             help="the device that gets the budget: cpu, one such as cuda:1, or a type such as cuda "
-            "for the one at LOCAL_RANK, else the first used (default: the one that is used)",
+            "for the one at LOCAL_RANK, else each that is used (default: those that are used)",
         ),
         parser.add_argument(
             "--host-budget",

@@ -9,9 +9,8 @@ DiskLink::DiskLink(std::shared_ptr<SpillFile> file, Seconds linger)
     : file_(std::move(file)),
       largest_group_(file_ ? file_->largest_group() : 0),
       out_("ebbtide-out",
-           batching(outbound_, linger,
-                    [this](Moves moves) { PageBlock::swap_out_together(moves, *file_); })),
-      in_("ebbtide-in", batching(inbound_, linger, PageBlock::swap_in_together)) {}
+           batching(outbound_, linger, [this](Moves moves) { swap_out_together(moves, *file_); })),
+      in_("ebbtide-in", batching(inbound_, linger, swap_in_together)) {}
 
 bool DiskLink::is_small(const PageBlock& block) const {
   return !block.in_its_file() && block.size() <= std::min(kLargestGrouped, largest_group_ / 2);
@@ -38,14 +37,14 @@ void DiskLink::measure(Traffic& traffic, std::int64_t blocks, Move move) {
 WorkQueue::Batching DiskLink::batching(Traffic& traffic, Seconds linger,
                                        std::function<void(Moves)> move) {
   const auto run = [this, &traffic, move = std::move(move)](std::span<WorkQueue::Item> items) {
-    std::vector<PageBlock::Move> moves;
+    std::vector<BlockMove> moves;
     moves.reserve(items.size());
     for (const WorkQueue::Item& item : items)
       moves.push_back({static_cast<PageBlock*>(item.subject)});
     measure(traffic, std::ssize(moves), [&] {
       move(moves);
       Bytes carried = 0;
-      for (const PageBlock::Move& one : moves) carried += one.carried;
+      for (const BlockMove& one : moves) carried += one.carried;
       return carried;
     });
     for (std::size_t i = 0; i < items.size(); ++i) items[i].error = std::move(moves[i].error);
@@ -53,17 +52,17 @@ WorkQueue::Batching DiskLink::batching(Traffic& traffic, Seconds linger,
   return {.size = largest_group_, .linger = linger, .run = run};
 }
 
-CompletionPtr DiskLink::swap_out(Block& block) {
-  auto& pages = dynamic_cast<PageBlock&>(block);
+CompletionPtr DiskLink::swap_out(PageBlock& pages) {
   if (is_small(pages)) return out_.submit({.subject = &pages, .size = pages.size()});
   return out_.submit(
       [this, &pages] { measure(outbound_, 1, [&] { return pages.swap_out(*file_); }); });
 }
 
-CompletionPtr DiskLink::swap_in(Block& block, WorkQueue::Urgency urgency) {
-  auto& pages = dynamic_cast<PageBlock&>(block);
+CompletionPtr DiskLink::swap_in(PageBlock& pages, WorkQueue::Urgency urgency) {
   if (is_small(pages)) {
-    return in_.submit({.subject = &pages, .size = pages.size(), .key = pages.group()}, urgency);
+    // NOLINTNEXTLINE(bugprone-unchecked-optional-access): a small swapped block has one
+    return in_.submit({.subject = &pages, .size = pages.size(), .key = pages.extent()->group()},
+                      urgency);
   }
   return in_.submit([this, &pages] { measure(inbound_, 1, [&] { return pages.swap_in(); }); },
                     urgency);

@@ -1,13 +1,14 @@
 #pragma once
 
-#include "backends/cpu/pages/page_block.h"
-#include "engine/link.h"
+#include "backends/cpu/pages/grouped_transfer.h"
+#include "disk/traffic.h"
+#include "os/work_queue.h"
 
 namespace ebbtide {
 
 // RAM to a spill file and back. Small blocks that are queued together share a write, and later a
 // read. Each still has its own event, and counts as one of the traffic's transfers.
-class DiskLink final : public Link {
+class DiskLink {
  public:
   // Beside a larger block's bytes, the fixed cost of a copy is little.
   static constexpr Bytes kLargestGrouped = kMiB;
@@ -16,14 +17,14 @@ class DiskLink final : public Link {
   // A small block waits up to `linger` for company, unless someone waits for the link.
   explicit DiskLink(std::shared_ptr<SpillFile> file, Seconds linger = kLinger);
 
-  CompletionPtr swap_out(Block& block) override;
-  CompletionPtr swap_in(Block& block, WorkQueue::Urgency urgency) override;
-  Traffic outbound() const override;
-  Traffic inbound() const override;
+  CompletionPtr swap_out(PageBlock& pages);
+  CompletionPtr swap_in(PageBlock& pages, WorkQueue::Urgency urgency);
+  Traffic outbound() const;
+  Traffic inbound() const;
   IoCounts copies() const { return file_ ? file_->copies() : IoCounts{}; }
 
  private:
-  using Moves = std::span<PageBlock::Move>;
+  using Moves = std::span<BlockMove>;
   bool is_small(const PageBlock& block) const;
   // `move` returns the bytes that it carried.
   template <typename Move>

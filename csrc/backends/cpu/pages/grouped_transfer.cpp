@@ -1,8 +1,6 @@
-// Moving several blocks with one copy. If that copy fails, each block makes its own, so that an
-// error belongs to one block, and a disk that has room for some of them takes those.
-#include <algorithm>
+#include "backends/cpu/pages/grouped_transfer.h"
 
-#include "backends/cpu/pages/page_block.h"
+#include <algorithm>
 
 namespace ebbtide {
 namespace {
@@ -27,40 +25,40 @@ bool try_shared(Copy copy) noexcept {
 
 }  // namespace
 
-void PageBlock::swap_out_together(std::span<Move> moves, SpillFile& file) {
-  std::vector<Move*> dirty;
+void swap_out_together(std::span<BlockMove> moves, SpillFile& file) {
+  std::vector<BlockMove*> dirty;
   std::vector<os::Span> spans;
   dirty.reserve(moves.size());
   spans.reserve(moves.size());
-  for (Move& move : moves) {
+  for (BlockMove& move : moves) {
     attempt(move.error, [&] {
       move.block->begin_swap_out();
-      if (move.block->extent_) return void(move.block->finish_swap_out(file));
+      if (move.block->extent()) return void(move.block->finish_swap_out(file));
       dirty.push_back(&move);
-      spans.push_back(move.block->span_);
+      spans.push_back(move.block->span());
     });
   }
   std::vector<Extent> extents;
   const bool stored = dirty.size() > 1 && try_shared([&] { extents = file.store(spans); });
   for (std::size_t i = 0; i < dirty.size(); ++i) {
     PageBlock& block = *dirty[i]->block;
-    if (stored) block.extent_.emplace(std::move(extents[i]));
+    if (stored) block.extent().emplace(std::move(extents[i]));
     if (attempt(dirty[i]->error, [&] { block.finish_swap_out(file); })) {
       dirty[i]->carried = block.size();
     }
   }
 }
 
-void PageBlock::swap_in_together(std::span<Move> moves) {
+void swap_in_together(std::span<BlockMove> moves) {
   struct Load {
-    Move* move;
-    Arrival arrival;
+    BlockMove* move;
+    PageBlock::Arrival arrival;
 
-    const Extent& extent() const { return *move->block->extent_; }
+    const Extent& extent() const { return *move->block->extent(); }
   };
   std::vector<Load> loads;
   loads.reserve(moves.size());
-  for (Move& move : moves) {
+  for (BlockMove& move : moves) {
     attempt(move.error, [&] { loads.push_back({&move, move.block->begin_swap_in()}); });
   }
   std::ranges::sort(loads, {}, [](const Load& load) { return load.extent().offset(); });
@@ -80,7 +78,7 @@ void PageBlock::swap_in_together(std::span<Move> moves) {
                           run.front().extent().read(spans);
                         });
     for (Load& load : run) {
-      Move& move = *load.move;
+      BlockMove& move = *load.move;
       load.arrival.filled = filled;
       if (attempt(move.error, [&] { move.block->finish_swap_in(std::move(load.arrival)); })) {
         move.carried = move.block->size();

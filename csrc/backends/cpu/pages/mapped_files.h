@@ -12,7 +12,7 @@ namespace ebbtide {
 
 // Gives back the clean pages of files that the program has mapped itself, such as a data set or an
 // embedding table. They fault in again when they are next read. A page that was stored to in a
-// private mapping stays. Thread-safe; its lock comes after the runtime's and before the views'.
+// private mapping stays. Thread-safe; its lock comes after the engine's and before the views'.
 class MappedFiles {
  public:
   explicit MappedFiles(SpillViews& views) : mappings_(views) {}

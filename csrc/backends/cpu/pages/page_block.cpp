@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cerrno>
 #include <cstring>
+#include <tuple>
 
 namespace ebbtide {
 
@@ -134,8 +135,7 @@ void PageBlock::drop() {
   guard_.mark_absent();
 }
 
-void PageBlock::refill(Block& donor) {
-  auto& from = dynamic_cast<PageBlock&>(donor);
+void PageBlock::refill(PageBlock& from) {
   from.prepare_write();
   if (from.guard_.armed() || !from.frames_.try_move_over(span_)) {
     throw os::Error("mremap", ENOMEM);
@@ -233,6 +233,124 @@ void PageBlock::expose() noexcept {
   if (resident_) prepare_write();
   if (may_protect && !resident_ && extent_ && !extent_->seen_by_child()) share_view();
   prepare_read();
+}
+
+std::unique_ptr<PageBlock> PageBlock::adopt_mapped(Memory& memory, os::Span foreign) {
+  std::unique_ptr<PageBlock> block = over(memory, foreign);
+  block->mapped_ = block->in_file_ = true;
+  block->untouched_ = os::absent_bytes(block->span_);
+  memory.arena.account(block->accounted(), [] {});
+  memory.files.claim(block->span_);
+  memory.files.count_claimed(block->span_, block->accounted());
+  return block;
+}
+
+// With the guard held, so that no store comes between the check and the discarding.
+bool PageBlock::try_leave_for_its_file() {
+  const bool unchanged = os::matches_its_file(span_);
+  if (unchanged) memory_.arena.account(-accounted(), [&] { os::discard(span_); });
+  memory_.files.disclaim(span_);  // a changed one is about to leave for the spill file
+  if (!unchanged) return false;
+  untouched_ = 0;
+  resident_ = false;
+  guard_.open();
+  memory_.views.add(span_, guard_);
+  return true;
+}
+
+void PageBlock::load_from_its_file() {
+  memory_.files.claim(span_);
+  memory_.views.remove(span_);
+  fault_in(span_.size);
+  resident_ = true;
+}
+
+// In steps, so that the arena gives up spare pages as these come, and is never locked for long.
+void PageBlock::fault_in(Bytes absent) {
+  for (Bytes done = 0; done < span_.size; done += os::kHugePage) {
+    const os::Span part = span_.part(done, std::min(os::kHugePage, span_.size - done));
+    const Bytes counted = std::min(part.size, absent);
+    absent -= counted;
+    memory_.views.note_own_mapping();
+    memory_.arena.account(counted, [&] { os::try_fault_in(part, os::Access::kRead); });
+    memory_.files.count_claimed(span_, counted);
+    memory_.views.note_own_mapping();
+  }
+}
+
+std::optional<Extent> PageBlock::leave_mapping(SpillFile* file) noexcept {
+  try {
+    if (resident_ && file != nullptr) {
+      swap_out(*file);
+    } else if (in_file_) {
+      guard_.hold();
+      std::ignore = try_leave_for_its_file();
+    }
+    prepare_fork(true);  // private, as the mapping was
+  } catch (const std::exception&) {
+    // The pages stay until the file is unmapped, as they would have.
+  }
+  guard_.open();
+  memory_.views.remove(span_);
+  memory_.files.disclaim(span_);
+  return resident_ ? std::nullopt : std::move(extent_);
+}
+
+void PageBlock::map_view(const Extent& extent, os::Sharing sharing, os::Access access) {
+  extent.map(span_, sharing, access);
+  sharing_ = sharing;
+  const bool shared = sharing == os::Sharing::kShared;
+  guard_.set_shared_file(shared ? &extent.os_file() : nullptr, extent.offset());
+}
+
+void PageBlock::prepare_fork(bool must_stay_writable) noexcept {
+  if (resident_ || !extent_) return;
+  // RLIMIT_DATA counts a private view once it is writable, so under one that waits for a store.
+  const bool writable = must_stay_writable || !os::data_limit();
+  if (view_is_private()) return;
+  const os::Access access = writable ? os::Access::kReadWrite : os::Access::kRead;
+  memory_.views.remove(span_);  // or the new view's stores could be dropped as a shared one's pages
+  try {
+    // No protection is needed: a store goes either to the file or to the new view's own pages.
+    guard_.hold(access);
+    if (!guard_.turned_private()) map_view(*extent_, os::Sharing::kPrivate, access);
+    writable ? guard_.mark_open() : guard_.arm();
+  } catch (const std::exception&) {
+    // Out of mappings. The view stays shared, which is wrong only if both processes store to it.
+    guard_.open();
+  }
+  list_view();
+}
+
+bool PageBlock::can_share_view() const {
+  return !resident_ && extent_ && view_is_private() && !extent_->file()->inherited() &&
+         !(extent_->seen_by_child() && os::matches_its_file(span_));
+}
+
+void PageBlock::share_view() noexcept {
+  try {
+    if (!can_share_view()) return;
+    guard_.hold();
+    std::optional<Extent> copy;
+    if (extent_->seen_by_child() || !os::matches_its_file(span_)) copy.emplace(copy_of_view());
+    memory_.views.remove(span_);
+    map_view(copy ? *copy : *extent_, os::Sharing::kShared, os::Access::kReadWrite);
+    if (copy) extent_.emplace(std::move(*copy));
+    guard_.mark_open();
+  } catch (const std::exception&) {
+    guard_.open();
+  }
+  list_view();
+}
+
+Extent PageBlock::copy_of_view() const {
+  Extent copy = extent_->file()->reserve(span_.size);
+  for (Bytes done = 0; done < span_.size; done += os::kHugePage) {
+    const os::Span chunk = span_.part(done, std::min(os::kHugePage, span_.size - done));
+    copy.write(chunk, done);
+    os::drop_pages(chunk, os::Sharing::kPrivate);
+  }
+  return copy;
 }
 
 }  // namespace ebbtide

@@ -8,7 +8,7 @@
 #include "backends/cpu/pages/mapped_files.h"
 #include "backends/cpu/pages/page_arena.h"
 #include "backends/cpu/pages/spill_views.h"
-#include "engine/block.h"
+#include "engine/storage.h"
 #include "os/guard.h"
 
 namespace ebbtide {
@@ -33,10 +33,10 @@ class PageBlock final : public Block {
   // Likewise for a part of a private mapping of a file. Until it is stored to, that file serves as
   // its copy on disk.
   static std::unique_ptr<PageBlock> adopt_mapped(Memory& memory, os::Span foreign);
-  ~PageBlock() override;
+  ~PageBlock();
 
   os::Span span() const { return span_; }
-  Bytes size() const override { return span_.size; }
+  Bytes size() const { return span_.size; }
   const SpillFile* file() const { return extent_ ? extent_->file().get() : nullptr; }
   bool exposed() const override { return exposed_; }
   bool adopted() const { return adopted_; }
@@ -47,22 +47,25 @@ class PageBlock final : public Block {
   Bytes swap_out(SpillFile& file);
   Bytes swap_in();
 
-  // One block's part in a grouped transfer. Each succeeds or fails as it would alone.
-  struct Move {
-    PageBlock* block = nullptr;
-    Bytes carried = 0;
-    std::exception_ptr error{};
+  // The two halves of each, for grouped transfers. The first holds the guard, and the second must
+  // follow. That does the copy, unless a group has done it in between.
+  struct Arrival {
+    Frames frames;
+    bool was_armed = false;
+    bool in_file = true;  // false if a private view holds stores that the file lacks
+    bool filled = false;
   };
-  // Those that need a write share one. Together they must fit the file's `largest_group`.
-  static void swap_out_together(std::span<Move> moves, SpillFile& file);
-  // Those that lie side by side in the file share a read.
-  static void swap_in_together(std::span<Move> moves);
-  // Of a swapped block: only those with the same value can share a read.
-  Bytes group() const { return extent_->group(); }
+  void begin_swap_out();
+  Bytes finish_swap_out(SpillFile& file);
+  Arrival begin_swap_in();
+  void finish_swap_in(Arrival arrival);
+  // Its copy on disk, if it has one.
+  std::optional<Extent>& extent() { return extent_; }
 
   // Of a resident block that is not exposed: frees the bytes and keeps the address.
-  void drop() override;
-  void refill(Block& donor) override;
+  void drop();
+  // Of a dropped block: takes the pages of a resident one of its size, which must then die.
+  void refill(PageBlock& from);
   void demand() noexcept { guard_.demand(); }
   bool demanded() const { return guard_.demanded(); }
   void mark_lost() noexcept { guard_.mark_lost(); }
@@ -70,9 +73,9 @@ class PageBlock final : public Block {
 
   // Makes the untouched pages of adopted memory resident, so that the accounts expect them.
   void populate();
-  void prepare_read() noexcept override;
+  void prepare_read() noexcept;
   // Lifts the protection that watches a clean copy, which saves the writer a fault.
-  void prepare_write() noexcept override;
+  void prepare_write() noexcept;
   // From now on a system call may be given the address at any time. So it is protected only while
   // it moves, and never left unreadable; the price is a write at every eviction.
   void expose() noexcept override;
@@ -95,26 +98,12 @@ class PageBlock final : public Block {
   std::optional<Extent> leave_mapping(SpillFile* file) noexcept;
 
  private:
-  // What a load holds between its two halves.
-  struct Arrival {
-    Frames frames;
-    bool was_armed = false;
-    bool in_file = true;  // false if a private view holds stores that the file lacks
-    bool filled = false;
-  };
-
   PageBlock(Memory& memory, os::Span span) : memory_(memory), span_(span), guard_(span) {}
   static std::unique_ptr<PageBlock> over(Memory& memory, os::Span foreign);
   bool try_leave_for_its_file();
   void load_from_its_file();
   void fault_in(Bytes absent);
   Bytes accounted() const { return resident_ ? span_.size - untouched_ : 0; }
-  // A move's first half holds the guard, and its second must follow. That does the copy, unless a
-  // group has done it in between.
-  void begin_swap_out();
-  Bytes finish_swap_out(SpillFile& file);
-  Arrival begin_swap_in();
-  void finish_swap_in(Arrival arrival);
   void replace_frames_with_view();
   // `cover` maps something else over the span, which must be inaccessible if `recycle` is set.
   template <typename Cover>

@@ -10,7 +10,7 @@
 namespace ebbtide {
 
 // The address ranges that map a spill extent. Pages that code touches there count as resident,
-// and this is the way to shed them. It has its own lock, so that it works while the runtime waits
+// and this is the way to shed them. It has its own lock, so that it works while the engine waits
 // for a transfer.
 class SpillViews {
  public:

@@ -17,7 +17,10 @@ constexpr Seconds kLinger = 100e-6;
 
 DeviceLink::DeviceLink(Device& device, std::shared_ptr<HostStore> store, Bytes group, Bytes probe,
                        Bytes pack)
-    : device_(device), store_(std::move(store)), largest_pack_(pack) {
+    : device_(device),
+      store_(std::move(store)),
+      client_(store_->join(device)),
+      largest_pack_(pack) {
   try {
     if (probe > 0) measure(std::min(probe, store_->largest_piece()));
   } catch (const NoRoom&) {
@@ -46,8 +49,9 @@ void DeviceLink::widen(Bytes size) {
 }
 
 void DeviceLink::measure(Bytes size) {
+  const auto held = store_->lock();
   DeviceBlock block(device_, device_.allocate(size), size, true);
-  const std::shared_ptr<Piece> piece = store_->new_piece(size);
+  const std::shared_ptr<Piece> piece = store_->new_piece(client_, size);
   const auto fastest = [&](StreamId stream, const auto& copy) {
     block.hand_to(stream);
     Seconds best = 1;
@@ -100,8 +104,9 @@ void DeviceLink::stop_grouping() {
   scattered_.reset();
 }
 
-CompletionPtr DeviceLink::leave(Block& leaving, bool to_disk, const Lender& lender, Bytes pack) {
-  auto& block = dynamic_cast<DeviceBlock&>(leaving);
+CompletionPtr DeviceLink::swap_out(DeviceBlock& block, bool to_disk, const Lender& lender,
+                                   Bytes pack) {
+  const auto held = store_->lock();  // or another device could discard a clean copy
   auto departure = std::make_shared<Departure>(*this, block, to_disk);
   if (block.has_clean_copy()) {
     Bytes spare = 0;
@@ -132,7 +137,8 @@ void DeviceLink::copy_out(DeviceBlock& block, bool to_disk, const Lender& lender
     for (Bytes done = 0; done < block.length_;) {
       const Bytes size = std::min(block.length_ - done, store_->largest_piece(lender.get()));
       Piece& piece =
-          *block.copy_.emplace_back(DeviceBlock::Part{store_->new_piece(size, lender), 0, size})
+          *block.copy_
+               .emplace_back(DeviceBlock::Part{store_->new_piece(client_, size, lender), 0, size})
                .piece;
       block.departure_ = piece.fill(block.data() + done, size);
       if (to_disk) piece.send_to_disk();
@@ -163,7 +169,7 @@ bool DeviceLink::join_group(const std::shared_ptr<Departure>& departure, const L
   if (group_bytes_ + size > group_room_ || lender != group_lender_) send_group();
   if (!group_piece_) {
     try {
-      group_piece_ = store_->new_piece(room, lender);
+      group_piece_ = store_->new_piece(client_, room, lender);
     } catch (const NoRoom&) {
       return false;
     }
@@ -177,6 +183,7 @@ bool DeviceLink::join_group(const std::shared_ptr<Departure>& departure, const L
 }
 
 void DeviceLink::send_group() {
+  const auto held = store_->lock();
   group_piece_.reset();
   if (group_.empty()) {
     group_lender_.reset();
@@ -191,7 +198,7 @@ void DeviceLink::send_group() {
     member->block.precede(device_.out_stream());
   }
   // It fits in the room that was just given back.
-  const std::shared_ptr<Piece> piece = store_->new_piece(size, group_lender_);
+  const std::shared_ptr<Piece> piece = store_->new_piece(client_, size, group_lender_);
   const bool alone = copies.size() == 1;
   if (!alone) device_.copy_within(copies, device_.out_stream());
   const DeviceEventPtr end = alone ? piece->fill(copies.front().from, copies.front().size)
@@ -211,8 +218,7 @@ void DeviceLink::send_group() {
   group_bytes_ = 0;
 }
 
-CompletionPtr DeviceLink::swap_in(Block& arriving, WorkQueue::Urgency urgency) {
-  auto& block = dynamic_cast<DeviceBlock&>(arriving);
+CompletionPtr DeviceLink::swap_in(DeviceBlock& block, WorkQueue::Urgency urgency) {
   if (observer_) observer_(block.size());
   block.take_buffer();
   std::shared_ptr<Arrival> arrival;
@@ -248,6 +254,7 @@ void DeviceLink::pump() {
 
 // Returns whether all of its copies are queued.
 bool DeviceLink::copy_in(Arrival& arrival, bool wait) {
+  const auto held = store_->lock();
   DeviceBlock& block = arrival.block;
   while (!arrival.queued()) {
     const DeviceBlock::Part& part = block.copy_[arrival.parts];

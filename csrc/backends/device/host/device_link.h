@@ -15,7 +15,7 @@ namespace ebbtide {
 //
 // Small blocks that leave together are gathered on the device and share a piece and a copy, and so
 // do those of one piece that come back together. Not thread-safe.
-class DeviceLink final : public Link {
+class DeviceLink {
  public:
   struct Speed {
     double out = 12e9;  // bytes a second
@@ -28,17 +28,17 @@ class DeviceLink final : public Link {
   DeviceLink(Device& device, std::shared_ptr<HostStore> store, Bytes group, Bytes probe,
              Bytes pack = 0);
 
-  // These throw NoRoom or SpillError at once if the far side has no room.
-  CompletionPtr swap_out(Block& block) override { return leave(block, false); }
-  CompletionPtr swap_to_disk(Block& block) override { return leave(block, true); }
-  CompletionPtr swap_by(Block& block, const Route& route, Bytes pack) override {
-    return leave(block, false, route.pool, pack);
-  }
-  CompletionPtr swap_in(Block& arriving, WorkQueue::Urgency urgency) override;
-  Traffic outbound() const override { return outbound_; }
-  Traffic inbound() const override { return inbound_; }
-  Seconds clock() const override { return clock_; }
-  Seconds take_stall() override { return std::exchange(stall_, 0); }
+  // Throws NoRoom or SpillError at once if the store has no room. A `lender` is the program's own
+  // pool, and `pack` is as in Tier::Destination.
+  using Lender = std::shared_ptr<PinnedPool>;
+  CompletionPtr swap_out(DeviceBlock& block, bool to_disk = false, const Lender& lender = nullptr,
+                         Bytes pack = 0);
+  CompletionPtr swap_in(DeviceBlock& block, WorkQueue::Urgency urgency);
+  const HostStore::Client& client() const { return client_; }
+  Traffic outbound() const { return outbound_; }
+  Traffic inbound() const { return inbound_; }
+  Seconds clock() const { return clock_; }
+  Seconds take_stall() { return std::exchange(stall_, 0); }
 
   // Call for each operator that is queued. It also moves on what the disk has read.
   void advance(Seconds seconds);
@@ -52,11 +52,9 @@ class DeviceLink final : public Link {
  private:
   class Departure;
   class Arrival;
-  using Lender = std::shared_ptr<PinnedPool>;
 
   void measure(Bytes size);
   void widen(Bytes size);
-  CompletionPtr leave(Block& leaving, bool to_disk, const Lender& lender = nullptr, Bytes pack = 0);
   void copy_out(DeviceBlock& block, bool to_disk, const Lender& lender);
   bool join_pack(const std::shared_ptr<Departure>& departure, const Lender& lender, Bytes pack);
   bool join_group(const std::shared_ptr<Departure>& departure, const Lender& lender, Bytes room);
@@ -70,6 +68,7 @@ class DeviceLink final : public Link {
 
   Device& device_;
   const std::shared_ptr<HostStore> store_;
+  HostStore::Client& client_;
   std::function<void(Bytes)> observer_;
   Speed speed_;
   Bytes usual_group_ = 0;

@@ -30,20 +30,50 @@ class CopiesEnded final : public Completion {
 
 }  // namespace
 
-HostStore::HostStore(Device& device, Bytes cap, std::shared_ptr<SpillFile> file, Bytes disk_cap)
-    : device_(device),
-      cap_(std::max(cap, kLeastCap)),
+HostStore::HostStore(std::shared_ptr<SlabSource> pinned, Bytes cap, std::shared_ptr<SpillFile> file,
+                     Bytes disk_cap)
+    : cap_(std::max(cap, kLeastCap)),
       largest_piece_(largest_piece_for(cap_)),
       file_(std::move(file)),
       disk_cap_(disk_cap),
       pool_({.cap = cap_,
              .alignment = os::page_size(),
              .before_free = [this] { before_unmapping(); }},
-            device.pinned_memory()) {}
+            std::move(pinned)) {}
+
+HostStore::Client& HostStore::join(Device& device) {
+  const auto held = lock();
+  for (Client& client : clients_) {
+    if (&client.device == &device) return client;
+  }
+  return clients_.emplace_back(device);
+}
+
+Bytes HostStore::left_for(const Client& client, Bytes total) const {
+  const auto held = lock();
+  return total >= kUnlimited ? kUnlimited : total - (depended_on_ - client.depended_on);
+}
+
+// All that the others have never needed, and at least an equal part.
+Bytes HostStore::share_for(const Client& client, Bytes total) const {
+  const auto held = lock();
+  if (total >= kUnlimited) return kUnlimited;
+  Bytes unclaimed = total + client.most_depended_on;
+  for (const Client& each : clients_) unclaimed -= each.most_depended_on;
+  return std::max<Bytes>(unclaimed, total / std::ssize(clients_));
+}
+
+std::vector<DeviceEventPtr> HostStore::copies_on_freed_memory() const {
+  std::vector<DeviceEventPtr> events;
+  for (const Client& client : clients_) {
+    if (client.freed_filled.event) events.push_back(client.freed_filled.event);
+    if (client.freed_copied.event) events.push_back(client.freed_copied.event);
+  }
+  return events;
+}
 
 void HostStore::await_freed_memory() const {
-  if (freed_filled_.event) freed_filled_.event->synchronize();
-  if (freed_copied_.event) freed_copied_.event->synchronize();
+  for (const DeviceEventPtr& event : copies_on_freed_memory()) event->synchronize();
 }
 
 void HostStore::before_unmapping() const noexcept {
@@ -59,6 +89,7 @@ Bytes HostStore::largest_piece(const PinnedPool* lender) const {
 }
 
 void HostStore::admit(Bytes size) const {
+  const auto held = lock();
   if (file_ && size > 0 &&
       depended_on_ + set_aside_bytes_ + size - (cap_ - staging()) > disk_cap_) {
     throw NoRoom(kUsedUp, size);
@@ -67,22 +98,30 @@ void HostStore::admit(Bytes size) const {
 
 void HostStore::depend(Entry& entry, int change) {
   const Bytes size = entry.lender ? 0 : entry.size;
-  depended_on_ -= entry.dependents > 0 ? size : 0;
+  const Bytes before = entry.dependents > 0 ? size : 0;
   entry.dependents += change;
-  depended_on_ += entry.dependents > 0 ? size : 0;
+  const Bytes growth = (entry.dependents > 0 ? size : 0) - before;
+  Client& client = *entry.client;
+  depended_on_ += growth;
+  client.depended_on += growth;
+  client.most_depended_on = std::max(client.most_depended_on, client.depended_on);
 }
 
-std::shared_ptr<Piece> HostStore::new_piece(Bytes size, const std::shared_ptr<PinnedPool>& lender) {
-  if (lender) return borrow(size, lender);
+std::shared_ptr<Piece> HostStore::new_piece(Client& client, Bytes size,
+                                            const std::shared_ptr<PinnedPool>& lender) {
+  const auto held = lock();
+  if (lender) return borrow(client, size, lender);
   size = round_up(size, os::page_size());
   admit(size);
   const os::Span host = acquire(size, For::kWrite);
-  const auto place = in_host_.insert(in_host_.end(), {.size = size, .host = host});
+  const auto place =
+      in_host_.insert(in_host_.end(), {.client = &client, .size = size, .host = host});
   depend(*place, 1);
   return std::make_shared<Piece>(shared_from_this(), place);
 }
 
 os::Span HostStore::set_aside(Bytes size) {
+  const auto held = lock();
   admit(size);
   const os::Span host = acquire(size, For::kWrite);
   try {
@@ -96,20 +135,23 @@ os::Span HostStore::set_aside(Bytes size) {
 }
 
 void HostStore::put_back(os::Span host) noexcept {
+  const auto held = lock();
   pool_.release(host.data);
   set_aside_bytes_ -= host.size;
 }
 
-std::shared_ptr<Piece> HostStore::borrow(Bytes size, const std::shared_ptr<PinnedPool>& lender) {
+std::shared_ptr<Piece> HostStore::borrow(Client& client, Bytes size,
+                                         const std::shared_ptr<PinnedPool>& lender) {
   os::Span host;
   try {
     host = lender->acquire(size, PinnedPool::Completions::kNotForeign);
   } catch (const BudgetError& error) {
     throw NoRoom(error.what(), size);
   }
-  borrowed_bytes_ += size;
+  client.borrowed += size;
   const auto place = borrowed_.insert(
-      borrowed_.end(), {.size = size, .host = host, .dependents = 1, .lender = lender});
+      borrowed_.end(),
+      {.client = &client, .size = size, .host = host, .dependents = 1, .lender = lender});
   return std::make_shared<Piece>(shared_from_this(), place);
 }
 
@@ -117,7 +159,7 @@ std::shared_ptr<Piece> HostStore::borrow(Bytes size, const std::shared_ptr<Pinne
 void HostStore::repay(Place place) noexcept {
   const DeviceEventPtr& last = place->copied.event ? place->copied.event : place->filled.event;
   place->lender->release(place->host.data, last ? std::make_shared<CopiesEnded>(last) : nullptr);
-  borrowed_bytes_ -= place->size;
+  place->client->borrowed -= place->size;
   borrowed_.erase(place);
 }
 
@@ -181,11 +223,12 @@ bool HostStore::start_write(Entry& entry) {
   if (!fits()) return false;
   entry.extent.emplace(file_->reserve(entry.size));
   try {
-    entry.job = writer_.submit(
-        [this, &extent = *entry.extent, host = entry.host, filled = entry.filled.event] {
-          if (filled) filled->synchronize();
-          count(written_, host.size, [&] { io_.write(extent, host); });
-        });
+    entry.job = writer_.submit([this, &extent = *entry.extent, host = entry.host,
+                                filled = entry.filled.event, client = entry.client] {
+      if (filled) filled->synchronize();
+      count(written_, host.size, [&] { io_.write(extent, host); });
+      client->written += host.size;
+    });
   } catch (...) {
     entry.extent.reset();
     throw;
@@ -209,12 +252,11 @@ void HostStore::start_read(Place place, For purpose) {
   awaited_ += place->size;
   try {
     // NOLINTNEXTLINE(bugprone-unchecked-optional-access): it is not lost
-    place->job = reader_.submit([this, &extent = *place->extent, host = place->host,
-                                 filled = freed_filled_.event, copied = freed_copied_.event] {
-      if (filled) filled->synchronize();
-      if (copied) copied->synchronize();
-      count(read_, host.size, [&] { io_.read(extent, host); });
-    });
+    place->job = reader_.submit(
+        [this, &extent = *place->extent, host = place->host, earlier = copies_on_freed_memory()] {
+          for (const DeviceEventPtr& event : earlier) event->synchronize();
+          count(read_, host.size, [&] { io_.read(extent, host); });
+        });
   } catch (...) {
     leave_host(place);
     throw;
@@ -237,8 +279,8 @@ void HostStore::leave_host(Place place) {
   const auto raise = [](Fence& fence, Fence to) {
     if (to.serial > fence.serial) fence = std::move(to);
   };
-  raise(freed_filled_, std::exchange(place->filled, {}));
-  raise(freed_copied_, std::exchange(place->copied, {}));
+  raise(place->client->freed_filled, std::exchange(place->filled, {}));
+  raise(place->client->freed_copied, std::exchange(place->copied, {}));
   if (std::exchange(place->awaited, false)) awaited_ -= place->size;
   if (const os::Span host = std::exchange(place->host, {}); host.data == overflow_.span().data) {
     before_unmapping();
@@ -264,6 +306,7 @@ void HostStore::forget(Place place) noexcept {
 }
 
 void HostStore::reap() {
+  const auto held = lock();
   if (!std::exchange(any_dead_, false)) return;
   for (auto next = in_host_.begin(); next != in_host_.end();) {
     if (const auto place = next++; place->dead) forget(place);
@@ -291,15 +334,19 @@ Traffic HostStore::read() const {
 }
 
 DeviceEventPtr Piece::fill(std::byte* from, Bytes size) {
-  Device& device = store_->device_;
-  if (const DeviceEventPtr& earlier = store_->freed_copied_.event)
-    earlier->block(device.out_stream());
+  const auto held = store_->lock();
+  Device& device = place_->client->device;
+  for (const DeviceEventPtr& earlier : store_->copies_on_freed_memory()) {
+    // The stream follows its own last copy anyway.
+    if (earlier != place_->client->freed_filled.event) earlier->block(device.out_stream());
+  }
   device.copy_to_host({.to = place_->host.data, .from = from, .size = size}, device.out_stream());
   place_->filled = {device.record_event(device.out_stream()), ++store_->last_serial_};
   return place_->filled.event;
 }
 
 void Piece::send_to_disk() {
+  const auto held = store_->lock();
   try {
     store_->start_write(*place_);
   } catch (const SpillError&) {
@@ -308,6 +355,7 @@ void Piece::send_to_disk() {
 }
 
 bool Piece::prefetch() noexcept {
+  const auto held = store_->lock();
   try {
     if (place_->host.data == nullptr) {
       if (store_->awaited_ + place_->size > store_->staging()) return false;
@@ -323,12 +371,14 @@ bool Piece::prefetch() noexcept {
 }
 
 void Piece::fetch() {
+  const auto held = store_->lock();
   if (place_->host.data == nullptr) store_->start_read(place_, HostStore::For::kFetch);
   if (place_->reading) store_->finish_job(place_);
 }
 
 DeviceEventPtr Piece::copy(Bytes offset, std::byte* to, Bytes size) {
-  Device& device = store_->device_;
+  const auto held = store_->lock();
+  Device& device = place_->client->device;
   if (const DeviceEventPtr& filled = place_->filled.event) filled->block(device.in_stream());
   device.copy_from_host({.to = to, .from = place_->host.data + offset, .size = size},
                         device.in_stream());

@@ -5,25 +5,62 @@
 #include "backends/device/device.h"
 #include "backends/device/host/pinned_io.h"
 #include "backends/device/host/pinned_pool.h"
-#include "engine/link.h"
+#include "disk/traffic.h"
 #include "os/frames.h"
+#include "os/work_queue.h"
 
 namespace ebbtide {
 
 class Piece;
 
-// The two tiers below a device: pinned memory up to a cap, and a spill file for the rest. Bytes are
-// kept in pieces, so a storage of any size passes through a small pool.
+// The two tiers below the devices: pinned memory up to a cap, and a spill file for the rest. Bytes
+// are kept in pieces, so a storage of any size passes through a small pool.
 //
 // Pinned memory is reused in stream order, so the host waits only for the disk. The disk's threads
-// in turn wait for the copies that they depend on. Not thread-safe.
+// in turn wait for the copies that they depend on.
+//
+// All devices of a session share one, so it has a lock of its own, which comes after an engine's.
+// Every public method of a store or a piece takes it.
 class HostStore : public std::enable_shared_from_this<HostStore> {
  public:
   static constexpr Bytes kLeastCap = kMiB;
 
-  // `file` is null with no disk.
-  HostStore(Device& device, Bytes cap, std::shared_ptr<SpillFile> file, Bytes disk_cap);
+  // A copy that has been queued. Those of one stream end in the order of their serial numbers.
+  struct Fence {
+    DeviceEventPtr event;
+    std::uint64_t serial = 0;
+  };
 
+  // One device's use of the store. Read it under the lock.
+  struct Client {
+    explicit Client(Device& user) : device(user) {}
+
+    Device& device;
+    Bytes depended_on = 0;  // by its storages
+    Bytes most_depended_on = 0;
+    Bytes borrowed = 0;  // from the program's own pools
+    // Its last copy each way that touched memory which is now free.
+    Fence freed_filled;
+    Fence freed_copied;
+    std::atomic<Bytes> written = 0;  // to the disk
+  };
+
+  // `file` is null with no disk.
+  HostStore(std::shared_ptr<SlabSource> pinned, Bytes cap, std::shared_ptr<SpillFile> file,
+            Bytes disk_cap);
+
+  // Hold it from one call to the next where no other device may take room in between.
+  [[nodiscard]] std::unique_lock<std::recursive_mutex> lock() const {
+    return std::unique_lock(mutex_);
+  }
+
+  Client& join(Device& device);
+  // What the others leave a client of `total`: now, and as a plan may count on it.
+  Bytes left_for(const Client& client, Bytes total) const;
+  Bytes share_for(const Client& client, Bytes total) const;
+
+  Bytes cap() const { return cap_; }
+  const SpillFile* file() const { return file_.get(); }
   Bytes largest_piece(const PinnedPool* lender = nullptr) const;
   // What passes to and from the disk goes through this much of the cap.
   Bytes staging() const { return file_ ? cap_ / 4 : 0; }
@@ -35,26 +72,26 @@ class HostStore : public std::enable_shared_from_this<HostStore> {
   void admit(Bytes size) const;
   // Throws NoRoom or SpillError. With a `lender`, the program's own pool, the piece lies there,
   // outside the cap, and never goes to disk.
-  std::shared_ptr<Piece> new_piece(Bytes size, const std::shared_ptr<PinnedPool>& lender = nullptr);
-  Bytes borrowed() const { return borrowed_bytes_; }
+  std::shared_ptr<Piece> new_piece(Client& client, Bytes size,
+                                   const std::shared_ptr<PinnedPool>& lender = nullptr);
   // Pinned memory within the cap for the caller's own use, on any stream. It waits for earlier
   // copies, and throws as `new_piece` does. No copy may be using it when it is put back.
   os::Span set_aside(Bytes size);
   void put_back(os::Span host) noexcept;
   Bytes set_aside_bytes() const { return set_aside_bytes_; }
   // Gives idle pinned memory back to the system, which waits for the device.
-  void trim() { pool_.trim(); }
+  void trim() {
+    const auto held = lock();
+    pool_.trim();
+  }
   // Frees the pieces that died during a job which has ended since.
   void reap();
 
  private:
   friend class Piece;
 
-  struct Fence {
-    DeviceEventPtr event;
-    std::uint64_t serial = 0;
-  };
   struct Entry {
+    Client* client = nullptr;
     Bytes size = 0;
     os::Span host{};
     std::optional<Extent> extent{};
@@ -71,6 +108,7 @@ class HostStore : public std::enable_shared_from_this<HostStore> {
 
   enum class For { kWrite, kPrefetch, kFetch };
 
+  std::vector<DeviceEventPtr> copies_on_freed_memory() const;
   void await_freed_memory() const;
   void before_unmapping() const noexcept;
   void depend(Entry& entry, int change);
@@ -82,19 +120,18 @@ class HostStore : public std::enable_shared_from_this<HostStore> {
   void finish_job(Place place);
   void leave_host(Place place);
   void forget(Place place) noexcept;
-  std::shared_ptr<Piece> borrow(Bytes size, const std::shared_ptr<PinnedPool>& lender);
+  std::shared_ptr<Piece> borrow(Client& client, Bytes size,
+                                const std::shared_ptr<PinnedPool>& lender);
   void repay(Place place) noexcept;
   void count(Traffic& traffic, Bytes size, const std::function<void()>& work);
 
-  Device& device_;
+  mutable std::recursive_mutex mutex_;
   const Bytes cap_;
   const Bytes largest_piece_;
   const std::shared_ptr<SpillFile> file_;
   const Bytes disk_cap_;
   std::uint64_t last_serial_ = 0;
-  // The last copy each way that touched memory which is now free.
-  Fence freed_filled_;
-  Fence freed_copied_;
+  std::list<Client> clients_;
   PinnedPool pool_;
   // With the disk full, the pool's free room may be all in small holes, and stay so. A piece that
   // must be read then passes through this ordinary memory, which lasts until its copy has ended.
@@ -102,8 +139,7 @@ class HostStore : public std::enable_shared_from_this<HostStore> {
   std::list<Entry> in_host_;  // least recently used first
   std::list<Entry> elsewhere_;
   std::list<Entry> borrowed_;
-  Bytes borrowed_bytes_ = 0;
-  Bytes set_aside_bytes_ = 0;
+  std::atomic<Bytes> set_aside_bytes_ = 0;
   Bytes awaited_ = 0;
   Bytes depended_on_ = 0;
   bool any_dead_ = false;
@@ -123,14 +159,26 @@ class Piece {
       : store_(std::move(store)), place_(place) {}
   Piece(const Piece&) = delete;
   Piece& operator=(const Piece&) = delete;
-  ~Piece() { store_->forget(place_); }
+  ~Piece() {
+    const auto held = store_->lock();
+    store_->forget(place_);
+  }
 
   // A new piece has one dependent. With none it is a spare copy, which the store may discard.
-  void depend(int change) { store_->depend(*place_, change); }
+  void depend(int change) {
+    const auto held = store_->lock();
+    store_->depend(*place_, change);
+  }
   // What it adds to the store's load by gaining a dependent.
-  Bytes spare_size() const { return place_->dependents == 0 ? place_->size : 0; }
+  Bytes spare_size() const {
+    const auto held = store_->lock();
+    return place_->dependents == 0 ? place_->size : 0;
+  }
   bool borrowed() const { return place_->lender != nullptr; }
-  bool lost() const { return place_->host.data == nullptr && !place_->extent; }
+  bool lost() const {
+    const auto held = store_->lock();
+    return place_->host.data == nullptr && !place_->extent;
+  }
 
   // On the out stream, which must already wait for the bytes. Returns the copy's end.
   DeviceEventPtr fill(std::byte* from, Bytes size);
@@ -141,7 +189,8 @@ class Piece {
   bool prefetch() noexcept;
   // Waits for the disk. Throws NoRoom or SpillError.
   void fetch();
-  // On the in stream, right after one of those. Returns the copy's end.
+  // On the in stream, right after one of those and under the same hold of the lock. Returns the
+  // copy's end.
   DeviceEventPtr copy(Bytes offset, std::byte* to, Bytes size);
 
  private:

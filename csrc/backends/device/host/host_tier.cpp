@@ -15,17 +15,43 @@ Bytes probe_size(Bytes budget) {
 
 }  // namespace
 
-HostTier::HostTier(Device& device, const SessionOptions& options, bool tuned)
-    : disk_(options.disk),
-      host_(std::max(options.host_budget, HostStore::kLeastCap)),
-      file_(disk_.open()),
-      store_(std::make_shared<HostStore>(device, host_, file_, disk_.caps.space)),
+std::shared_ptr<HostStore> HostTier::make_store(Device& device, const SessionOptions& options) {
+  return std::make_shared<HostStore>(device.pinned_memory(), options.host_budget,
+                                     options.disk.open(), options.disk.caps.space);
+}
+
+HostTier::HostTier(Device& device, const BlockMap<DeviceBlock>& blocks,
+                   const SessionOptions& options, std::shared_ptr<HostStore> store, bool tuned)
+    : blocks_(blocks),
+      disk_(options.disk),
+      store_(std::move(store)),
       link_(device, store_, tuned ? group_size(options.budget, 4 * kMiB) : 0,
             tuned ? probe_size(options.budget) : 0, group_size(options.budget, 64 * kMiB)) {}
 
-bool HostTier::make_room(const Storage& storage, StorageTable& storages) const {
+CompletionPtr HostTier::swap_out(const Storage& storage, Destination destination) {
+  return link_.swap_out(blocks_.of(storage), destination.to_disk,
+                        destination.routed ? storage.route.pool : nullptr, destination.pack);
+}
+
+CompletionPtr HostTier::swap_in(const Storage& storage, WorkQueue::Urgency urgency) {
+  return link_.swap_in(blocks_.of(storage), urgency);
+}
+
+bool HostTier::make_room(const Storage& storage, StorageTable& storages) {
   return storage.block->has_clean_copy() ||
-         storages.swapped() + storages.leaving() + storage.size() <= cap();
+         storages.swapped() + storages.leaving() + storage.size() <= capacity().cap;
+}
+
+Tier::Capacity HostTier::capacity() const {
+  const auto held = store_->lock();
+  const HostStore::Client& own = link_.client();
+  const Bytes pinned = store_->cap() - store_->staging() - store_->set_aside_bytes();
+  const Bytes disk = store_->file() != nullptr ? disk_.caps.space : 0;
+  const auto with_borrowed = [&](Bytes size) { return std::min(size + own.borrowed, kUnlimited); };
+  return {
+      .cap = with_borrowed(store_->left_for(own, pinned + disk)),
+      .space = with_borrowed(store_->share_for(own, pinned + std::min(disk, disk_.comfortable))),
+      .host = store_->share_for(own, store_->cap())};
 }
 
 Machine HostTier::machine() const {
@@ -47,10 +73,10 @@ Machine HostTier::machine() const {
 
 Tier::Accounts HostTier::accounts() {
   store_->reap();
-  return {.written = store_->written().bytes,
+  return {.written = link_.client().written,
           .host_written = link_.outbound().bytes,
           .copies = link_.outbound().transfers + link_.inbound().transfers,
-          .spilled = file_ ? file_->in_use() : 0,
+          .spilled = store_->file() != nullptr ? store_->file()->in_use() : 0,
           .host = store_->pool().held(),
           .pageable = store_->pool().pageable()};
 }

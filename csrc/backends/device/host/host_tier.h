@@ -1,36 +1,36 @@
 #pragma once
 
 #include "backends/device/host/device_link.h"
-#include "engine/engine_session.h"
+#include "engine/backend.h"
+#include "engine/session_options.h"
 
 namespace ebbtide {
 
-// The tiers below a device: pinned memory, and then the disk.
+// What lies below one device: its link to the host, and its part of the store that all share.
 class HostTier final : public Tier {
  public:
   // A link that is not `tuned` takes no device memory of its own.
-  HostTier(Device& device, const SessionOptions& options, bool tuned);
+  HostTier(Device& device, const BlockMap<DeviceBlock>& blocks, const SessionOptions& options,
+           std::shared_ptr<HostStore> store, bool tuned);
 
-  DeviceLink& link() override { return link_; }
-  Bytes cap() const override { return with_disk(disk_.caps.space); }
-  Bytes space() const override { return with_disk(std::min(disk_.caps.space, disk_.comfortable)); }
-  Bytes host() const override { return host_; }
-  bool make_room(const Storage& storage, StorageTable& storages) const override;
-  Bytes window() const override { return kUnlimited; }
+  // For all devices of a session. `device` may be any of them.
+  static std::shared_ptr<HostStore> make_store(Device& device, const SessionOptions& options);
+
+  DeviceLink& link() { return link_; }
+  const std::shared_ptr<HostStore>& store() const { return store_; }
+
+  CompletionPtr swap_out(const Storage& storage, Destination destination) override;
+  CompletionPtr swap_in(const Storage& storage, WorkQueue::Urgency urgency) override;
+  bool make_room(const Storage& storage, StorageTable& storages) override;
+  Capacity capacity() const override;
   Machine machine() const override;
   Accounts accounts() override;
-  const std::shared_ptr<HostStore>& store() const { return store_; }
-  void trim() { store_->trim(); }
+  Seconds clock() const override { return link_.clock(); }
+  Seconds take_stall() override { return link_.take_stall(); }
 
  private:
-  Bytes with_disk(Bytes disk) const {
-    const Bytes pinned = host_ - store_->staging() - store_->set_aside_bytes();
-    return std::min(pinned + store_->borrowed() + disk, kUnlimited);
-  }
-
+  const BlockMap<DeviceBlock>& blocks_;
   const DiskOptions disk_;
-  const Bytes host_;
-  const std::shared_ptr<SpillFile> file_;
   const std::shared_ptr<HostStore> store_;
   DeviceLink link_;
 };

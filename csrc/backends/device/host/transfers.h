@@ -7,7 +7,7 @@
 
 namespace ebbtide {
 
-inline Interval ending_at(Seconds end, const Block& block, double speed) {
+inline Interval ending_at(Seconds end, const DeviceBlock& block, double speed) {
   return {end - static_cast<double>(block.size()) / speed, end};
 }
 

@@ -1,0 +1,34 @@
+#pragma once
+
+#include <thread>
+
+#include "backends/cpu/cpu_context.h"
+
+namespace ebbtide {
+
+// A thread that rebuilds dropped storages for those that cannot do it themselves: native code that
+// waits at a page fault, a parallel loop's worker, and a forked child. In the last two a kernel
+// would not get the threads that it first had. The engine's lock covers it.
+class FaultServer {
+ public:
+  FaultServer(CpuContext& context, bool in_forked_child)
+      : context_(context), in_forked_child_(in_forked_child) {}
+
+  // These two may release the lock.
+  void start();
+  void stop();
+
+  bool must_serve(const Operation& asker) const;
+  void request_and_wait(const Operation& asker, Versions targets);
+
+ private:
+  void run();
+  void serve(const std::shared_ptr<Version>& version) noexcept;
+
+  CpuContext& context_;
+  const bool in_forked_child_;
+  bool stopping_ = false;
+  std::thread thread_;
+};
+
+}  // namespace ebbtide

@@ -1,0 +1,57 @@
+#include "backends/device/oom_handler.h"
+
+#include "base/log.h"
+#include "engine/refusal.h"
+
+namespace ebbtide {
+
+void OomHandler::retry_on_oom(Operation& operation, const std::function<void()>& work) {
+  for (Progress progress;; ++progress.attempts) {
+    try {
+      return work();
+    } catch (const NoRoom& error) {
+      if (error.is_foreign_to(&context_.device)) throw;
+      ++failures_seen;
+      if (!context_.engine.has_session()) throw;
+      log_debug(operation.info.name, " is out of memory: ", error.what());
+      if (evict_more(operation, progress, error.requested())) continue;
+      // The kernel that called this one may do better from its start.
+      if (operation.in_kernel && operation.info.builtin) throw;
+      throw out_of_memory(operation, error.requested());
+    }
+  }
+}
+
+bool OomHandler::evict_more(Operation& operation, Progress& progress, Bytes requested) {
+  const StorageTable& storages = context_.storages();
+  Evictor& evictor = context_.engine.evictor();
+  context_.budget().measure_fully();
+  const Bytes before = storages.resident();
+  // The bytes in flight may be enough. After that, each attempt frees twice as much as the last.
+  const bool pending = storages.leaving() > 0;
+  const Bytes least = std::max({requested, context_.budget().ceiling() / 64, Engine::kSmallest});
+  eviction_failure_ = evictor.shed(pending ? 0 : least << std::min(progress.attempts, 8));
+  const bool revoked =
+      storages.resident() == before && progress.attempts > 0 && loans_.revoke(requested);
+  if (revoked) eviction_failure_ = evictor.shed(storages.resident());
+  defragmenter_.doubt();
+  defragmenter_.make_hole(std::max(requested, operation.peak_allocated));
+  if (storages.resident() < before || progress.attempts == 0 || revoked) return true;
+
+  if (operation.in_kernel || operation.replay || std::exchange(progress.compacted, true)) {
+    return false;
+  }
+  // Its own arguments may each be holding a large segment.
+  const LiftedPins lifted(storages, operation);
+  defragmenter_.dissolve();
+  return true;
+}
+
+BudgetError OomHandler::out_of_memory(Operation& operation, Bytes requested) {
+  // A disk that fails is the better explanation.
+  if (eviction_failure_) std::rethrow_exception(std::exchange(eviction_failure_, nullptr));
+  operation.peak_allocated = std::max(operation.peak_allocated, requested);
+  return refusal_of(context_.engine.session(), operation, false);
+}
+
+}  // namespace ebbtide

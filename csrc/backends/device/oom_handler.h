@@ -1,0 +1,39 @@
+#pragma once
+
+#include "backends/device/defragmenter.h"
+#include "backends/device/loans.h"
+#include "base/errors.h"
+
+namespace ebbtide {
+
+// Answers the allocator's out-of-memory errors on one device, by evicting and trying again. The
+// engine's lock covers it.
+class OomHandler {
+ public:
+  OomHandler(DeviceContext& context, Loans& loans, Defragmenter& defragmenter)
+      : context_(context), loans_(loans), defragmenter_(defragmenter) {}
+
+  // Calls `work` until it throws no NoRoom for this device, evicting more each time. Throws
+  // BudgetError.
+  void retry_on_oom(Operation& operation, const std::function<void()>& work);
+  // The error for an allocation that no eviction has helped.
+  BudgetError out_of_memory(Operation& operation, Bytes requested);
+
+  // The allocator's failures that reached the engine. A library has swallowed any others.
+  std::int64_t failures_seen = 0;
+
+ private:
+  struct Progress {
+    int attempts = 0;
+    bool compacted = false;
+  };
+
+  bool evict_more(Operation& operation, Progress& progress, Bytes requested);
+
+  DeviceContext& context_;
+  Loans& loans_;
+  Defragmenter& defragmenter_;
+  std::exception_ptr eviction_failure_;  // in the last attempt
+};
+
+}  // namespace ebbtide

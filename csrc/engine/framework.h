@@ -1,0 +1,29 @@
+#pragma once
+
+#include "engine/program.h"
+#include "engine/stats.h"
+#include "engine/storage.h"
+
+namespace ebbtide {
+
+// What the engine asks of the framework, under its lock.
+class Framework {
+ public:
+  // Null if the storage only borrows the memory.
+  virtual std::unique_ptr<Owner> own(void* handle) = 0;
+  // The large storages that are not managed.
+  virtual BytesByReason left_alone() = 0;
+  // Those that it leaves alone as kForeignMemory.
+  virtual std::vector<os::Span> foreign_storages() { return {}; }
+  // Frees memory that was taken over, and that the engine kept beyond its storage's death.
+  virtual void give_back(std::byte* /*data*/) {}
+  virtual Program& program() {
+    static Program without_threads;
+    return without_threads;
+  }
+
+ protected:
+  ~Framework() = default;
+};
+
+}  // namespace ebbtide

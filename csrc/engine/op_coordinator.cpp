@@ -1,0 +1,60 @@
+#include "engine/op_coordinator.h"
+
+#include "base/errors.h"
+#include "os/sleepers.h"
+
+namespace ebbtide {
+
+void OpCoordinator::add(const Operation& operation) {
+  ++running_;
+  if (operation.bound) ++bound_;
+}
+
+void OpCoordinator::remove(const Operation& operation) {
+  --running_;
+  if (operation.bound) --bound_;
+  note_activity();
+  lock_.notify_all();
+}
+
+void OpCoordinator::wait_for_others(const Operation& operation) {
+  // A thread that starts to wait tells nobody, so the others look again now and then.
+  constexpr Seconds kLongestSleep = 0.05;
+  const int own = operation.begun ? 1 : 0;
+  const LiftedPins lifted(storages_, operation);
+  running_ -= own;
+  do {
+    if (!lock_.wait_for(kLongestSleep) && !operation.context.worker_thread) {
+      lock_.unlocked([&] { program_.yield(); });
+    }
+  } while (sees_other_settings(operation));
+  running_ += own;
+}
+
+void OpCoordinator::wait_for_transfers(const Operation& operation) {
+  for (std::size_t i = 0; i < operation.pinned.size();) {
+    Storage* storage = storages_.find(operation.pinned[i].storage);
+    if (storage == nullptr || !storage->transfer || storage->transfer->done()) {
+      ++i;
+      continue;
+    }
+    if (!storage->addressable) return;  // the device waits, and not this thread
+    std::ignore = storages_.await(*storage, kInterruptPeriod);
+    check_for_interrupt(operation);
+  }
+}
+
+void OpCoordinator::check_for_interrupt(const Operation& operation) {
+  // Closing a session swallows its rebuilds' errors.
+  if (!may_wait_for_program(operation) || (operation.replay && !operation.bound)) return;
+  if (now_() - last_interrupt_check_ < kInterruptPeriod || !os::on_main_thread()) return;
+  last_interrupt_check_ = now_();
+  if (lock_.unlocked([&] { return program_.take_interrupt(); })) throw Interrupted();
+}
+
+bool OpCoordinator::may_wait_for_program(const Operation& operation) const {
+  if (operation.context.worker_thread) return false;
+  return !(operation.replay || operation.info.locks_generator) || program_.single_threaded();
+}
+
+}  // namespace ebbtide

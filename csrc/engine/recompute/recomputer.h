@@ -1,0 +1,63 @@
+#pragma once
+
+#include "engine/program.h"
+#include "engine/recompute/recipes.h"
+
+namespace ebbtide {
+
+class Engine;
+
+// Rebuilds dropped storages, and keeps what their recipes read until then. One rebuild runs at a
+// time. Not thread-safe: the engine's lock covers it, and is released while a replay runs.
+class Recomputer {
+ public:
+  Recomputer(Engine& engine, RecipeBook& recipes, std::vector<Storage*>& retained)
+      : engine_(engine), recipes_(recipes), retained_(retained) {}
+
+  // Keeping inputs.
+
+  // These come before bytes change, or may change unseen, so that no dropped storage is lost. The
+  // second is for a storage that is not dropped.
+  void before_write(Operation& operation, const Operand& operand);
+  void before_exposing(Storage& storage, const Context& context) noexcept;
+  // Parts it from its bytes. Unless it has a recipe, the recipes that read it are forgotten.
+  void invalidate_version(Version& version);
+
+  // Whether a rebuild would miss the storage.
+  static bool is_needed(const Storage& storage);
+  // Keeps a storage that belongs to no tensor, until `discard_unneeded` finds that it is not.
+  void retain(Storage& storage);
+  void discard_unneeded();
+  // Frees the snapshots that no dropped storage needs, with the recipes that read them.
+  void discard_snapshots();
+
+  // Rebuilding. All but the first go through Backend::rebuild.
+
+  // On the calling thread.
+  void rebuild(Operation& asker, Versions targets);
+  // For code outside any operator. A tensor that the program can reach outranks the budget.
+  void rebuild_even_past_budget(const std::shared_ptr<Version>& version, const Context& context);
+  // Rebuilds the dropped storages that fit in `room`, as far as it can.
+  void rebuild_within(Bytes room);
+  // Rebuilds every dropped storage, and forgets the recipes.
+  void rebuild_and_forget_all(const Context& context);
+
+  void check_invariants() const;
+
+ private:
+  void release_version(Operation& operation, const std::shared_ptr<Version>& version);
+  void preserve(Operation* operation, const std::shared_ptr<Version>& version);
+
+  std::unique_ptr<Pause> await_turn(const Operation& asker, Versions targets);
+  void replay_all(const Operation& asker, Versions targets);
+  void replay_for(const Operation& asker, const Recipe& recipe);
+  void replay(Operation& operation, const Recipe& recipe);
+  void hand_over(Operation& replay, const Recipe& recipe, std::span<Storage* const> results);
+
+  Engine& engine_;
+  RecipeBook& recipes_;
+  std::vector<Storage*>& retained_;
+  bool rebuilding_ = false;
+};
+
+}  // namespace ebbtide

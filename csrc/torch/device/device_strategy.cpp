@@ -1,0 +1,230 @@
+#include "device/device_strategy.h"
+
+#include <c10/util/ScopeExit.h>
+
+#include "device/deferred_allocation.h"
+#include "device/device_addresses.h"
+#include "device/device_call.h"
+#include "device/kernel_errors.h"
+#include "dispatch/list_parts.h"
+#include "engine_registry.h"
+#include "replay/settings_gate.h"
+
+namespace ebbtide {
+namespace {
+
+using Accelerators = std::span<Accelerator* const>;
+
+// See dispatch/interceptor.h. The kernel is run again if the allocator fails.
+class DeviceStrategy {
+ public:
+  // `has_result` is as for `rethrow_as_no_room`.
+  DeviceStrategy(Accelerator& accelerator, const OperatorTraits& traits, c10::Stack& stack,
+                 RunKernel run, bool has_result)
+      : accelerator_(accelerator),
+        device_(accelerator.device.id()),
+        traits_(traits),
+        stack_(stack),
+        base_(stack.size() - traits.argument_count),
+        run_(run),
+        has_result_(has_result) {}
+
+  // Only an outermost operator takes storages over: what a kernel makes inside is its scratch.
+  void load(Call& call, bool outermost) {
+    Operation& operation = call.operation();
+    if (outermost) {
+      operation.context = device_context();
+      if (accelerator_.engine().phase() != Engine::Phase::kEntered) {
+        accelerator_.cap.turn(operation.context.backward_of_block);
+      }
+      before_device_operator(accelerator_);
+    }
+    Operands operands;
+    for (const auto& [index, writes] : traits_.data_arguments) {
+      for (c10::StorageImpl* storage : storages_in(values()[index])) {
+        const auto operand =
+            outermost ? manage(storage, writes, {}) : as_device_operand(storage, writes);
+        if (operand) operands.push_back(*operand);
+      }
+    }
+    capturing_ = outermost && accelerator_.device.capturing();
+    TORCH_CHECK(!capturing_ || (operands.empty() && !accelerator_.backend.takes_over()),
+                "ebbtide: a graph cannot be captured while a session manages ", device_,
+                ", or over a tensor in swapped memory: it would keep addresses that change. Close "
+                "the session first, or turn graph capture off.");
+    if (!operands.empty()) accelerator_.engine().use(operation, operands);
+  }
+
+  void run(Call& call, bool outermost) {
+    Operation& operation = call.operation();
+    // A built-in kernel has made room for its parts, and answers for those that cannot run again.
+    const bool callers_part = operation.in_kernel && operation.info.builtin &&
+                              (traits_.writes || traits_.oom_changes_algorithm || traits_.uses_rng);
+    if (capturing_ || callers_part) return run_(stack_);
+
+    records_ = outermost && may_record(traits_, accelerator_.engine());
+    Launch launch = describe_launch(traits_, values());
+    if (records_ || launch.risk != Launch::Risk::kChangesArguments) arguments_ = values().vec();
+    launch.kernel = [this] { attempt(); };
+    accelerator_.backend.launch(operation, launch);
+  }
+
+  void collect(Call& call, Operands& results) const {
+    if (capturing_) return;
+    DeviceBackend::Origin origin;
+    if (!traits_.attaches_storage) {
+      origin = {.maker = &call.operation(), .on_this_stream = traits_.info.builtin};
+    }
+    for (const c10::IValue& value : values()) {
+      for (c10::StorageImpl* storage : storages_in(value)) {
+        std::optional<Operand> operand = manage(storage, true, origin);
+        if (!operand) continue;
+        if (value.isTensor()) {
+          operand->touched = dense_part(*value.toTensor().unsafeGetTensorImpl(), operand->bytes);
+        }
+        results.push_back(*operand);
+      }
+    }
+    extend_addresses_past(accelerator_, call.operation());
+  }
+
+  std::optional<Recording> capture(const Operands& results) {
+    if (!records_) return std::nullopt;
+    const SettingsGate::Pass pass;
+    return ebbtide::capture(traits_, std::move(arguments_), results,
+                            rng_use_ ? &*rng_use_ : nullptr, &accelerator_.device);
+  }
+
+ private:
+  c10::ArrayRef<c10::IValue> values() const { return c10::ArrayRef(stack_).slice(base_); }
+
+  Storages storages_in(const c10::IValue& value) const {
+    Storages storages;
+    add_storages(value, device_, storages);
+    return storages;
+  }
+
+  void attempt() {
+    const bool again = std::exchange(attempted_, true);
+    if (again) {
+      stack_.resize(base_);
+      stack_.insert(stack_.end(), arguments_.begin(), arguments_.end());
+    }
+    std::optional<SettingsGate::Pass> pass;
+    std::unique_lock<std::recursive_mutex> rng_lock;
+    if (traits_.uses_rng) {
+      pass.emplace();  // first, as a replay takes them
+      rng_lock = std::unique_lock(device_rng_mutex());
+      rng_use_ ? rng_use_->rewind() : rng_use_.emplace().save_generator(traits_, values(), device_);
+    }
+    try {
+      run_(stack_);
+    } catch (const std::exception&) {
+      rethrow_as_no_room(accelerator_.device, has_result_);
+    }
+  }
+
+  Accelerator& accelerator_;
+  const c10::Device device_;
+  const OperatorTraits& traits_;
+  c10::Stack& stack_;
+  const std::size_t base_;
+  const RunKernel run_;
+  const bool has_result_;
+  c10::Stack arguments_;  // for a retry or a recording
+  std::optional<RngUse> rng_use_;
+  bool capturing_ = false;
+  bool records_ = false;
+  bool attempted_ = false;
+};
+
+// The first accelerator's kernel is the interception on the rest.
+void intercept_on_each(Accelerators accelerators, const OperatorTraits& traits, c10::Stack& stack,
+                       RunKernel run) {
+  if (accelerators.empty()) return run(stack);
+  Accelerator& accelerator = *accelerators.front();
+  const auto on_the_rest = [&](c10::Stack& part) {
+    intercept_on_each(accelerators.subspan(1), traits, part, run);
+  };
+  const auto target = accelerator_of_result(torch::jit::last(stack, traits.argument_count));
+  DeviceStrategy strategy(accelerator, traits, stack, on_the_rest,
+                          !target || target == accelerator.device.id());
+  const bool outermost = Call::current(accelerator.engine()) == nullptr;
+  const auto afterwards = c10::make_scope_exit([&] {
+    if (outermost && !traits.data_arguments.empty()) after_device_operator(accelerator);
+  });
+  try {
+    intercept(accelerator.engine(), traits, strategy);
+  } catch (const std::runtime_error&) {
+    if (!outermost) remember_nested_error();
+    throw;
+  }
+}
+
+void run_disowning(Accelerators accelerators, const OperatorTraits& traits, c10::Stack& stack,
+                   RunKernel run) {
+  const auto disown_last = [&](int count) {
+    Storages storages;
+    for (Accelerator* accelerator : accelerators) {
+      for (const c10::IValue& value : torch::jit::last(stack, count)) {
+        add_storages(value, accelerator->device.id(), storages);
+      }
+    }
+    disown(storages, traits.disowns);
+  };
+  disown_last(traits.argument_count);
+  run(stack);
+  disown_last(traits.result_count);
+}
+
+// Whether the host waits for the device in this call, and the program then has values from there.
+bool reads_back(const OperatorTraits& traits, c10::ArrayRef<c10::IValue> arguments) {
+  if (traits.returns_a_value) return true;
+  if (traits.non_blocking_argument < 0 || arguments[traits.non_blocking_argument].toBool()) {
+    return false;
+  }
+  // A copy's target is its first argument, or else is given as a device.
+  if (traits.writes) return arguments.front().toTensor().is_cpu();
+  return std::ranges::any_of(arguments, [](const c10::IValue& value) {
+    return value.isDevice() && value.toDevice().is_cpu();
+  });
+}
+
+}  // namespace
+
+void intercept_on_accelerators(const OperatorTraits& traits, c10::Stack& stack, RunKernel run) {
+  const auto run_gated = [&](c10::Stack& part) {
+    const SettingsGate::Pass pass;
+    run(part);
+  };
+  const c10::ArrayRef<c10::IValue> arguments = torch::jit::last(stack, traits.argument_count);
+  c10::SmallVector<Accelerator*, 2> involved;
+  bool outermost = true;
+  bool replaying = false;
+  Bytes largest_list = kUnlimited;
+  EngineRegistry::for_each_accelerator([&](Accelerator& each) {
+    const Operation* running = Call::current_operation(each.engine());
+    replaying = replaying || (running != nullptr && running->replay);
+    if (!each.engine().has_work() || !involves(each.device, arguments)) return;
+    involved.push_back(&each);
+    outermost = outermost && running == nullptr;
+    largest_list = std::min<Bytes>(largest_list, each.largest_list);
+  });
+  if (involved.empty()) return run_gated(stack);
+  if (traits.disowns != nullptr) return run_disowning(involved, traits, stack, run);
+
+  const bool shows_values = !replaying && reads_back(traits, arguments);
+  const auto run_whole = [&](c10::Stack& part) {
+    intercept_on_each(involved, traits, part, run_gated);
+  };
+  if (!outermost || (!defer_allocation(traits, stack, run) &&
+                     !run_in_parts(traits, stack, largest_list, run_whole))) {
+    run_whole(stack);
+  }
+  // The values may stem from a replay on any device.
+  if (shows_values) {
+    EngineRegistry::for_each_accelerator([](Accelerator& each) { each.backend.confirm_replays(); });
+  }
+}
+
+}  // namespace ebbtide
