@@ -18,7 +18,7 @@ class BudgetError(torch.OutOfMemoryError):
 
 
 class _Refusal(NamedTuple):
-    """Not the error itself, whose traceback would hold the step's tensors."""
+    """Where a ``BudgetError`` was raised. The error's traceback would hold the step's tensors."""
 
     message: str
     needed_bytes: int
@@ -42,7 +42,7 @@ def forget() -> None:
 
 
 def hidden_by(error: BaseException | None) -> BudgetError | None:
-    """The last refusal, if ``error`` comes from the very call that was refused."""
+    """The last ``BudgetError``, if ``error`` was raised in its place by the same call."""
     refusal, seen = _Last.refusal, set()
     while refusal is not None and isinstance(error, Exception) and id(error) not in seen:
         if isinstance(error, BudgetError):

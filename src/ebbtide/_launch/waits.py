@@ -21,7 +21,7 @@ def report_long_waits() -> None:
 
 
 def _watch(waits: Callable[[], tuple[float, int]]) -> None:
-    """A wait lasts while most of the time is stalled. Notices grow rarer, as steps repeat."""
+    """A wait lasts while over half of the time is stalled. Each notice doubles the next delay."""
     patience = _FIRST_NOTICE_SECONDS
     before = began = told = waits()
     while True:

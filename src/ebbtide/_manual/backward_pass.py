@@ -1,4 +1,4 @@
-"""What the replays in one backward pass leave for its end."""
+"""The checks and clean-ups that replays put off until their backward pass ends."""
 
 import functools
 import threading
@@ -30,7 +30,7 @@ class BackwardPass:
         self._cleanups.append(cleanup)
 
     def after_node(self, node: Any, release: Callable[[], object]) -> None:
-        """Calls ``release`` once another node reads a tensor, since this one may read its again."""
+        """Call ``release`` once another node reads a tensor. This one may still read again."""
         thread, number = threading.get_ident(), autograd.node_number(node)
         if (held := self._held.get(thread)) is None or held[0] != number:
             for each in held[1] if held else ():
@@ -40,7 +40,7 @@ class BackwardPass:
 
     def check(self) -> None:
         comparisons, self._comparisons = self._comparisons, []
-        replay_check.settle(comparisons)
+        replay_check.compare_on_devices(comparisons)
 
     def end(self) -> None:
         for release in [each for _, held in self._held.values() for each in held] + self._cleanups:

@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 
 from ebbtide._manual import nesting
-from ebbtide._manual.draws import Draws
 from ebbtide._manual.errors import CheckpointError
 from ebbtide._manual.policy import CheckpointPolicy
 from ebbtide._manual.region import Region
+from ebbtide._manual.rng import RngAdvance
 from ebbtide._session.session import Session
 from ebbtide._torch import autograd
 
@@ -17,11 +17,11 @@ if TYPE_CHECKING:
 
 
 class _Index(NamedTuple):
-    place: int
+    position: int
 
 
 class Cached:
-    """With no ``policy`` it is optional: if it is no longer good, the operator runs again."""
+    """With no ``policy`` it is optional: if it has changed or is gone, the operator runs again."""
 
     def __init__(
         self,
@@ -29,11 +29,11 @@ class Cached:
         *,
         policy: CheckpointPolicy | None,
         region: Region,
-        draws: Draws | None,
+        rng: RngAdvance | None,
     ) -> None:
         self._policy = policy
         self._region = region
-        self._draws = draws
+        self._rng = rng
         self._is_copy = False
         self._hold: Hold | None = None
         tensors: list[torch.Tensor] = []
@@ -51,8 +51,10 @@ class Cached:
         self._aliases: list[torch.Tensor] = []
         self._was_written = False
         in_session = Session.get_active() is not None
-        if self._region.takes_orders and (in_session or self._policy is CheckpointPolicy.MUST_SWAP):
-            self._hold = self._region.order(
+        if self._region.accepts_hints and (
+            in_session or self._policy is CheckpointPolicy.MUST_SWAP
+        ):
+            self._hold = self._region.hint(
                 tensors, self._policy, holder=tensors, for_replay=True, even_if_shared=True
             )
         else:
@@ -72,10 +74,10 @@ class Cached:
         self._is_copy = True
 
     def note_write(self) -> None:
-        """One through ``.data`` leaves the version as it was."""
+        """A write through ``.data`` does not change the version, so it is noted here."""
         self._was_written = True
 
-    def is_good(self, op: object, *, may_be_mutated: bool) -> bool:
+    def is_usable(self, op: object, *, may_be_mutated: bool) -> bool:
         """Whether a replay can use it. If it must and cannot, this raises."""
         if not (tensors := self.peek()) and self._versions:
             return False  # An earlier backward pass has used it up.
@@ -100,6 +102,8 @@ class Cached:
                 self._hold.take()
         elif may_be_mutated or self._is_copy:
             tensors = [tensor.clone() for tensor in tensors]
-        if self._draws is not None:
-            self._draws.skip()
-        return nesting.replace(self._shape, _Index, lambda at: autograd.detach(tensors[at.place]))
+        if self._rng is not None:
+            self._rng.skip()
+        return nesting.replace(
+            self._shape, _Index, lambda at: autograd.detach(tensors[at.position])
+        )

@@ -53,7 +53,7 @@ Log = dict[object, list[Call]]  # By site, in order.
 
 
 class Matcher:
-    """For one pass. Make it as that starts, and drop it as it ends."""
+    """Records or finds the calls of one pass. Make it when the pass starts."""
 
     def __init__(self, log: Log) -> None:
         self._log = log
@@ -74,7 +74,7 @@ class Matcher:
         return self._sites[key].take(arguments)
 
     def _describe(self, op: Any, args: Any, kwargs: dict[str, Any]) -> tuple[object, list[object]]:
-        """What a repeated call must share with the first, and what it may."""
+        """A key that a repeated call must match, and arguments that tell such calls apart."""
         key: list[object] = [op]
         frame: FrameType | None = sys._getframe()
         while frame is not None and self._outside.get(id(frame)) is not frame.f_code:
@@ -87,13 +87,13 @@ class Matcher:
             for value in given if isinstance(given, list | tuple) else (given,):
                 if isinstance(value, torch.Tensor):
                     key.append((value.dtype, None if value.is_nested else value.shape))
-                    arguments.append(_place(value))
+                    arguments.append(_location(value))
                 elif isinstance(value, int | float | complex | str | torch.dtype):
                     arguments.append(value)
         return tuple(key), arguments
 
 
-def _place(tensor: torch.Tensor) -> object:
+def _location(tensor: torch.Tensor) -> object:
     if (part := next(storages.parts_of(tensor), None)) is None or part.is_nested:
         return None
     return storages.weak_storage(part), part.storage_offset()

@@ -15,7 +15,7 @@ from ebbtide._manual.frame import Checks, Frame
 from ebbtide._manual.nesting import tensors_in
 from ebbtide._manual.policy import CheckpointPolicy
 from ebbtide._manual.pool import PinnedMemoryPool
-from ebbtide._manual.region import Region, Route, check_callable, check_flag
+from ebbtide._manual.region import Region, SwapOptions, check_callable, check_flag
 from ebbtide._manual.saving import Swapper
 from ebbtide._manual.selective import OperatorPolicy
 from ebbtide._torch import autograd, compiler, tensor_info, torch_checkpoint
@@ -53,7 +53,7 @@ class Options(NamedTuple):
             )
         check_flag("swap_inputs", self.swap_inputs)
         check_flag("early_stop", self.early_stop)
-        Route(self.group_swap, self.cpu_pool).checked()
+        SwapOptions(self.group_swap, self.cpu_pool).checked()
         if self.context_fn is not None and not callable(self.context_fn):
             raise TypeError(
                 "ebbtide: context_fn is a function that returns two context managers, not a "
@@ -156,7 +156,7 @@ def _run_compiled(
     return result
 
 
-# The compiler would take an error that it traced for a reason to run this eagerly.
+# If the compiler traced this error, it would fall back to eager mode and not report it.
 @compiler.not_compiled
 def _refuse_compiled(message: str) -> None:
     raise ValueError(message)
@@ -181,8 +181,8 @@ def _run_eagerly(
         function, options.checks(), early_stop=torch_checkpoint.stops_early(options.early_stop)
     )
     call = _Call(options, frame, function, args, kwargs)
-    with Region(Route(options.group_swap, options.cpu_pool)) as region:
-        if options.swap_inputs and region.takes_orders:
+    with Region(SwapOptions(options.group_swap, options.cpu_pool)) as region:
+        if options.swap_inputs and region.accepts_hints:
             call.swap_inputs(region, args)
         try:
             result: _T = torch.utils.checkpoint.checkpoint(
@@ -240,7 +240,7 @@ class _Call:
 
     def swap_inputs(self, region: Region, args: tuple[Any, ...]) -> None:
         inputs = tensors_in((args, self._kwargs)).values()
-        self._inputs = region.order(
+        self._inputs = region.hint(
             [tensor for tensor in inputs if not tensor_info.is_parameter(tensor)],
             CheckpointPolicy.MUST_SWAP,
             for_replay=True,
@@ -249,7 +249,7 @@ class _Call:
 
     def __call__(self, *args: Any) -> Any:
         replaying, self._has_run = self._has_run, True
-        # Each would hide from the other the operators that it skips.
+        # With two policies, each would hide from the other the operators that it skips.
         if not replaying and self._selections not in (None, selective.selections()):
             raise ValueError(
                 "ebbtide: this checkpoint has two policies, one in policy_fn and one from "

@@ -14,7 +14,7 @@ from ebbtide._torch import dispatch
 
 
 def _needs_no_vectors(matrix: torch.Tensor, *_: object, **__: object) -> bool:
-    """Under a mode, they are computed anyway, in case a gradient is asked for."""
+    """Under a mode, the vectors are computed anyway, in case a gradient is asked for."""
     return not (matrix.requires_grad and torch.is_grad_enabled())
 
 
@@ -37,7 +37,7 @@ _DEPEND_ON_MODES: dict[str, Callable[..., bool]] = {
 
 @functools.cache
 def hide_from(kind: type) -> None:
-    """From that kind of mode, for the rest of the process. Calls with no mode are untouched."""
+    """Hide them from that kind of mode, for good. Calls with no mode are untouched."""
     for name, depends in _DEPEND_ON_MODES.items():
         op = getattr(torch.ops.aten, name).default
         dispatch.intercept_under_modes(op, functools.partial(_run, kind, op, depends))

@@ -6,7 +6,7 @@ import torch
 
 from ebbtide._manual.errors import CheckpointError
 from ebbtide._manual.excluded_saves import Inputs
-from ebbtide._manual.nesting import Place
+from ebbtide._manual.nesting import KeyPath
 from ebbtide._torch import autograd
 
 
@@ -17,19 +17,19 @@ class Result:
         self._requires_grad = tensor.requires_grad
         self._tensor: torch.Tensor | None = None
         self._view = None
-        self.place = next((at for at, given in inputs.tensors.items() if given is tensor), None)
-        if self.place is not None:
+        self.path = next((at for at, given in inputs.tensors.items() if given is tensor), None)
+        if self.path is not None:
             return
         source = inputs.source_of(tensor)
-        if source is not None and _can_stride(inputs.tensors[source.place], tensor):
-            self.place, self._view = source.place, source.view
+        if source is not None and _can_stride(inputs.tensors[source.path], tensor):
+            self.path, self._view = source.path, source.view
         else:
             self._tensor = tensor if tensor.is_leaf else tensor.detach()
             self._version = autograd.version(tensor)
 
-    def replay(self, inputs: dict[Place, torch.Tensor], name: str) -> torch.Tensor:
-        if self.place is not None:
-            given = inputs[self.place]
+    def replay(self, inputs: dict[KeyPath, torch.Tensor], name: str) -> torch.Tensor:
+        if self.path is not None:
+            given = inputs[self.path]
             if self._view is None:
                 return given
             offset = given.storage_offset() + self._view.start // given.element_size()

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ebbtide._manual.nesting import Place
+from ebbtide._manual.nesting import KeyPath
 from ebbtide._manual.originals import Original, original_of
 from ebbtide._manual.saving import Saved, check_unchanged
 from ebbtide._manual.views import View, shards_of
@@ -19,7 +19,7 @@ from ebbtide._torch import autograd, compiler, storages, tensor_info
 class Source(NamedTuple):
     """Where a tensor lies in a call's inputs."""
 
-    place: Place
+    path: KeyPath
     shard: int
     view: View
 
@@ -27,23 +27,23 @@ class Source(NamedTuple):
 class Inputs:
     """A call's input tensors, while it runs."""
 
-    def __init__(self, tensors: dict[Place, torch.Tensor]) -> None:
+    def __init__(self, tensors: dict[KeyPath, torch.Tensor]) -> None:
         self.tensors = tensors
-        self.versions = {place: autograd.version(tensor) for place, tensor in tensors.items()}
+        self.versions = {path: autograd.version(tensor) for path, tensor in tensors.items()}
 
-    def changed(self, place: Place) -> bool:
-        return autograd.version(self.tensors[place]) != self.versions[place]
+    def changed(self, path: KeyPath) -> bool:
+        return autograd.version(self.tensors[path]) != self.versions[path]
 
     def source_of(self, tensor: torch.Tensor) -> Source | None:
         shards = shards_of(tensor)
         if len(shards) != 1 or shards[0] is not tensor or tensor.numel() == 0:
             return None
-        for place, given in self.tensors.items():
-            if tensor_info.is_parameter(given) or self.changed(place):
+        for path, given in self.tensors.items():
+            if tensor_info.is_parameter(given) or self.changed(path):
                 continue
             for index, shard in enumerate(shards_of(given)):
                 if shard.numel() > 0 and (view := View.within(shard, tensor)):
-                    return Source(place, index, view)
+                    return Source(path, index, view)
         return None
 
 
@@ -53,7 +53,7 @@ class Saver:
     def __init__(
         self, inputs: Inputs, checkpoint: autograd.Hooks, keep: Callable[[torch.Tensor], Saved]
     ) -> None:
-        self.handed_over: list[Place] = []  # To the checkpoint, in order.
+        self.handed_over: list[KeyPath] = []  # To the checkpoint, in order.
         self._inputs = inputs
         self._checkpoint = checkpoint
         self._keep = keep
@@ -72,12 +72,12 @@ class Saver:
             parts, assemble = storages.take_apart(tensor)
             packed = {name: self(part) for name, part in parts.items()}
             return _Assembled(packed, assemble, original_of(tensor))
-        self.handed_over.append(source.place)
+        self.handed_over.append(source.path)
         return _Rebuilt(
-            self._checkpoint.pack(self._inputs.tensors[source.place]),
+            self._checkpoint.pack(self._inputs.tensors[source.path]),
             self._checkpoint.unpack,
             source,
-            self._inputs.versions[source.place],
+            self._inputs.versions[source.path],
             original_of(tensor),
         )
 

@@ -6,17 +6,17 @@ from typing import Any
 import torch
 
 from ebbtide._manual import nesting, originals, passes
-from ebbtide._manual.draws import Draws
 from ebbtide._manual.errors import CheckpointError
 from ebbtide._manual.excluded_results import Result, with_history
 from ebbtide._manual.excluded_saves import Inputs, Saver
-from ebbtide._manual.nesting import Place
+from ebbtide._manual.nesting import KeyPath
+from ebbtide._manual.rng import RngAdvance
 from ebbtide._manual.saving import Saved, Swapper
-from ebbtide._manual.selective import unselected
+from ebbtide._manual.selective import without_selective_modes
 from ebbtide._manual.views import Layout, shards_of
 from ebbtide._torch import autograd, storages
 
-_SAME_AGAIN = "A checkpointed function must do the same in its replay as in its forward pass."
+_MUST_REPEAT = "A checkpointed function must do the same in its replay as in its forward pass."
 
 
 def run_excluded(
@@ -32,7 +32,7 @@ def run_excluded(
 
     name = getattr(function, "__name__", None) or type(function).__name__
     inputs = nesting.tensors_in({"args": args, "kwargs": kwargs})
-    with unselected(), passes.entered(None):
+    with without_selective_modes(), passes.entered(None):
         if (replayed := enclosing[-1].replayed) is None:
             call = _Call(name)
             keep = swapper or innermost.swapper or Saved.in_place
@@ -55,57 +55,57 @@ class _Call:
     def run(
         self,
         function: Callable[[], Any],
-        tensors: dict[Place, torch.Tensor],
+        tensors: dict[KeyPath, torch.Tensor],
         checkpoint: autograd.Hooks,
         keep: Callable[[torch.Tensor], Saved],
     ) -> Any:
         inputs = Inputs(tensors)
-        layouts = {place: _layouts(tensor) for place, tensor in tensors.items()}
-        self._draws = Draws(tensors.values())
+        layouts = {path: _layouts(tensor) for path, tensor in tensors.items()}
+        self._rng = RngAdvance(tensors.values())
         saver = Saver(inputs, checkpoint, keep)
         try:
             with autograd.pushed_hooks(saver, originals.unpack):
                 results = function()
         finally:
             saver.close()
-        self._draws.finish()
+        self._rng.finish()
         self._handed_over = saver.handed_over
         self._changed = {
-            place: (tensor.detach(), autograd.version(tensor), tensor.requires_grad)
-            for place, tensor in tensors.items()
-            if inputs.changed(place)
+            path: (tensor.detach(), autograd.version(tensor), tensor.requires_grad)
+            for path, tensor in tensors.items()
+            if inputs.changed(path)
         }
         used = set(saver.handed_over)
 
         def note(tensor: torch.Tensor) -> Result:
             result = Result(tensor, inputs)
-            if result.place is not None:
-                used.add(result.place)
+            if result.path is not None:
+                used.add(result.path)
             return result
 
         self._results = nesting.replace(results, torch.Tensor, note)
-        self._expected = {place: (layouts[place], inputs.versions[place]) for place in used}
+        self._expected = {path: (layouts[path], inputs.versions[path]) for path in used}
         return results
 
     def replay(
-        self, name: str, inputs: dict[Place, torch.Tensor], checkpoint: autograd.Hooks
+        self, name: str, inputs: dict[KeyPath, torch.Tensor], checkpoint: autograd.Hooks
     ) -> Any:
         if name != self._name:
             raise CheckpointError(
                 f"ebbtide: the replay calls the excluded {name} where the forward pass called "
-                f"{self._name}. {_SAME_AGAIN}"
+                f"{self._name}. {_MUST_REPEAT}"
             )
-        for place in self._expected:
-            self._check(place, inputs.get(place))
-        for place in self._handed_over:
-            checkpoint.pack(inputs[place])
-        for place, change in self._changed.items():
-            self._change(inputs[place], *change)
-        self._draws.skip()
+        for path in self._expected:
+            self._check(path, inputs.get(path))
+        for path in self._handed_over:
+            checkpoint.pack(inputs[path])
+        for path, change in self._changed.items():
+            self._change(inputs[path], *change)
+        self._rng.skip()
         return nesting.replace(self._results, Result, lambda result: result.replay(inputs, name))
 
-    def _check(self, place: Place, tensor: torch.Tensor | None) -> None:
-        layouts, version = self._expected[place]
+    def _check(self, path: KeyPath, tensor: torch.Tensor | None) -> None:
+        layouts, version = self._expected[path]
         if tensor is None:
             difference = "is a tensor in the forward pass, and not in the replay"
         elif (now := _layouts(tensor)) != layouts:
@@ -120,13 +120,13 @@ class _Call:
             )
         else:
             return
-        where = f"{place[0]}{''.join(f'[{key!r}]' for key in place[1:])}"
+        where = f"{path[0]}{''.join(f'[{key!r}]' for key in path[1:])}"
         raise CheckpointError(
-            f"ebbtide: the input {where} of the excluded {self._name} {difference}. {_SAME_AGAIN}"
+            f"ebbtide: the input {where} of the excluded {self._name} {difference}. {_MUST_REPEAT}"
         )
 
     def _change(self, tensor: torch.Tensor, to: torch.Tensor, version: int, in_graph: bool) -> None:
-        """Repeats what the call did to an input in place, unless that one still shows it."""
+        """Repeat the call's in-place change of an input, unless the replay has the same storage."""
         if [*map(storages.identity, shards_of(tensor))] == [*map(storages.identity, shards_of(to))]:
             return
         if autograd.version(to) != version:

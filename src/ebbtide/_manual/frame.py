@@ -14,30 +14,30 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ebbtide._manual import backward_pass, originals, samples, scratch
+from ebbtide._manual import backward_pass, originals, scratch
 from ebbtide._manual.errors import CheckpointError
 from ebbtide._manual.replay_check import (
-    SAME_AGAIN,
+    MUST_REPEAT,
     Comparison,
     Record,
     check_layout,
+    compare_on_devices,
     metadata_of,
     name_of,
-    settle,
 )
 from ebbtide._manual.sampler import Sampler
 from ebbtide._session.session import Session
 from ebbtide._torch import autograd, compiler, dispatch, tensor_info, torch_checkpoint
 
 _TRIGGER = torch.empty(0, device="cpu")
-# How many of the last saved tensors are looked at again when the forward pass ends.
+# This many of the last saved tensors are checked for untracked writes when the forward pass ends.
 _TAIL = 2
 
 
 class Checks(NamedTuple):
     metadata: bool
     values: bool
-    may_wait: bool  # To sample a device's tensors together. Not if any is to leave it meanwhile.
+    may_wait: bool  # To batch a device's samples. False if a tensor may be swapped meanwhile.
 
     def sampler(self) -> Sampler:
         return Sampler(may_wait=self.may_wait and Session.get_active() is None)
@@ -52,11 +52,11 @@ class _Replayed(NamedTuple):
 class Slot:
     """What autograd keeps in place of a saved tensor. It frees the replay's when it dies."""
 
-    __slots__ = ("__weakref__", "base", "frame", "original", "place", "replayed", "version")
+    __slots__ = ("__weakref__", "base", "frame", "index", "original", "replayed", "version")
 
-    def __init__(self, frame: "Frame", place: int, tensor: torch.Tensor) -> None:
+    def __init__(self, frame: "Frame", index: int, tensor: torch.Tensor) -> None:
         self.frame = frame
-        self.place = place
+        self.index = index
         self.original = originals.original_of(tensor)
         self.base = weakref.ref(tensor_info.base_of(tensor))
         self.version = autograd.version(tensor)
@@ -74,21 +74,21 @@ class Frame(torch_checkpoint.CheckpointHook):
         self.early_stop = early_stop
         self.slots: list[weakref.ref[Slot]] = []
         self.is_complete = False
-        self.writes_unseen = False
+        self.has_untracked_writes = False
         self._code = getattr(function, "__code__", type(function))
         self.records: list[Record] = []
         self._sampler = checks.sampler()
-        self._tail: collections.deque[tuple[torch.Tensor, torch.Tensor, int]]
+        self._tail: collections.deque[tuple[int, torch.Tensor, int]]
         self._tail = collections.deque(maxlen=_TAIL)
         self._requests: dict[int, _Replay] = {}  # By thread.
 
-    def run_forward(self, function: Callable[[], Any], torchs: autograd.Hooks) -> Any:
-        self.below = torchs.pack
-        self._trigger = functools.partial(torchs.unpack, torchs.pack(_TRIGGER))
+    def run_forward(self, function: Callable[[], Any], torch_hooks: autograd.Hooks) -> Any:
+        self.below = torch_hooks.pack
+        self._trigger = functools.partial(torch_hooks.unpack, torch_hooks.pack(_TRIGGER))
         try:
             with autograd.pushed_hooks(self, originals.unpack):
                 result = function()
-            self.writes_unseen = any(_was_written(*each) for each in self._tail)
+            self.has_untracked_writes = any(self._was_written(*each) for each in self._tail)
             self._sampler.flush()
         finally:
             self._sampler.discard()
@@ -102,20 +102,25 @@ class Frame(torch_checkpoint.CheckpointHook):
             slot = Slot(self, len(self.slots), tensor)
             record = Record.of(tensor)
             if self.checks.values:
-                self._sampler.add(slot.place, tensor)
+                self._sampler.add(slot.index, tensor)
         self.slots.append(weakref.ref(slot))
         self.records.append(record)
-        sample = self._sampler.samples.get(slot.place)
+        sample = self._sampler.samples.get(slot.index)
         if sample is not None and sample.is_cpu and not record.is_parameter:
-            self._tail.append((sample, tensor, slot.version))
+            self._tail.append((slot.index, tensor, slot.version))
         return slot
 
-    def run_replay(self, function: Callable[[], Any], torchs: autograd.Hooks) -> None:
+    def _was_written(self, index: int, tensor: torch.Tensor, version: int) -> bool:
+        """Whether it changed after it was saved without autograd noticing, as through ``.data``."""
+        with dispatch.no_torch_function():
+            return autograd.version(tensor) == version and self._sampler.differs(index, tensor)
+
+    def run_replay(self, function: Callable[[], Any], torch_hooks: autograd.Hooks) -> None:
         replay = self._requests[threading.get_ident()]
-        replay.run(function, torchs)
+        replay.run(function, torch_hooks)
         # Raised from here, an error gets the operators of both passes if `debug` asks for them.
         check_layout(self.records, replay.records, compares_metadata=self.checks.metadata)
-        torchs.pack(_TRIGGER)
+        torch_hooks.pack(_TRIGGER)
 
     def unpack(self, slot: Slot) -> torch.Tensor:
         key, node = torch_checkpoint.replay_key(), autograd.current_node()
@@ -125,40 +130,40 @@ class Frame(torch_checkpoint.CheckpointHook):
         if autograd.version(tensor) != version:  # Hooks switch off autograd's own check.
             raise CheckpointError(
                 "ebbtide: one of the variables needed for gradient computation has been modified "
-                f"by an inplace operation: {name_of(node)} saved {self.records[slot.place]}, "
+                f"by an inplace operation: {name_of(node)} saved {self.records[slot.index]}, "
                 "which the checkpointed function then changed. Make that operation out of place."
             )
         if comparison is not None:
-            comparison.read(slot.place, node, slot, self._is_unwritten)
+            comparison.read(slot.index, node, slot, self._is_unwritten)
         if (current := backward_pass.current()) is None:
             self._release(key)
-            settle([comparison] if comparison else [])
-        elif autograd.keeps_graph():  # Otherwise the slot dies with its node's work.
+            compare_on_devices([comparison] if comparison else [])
+        elif autograd.keeps_graph():  # Otherwise autograd frees the slot after the node.
             current.after_node(node, functools.partial(slot.replayed.pop, key, None))
         return tensor
 
     def _replay_for(self, key: object) -> None:
-        replay, stepped = _Replay(self), self._stepped()
+        replay, updated = _Replay(self), self._updated_parameters()
         self._request(replay)
         comparison = None
         if self.checks.values:
             self._sampler.flush()  # The forward pass may still be running.
             comparison = Comparison(
-                self.records, self._sampler, replay.sampler, replay.lasting, stepped
+                self.records, self._sampler, replay.sampler, replay.unchanged, updated
             )
         for slot, tensor, version in replay.saved:
             slot.replayed[key] = _Replayed(tensor, version, comparison)
         if (current := backward_pass.current()) is not None:
             if comparison is not None and comparison.is_pending:
                 current.check_later(comparison)
-            if not torch_checkpoint.in_pass_group():  # Whose later passes read the rest.
+            if not torch_checkpoint.in_pass_group():  # A group's later passes use it too.
                 current.at_end(functools.partial(_release_if_alive, weakref.ref(self), key))
 
-    def _stepped(self) -> set[int]:
-        """The places of the parameters that have been changed in place since they were saved."""
+    def _updated_parameters(self) -> set[int]:
+        """The indices of the parameters that have been changed in place since they were saved."""
         slots = (self.slots[at]() for at, each in enumerate(self.records) if each.is_parameter)
         return {
-            slot.place
+            slot.index
             for slot in slots
             if slot and (base := slot.base()) is not None and autograd.version(base) != slot.version
         }
@@ -182,35 +187,26 @@ class Frame(torch_checkpoint.CheckpointHook):
             if (slot := reference()) is not None:
                 slot.replayed.pop(key, None)
 
-    def _is_unwritten(self, place: int) -> bool | None:
-        """The answer is remembered, so that a training loop pays for the probe once."""
-        known = _unwritten.setdefault(self._code, {})
+    def _is_unwritten(self, index: int) -> bool | None:
+        """Whether it depends on uninitialised memory. Cached, since finding out takes a replay."""
+        known = _probe_results.setdefault(self._code, {})
         layout = tuple((record.source.__name__, record.metadata[1]) for record in self.records)
-        if layout not in known or known[layout].get(place) is False:
+        if layout not in known or known[layout].get(index) is False:
             probe = scratch.Probe()
             with torch_checkpoint.separate_replay():
                 probe.run(lambda: self._request(_Replay(self, probe)))
             known[layout] = dict(enumerate(probe.unwritten))
-        return known[layout].get(place)
+        return known[layout].get(index)
 
 
 # By the function's code, and then by the kinds of tensor that it saves.
-_unwritten: weakref.WeakKeyDictionary[Any, dict[object, dict[int, bool]]]
-_unwritten = weakref.WeakKeyDictionary()
+_probe_results: weakref.WeakKeyDictionary[Any, dict[object, dict[int, bool]]]
+_probe_results = weakref.WeakKeyDictionary()
 
 
 def _release_if_alive(frame: weakref.ref[Frame], key: object) -> None:
     if (alive := frame()) is not None:
         alive._release(key)
-
-
-def _was_written(sample: torch.Tensor, tensor: torch.Tensor, version: int) -> bool:
-    """Since it was saved, and in a way that autograd does not count, as through ``.data``."""
-    with dispatch.unobserved(), dispatch.no_torch_function():
-        values = samples.values_of(tensor)
-        if values is None or not samples.is_there(values) or autograd.version(tensor) != version:
-            return False
-        return samples.distance(sample, samples.Slabs().take(values)) > 0
 
 
 class _Replay(torch_checkpoint.CheckpointHook):
@@ -220,40 +216,40 @@ class _Replay(torch_checkpoint.CheckpointHook):
         self.has_started = False
         self.records: list[Record] = []
         self.saved: list[tuple[Slot, torch.Tensor, int]] = []
-        self.lasting: set[int] = set()
+        self.unchanged: set[int] = set()
         self.sampler = frame.checks.sampler()
         self._frame = frame
         self._probe = probe
         self._buffers: list[weakref.ref[torch.Tensor]] = []
 
-    def run(self, function: Callable[[], Any], torchs: autograd.Hooks) -> None:
-        self.has_started, self.below = True, torchs.pack
+    def run(self, function: Callable[[], Any], torch_hooks: autograd.Hooks) -> None:
+        self.has_started, self.below = True, torch_hooks.pack
         # The replay's graph keeps its hook, and a module may keep that graph in an attribute.
         hook = torch_checkpoint.WeakHook(self)
         with (
             contextlib.suppress(torch_checkpoint.StopReplay),
-            autograd.pushed_hooks(hook, _as_it_is),
+            autograd.pushed_hooks(hook, _identity),
         ):
             function()
         self.sampler.flush()
 
     def __call__(self, tensor: torch.Tensor) -> torch.Tensor:
-        frame, place = self._frame, len(self.records)
+        frame, index = self._frame, len(self.records)
         # A gradient that is taken within the function asks for a replay before the rest is known.
-        is_extra = place >= len(frame.slots)
+        is_extra = index >= len(frame.slots)
         if is_extra and frame.early_stop:
             raise torch_checkpoint.StopReplay
         with dispatch.no_torch_function():
-            record = None if is_extra else frame.records[place]
+            record = None if is_extra else frame.records[index]
             if record is None or record.metadata != metadata_of(tensor):
                 record = Record.of(tensor)
             if is_extra and frame.is_complete:
                 raise CheckpointError(
-                    f"ebbtide: the replay saves more than the {place} tensors of the forward pass, "
-                    f"starting with {record}. {SAME_AGAIN}"
+                    f"ebbtide: the replay saves more than the {index} tensors of the forward pass, "
+                    f"starting with {record}. {MUST_REPEAT}"
                 )
             if frame.checks.values and not is_extra:
-                self.sampler.add(place, tensor)
+                self.sampler.add(index, tensor)
             base, version = tensor_info.base_of(tensor), autograd.version(tensor)
         alias = tensor.detach()
         if is_extra:
@@ -261,22 +257,22 @@ class _Replay(torch_checkpoint.CheckpointHook):
         self.records.append(record)
         if self._probe is not None:
             self._probe.note(tensor)
-        elif (slot := frame.slots[place]()) is not None:
+        elif (slot := frame.slots[index]()) is not None:
             self.saved.append((slot, alias, version))
             if slot.base() is not base:
                 if not (record.has_history or record.is_parameter):
                     self._buffers.append(weakref.ref(base))
             elif slot.version == version:
-                self.lasting.add(place)
-        if frame.early_stop and place + 1 == len(frame.slots) and not self._may_yet_be_filled():
+                self.unchanged.add(index)
+        if frame.early_stop and index + 1 == len(frame.slots) and not self._may_yet_be_filled():
             raise torch_checkpoint.StopReplay
         return alias
 
     def _may_yet_be_filled(self) -> bool:
-        """A tensor can be saved before it is written, as RReLU's noise is, if anything holds it."""
-        return self._frame.writes_unseen or any(each() is not None for each in self._buffers)
+        """A tensor that is still referred to may be written after it is saved, as in RReLU."""
+        return self._frame.has_untracked_writes or any(each() is not None for each in self._buffers)
 
 
 @compiler.never_traced
-def _as_it_is(tensor: torch.Tensor) -> torch.Tensor:
+def _identity(tensor: torch.Tensor) -> torch.Tensor:
     return tensor

@@ -6,7 +6,7 @@ import torch
 
 from ebbtide import _adapter
 from ebbtide._manual import groups
-from ebbtide._manual.wiring import Wiring
+from ebbtide._manual.prefetch_link import PrefetchLink
 
 
 class SwapManager:
@@ -35,12 +35,12 @@ class SwapManager:
             raise ValueError(
                 "ebbtide: a layer cannot prefetch for itself. Pass it and the one that follows it."
             )
-        Wiring.of(first).lead_to(Wiring.of(second))
+        PrefetchLink.of(first).link_to(PrefetchLink.of(second))
 
     def unregister_forward_prefetch_layer(self, module: torch.nn.Module) -> None:
         """Undo both of the layer's pairings, if it has any."""
         _check_layer(module)
-        Wiring.remove(module)
+        PrefetchLink.remove(module)
 
     def group_context(self, name: str) -> contextlib.AbstractContextManager[None]:
         """What this thread swaps within it joins the group, and waits for ``launch_offload``."""

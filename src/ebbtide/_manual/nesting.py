@@ -1,4 +1,4 @@
-"""Tensors within containers, found by their places."""
+"""Finding and replacing the tensors in nested containers."""
 
 import copy
 import dataclasses
@@ -9,7 +9,7 @@ import torch
 
 MAX_DEPTH = 64
 
-Place = tuple[object, ...]
+KeyPath = tuple[object, ...]
 
 
 def replace(value: Any, kind: type, change: Callable[[Any], Any]) -> Any:
@@ -17,25 +17,25 @@ def replace(value: Any, kind: type, change: Callable[[Any], Any]) -> Any:
     return _walk(value, kind, lambda _, item: change(item), (), copies=True)
 
 
-def tensors_in(value: Any) -> dict[Place, torch.Tensor]:
-    found: dict[Place, torch.Tensor] = {}
+def tensors_in(value: Any) -> dict[KeyPath, torch.Tensor]:
+    found: dict[KeyPath, torch.Tensor] = {}
     _walk(value, torch.Tensor, found.__setitem__, (), copies=False)
     return found
 
 
 def _walk(
-    value: Any, kind: type, visit: Callable[[Place, Any], Any], place: Place, *, copies: bool
+    value: Any, kind: type, visit: Callable[[KeyPath, Any], Any], path: KeyPath, *, copies: bool
 ) -> Any:
     if isinstance(value, kind):
-        return visit(place, value)
+        return visit(path, value)
     if (items := _items(value, kind)) is None:
         return value
-    if len(place) >= MAX_DEPTH:
+    if len(path) >= MAX_DEPTH:
         raise ValueError(
             f"ebbtide: containers are nested more than {MAX_DEPTH} deep, or one contains itself. "
             "Pass the tensors in a flatter one."
         )
-    new = {key: _walk(item, kind, visit, (*place, key), copies=copies) for key, item in items}
+    new = {key: _walk(item, kind, visit, (*path, key), copies=copies) for key, item in items}
     return _rebuild(value, new) if copies else value
 
 

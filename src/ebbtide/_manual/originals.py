@@ -67,7 +67,7 @@ def _saved_tensors(context: Any) -> tuple[torch.Tensor | None, ...]:
         tensors = autograd.saved_tensors(context)
     finally:
         _reading.originals = outer
-    # Otherwise the hooks are someone else's, or there are none.
+    # The counts differ if the hooks are someone else's, or there are none.
     if not any(originals) or len(originals) != sum(tensor is not None for tensor in tensors):
         return tensors
     remaining = iter(originals)

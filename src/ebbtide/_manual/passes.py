@@ -28,7 +28,7 @@ _stack = _Stack()
 
 @contextlib.contextmanager
 def entered(current: Pass | None) -> Iterator[None]:
-    """``None`` hides those around it."""
+    """``None`` hides the enclosing passes."""
     _stack.passes.append(current)
     try:
         yield
@@ -37,7 +37,7 @@ def entered(current: Pass | None) -> Iterator[None]:
 
 
 def enclosing() -> list[Pass]:
-    """From the innermost out to the first replay, whose calls those beyond it never see."""
+    """Innermost first, up to the first replay: the passes around a replay don't see its calls."""
     found = []
     for each in reversed(_stack.passes):
         if each is None:

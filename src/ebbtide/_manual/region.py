@@ -1,4 +1,4 @@
-"""One run of a stretch of the program that gives the engine orders."""
+"""One run of a part of the program whose tensors get hints: to be swapped, or to be kept."""
 
 import itertools
 import warnings
@@ -12,7 +12,7 @@ from ebbtide._base.errors import SpillError
 from ebbtide._manual import groups
 from ebbtide._manual.policy import CheckpointPolicy
 from ebbtide._manual.pool import PinnedMemoryPool
-from ebbtide._manual.standby import stand_by, start_resting
+from ebbtide._manual.standby import open_standby_session, start_unpinning
 from ebbtide._session.session import Session
 from ebbtide._torch import autograd, storages
 
@@ -22,13 +22,13 @@ if TYPE_CHECKING:
 _numbers = itertools.count(1)
 
 
-class Route(NamedTuple):
-    """How swapped tensors travel."""
+class SwapOptions(NamedTuple):
+    """Whether swapped tensors are packed together, and which pool holds them."""
 
     group_swap: bool = False
     cpu_pool: PinnedMemoryPool | None = None
 
-    def checked(self) -> "Route":
+    def checked(self) -> "SwapOptions":
         check_flag("group_swap", self.group_swap)
         if self.cpu_pool is not None and not isinstance(self.cpu_pool, PinnedMemoryPool):
             raise TypeError(
@@ -51,11 +51,11 @@ def check_callable(name: str, value: object) -> None:
 
 
 class Region:
-    """Leaving it ends it. Within a backward pass, as in a replay, it takes no orders."""
+    """A context manager. One that starts in a backward pass, as in a replay, accepts no hints."""
 
-    def __init__(self, route: Route) -> None:
-        self.takes_orders = not autograd.in_backward()
-        self._route = route
+    def __init__(self, swap_options: SwapOptions) -> None:
+        self.accepts_hints = not autograd.in_backward()
+        self._swap_options = swap_options
         self._number = next(_numbers)
         self._first_node = autograd.next_node()
         self._swaps = False
@@ -65,13 +65,13 @@ class Region:
         return self
 
     def __exit__(self, error_type: object, *_: object) -> None:
-        self.takes_orders = False
+        self.accepts_hints = False
         if not self._swaps:
             return
         engine = _adapter.load()
         engine.end_region(self._number, self._first_node)
         if self._on_device and Session.get_active() is None:
-            start_resting()
+            start_unpinning()
         try:
             engine.report_failed_swaps()
         except (SpillError, torch.OutOfMemoryError) as failure:
@@ -79,7 +79,7 @@ class Region:
                 message = f"{failure} A tensor that was to be swapped stays in memory."
                 warnings.warn(message, RuntimeWarning, stacklevel=1)
 
-    def order(
+    def hint(
         self,
         tensors: Iterable[torch.Tensor],
         policy: CheckpointPolicy | None,
@@ -89,22 +89,22 @@ class Region:
         even_if_shared: bool = False,
         lapses: bool = False,
     ) -> "Hold":
-        """The orders last as long as the result. It keeps ``holder``, which has the tensors."""
+        """The hints last as long as the result, which keeps ``holder`` and so the tensors alive."""
         engine = _adapter.load()
         swaps = policy is CheckpointPolicy.MUST_SWAP
-        pool = None if self._route.cpu_pool is None else self._route.cpu_pool._pool
+        pool = None if self._swap_options.cpu_pool is None else self._swap_options.cpu_pool._pool
         if swaps and not self._swaps:
             self._swaps = True
             if pool is not None:
-                pool.poll()  # The engine cannot ask the program's own events.
-        order = engine.SwapHint(
+                pool.poll()  # The engine cannot query events that the program made.
+        hint = engine.SwapHint(
             policy=None if policy is None else policy.name,
             region=self._number,
             group=groups.current.number,
             for_replay=for_replay,
             even_if_shared=even_if_shared,
             lapses=lapses,
-            packed=self._route.group_swap,
+            packed=self._swap_options.group_swap,
             pool=pool,
         )
         hold: Hold = engine.Hold(holder)
@@ -112,7 +112,7 @@ class Region:
             for part in storages.parts_of(tensor):
                 self._on_device = self._on_device or not part.is_cpu
                 address = storages.tensor_address(part)
-                if not hold.give(address, order) and swaps:
-                    stand_by(part.device)
-                    hold.give(address, order)
+                if not hold.give(address, hint) and swaps:
+                    open_standby_session(part.device)
+                    hold.give(address, hint)
         return hold

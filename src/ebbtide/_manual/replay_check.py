@@ -11,15 +11,16 @@ from ebbtide._manual.sampler import Sampler
 from ebbtide._manual.samples import Pair
 from ebbtide._torch import autograd, dispatch, tensor_info
 
-SAME_AGAIN = (
+MUST_REPEAT = (
     "A checkpointed function must run the same operators on the same values both times. Look for "
     "a hook, mode, adapter, cache, weight or random generator that changes in between, and pass it "
     "as an argument, or put that part in checkpoint_exclude_wrapper."
 )
 # How much a later operator, such as a softmax, may magnify a difference in rounding.
-_MAGNIFIED = 32
-# The limit of that, and the share of an index or a mask that such a difference may flip.
-_MOST = 1 / 4
+_MAX_MAGNIFICATION = 32
+# The largest difference that is put down to rounding. For an index or a mask, it is the share of
+# elements that may flip.
+_MAX_DISTANCE = 1 / 4
 _CPU = torch.device("cpu")
 
 
@@ -27,7 +28,7 @@ Metadata = tuple[torch.Size, torch.dtype, torch.device]
 
 
 def metadata_of(tensor: torch.Tensor) -> Metadata:
-    # A jagged size has another name in each pass.
+    # A jagged dimension is a new symbol in each pass, so nested shapes are not compared.
     return torch.Size() if tensor.is_nested else tensor.shape, tensor.dtype, tensor.device
 
 
@@ -58,13 +59,13 @@ def check_layout(
         if compares_metadata and first.metadata != second.metadata:
             raise CheckpointError(
                 f"ebbtide: the replay for {name_of(autograd.current_node())} saves {second} where "
-                f"the forward pass saved {first}. {SAME_AGAIN}"
+                f"the forward pass saved {first}. {MUST_REPEAT}"
             )
     if len(replay) < len(forward):
         raise CheckpointError(
             f"ebbtide: the replay for {name_of(autograd.current_node())} saves {len(replay)} "
             f"tensors, and the forward pass saved {len(forward)}. The first that is missing is "
-            f"{forward[len(replay)]}. {SAME_AGAIN}"
+            f"{forward[len(replay)]}. {MUST_REPEAT}"
         )
 
 
@@ -73,10 +74,10 @@ def name_of(node: Any) -> str:
 
 
 class Comparison:
-    """Of one replay. Only a tensor that the backward pass reads can fail it.
+    """Compares one replay with the forward pass. Only tensors that backward reads must agree.
 
     The CPU's samples are compared at once, and so fail before a wrong gradient exists. A device's
-    wait for ``settle``, so that the host does not wait for each replay.
+    are left to ``compare_on_devices``, so that the host does not wait for each replay.
     """
 
     def __init__(
@@ -84,25 +85,25 @@ class Comparison:
         records: Sequence[Record],
         forward: Sampler,
         replay: Sampler,
-        lasting: set[int],
-        stepped: set[int],
+        unchanged: set[int],
+        updated: set[int],
     ) -> None:
-        """At the ``lasting`` places, both passes saved the same, unchanged tensor. At the
-        ``stepped`` ones is a parameter that was changed in place between them."""
-        self._stepped = stepped
+        """At the ``unchanged`` indices, both passes saved the very same tensor. At the
+        ``updated`` ones is a parameter that was changed in place between them."""
+        self._updated_parameters = updated
         self._records = records
-        self._lasting = lasting
+        self._unchanged = unchanged
         self._pairs: dict[torch.device, dict[int, Pair]] = {}
         self._streams = forward.streams | replay.streams
         self._readers: dict[int, str] = {}
-        for place, record in enumerate(records):
+        for index, record in enumerate(records):
             if scratch.leaves_rows_unwritten(record.source):
                 break
-            first, second = forward.samples.get(place), replay.samples.get(place)
+            first, second = forward.samples.get(index), replay.samples.get(index)
             if first is None or second is None or first.dtype != second.dtype:
                 continue
-            if forward.strides.get(place) == replay.strides.get(place):
-                self._pairs.setdefault(first.device, {})[place] = (first, second)
+            if forward.strides.get(index) == replay.strides.get(index):
+                self._pairs.setdefault(first.device, {})[index] = (first, second)
         with dispatch.unobserved(), dispatch.no_torch_function():
             self._differing = self._compare(self._pairs.pop(_CPU, {}), _CPU)
 
@@ -111,72 +112,73 @@ class Comparison:
         return bool(self._pairs)
 
     def read(
-        self, place: int, node: Any, packed: object, is_unwritten: Callable[[int], bool | None]
+        self, index: int, node: Any, packed: object, is_unwritten: Callable[[int], bool | None]
     ) -> None:
         """Notes that ``node`` reads that tensor. ``is_unwritten`` is costly, and may not know."""
-        if place in self._differing:
-            if self._must_agree(place, node, packed, is_unwritten):
-                raise self._error(place, name_of(node), self._differing)
-        elif self._pairs and self._must_agree(place, node, packed, lambda _: None):
-            self._readers[place] = name_of(node)
+        if index in self._differing:
+            if self._must_agree(index, node, packed, is_unwritten):
+                raise self._error(index, name_of(node), self._differing)
+        elif self._pairs and self._must_agree(index, node, packed, lambda _: None):
+            self._readers[index] = name_of(node)
 
-    def _judge(self, pairs: dict[int, Pair], device: torch.device) -> None:
+    def _compare_and_raise(self, pairs: dict[int, Pair], device: torch.device) -> None:
         differing = self._compare(pairs, device)
-        self._differing.update(differing)  # For those that are read after an optimizer's step.
+        self._differing.update(differing)  # For reads that follow an optimizer's step.
         if read := differing.keys() & self._readers.keys():
             raise self._error(min(read), self._readers[min(read)], differing)
 
     def _must_agree(
-        self, place: int, node: Any, packed: object, is_unwritten: Callable[[int], bool | None]
+        self, index: int, node: Any, packed: object, is_unwritten: Callable[[int], bool | None]
     ) -> bool:
-        record = self._records[place]
+        record = self._records[index]
         if record.is_parameter:
             return True
         if scratch.is_field_of(node, packed):
             return False
         # Such a node may have saved a workspace, or state that it does not use.
         may_be_scratch = not record.has_history and autograd.is_opaque(node)
-        if may_be_scratch and place in self._lasting:
+        if may_be_scratch and index in self._unchanged:
             return False  # Plain autograd would read these very bytes.
         if may_be_scratch and autograd.is_compiled(node):
-            shape, dtype, _ = record.metadata  # Seeds and running statistics are no matrices.
+            # Seeds and running statistics have fewer than two dimensions.
+            shape, dtype, _ = record.metadata
             return len(shape) > 1 and dtype is not torch.uint8
-        unwritten = is_unwritten(place)
+        unwritten = is_unwritten(index)
         return not (may_be_scratch if unwritten is None else unwritten)
 
     def _compare(self, pairs: dict[int, Pair], device: torch.device) -> dict[int, float]:
-        """The distances at the places that differ by more than rounding."""
-        unequal = [place for place, pair in pairs.items() if not torch.equal(*pair)]
+        """The distances at the indices that differ by more than rounding."""
+        unequal = [index for index, pair in pairs.items() if not torch.equal(*pair)]
         if not unequal:
             return {}
         tolerance = samples.tolerance({record.metadata[1] for record in self._records}, device)
-        distances = {place: samples.distance(*pairs[place]) for place in unequal}
-        floats = {place for place in unequal if samples.is_inexact(pairs[place][0].dtype)}
+        distances = {index: samples.distance(*pairs[index]) for index in unequal}
+        floats = {index for index in unequal if samples.is_inexact(pairs[index][0].dtype)}
         rounded = {at: distances[at] for at in floats if 0 < distances[at] <= tolerance}
 
-        def allowed(place: int) -> float:
-            if place in self._stepped:  # An optimizer's step is as small as rounding.
+        def allowed(index: int) -> float:
+            if index in self._updated_parameters:  # An optimizer's step is as small as rounding.
                 return 0.0
-            if place not in floats:
-                return _MOST if rounded else 0.0
-            earlier = max((each for at, each in rounded.items() if at < place), default=0.0)
-            return max(tolerance, min(earlier * _MAGNIFIED, _MOST))
+            if index not in floats:
+                return _MAX_DISTANCE if rounded else 0.0
+            earlier = max((each for at, each in rounded.items() if at < index), default=0.0)
+            return max(tolerance, min(earlier * _MAX_MAGNIFICATION, _MAX_DISTANCE))
 
-        return {place: each for place, each in distances.items() if each > allowed(place)}
+        return {index: each for index, each in distances.items() if each > allowed(index)}
 
-    def _error(self, place: int, reader: str, differing: dict[int, float]) -> CheckpointError:
-        record = self._records[place]
-        earlier = [at for at in differing if self._records[at].has_history and at < place]
+    def _error(self, index: int, reader: str, differing: dict[int, float]) -> CheckpointError:
+        record = self._records[index]
+        earlier = [at for at in differing if self._records[at].has_history and at < index]
         origin = f" The first to differ is {self._records[min(earlier)]}." if earlier else ""
         return CheckpointError(
             f"ebbtide: the replay of a checkpoint gives other values than its forward pass, so the "
             f"gradients would be wrong. {reader} saved {record}, whose samples differ by "
-            f"{differing[place]:.2g} of their size.{origin} {SAME_AGAIN} "
+            f"{differing[index]:.2g} of their size.{origin} {MUST_REPEAT} "
             'determinism_check="none" turns this check off.'
         )
 
 
-def settle(comparisons: Sequence[Comparison]) -> None:
+def compare_on_devices(comparisons: Sequence[Comparison]) -> None:
     """Compares the devices' samples. The host waits once for each device."""
     streams = {stream for each in comparisons for stream in each._streams}
     for device in {device for each in comparisons for device in each._pairs}:
@@ -191,4 +193,4 @@ def settle(comparisons: Sequence[Comparison]) -> None:
                 continue
             copies = iter(on_host)
             for comparison, pairs in pending:
-                comparison._judge({place: next(copies) for place in pairs}, device)
+                comparison._compare_and_raise({index: next(copies) for index in pairs}, device)

@@ -5,15 +5,15 @@ import torch
 from ebbtide._manual import samples
 from ebbtide._torch import dispatch
 
-# Of saved tensors that wait to share a kernel. The replay has to hold them all at once anyway.
+# A cap on the saved tensors that wait to be sampled by one kernel. They stay in memory meanwhile.
 _MAX_WAITING_BYTES = 1 << 30
 
 
 class Sampler:
     def __init__(self, *, may_wait: bool) -> None:
         """With ``may_wait``, a device's tensors stay in memory until ``flush``."""
-        self.samples: dict[int, torch.Tensor] = {}  # By place in the order of saving.
-        self.strides: dict[int, tuple[int, ...]] = {}  # Where those decide what is sampled.
+        self.samples: dict[int, torch.Tensor] = {}  # By index, in the order of saving.
+        self.strides: dict[int, tuple[int, ...]] = {}  # On a device, they decide what is sampled.
         self.streams: set[torch.Stream] = set()
         self._may_wait = may_wait
         self._slabs = samples.Slabs()
@@ -21,24 +21,31 @@ class Sampler:
         self._waiting: dict[torch.dtype, dict[int, torch.Tensor]] = {}
         self._waiting_bytes = 0
 
-    def add(self, place: int, tensor: torch.Tensor) -> None:
+    def add(self, index: int, tensor: torch.Tensor) -> None:
         """Call it within ``dispatch.no_torch_function``."""
         with dispatch.unobserved():
             if (values := samples.values_of(tensor)) is None:
                 return
             if values.is_cpu:
-                self.samples[place] = self._slabs.take(values)
+                self.samples[index] = self._slabs.take(values)
                 return
-            view, self.strides[place] = samples.view(values)
+            view, self.strides[index] = samples.view(values)
             self.streams.add(stream := torch.accelerator.current_stream(values.device))
             if not self._may_wait or (self._stream is not None and stream != self._stream):
-                self.samples[place] = view.clone(memory_format=torch.contiguous_format)
+                self.samples[index] = view.clone(memory_format=torch.contiguous_format)
                 return
         self._stream = stream
-        self._waiting.setdefault(view.dtype, {})[place] = view
+        self._waiting.setdefault(view.dtype, {})[index] = view
         self._waiting_bytes += values.nbytes
         if self._waiting_bytes > _MAX_WAITING_BYTES:
             self.flush()
+
+    def differs(self, index: int, tensor: torch.Tensor) -> bool:
+        """Whether a tensor on the CPU no longer matches the sample that ``add`` took of it."""
+        with dispatch.unobserved():
+            if (values := samples.values_of(tensor)) is None or not samples.has_memory(values):
+                return False
+            return samples.distance(self.samples[index], self._slabs.take(values)) > 0
 
     def flush(self) -> None:
         if self._stream is None or not self._waiting:
@@ -47,7 +54,8 @@ class Sampler:
         self.discard()
         with dispatch.unobserved(), self._stream:
             for views in waiting.values():
-                if not (kept := {at: view for at, view in views.items() if samples.is_there(view)}):
+                kept = {at: view for at, view in views.items() if samples.has_memory(view)}
+                if not kept:
                     continue
                 joined, sizes = torch.cat(list(kept.values())), [*map(len, kept.values())]
                 self.samples.update(zip(kept, joined.split_with_sizes(sizes), strict=True))

@@ -48,13 +48,13 @@ class Slabs:
 
 
 def view(values: torch.Tensor) -> tuple[torch.Tensor, tuple[int, ...]]:
-    """For a device: elements that take no kernel to pick, and the strides that chose them."""
-    count, step, start, strides = _line(values.shape, values.stride())
+    """For a device: the sample as a view, which needs no kernel, and the tensor's strides."""
+    count, step, start, strides = _strided_sample(values.shape, values.stride())
     return values.as_strided((count,), (step,), values.storage_offset() + start), strides
 
 
-def is_there(values: torch.Tensor) -> bool:
-    """Sharded training frees a gathered weight's storage under its views."""
+def has_memory(values: torch.Tensor) -> bool:
+    """Sharded training frees a gathered weight's storage while views of it remain."""
     return values.untyped_storage().nbytes() > 0
 
 
@@ -76,7 +76,7 @@ def values_of(tensor: torch.Tensor) -> torch.Tensor | None:
 
 
 def _spacing(elements: int) -> tuple[int, int]:
-    """A step that shares a factor with the shape would come back to the same few columns."""
+    """A count and a step. A step with a factor of the shape would visit only a few columns."""
     step = max(elements // SIZE, 1)
     while math.gcd(step, elements) != 1:
         step += 1
@@ -90,7 +90,9 @@ def _positions(elements: int) -> torch.Tensor:
 
 
 @functools.lru_cache(maxsize=1024)
-def _line(shape: torch.Size, strides: tuple[int, ...]) -> tuple[int, int, int, tuple[int, ...]]:
+def _strided_sample(
+    shape: torch.Size, strides: tuple[int, ...]
+) -> tuple[int, int, int, tuple[int, ...]]:
     strides = tuple(stride * (size > 1) for size, stride in zip(shape, strides, strict=True))
     runs: list[list[int]] = []  # Strides and sizes, with adjoining dimensions merged.
     for stride, size in sorted(each for each in zip(strides, shape, strict=True) if each[0]):
@@ -102,20 +104,20 @@ def _line(shape: torch.Size, strides: tuple[int, ...]) -> tuple[int, int, int, t
         stride, size = runs[0] if runs else (1, 1)
         count, step = _spacing(size)
         return count, step * stride, step // 2 * stride, strides
-    # A diagonal never lands in the gaps.
+    # The tensor has gaps in memory. A diagonal through its dimensions misses them.
     count = min(SIZE, max(size for _, size in runs))
     return count, sum((size - 1) // (count - 1) * stride for stride, size in runs), 0, strides
 
 
 def fetch_if_unequal(pairs: Sequence[Pair]) -> list[Pair]:
     """Copies of one device's samples, or none if all pairs are equal. The host waits once."""
-    places: dict[torch.dtype, list[int]] = {}
-    for place, (first, _) in enumerate(pairs):
-        places.setdefault(first.dtype, []).append(place)
-    groups = [[pairs[at][side] for at in each] for each in places.values() for side in (0, 1)]
+    indices: dict[torch.dtype, list[int]] = {}
+    for index, (first, _) in enumerate(pairs):
+        indices.setdefault(first.dtype, []).append(index)
+    groups = [[pairs[at][side] for at in each] for each in indices.values() for side in (0, 1)]
     joined = [torch.cat(group).view(torch.uint8) for group in groups]
     starts = [0, *itertools.accumulate(map(len, joined))]
-    # Not one tensor: a session would take operators on a large one for training on the CPU.
+    # Not a tensor: operators on a large one would make a session think that the CPU is training.
     host = bytearray(starts[-1])
     torch.frombuffer(host, dtype=torch.uint8).copy_(torch.cat(joined), non_blocking=True)
     # CUDA has finished a copy to pageable memory when it returns, but another runtime need not.
@@ -126,9 +128,9 @@ def fetch_if_unequal(pairs: Sequence[Pair]) -> list[Pair]:
         return []
     split = [_split_like(piece, group) for piece, group in zip(pieces, groups, strict=True)]
     copies: dict[int, Pair] = {}
-    for at, firsts, seconds in zip(places.values(), split[::2], split[1::2], strict=True):
+    for at, firsts, seconds in zip(indices.values(), split[::2], split[1::2], strict=True):
         copies.update(zip(at, zip(firsts, seconds, strict=True), strict=True))
-    return [copies[place] for place in range(len(pairs))]
+    return [copies[index] for index in range(len(pairs))]
 
 
 def _split_like(data: bytearray, samples: Sequence[torch.Tensor]) -> list[torch.Tensor]:

@@ -1,4 +1,4 @@
-"""Saving a tensor for backward in autograd's place."""
+"""What our saved-tensor hooks keep for backward, and the hook that swaps it."""
 
 from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
@@ -9,7 +9,7 @@ from ebbtide._manual import policy
 from ebbtide._manual.originals import Original, original_of
 from ebbtide._manual.policy import CheckpointPolicy
 from ebbtide._manual.region import Region
-from ebbtide._manual.selective import unselected
+from ebbtide._manual.selective import without_selective_modes
 from ebbtide._torch import autograd, compiler, tensor_info
 
 if TYPE_CHECKING:
@@ -63,13 +63,13 @@ class Swapper:
 
     @compiler.never_traced
     def __call__(self, tensor: torch.Tensor) -> Saved:
-        if not self._region.takes_orders or tensor_info.is_parameter(tensor):
+        if not self._region.accepts_hints or tensor_info.is_parameter(tensor):
             return Saved.in_place(tensor)
         answer = CheckpointPolicy.MUST_SWAP
         if self._policy_fn is not None:
-            with unselected():  # A replay does not ask again.
+            with without_selective_modes():  # A replay does not ask again.
                 answer = policy.for_tensor(self._policy_fn(tensor))
         alias = tensor.detach()
-        # Leaves that others hold are weights, buffers and batches, which they will soon use again.
-        hold = self._region.order([alias], answer, holder=alias, even_if_shared=not tensor.is_leaf)
+        # A leaf that the program still holds is a weight, a buffer or a batch, and is needed soon.
+        hold = self._region.hint([alias], answer, holder=alias, even_if_shared=not tensor.is_leaf)
         return Saved(hold, autograd.version(tensor), original_of(tensor))

@@ -47,17 +47,11 @@ def leaves_rows_unwritten(node: type) -> bool:
 class Probe(dispatch.DispatchMode):  # type: ignore[no-untyped-call]
     """Finds the saved tensors that depend on unwritten memory, by a replay that poisons it."""
 
-    supports_higher_order_operators = True
-
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.unwritten: list[bool] = []  # As far as the replay got.
         # The storages that poison may have reached, and whether it would show in them.
         self._reached: dict[object, bool] = {}
-
-    @classmethod
-    def ignore_compile_internals(cls) -> bool:
-        return True
 
     def run(self, replay: Callable[[], None]) -> None:
         try:
@@ -65,7 +59,7 @@ class Probe(dispatch.DispatchMode):  # type: ignore[no-untyped-call]
                 replay()
         except torch.OutOfMemoryError:
             raise
-        except Exception:  # The function need not put up with poison, or with a third call.
+        except Exception:  # The function may fail on poisoned values, or on a third call.
             return
 
     def note(self, tensor: torch.Tensor) -> None:

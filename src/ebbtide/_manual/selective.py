@@ -12,11 +12,11 @@ from ebbtide import _adapter
 from ebbtide._manual import composites, policy
 from ebbtide._manual.cached import Cached
 from ebbtide._manual.calls import Log, Matcher
-from ebbtide._manual.draws import Draws
 from ebbtide._manual.nesting import tensors_in
 from ebbtide._manual.policy import RECOMPUTING, CheckpointPolicy
 from ebbtide._manual.pool import PinnedMemoryPool
-from ebbtide._manual.region import Region, Route, check_flag
+from ebbtide._manual.region import Region, SwapOptions, check_flag
+from ebbtide._manual.rng import RngAdvance
 from ebbtide._session.session import Session
 from ebbtide._torch import compiler, dispatch, operators, storages, torch_checkpoint
 
@@ -52,13 +52,13 @@ def create_selective_checkpoint_contexts(
     """
     policy_fn = as_policy_fn(policy_fn_or_list)
     check_flag("allow_cache_entry_mutation", allow_cache_entry_mutation)
-    route = Route(group_swap, cpu_pool).checked()
+    swap_options = SwapOptions(group_swap, cpu_pool).checked()
     if compiler.is_tracing():
         return native_contexts(policy_fn)
     composites.hide_from(_Selection)
     log: Log = {}
     return (
-        _Forward(log, allow_cache_entry_mutation, policy_fn, route),
+        _Forward(log, allow_cache_entry_mutation, policy_fn, swap_options),
         _Replay(log, allow_cache_entry_mutation),
     )
 
@@ -98,8 +98,8 @@ def as_policy_fn(policy_fn_or_list: OperatorPolicy | Sequence[Any]) -> OperatorP
     return lambda _, op, /, *args, **kwargs: op in saved
 
 
-def unselected() -> _Context:
-    """For operators that only one of the two passes runs. The others are matched in order."""
+def without_selective_modes() -> _Context:
+    """For operators that only one of the two passes runs, which would upset the matching."""
     return dispatch.without_modes((_Selection, *torch_checkpoint.SELECTIVE_MODES))
 
 
@@ -112,16 +112,10 @@ def selections() -> int:
 
 
 class _Selection(dispatch.DispatchMode):  # type: ignore[no-untyped-call]
-    supports_higher_order_operators = True
-
     def __init__(self, log: Log, may_be_mutated: bool) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._log = log
         self._may_be_mutated = may_be_mutated
-
-    @classmethod
-    def ignore_compile_internals(cls) -> bool:
-        return True
 
     def __enter__(self) -> Any:
         self._matcher = Matcher(self._log)
@@ -144,16 +138,16 @@ class _Selection(dispatch.DispatchMode):  # type: ignore[no-untyped-call]
 
 class _Forward(_Selection):  # type: ignore[no-untyped-call]
     def __init__(
-        self, log: Log, may_be_mutated: bool, policy_fn: OperatorPolicy, route: Route
+        self, log: Log, may_be_mutated: bool, policy_fn: OperatorPolicy, swap_options: SwapOptions
     ) -> None:
         super().__init__(log, may_be_mutated)
         self._policy_fn = policy_fn
-        self._route = route
+        self._swap_options = swap_options
         self._by_storage: dict[int, list[Cached]] = {}
         self._unfilled: set[int] = set()  # The storages of buffers that torch has not written.
 
     def __enter__(self) -> Any:
-        self._region = Region(self._route)
+        self._region = Region(self._swap_options)
         return super().__enter__()
 
     def __exit__(self, *exception: Any) -> None:
@@ -166,12 +160,12 @@ class _Forward(_Selection):  # type: ignore[no-untyped-call]
         call = None if operators.always_runs(op) else self._matcher.record(op, args, kwargs)
         written = operators.written_arguments(op, args, kwargs)
         self._prepare_writes(op, written, (args, kwargs))
-        draws = None
+        rng = None
         if call is not None and operators.uses_rng(op):
-            with unselected():
-                draws = Draws(tensors_in((args, kwargs)).values())
+            with without_selective_modes():
+                rng = RngAdvance(tensors_in((args, kwargs)).values())
         results = dispatch.call_operator(op, args, kwargs)
-        with unselected():
+        with without_selective_modes():
             context = PolicyContext(op_output=results)
             answer = policy.for_operator(self._policy_fn(context, op, *args, **kwargs), op)
             if answer is CheckpointPolicy.PREFER_RECOMPUTE and torch_checkpoint.has_effects(op):
@@ -180,35 +174,36 @@ class _Forward(_Selection):  # type: ignore[no-untyped-call]
                 self._watch(results)
             elif operators.makes_buffer(op):
                 self._unfilled |= _storage_keys(results)
-            elif self._unfilled and call is not None and not operators.is_foreign(op):
-                self._unfilled -= _storage_keys(results)  # It has filled one, or taken its address.
+            elif self._unfilled and call is not None and not operators.is_custom(op):
+                # It has filled a buffer, or got the address of a freed one.
+                self._unfilled -= _storage_keys(results)
             is_wanted = answer not in RECOMPUTING or (
                 not written and self._has_room(answer, op, results)
             )
             if call and is_wanted and self._can_be_skipped(op, (args, kwargs), written, results):
-                call.cached = self._keep(results, answer, draws, copied=bool(written))
+                call.cached = self._keep(results, answer, rng, copied=bool(written))
         return results
 
     def _can_be_skipped(self, op: Any, arguments: Any, written: list[Any], results: Any) -> bool:
-        """Its results must be all that it does, or its change one that a copy repeats."""
+        """Only if it has no side effect, or writes just its result, which a copy can repeat."""
         if written:
             return len(written) == 1 and written[0] is results
         given = _storage_keys(arguments)
-        if operators.is_foreign(op) and given & self._unfilled:
+        if operators.is_custom(op) and given & self._unfilled:
             return False
         if operators.returns_nothing(op):
             return torch_checkpoint.has_effects(op)
         return not given & _storage_keys(results)
 
     def _keep(
-        self, results: Any, answer: CheckpointPolicy, draws: Draws | None, *, copied: bool
+        self, results: Any, answer: CheckpointPolicy, rng: RngAdvance | None, *, copied: bool
     ) -> Cached:
-        if draws is not None:
-            draws.finish()
+        if rng is not None:
+            rng.finish()
         # One change in place is often followed by another, as within dropout.
         kept = results.clone() if copied else results
         binding = None if answer in RECOMPUTING else answer
-        cached = Cached(kept, policy=binding, region=self._region, draws=draws)
+        cached = Cached(kept, policy=binding, region=self._region, rng=rng)
         for storage in _storage_keys(kept):
             self._by_storage.setdefault(storage, []).append(cached)
         return cached
@@ -216,7 +211,7 @@ class _Forward(_Selection):  # type: ignore[no-untyped-call]
     def _has_room(self, answer: CheckpointPolicy, op: Any, results: Any) -> bool:
         if answer is CheckpointPolicy.MUST_RECOMPUTE or Session.get_active() is None:
             return False
-        if not self._region.takes_orders or not operators.is_costly(op):
+        if not self._region.accepts_hints or not operators.is_costly(op):
             return False
         engine = _adapter.load()
         parts = storages.parts_of(next(iter(tensors_in(results).values())))
@@ -232,7 +227,7 @@ class _Forward(_Selection):  # type: ignore[no-untyped-call]
         for storage in _storage_keys(arguments if undeclared else written):
             for cached in self._by_storage.pop(storage, ()):
                 if undeclared or self._may_be_mutated:
-                    with unselected():
+                    with without_selective_modes():
                         cached.copy_before_write()
                 else:
                     cached.note_write()
@@ -247,9 +242,9 @@ class _Forward(_Selection):  # type: ignore[no-untyped-call]
 class _Replay(_Selection):  # type: ignore[no-untyped-call]
     def _run(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         cached = None if operators.always_runs(op) else self._matcher.find(op, args, kwargs)
-        if cached is None or not cached.is_good(op, may_be_mutated=self._may_be_mutated):
+        if cached is None or not cached.is_usable(op, may_be_mutated=self._may_be_mutated):
             return dispatch.call_operator(op, args, kwargs)
-        with unselected():
+        with without_selective_modes():
             results = cached.replay(may_be_mutated=self._may_be_mutated)
             if not (written := operators.written_arguments(op, args, kwargs)):
                 return results

@@ -1,4 +1,4 @@
-"""The tiers that the manual controls use where no session is current."""
+"""The session with no budget that the manual controls use when the program has entered none."""
 
 import atexit
 import threading
@@ -8,38 +8,40 @@ import torch
 from ebbtide import _adapter
 from ebbtide._session.setup import setup_without_budget
 
-_REST_SECONDS = 0.25
+_POLL_SECONDS = 0.25
 
 _lock = threading.Lock()
 _exiting = threading.Event()
-_rester: threading.Thread | None = None
+_unpinner: threading.Thread | None = None
 
 
-def stand_by(device: torch.device) -> None:
+def open_standby_session(device: torch.device) -> None:
     options = setup_without_budget(device).prepare_engine()
     _adapter.load().stand_by(str(device), options)
 
 
-def start_resting() -> None:
-    """RAM has the engine's watchdog, but a device's runtime has no thread to unpin idle memory."""
-    global _rester
+def start_unpinning() -> None:
+    """Start a thread that frees a device's idle pinned memory. The engine has none for that."""
+    global _unpinner
     with _lock:
-        if _rester is None:
-            _rester = threading.Thread(target=_rest, name="ebbtide-rest", daemon=True)
-            _rester.start()
+        if _unpinner is None:
+            _unpinner = threading.Thread(
+                target=_unpin_while_idle, name="ebbtide-unpin", daemon=True
+            )
+            _unpinner.start()
 
 
-def _rest() -> None:
-    global _rester
-    while not _exiting.wait(_REST_SECONDS):
+def _unpin_while_idle() -> None:
+    global _unpinner
+    while not _exiting.wait(_POLL_SECONDS):
         with _lock:
             if not _adapter.load().rest():
-                _rester = None
+                _unpinner = None
                 return
 
 
 @atexit.register
-def _stop_resting() -> None:
+def _stop_unpinning() -> None:
     _exiting.set()
-    if (rester := _rester) is not None:
-        rester.join()
+    if (unpinner := _unpinner) is not None:
+        unpinner.join()

@@ -10,7 +10,7 @@ from ebbtide._manual import originals
 from ebbtide._manual.nesting import tensors_in
 from ebbtide._manual.policy import CheckpointPolicy, check_policy_fn
 from ebbtide._manual.pool import PinnedMemoryPool
-from ebbtide._manual.region import Region, Route, check_callable
+from ebbtide._manual.region import Region, SwapOptions, check_callable
 from ebbtide._manual.saving import Swapper, TensorPolicy
 from ebbtide._torch import autograd, compiler, tensor_info
 
@@ -39,14 +39,14 @@ class async_save_on_cpu:
     ) -> None:
         check_policy_fn(policy_fn)
         self._policy_fn = policy_fn
-        self._route = Route(group_swap, cpu_pool).checked()
+        self._swap_options = SwapOptions(group_swap, cpu_pool).checked()
         self._entered: dict[int, list[contextlib.ExitStack]] = {}  # By thread.
 
     @compiler.not_compiled
     def __enter__(self) -> None:
         with contextlib.ExitStack() as stack:
             if autograd.hooks_allowed():
-                swapper = Swapper(stack.enter_context(Region(self._route)), self._policy_fn)
+                swapper = Swapper(stack.enter_context(Region(self._swap_options)), self._policy_fn)
                 stack.enter_context(autograd.pushed_hooks(swapper, originals.unpack))
             else:
                 warnings.warn(
@@ -76,17 +76,17 @@ def swap(
 ) -> _T:
     """Call ``function`` within :class:`async_save_on_cpu`."""
     check_callable("swap", function)
-    return run_swapped(policy_fn, Route(group_swap, cpu_pool), function, args, kwargs)
+    return run_swapped(policy_fn, SwapOptions(group_swap, cpu_pool), function, args, kwargs)
 
 
 def _run_swapped(
     policy_fn: TensorPolicy | None,
-    route: Route,
+    swap_options: SwapOptions,
     function: Callable[..., _T],
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
 ) -> _T:
-    with async_save_on_cpu(policy_fn, *route):
+    with async_save_on_cpu(policy_fn, *swap_options):
         return function(*args, **kwargs)
 
 
@@ -105,8 +105,8 @@ def swap_tensor_wrapper(
 
     Returns ``target`` itself. Parameters and their views stay. ``tag`` is only a label for readers.
     """
-    with Region(Route(group_swap, cpu_pool).checked()) as region:
-        if region.takes_orders:
+    with Region(SwapOptions(group_swap, cpu_pool).checked()) as region:
+        if region.accepts_hints:
             tensors = [t for t in tensors_in(target).values() if not tensor_info.is_parameter(t)]
-            region.order(tensors, CheckpointPolicy.MUST_SWAP, even_if_shared=True, lapses=True)
+            region.hint(tensors, CheckpointPolicy.MUST_SWAP, even_if_shared=True, lapses=True)
     return target

@@ -12,12 +12,12 @@ from ebbtide._manual.excluding import run_excluded
 from ebbtide._manual.policy import check_policy_fn
 from ebbtide._manual.pool import PinnedMemoryPool
 from ebbtide._manual.proxy import FunctionProxy, ModuleProxy, Proxy, Runner
-from ebbtide._manual.region import Route, check_callable
+from ebbtide._manual.region import SwapOptions, check_callable
 from ebbtide._manual.saving import TensorPolicy
 from ebbtide._manual.swapping import run_swapped
 
 # For the id of each module below a region's own, that region's wrapper.
-_covering: weakref.WeakValueDictionary[int, ModuleProxy] = weakref.WeakValueDictionary()
+_enclosing_wrappers: weakref.WeakValueDictionary[int, ModuleProxy] = weakref.WeakValueDictionary()
 
 
 def checkpoint_wrapper(module: Callable[..., Any], **checkpoint_options: Any) -> Any:
@@ -40,7 +40,7 @@ def swap_wrapper(
 ) -> Any:
     """Return a stand-in for a module or a function, whose calls go through :func:`swap`."""
     check_policy_fn(policy_fn)
-    return _wrap(module, _Swap(policy_fn, Route(group_swap, cpu_pool).checked()))
+    return _wrap(module, _Swap(policy_fn, SwapOptions(group_swap, cpu_pool).checked()))
 
 
 def checkpoint_exclude_wrapper(module: Callable[..., Any]) -> Any:
@@ -66,10 +66,10 @@ class _Checkpoint:
 @dataclasses.dataclass(frozen=True)
 class _Swap:
     policy_fn: TensorPolicy | None
-    route: Route
+    swap_options: SwapOptions
 
     def __call__(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        return run_swapped(self.policy_fn, self.route, function, args, kwargs)
+        return run_swapped(self.policy_fn, self.swap_options, function, args, kwargs)
 
     def __repr__(self) -> str:
         return "swap_wrapper"
@@ -92,7 +92,7 @@ def _wrap(original: Callable[..., Any], runner: Runner) -> Proxy:
         return FunctionProxy(original, runner)
     proxy = ModuleProxy(original, runner)
     if is_region:
-        _covering.update({id(part): proxy for name, part in _region(original) if name})
+        _enclosing_wrappers.update({id(part): proxy for name, part in _region(original) if name})
     return proxy
 
 
@@ -104,7 +104,7 @@ def _refuse_overlap(original: Callable[..., Any], runner: Runner) -> None:
         subject = f"{name!r} in this {what}" if name else "its argument"
         reason = f"{subject} is already in a {wrapper._runner!r}"
     # The id may be that of a module which has since died, or been taken out.
-    elif (outer := _covering.get(id(original))) is not None:
+    elif (outer := _enclosing_wrappers.get(id(original))) is not None:
         for name, part in _region(outer._original):
             if part is original:
                 owner = type(outer._original).__name__

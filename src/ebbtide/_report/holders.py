@@ -4,7 +4,7 @@ import collections
 import re
 from typing import Any
 
-from ebbtide._report.step import KINDS, Absence, Step
+from ebbtide._report.step import KINDS, Eviction, Step
 from ebbtide._trace.schema import Site
 
 _MOST_ROWS = 200
@@ -29,11 +29,11 @@ def holders_at(step: Step, peak: int) -> list[dict[str, Any]]:
         for index in step.operators[at].reads + step.operators[at].writes:
             next_uses[index] = at
     fates = {
-        index: next((each for each in absences if each.start <= peak < each.end), None)
-        for index, absences in step.absences.items()
+        index: next((each for each in evictions if each.start <= peak < each.end), None)
+        for index, evictions in step.evictions.items()
     }
-    gone = [next_uses.get(index, len(step.runs)) for index, fate in fates.items() if fate]
-    soonest_gone = sorted(gone)[len(gone) // 2] if gone else None
+    evicted_uses = [next_uses.get(index, len(step.runs)) for index, fate in fates.items() if fate]
+    median_next_use = sorted(evicted_uses)[len(evicted_uses) // 2] if evicted_uses else None
 
     def why_kept(index: int) -> str:
         storage = step.storages[index]
@@ -43,32 +43,32 @@ def holders_at(step: Step, peak: int) -> list[dict[str, Any]]:
             return "ordered by hand"
         if not storage.movable:
             return "it is also used on another thread, or under skip_offload"
-        if soonest_gone is None:
+        if median_next_use is None:
             return "the budget has room"
         if not storage.droppable and step.saved.limits.disk_bytes == 0:
             return "it cannot be recomputed, and there is no disk"
-        if next_uses.get(index, len(step.runs)) < soonest_gone:
+        if next_uses.get(index, len(step.runs)) < median_next_use:
             return "it is needed sooner than others"
         return "others made enough room"
 
     groups: dict[tuple[int | None, int], collections.Counter[tuple[str, str]]]
     groups = collections.defaultdict(collections.Counter)
-    for index, (born, freed) in enumerate(step.lives):
+    for index, (born, freed) in enumerate(step.lifetimes):
         if born <= peak < freed:
             fate, owner = fates.get(index), step.owners[index]
-            outcome = ("kept", why_kept(index)) if fate is None else _why_gone(step, index, fate)
+            outcome = ("kept", why_kept(index)) if fate is None else _why_evicted(step, index, fate)
             site = None if owner is None else step.runs[owner].site
             groups[site, step.kinds[index]][outcome] += step.storages[index].size
     return _rows(step, groups)
 
 
-def _why_gone(step: Step, index: int, absence: Absence) -> tuple[str, str]:
-    fate, limits = "recomputed" if absence.dropped else "swapped", step.saved.limits
-    if absence.cause is None:
+def _why_evicted(step: Step, index: int, eviction: Eviction) -> tuple[str, str]:
+    fate, limits = "recomputed" if eviction.dropped else "swapped", step.saved.limits
+    if eviction.cause is None:
         return fate, "it left in the step before"
-    if absence.cause.reason != "plan":
-        return fate, _UNPLANNED[absence.cause.reason]
-    if absence.dropped:
+    if eviction.cause.reason != "plan":
+        return fate, _UNPLANNED[eviction.cause.reason]
+    if eviction.dropped:
         return fate, "there is no disk" if limits.disk_bytes == 0 else "cheaper than moving it"
     if not limits.recompute:
         return fate, "recomputing is off"

@@ -1,4 +1,4 @@
-"""What a trace implies about each of its storages: what it is, whose, and when it was away."""
+"""What a trace implies about each storage: its kind, its owner, and when it was evicted."""
 
 import bisect
 import collections
@@ -15,7 +15,7 @@ _BITS = {"other": 0, "forward": 1, "backward": 2, "optimizer": 4}
 _FORWARD, _BACKWARD, _UPDATE = 1, 2, 4
 
 
-class Absence(NamedTuple):
+class Eviction(NamedTuple):
     """A storage is not resident after the operators from ``start`` up to ``end``."""
 
     start: int
@@ -31,18 +31,18 @@ class Step:
         self.saved = saved
         self.operators = saved.trace.operators
         self.storages = saved.trace.storages
-        self.runs = saved.run.operators if saved.run else tuple(_as_if_roomy(saved.trace))
+        self.runs = saved.run.operators if saved.run else tuple(_without_stalls(saved.trace))
         self.sites = saved.run.sites if saved.run else ()
         self.events = saved.run.events if saved.run else ()
         self.ends = [run.end for run in self.runs]
-        self.lives = [
+        self.lifetimes = [
             (each.born or 0, len(self.runs) if each.freed is None else each.freed)
             for each in self.storages
         ]
         # For each storage, the operator that makes it, or else the first to use it.
         self.owners = [each.born for each in self.storages]
         self.kinds = self._classify()
-        self.absences = self._find_absences()
+        self.evictions = self._find_evictions()
 
     def site_of(self, operator: int | None) -> Site:
         index = None if operator is None else self.runs[operator].site
@@ -51,14 +51,16 @@ class Step:
     def resident_by_kind(self) -> list[list[int]]:
         """After each operator, before its dead arguments are freed."""
         changes = [[0] * (len(self.runs) + 1) for _ in KINDS]
-        for storage, kind, (start, end) in zip(self.storages, self.kinds, self.lives, strict=True):
+        for storage, kind, (start, end) in zip(
+            self.storages, self.kinds, self.lifetimes, strict=True
+        ):
             changes[kind][start] += storage.size
             changes[kind][end] -= storage.size
-        for index, absences in self.absences.items():
+        for index, evictions in self.evictions.items():
             change, size = changes[self.kinds[index]], self.storages[index].size
-            for absence in absences:
-                change[absence.start] -= size
-                change[absence.end] += size
+            for eviction in evictions:
+                change[eviction.start] -= size
+                change[eviction.end] += size
         return [list(itertools.accumulate(change[:-1])) for change in changes]
 
     def _classify(self) -> list[int]:
@@ -91,11 +93,12 @@ class Step:
             return _OPTIMIZER if made == _UPDATE or used & _UPDATE else _OTHER
 
         kinds = list(map(kind_of, self.storages, uses))
-        self._name_leftovers(kinds, uses)
+        self._classify_leftovers(kinds, uses)
         return kinds
 
-    def _name_leftovers(self, kinds: list[int], uses: list[int]) -> None:
-        """What the last step left, and this one frees unused, is like what this one leaves."""
+    def _classify_leftovers(self, kinds: list[int], uses: list[int]) -> None:
+        """A storage from the last step that is freed unused gets the kind of one of its size
+        that this step leaves behind."""
         left = collections.defaultdict(list)
         for index, storage in enumerate(self.storages):
             if storage.born is not None and storage.freed is None:
@@ -106,8 +109,8 @@ class Step:
                 successor = left[storage.size].pop()
                 kinds[index], self.owners[index] = kinds[successor], self.owners[successor]
 
-    def _find_absences(self) -> dict[int, list[Absence]]:
-        found: dict[int, list[Absence]] = collections.defaultdict(list)
+    def _find_evictions(self) -> dict[int, list[Eviction]]:
+        found: dict[int, list[Eviction]] = collections.defaultdict(list)
         run = self.saved.run
         away: dict[int, tuple[int, Event | None]] = dict.fromkeys(
             run.away if run else (), (0, None)
@@ -116,10 +119,10 @@ class Step:
 
         def close(index: int, end: int, dropped: bool) -> None:
             start, cause = away.pop(index)
-            born, freed = self.lives[index]
+            born, freed = self.lifetimes[index]
             if (start := max(start, born)) < (end := min(end, freed)):
                 dropped = dropped if cause is None else cause.activity == "drop"
-                found[index].append(Absence(start, end, cause, dropped))
+                found[index].append(Eviction(start, end, cause, dropped))
 
         for event in self.events:
             if (index := event.storage) is None or event.activity == "stall":
@@ -127,7 +130,7 @@ class Step:
             if event.activity in ("swap_out", "drop"):
                 away[index] = bisect.bisect_right(self.ends, event.end), event
             else:
-                if index not in moved and event.asked >= 0:  # It came to be in its own file.
+                if index not in moved and event.asked >= 0:  # It started out in a mapped file.
                     away[index] = 0, None
                 if index in away:
                     end = bisect.bisect_right(self.ends, event.asked)
@@ -138,7 +141,7 @@ class Step:
         return found
 
 
-def _as_if_roomy(trace: planning.Trace) -> Iterator[OperatorRun]:
+def _without_stalls(trace: planning.Trace) -> Iterator[OperatorRun]:
     time = 0.0
     for operator in trace.operators:
         start, time = time, time + operator.seconds

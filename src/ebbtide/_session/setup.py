@@ -115,7 +115,7 @@ def prepare_process() -> None:
 
 
 def setup_without_budget(device: torch.device) -> Setup:
-    """For what is swapped outside any session: to disk from the CPU, else to host memory."""
+    """For swaps outside any session: from the CPU to disk, or from a device to host memory."""
     return Setup(
         device=device,
         budget=total_device_bytes(device),

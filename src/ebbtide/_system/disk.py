@@ -31,7 +31,7 @@ def resolve_disk(
     *,
     needed: bool = True,
 ) -> Disk:
-    """Unless it is ``needed``, or an option asks for it, a machine may have no disk to spill to."""
+    """Finding no folder is an error only if it is ``needed``, or ``disk_budget`` is a size."""
     bandwidth = None if disk_bandwidth is None else parse_bandwidth(disk_bandwidth)
     if (cap := parse_disk_budget(disk_budget)) == 0:
         return Disk(None, 0, 0, bandwidth)

@@ -47,7 +47,7 @@ def resolve_spill_dir(spill_dir: str | os.PathLike[str] | None, *, root: Path = 
 def find_spill_dir(
     spill_dir: str | os.PathLike[str] | None, *, root: Path = ROOT
 ) -> Path | NoFolder:
-    """Likewise, but only a folder that was named raises."""
+    """As ``resolve_spill_dir``, but if no folder is named and none is found, say why."""
     origin = ""
     if spill_dir is None:
         spill_dir, origin = os.environ.get("EBBTIDE_SPILL_DIR"), " (from EBBTIDE_SPILL_DIR)"

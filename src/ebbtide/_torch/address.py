@@ -1,4 +1,4 @@
-"""What ``data_ptr()`` returns on a device, where the plain number would mislead."""
+"""What ``data_ptr()`` returns on a device, where eviction makes storages reuse addresses."""
 
 from typing import Any
 

@@ -38,7 +38,7 @@ def hooks_allowed() -> bool:
 
 
 def in_transform() -> bool:
-    """Of ``torch.func``."""
+    """Whether a ``torch.func`` transform, such as ``vmap``, is running."""
     return bool(_torch._C._are_functorch_transforms_active())
 
 
@@ -57,7 +57,7 @@ def keeps_graph() -> bool:
 
 
 def after_backward(callback: Callable[[], None]) -> None:
-    """It runs on the caller's streams, and ``backward`` raises what it raises."""
+    """Call it when this backward pass ends, on the caller's streams. Its errors propagate."""
     _torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
@@ -76,7 +76,7 @@ def packed_field(node: Any, name: str) -> object:
 
 
 def is_opaque(node: Any) -> bool:
-    """A ``Function``'s node, in Python or C++, or one that hides another."""
+    """Whether we cannot tell what it saves: a custom ``Function``'s node, or a ``CopySlices``."""
     name = type(node).__name__
     return name == "CopySlices" or getattr(_torch._C._functions, name, None) is not type(node)
 

@@ -15,7 +15,6 @@ _Context = contextlib.AbstractContextManager[Any]
 _torch: Any = torch
 _dispatch: Any = _python_dispatch
 
-DispatchMode = _python_dispatch.TorchDispatchMode
 no_torch_function: Callable[[], _Context] = _torch._C.DisableTorchFunction
 
 
@@ -37,10 +36,21 @@ unobserved: Callable[[], _Context] = functools.partial(
 )
 
 
-def call_operator(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """For a dispatch mode, in which torch ignores lazy conjugates and negations.
+class DispatchMode(_python_dispatch.TorchDispatchMode):  # type: ignore[no-untyped-call]
+    """A mode that takes higher-order operators too, and lets compiled code run under it."""
 
-    Those of the arguments have been resolved by then, but a kernel such as ``pinv`` makes more.
+    supports_higher_order_operators = True
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+
+def call_operator(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Run an operator from a dispatch mode, with lazy conjugates and negations switched back on.
+
+    torch resolves those of the arguments before it calls a mode, and then ignores them. But a
+    kernel such as ``pinv`` makes new ones.
     """
     included = _torch._C._dispatch_tls_local_include_set()
     excluded = _torch._C._dispatch_tls_local_exclude_set() - _LAZY_VALUES
@@ -49,7 +59,7 @@ def call_operator(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 
 def intercept_under_modes(op: Any, handler: Callable[..., Any]) -> None:
-    """``handler(proceed, args, kwargs)`` runs before autograd, given a mode or a subclass."""
+    """Under a mode or for a subclass, call ``handler(proceed, args, kwargs)`` before autograd."""
     key = "PythonTLSSnapshot"
     usual = _torch.library.get_kernel(op, key)
 

@@ -16,7 +16,7 @@ _METHOD_TYPES = ("instancemethod", "staticmethod")
 
 @patch.once
 def watch() -> None:
-    """Those that are loaded now, and for the rest of the process those that are imported."""
+    """Watch the extensions that are loaded now, and each one that is imported later."""
     patch.wrap(ExtensionFileLoader, "exec_module", _load_and_watch)
     # cpp_extension.load leaves its modules out of sys.modules.
     for module in [each for each in gc.get_objects() if type(each) is ModuleType]:

@@ -41,7 +41,7 @@ _pending = _Pending()
 
 @functools.cache
 def watch() -> torch.library.Library:
-    """For the rest of the process. The operator lives as long as the result."""
+    """Wrap Inductor's modules from now on. The cache keeps the operator's library alive."""
     library: Any = torch.library.Library("ebbtide", "DEF")  # type: ignore[no-untyped-call]
     library.define("compiled_kernel(Tensor[] read, Tensor(a!)[] written) -> ()")
     library.impl("compiled_kernel", lambda *_: _pending.launch(), "CompositeExplicitAutograd")
@@ -81,7 +81,7 @@ def _source_of(module: ModuleType) -> str:
 
 
 class _TritonKernel:
-    """The kernel itself stays as it is, since Inductor shares and pickles it."""
+    """Wraps a kernel without changing it, since Inductor shares and pickles it."""
 
     def __init__(self, kernel: Any) -> None:
         self._kernel = kernel
@@ -119,8 +119,8 @@ def _launch(
     except BudgetError:
         if results or not all(tensor.is_cpu for tensor in (*read, *written)):
             raise
-        # Inductor merges the CPU's loops, a whole optimizer's even. Such a kernel may run on the
-        # spill file's mappings.
+        # On the CPU, Inductor may fuse a whole optimizer into one kernel, whose arguments don't fit
+        # at once. It can still run, since swapped tensors stay mapped from the spill file.
         return kernel(*args, **kwargs)
     finally:
         del _pending.launch

@@ -51,24 +51,24 @@ def always_runs(op: Any) -> bool:
 
 @_remembered
 def may_write_undeclared(op: Any) -> bool:
-    """As ``torch.distributed``'s do. An operator with no result has little else to do."""
-    return op.namespace == "c10d" or (is_foreign(op) and returns_nothing(op))
+    """Collectives do, and a custom operator with no result most likely does."""
+    return op.namespace == "c10d" or (is_custom(op) and returns_nothing(op))
 
 
 @_remembered
 def is_costly(op: Any) -> bool:
-    """Worth a budget's spare room, although the policy prefers to recompute it."""
+    """Whether to keep its result if the budget has room, even under PREFER_RECOMPUTE."""
     return str(op).startswith(_COSTLY)
 
 
-def is_foreign(op: Any) -> bool:
+def is_custom(op: Any) -> bool:
     """Only torch's own operators can be trusted to declare all that they do."""
     return bool(op.namespace != "aten")
 
 
 @_remembered
 def uses_rng(op: Any) -> bool:
-    return is_foreign(op) or torch.Tag.nondeterministic_seeded in op.tags
+    return is_custom(op) or torch.Tag.nondeterministic_seeded in op.tags
 
 
 def returns_nothing(op: Any) -> bool:

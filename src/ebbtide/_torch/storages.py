@@ -48,7 +48,7 @@ def live_instances(kind: type[_T]) -> list[_T]:
 
 
 def addresses(storages: list[torch.UntypedStorage]) -> list[int]:
-    """How the engine is told of storages. The caller keeps them alive meanwhile."""
+    """Their C++ objects' addresses, which the engine takes. The caller keeps them alive."""
     return [storage._cdata for storage in storages]
 
 
@@ -59,7 +59,7 @@ def data_ptr_methods() -> list[Any]:
 
 
 def tensor_address(tensor: torch.Tensor) -> int:
-    """How the engine is told of a tensor."""
+    """The address of its C++ object, which the engine takes."""
     return tensor._cdata
 
 
@@ -69,7 +69,7 @@ def identity(tensor: torch.Tensor) -> int:
 
 
 def weak_storage(tensor: torch.Tensor) -> object:
-    """Equal for tensors with one storage. It frees the bytes, but no other gets its identity."""
+    """Equal for tensors with one storage, even after that is freed. It holds no memory."""
     return StorageWeakRef(tensor.untyped_storage())  # type: ignore[no-untyped-call]
 
 

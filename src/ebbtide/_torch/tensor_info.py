@@ -10,7 +10,7 @@ _ordinary: dict[int, bool] = {}  # By the tensor's dispatch keys.
 
 
 def is_parameter(tensor: torch.Tensor) -> bool:
-    """Or a view of one."""
+    """A view of a parameter counts too."""
     return is_parameter_itself(tensor) or (
         (base := tensor._base) is not None and is_parameter_itself(base)
     )
@@ -41,7 +41,7 @@ def is_ordinary(tensor: torch.Tensor) -> bool:
 
 
 def stored_values(tensor: torch.Tensor) -> torch.Tensor:
-    """Of a sparse or nested tensor."""
+    """The values that a sparse or nested tensor stores."""
     return tensor._values() if tensor.is_sparse else tensor.values()
 
 

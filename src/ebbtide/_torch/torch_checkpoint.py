@@ -65,7 +65,7 @@ def in_pass_group() -> bool:
 
 
 def replay_key() -> object:
-    """The same for all readers that share a replay, as torch's checkpoint has it."""
+    """Identifies the backward passes that share one replay, by the rule of torch's checkpoint."""
     if (group := _torch._C._get_graph_exec_group()) is not None:
         return group
     return object() if (number := backward_number()) == -1 else number
@@ -73,7 +73,7 @@ def replay_key() -> object:
 
 @contextlib.contextmanager
 def separate_replay() -> Iterator[None]:
-    """torch's checkpoint replays once more, although this backward pass has had its replay."""
+    """Within it, torch's checkpoint replays again, even if this backward pass has replayed."""
     outer = _torch._C._get_graph_exec_group()
     _torch._C._set_graph_exec_group(_checkpoint.GraphExecGroup())
     try:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from ebbtide import _adapter
 from ebbtide._base import threads
-from ebbtide._trace.planner import refusing
+from ebbtide._trace.planner import as_plan_error
 from ebbtide._trace.schema import Limits, SavedTrace
 
 _MIB = 1 << 20
@@ -95,7 +95,7 @@ class Forecaster:
 
 
 def _checked() -> contextlib.AbstractContextManager[None]:
-    return refusing("the trace is inconsistent", "Save it again.")
+    return as_plan_error("the trace is inconsistent", "Save it again.")
 
 
 def caveats(saved: SavedTrace, *, assumes_link: bool = True) -> list[str]:

@@ -25,7 +25,7 @@ def make_plan(trace: Trace, limits: Limits) -> Plan:
     Raises:
         PlanError: The trace or the limits are invalid.
     """
-    with refusing("cannot plan"):
+    with as_plan_error("cannot plan"):
         swaps, drops = _adapter.load().make_plan(trace, limits)
     return Plan(swaps=_each(Swap, swaps), drops=_each(Drop, drops))
 
@@ -36,7 +36,7 @@ def simulate(trace: Trace, limits: Limits, plan: Plan) -> Prediction:
     Raises:
         PlanError: An argument is invalid. A plan that does not fit is not invalid.
     """
-    with refusing("cannot simulate"):
+    with as_plan_error("cannot simulate"):
         return Prediction(**_adapter.load().simulate(trace, limits, plan))
 
 
@@ -46,7 +46,7 @@ def consult(planner: Planner, session: "_engine.Session", device: int) -> None:
         return
     structure, trace, limits = step
     plan = planner(trace_from(trace), Limits(**limits))
-    with refusing("the planner's plan is invalid"):
+    with as_plan_error("the planner's plan is invalid"):
         session.set_plan(device, structure, plan)
 
 
@@ -59,7 +59,7 @@ def _each(kind: Callable[..., _T], items: list[dict[str, Any]]) -> tuple[_T, ...
 
 
 @contextlib.contextmanager
-def refusing(what: str, next_step: str = _SEE_THE_RULES) -> Iterator[None]:
+def as_plan_error(what: str, next_step: str = _SEE_THE_RULES) -> Iterator[None]:
     try:
         yield
     except _adapter.load_planner().Invalid as reason:

@@ -11,7 +11,7 @@ from ebbtide._torch.modules import live_modules
 
 
 def describe(
-    parameters: Sequence[torch.Tensor], moments: Mapping[Any, Any], device: torch.device
+    parameters: Sequence[torch.Tensor], optimizer_state: Mapping[Any, Any], device: torch.device
 ) -> list[tuple[str, str]]:
     """Names and digests, in the order in which a step makes the tensors."""
     roots = _root_modules()
@@ -31,7 +31,7 @@ def describe(
         if each.grad is not None
     ]
     for name, each in named:
-        state = moments.get(each)
+        state = optimizer_state.get(each)
         for key, value in state.items() if isinstance(state, Mapping) else ():
             tensors += [(f"the optimizer's {key} for {name}", part) for part in _tensors_in(value)]
     tensors += [*named, ("the CPU's random state", torch.get_rng_state())]

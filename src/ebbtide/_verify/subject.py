@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     import torch
 
 
-class _Witness:
+class _StepRecorder:
     """Notes each step. The answer is on disk after each, since the process may be killed."""
 
     def __init__(self, request: Request, answer: str) -> None:
@@ -57,13 +57,15 @@ class _Witness:
             self._trial.cannot_start = self._request.options["budget"] is None
             self.fail(error)
             self._end(1)
-        self._note_refusals()
+        self._watch_budget_errors()
         torch.manual_seed(self._request.seed)
         if self._request.deterministic:
             torch.use_deterministic_algorithms(True)
         autograd.wrap_backward(self._backward)
         if self._request.steps_by == "optimizer":
-            register_optimizer_step_post_hook(lambda optimizer, *_: self._optimized(optimizer))
+            register_optimizer_step_post_hook(
+                lambda optimizer, *_: self._after_optimizer_step(optimizer)
+            )
 
     def fail(self, error: BaseException) -> None:
         if os.getpid() != self._pid or self._trial.needed_bytes:
@@ -78,8 +80,8 @@ class _Witness:
         )
         self._save()
 
-    def _note_refusals(self) -> None:
-        """A script that skips a batch when memory runs out would differ, through no fault."""
+    def _watch_budget_errors(self) -> None:
+        """Note those that the script catches: one that skips the batch would seem to differ."""
         construct = ebbtide.BudgetError.__init__
 
         def note(error: Any, *args: Any, **kwargs: Any) -> None:
@@ -112,7 +114,7 @@ class _Witness:
                 self._session.step()
             self._end_step(leaves, {})
 
-    def _optimized(self, optimizer: Any) -> None:
+    def _after_optimizer_step(self, optimizer: Any) -> None:
         if os.getpid() == self._pid:
             parameters = [each for group in optimizer.param_groups for each in group["params"]]
             self._end_step(parameters, optimizer.state)
@@ -122,7 +124,9 @@ class _Witness:
         if self._device is None and not tensor.is_cpu and not tensor.is_meta:
             self._device = tensor.device
 
-    def _end_step(self, parameters: "Sequence[torch.Tensor]", moments: Mapping[Any, Any]) -> None:
+    def _end_step(
+        self, parameters: "Sequence[torch.Tensor]", optimizer_state: Mapping[Any, Any]
+    ) -> None:
         import torch
 
         from ebbtide._session.devices import peak_so_far
@@ -131,7 +135,7 @@ class _Witness:
         for parameter in parameters:
             self._note_device(parameter)
         device = self._device or torch.device("cpu")
-        tensors = state.describe(parameters, moments, device)
+        tensors = state.describe(parameters, optimizer_state, device)
         trial = self._trial
         if ebbtide.Session.get_active() is not self._session:
             trial.cannot_start = True
@@ -155,7 +159,7 @@ class _Witness:
         replace_file(self._answer, json.dumps(dataclasses.asdict(self._trial)).encode())
 
     def _end(self, status: int) -> NoReturn:
-        """At once: a program that saves its model as it ends must not save this one."""
+        """Exit at once, so that the program's exit handlers don't save this half-trained model."""
         stderr.flush()
         # A DataLoader raises in the parent when one of its workers dies.
         with contextlib.suppress(BaseException):
@@ -172,12 +176,12 @@ def _main(asked: str, answer: str) -> None:
         Path("/proc/self/oom_score_adj").write_text("1000")
     random.seed(request.seed)
     after_import("numpy.random", lambda: sys.modules["numpy.random"].seed(request.seed))
-    witness = _Witness(request, answer)
-    after_import("torch", witness.attach)
+    recorder = _StepRecorder(request, answer)
+    after_import("torch", recorder.attach)
     try:
         run_as_main(request.program)
     except Exception as error:
-        witness.fail(error)
+        recorder.fail(error)
         if hasattr(error, "needed_bytes"):  # The verdict repeats its message.
             raise SystemExit(1) from None
         raise

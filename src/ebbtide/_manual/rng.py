@@ -1,12 +1,12 @@
-"""Keeping a replay's random numbers right when it skips code that drew some."""
+"""Keeping a replay's random state right when it skips code that used a generator."""
 
 from collections.abc import Iterable
 
 import torch
 
 
-class Draws:
-    """What a stretch of the forward pass did to the default generators. Make it just before."""
+class RngAdvance:
+    """How some code advanced the default generators. Make it before that code, then ``finish``."""
 
     def __init__(self, tensors: Iterable[torch.Tensor]) -> None:
         devices = {torch.device("cpu"), *(t.device for t in tensors if not t.is_meta)}
@@ -25,7 +25,7 @@ class Draws:
                 self._after[device] = state
 
     def skip(self) -> None:
-        """A generator that the replay did not rewind is the program's, and is left alone."""
+        """Advance them as that code did, but only those that the replay has rewound."""
         for device, after in self._after.items():
             if not torch.equal(_state(device), self._before[device]):
                 continue

@@ -1,4 +1,4 @@
-"""Tying one layer's loads to the start of another's backward pass."""
+"""Prefetching one layer's tensors when the backward pass of the next layer starts."""
 
 from typing import Any
 
@@ -7,16 +7,19 @@ import torch
 from ebbtide import _adapter
 from ebbtide._torch import autograd, compiler
 
-_ATTRIBUTE = "_ebbtide_wiring"
+_ATTRIBUTE = "_ebbtide_prefetch_link"
 
 
-class Wiring:
-    """A layer's part in it. Backward hooks would add nodes to the graph, so it only has forward
-    ones, which note the numbers of the layer's nodes."""
+class PrefetchLink:
+    """One layer's links to the layers before and after it.
+
+    Backward hooks would add nodes to the graph, so forward hooks note the numbers of the layer's
+    autograd nodes, and the engine watches for those.
+    """
 
     def __init__(self, layer: torch.nn.Module) -> None:
-        self.earlier: Wiring | None = None
-        self.later: Wiring | None = None
+        self.earlier: PrefetchLink | None = None
+        self.later: PrefetchLink | None = None
         self._start = 0
         self._nodes: tuple[int, int] | None = None  # Of its last call, until `later` has run.
         self._handles = [
@@ -26,20 +29,20 @@ class Wiring:
         vars(layer)[_ATTRIBUTE] = self
 
     @staticmethod
-    def of(layer: torch.nn.Module) -> "Wiring":
-        return vars(layer).get(_ATTRIBUTE) or Wiring(layer)
+    def of(layer: torch.nn.Module) -> "PrefetchLink":
+        return vars(layer).get(_ATTRIBUTE) or PrefetchLink(layer)
 
     @staticmethod
     def remove(layer: torch.nn.Module) -> None:
-        if (wiring := vars(layer).pop(_ATTRIBUTE, None)) is None:
+        if (link := vars(layer).pop(_ATTRIBUTE, None)) is None:
             return
-        wiring.lead_to(None)
-        if wiring.earlier is not None:
-            wiring.earlier.lead_to(None)
-        for handle in wiring._handles:
+        link.link_to(None)
+        if link.earlier is not None:
+            link.earlier.link_to(None)
+        for handle in link._handles:
             handle.remove()
 
-    def lead_to(self, later: "Wiring | None") -> None:
+    def link_to(self, later: "PrefetchLink | None") -> None:
         if self.later is not None:
             self.later.earlier = None
         if later is not None and later.earlier is not None:
