@@ -34,7 +34,7 @@ _PYTHON_SWITCH = '"{switch}_{number}" in __import__("os").environ or {call}'
 
 CORE_TESTS = [
     str(TREE / "tests/core/core_tests"),
-    "--gtest_filter=DeviceLink.*:DeviceBlock.*:Device*Test.*:OperatorCost.*:*Pool*:DiskProbe.*",
+    "--gtest_filter=*Device*:OperatorCost.*:*Pool*:DiskProbe.*-DevicePlan.*",
     "--gtest_fail_fast",
 ]
 # An editable install's own finder would lead to the checkout.

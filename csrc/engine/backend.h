@@ -54,18 +54,20 @@ class Backend {
   ~Backend() = default;
 };
 
-// A back end's blocks by storage, so that it never has to cast a Block.
+// Owns a back end's blocks, and finds a storage's without a cast.
 template <typename Concrete>
 class BlockMap {
  public:
-  Concrete& of(const Storage& storage) const { return *blocks_.at(storage.id()); }
-  void add(const Storage& storage, std::unique_ptr<Concrete> block) {
-    blocks_.emplace(storage.id(), std::move(block));
+  Concrete& of(const Storage& storage) const { return *blocks_.at(storage.block); }
+  // Call it before the block gets a storage, which must never outlive it.
+  Concrete& add(std::unique_ptr<Concrete> block) {
+    const Block* key = block.get();
+    return *(blocks_[key] = std::move(block));
   }
-  void remove(const Storage& storage) { blocks_.erase(storage.id()); }
+  void remove(const Storage& storage) { blocks_.erase(storage.block); }
 
  private:
-  std::unordered_map<StorageId, std::unique_ptr<Concrete>> blocks_;
+  std::unordered_map<const Block*, std::unique_ptr<Concrete>> blocks_;
 };
 
 }  // namespace ebbtide

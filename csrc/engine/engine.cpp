@@ -209,17 +209,31 @@ void Engine::await_loads(Operation& operation) {
 void Engine::end(Operation& operation, std::span<const Operand> results, Recording* recording) {
   const std::lock_guard held(lock_);
   ops_.remove(operation);
-  std::optional<BudgetError> refused;
-  if (operation.refused && has_session()) refused = refusal_of(*session_, operation, true);
-  for (const Operand& result : results) resolve(result);
+  // An error is thrown last, so that the storages are unpinned in any case.
+  std::exception_ptr failure;
+  const auto deferring_errors = [&](auto function) {
+    try {
+      function();
+    } catch (const std::exception&) {
+      if (!failure) failure = std::current_exception();
+    }
+  };
+  deferring_errors([&] {
+    if (operation.refused && has_session()) throw refusal_of(*session_, operation, true);
+  });
+  deferring_errors([&] {
+    for (const Operand& result : results) resolve(result);
+  });
   backend_.finish(operation);
 
   std::optional<Seconds> replay_seconds;
-  if (recording != nullptr && recomputes() && operation.bound && !operation.refused) {
+  if (recording != nullptr && recomputes() && operation.bound && !failure) {
     const Seconds seconds = operation.timing
                                 ? operation.timing->seconds()
                                 : std::max(session_->work_clock() - operation.started, 0.0);
-    if (recipe_recorder_.record(operation, *recording, seconds)) replay_seconds = seconds;
+    deferring_errors([&] {
+      if (recipe_recorder_.record(operation, *recording, seconds)) replay_seconds = seconds;
+    });
   }
   operation.overwritten.clear();
 
@@ -240,7 +254,7 @@ void Engine::end(Operation& operation, std::span<const Operand> results, Recordi
     if (!operation.context.node) settle_ended_hints();
   }
   backend_.after_unpinning();
-  if (refused) throw BudgetError(*refused);
+  if (failure) std::rethrow_exception(failure);
 }
 
 void Engine::unpin(Storage& storage) {

@@ -53,7 +53,8 @@ class Engine final {
   // `operation` is the one that the calling thread is in, if any.
   Freed on_free(const std::byte* data, Operation* operation) noexcept;
 
-  // A back end enters and closes its sessions. These two ignore one that is not current.
+  // `end_step` and `leave` do nothing unless the session is the current one. Entering and closing
+  // a session are the back end's job.
   Bytes end_step(EngineSession& session);  // returns the step's peak
   void leave(EngineSession& session);
   Stats stats(EngineSession& session);
@@ -121,7 +122,7 @@ class Engine final {
   void set_phase(Phase phase);
   // Once the back end has evicted down to the current session's budget.
   void enter();
-  // While any is the program's own, nothing is recorded or dropped.
+  // False while the program has replaced a built-in kernel. Then nothing is recorded or dropped.
   void set_stock_kernels(bool stock);
 
   // For a tensor that got wrong bytes where no operator could say so. The next one throws this.

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <array>
-#include <numeric>
 
 namespace ebbtide {
 namespace {
@@ -56,7 +55,7 @@ BudgetError refusal_of(EngineSession& session, const Operation& operation, bool 
   // Storages whose addresses are still on loan cannot make way, and so are needed at once too.
   Bytes on_loan = 0;
   for (const Storage& storage : session.storages().all()) {
-    if (storage.held > 0 && storage.unmovable == UnmovableReason::kNone &&
+    if (storage.held > 0 && storage.takes_memory() && storage.unmovable == UnmovableReason::kNone &&
         !operation.pins(storage)) {
       on_loan += holders.emplace_back(storage.size());
     }

@@ -128,7 +128,8 @@ Plan checked(Plan plan, const Trace& trace, const Limits& limits) {
   for (Swap& swap : plan.swaps) {
     swap.needed_at = decisions.add("swapped out", swap.slot, swap.out_at, step.index);
     if (swap.to_disk && !limits.has_disk_behind_host()) {
-      refuse("storage", swap.slot, "is swapped far, but there is no tier beyond the host");
+      refuse("storage", swap.slot,
+             "has a swap with far=True, but there is no tier beyond the host");
     }
     if (swap.in_at == kAfterStep) swap.in_at = swap.needed_at;
     if (swap.in_at < swap.out_at || swap.in_at > swap.needed_at) {

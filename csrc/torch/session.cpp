@@ -6,7 +6,8 @@
 namespace ebbtide {
 
 std::size_t Session::add(c10::Device device, const SessionOptions& options) {
-  const std::vector<Member> others = members();
+  const std::lock_guard held(adding_);
+  const std::span<const Member> others = members();
   TORCH_INTERNAL_ASSERT(others.empty() || (!device.is_cpu() && others.front().on_device));
   Member member{};
   if (device.is_cpu()) {
@@ -24,19 +25,17 @@ std::size_t Session::add(c10::Device device, const SessionOptions& options) {
               .accelerator = &accelerator,
               .on_device = session};
   }
-  std::unique_lock held(mutex_);
-  members_.push_back(std::move(member));
-  const std::vector<Member> all = members_;
-  held.unlock();
-  for (const Member& each : all) {
-    if (all.size() > 1) each.engine->with_lock([&] { each.state->train_on_any_thread(); });
+  members_.at(others.size()) = std::move(member);
+  ++count_;
+  for (const Member& each : members()) {
+    if (!others.empty()) each.engine->with_lock([&] { each.state->train_on_any_thread(); });
   }
-  return all.size() - 1;
+  return others.size();
 }
 
 void Session::enter(std::size_t device, std::span<c10::StorageImpl* const> existing,
                     PyObject* cap_switch) {
-  const Member member = members().at(device);
+  const Member& member = at(device);
   if (member.in_ram) {
     EngineRegistry::cpu().enter(member.in_ram, cpu_operands(existing));
   } else {
@@ -80,7 +79,7 @@ void Session::leave() {
 }
 
 void Session::close(std::size_t device, Bytes room) {
-  const Member member = members().at(device);
+  const Member& member = at(device);
   if (!in_block_) take_back_addresses_of_the_step();
   member.engine->leave(*member.state);
   if (member.in_ram) return EngineRegistry::cpu().close(*member.in_ram, room);
@@ -91,7 +90,7 @@ void Session::close(std::size_t device, Bytes room) {
 }
 
 Stats Session::stats(std::size_t device) {
-  const Member member = members().at(device);
+  const Member& member = at(device);
   return member.engine->stats(*member.state);
 }
 

@@ -24,7 +24,7 @@ class Session {
   // Calls `function` with the device's EngineSession, under its engine's lock.
   template <typename Function>
   auto with_state(std::size_t device, Function function) {
-    const Member member = members().at(device);
+    const Member& member = at(device);
     return member.engine->with_lock([&] { return function(*member.state); });
   }
 
@@ -34,19 +34,23 @@ class Session {
     Engine* engine;
     EngineSession* state;
     std::shared_ptr<CpuSession> in_ram{};
-    Accelerator* accelerator = nullptr;  // and then it is on that
+    // These two are set instead of `in_ram`.
+    Accelerator* accelerator = nullptr;
     std::shared_ptr<DeviceSession> on_device{};
   };
 
-  std::vector<Member> members() const {
-    const std::lock_guard held(mutex_);
-    return members_;
+  std::span<const Member> members() const { return {members_.data(), count_.load()}; }
+  const Member& at(std::size_t device) const {
+    TORCH_CHECK_INDEX(device < count_, "ebbtide: the session has no device number ", device);
+    return members_[device];
   }
   void enter_accelerator(const Member& member, std::span<c10::StorageImpl* const> existing,
                          PyObject* cap_switch) const;
 
-  mutable std::mutex mutex_;
-  std::vector<Member> members_;
+  // Members never move or change, so reading needs no lock, which a fork could leave held.
+  std::array<Member, EngineRegistry::kMostAccelerators> members_{};
+  std::atomic<std::size_t> count_ = 0;
+  std::mutex adding_;
   std::atomic<bool> in_block_ = false;
 };
 

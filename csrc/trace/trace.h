@@ -22,7 +22,7 @@ constexpr Hash mix(Hash seed, Hash value) {
 }
 
 // What the program wants for a storage between the forward and the backward pass. Of several
-// wishes, the last in this list holds.
+// policies, the last in this list holds.
 enum class SavePolicy { kNone, kPreferKeep, kSwap, kKeep };
 
 // What a trace knows of a storage.

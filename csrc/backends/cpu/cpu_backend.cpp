@@ -63,7 +63,13 @@ void CpuBackend::switch_to(const std::shared_ptr<CpuSession>& session, Engine::P
   context_.session = session;
   pages_.memory().arena.set_cap(0);
   pages_.memory().files.set_budget(kUnlimited);  // or the watchdog would defend the last budget
-  if (engine_.has_session()) watchdog_.start();
+  if (!engine_.has_session()) return;
+  try {
+    watchdog_.start();
+  } catch (const std::exception&) {
+    switch_to(placeholder_, Engine::Phase::kNoSession);  // no session runs without it
+    throw;
+  }
 }
 
 void CpuBackend::stand_by(const SessionOptions& options) {
@@ -112,7 +118,7 @@ void CpuBackend::close(CpuSession& session, Bytes room) {
   const std::lock_guard held(engine_.lock());
   if (&session == context_.session.get()) switch_to(placeholder_, Engine::Phase::kNoSession);
   pages_.free_orphans();
-  // Under another session's budget they load on demand.
+  // Under another session's budget, its storages stay where they are and load on demand.
   if (engine_.phase() == Engine::Phase::kEntered) return;
 
   std::unique_ptr<Pause> pause;
@@ -215,7 +221,7 @@ void CpuBackend::admit_unmanaged(Operation& operation, Bytes size) {
                                       .allowance = context_.budget().growth_in_step(),
                                       .context = operation.context});
   }
-  context_.budget().make_way(size);
+  context_.budget().shrink_arena_for(size);
 }
 
 std::byte* CpuBackend::allocate_below(Bytes size, const std::string& folder) {

@@ -23,9 +23,8 @@ std::unique_ptr<PageBlock> PageStore::allocate(Bytes size, Bytes budget) {
 
 Storage& PageStore::add(Engine& engine, std::unique_ptr<PageBlock> block, os::Span bytes,
                         State state) {
-  Storage& storage = engine.add(*block, block->size(), bytes, state);
-  blocks_.add(storage, std::move(block));
-  return storage;
+  PageBlock& owned = blocks_.add(std::move(block));
+  return engine.add(owned, owned.size(), bytes, state);
 }
 
 bool PageStore::remove(const Storage& storage, SpillFile* file) {

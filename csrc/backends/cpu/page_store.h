@@ -23,7 +23,7 @@ class PageStore {
 
   // A fork must know every file, and extents keep a file beyond its session.
   void track(const std::shared_ptr<SpillFile>& file);
-  // One that belongs to no session.
+  // A spill file that belongs to no session, for tensors that are created on disk.
   std::shared_ptr<SpillFile> file_in(const std::string& folder);
 
   // No transfer may be in flight.

@@ -1,6 +1,13 @@
 #include "backends/cpu/private_views.h"
 
 namespace ebbtide {
+namespace {
+
+bool is_used_through_view(const Storage& storage) {
+  return storage.state == State::kSwapped && storage.block->exposed();
+}
+
+}  // namespace
 
 void PrivateViews::check() {
   constexpr Bytes kSuspiciousGrowth = 8 * kMiB;
@@ -13,8 +20,7 @@ void PrivateViews::check() {
   lowest_overhead_ = overhead;
 
   const auto is_private = [&](const Storage& storage) {
-    return storage.state == State::kSwapped && storage.block->exposed() &&
-           context_.pages.block_of(storage).view_is_private();
+    return is_used_through_view(storage) && context_.pages.block_of(storage).view_is_private();
   };
   if (std::ranges::none_of(context_.storages().all(), is_private)) return;
   if (!worker_) worker_ = std::make_unique<WorkQueue>("ebbtide-views");
@@ -29,8 +35,7 @@ void PrivateViews::join() {
 void PrivateViews::share() {
   constexpr Seconds kPatience = 0.25;
   const auto is_due = [&](const Storage& storage) {
-    return storage.state == State::kSwapped && storage.block->exposed() &&
-           context_.pages.block_of(storage).can_share_view();
+    return is_used_through_view(storage) && context_.pages.block_of(storage).can_share_view();
   };
   const std::lock_guard held(context_.engine.lock());
   if (std::ranges::none_of(context_.storages().all(), is_due)) return;

@@ -39,7 +39,7 @@ Bytes RamBudget::buffers_for(Bytes need) const {
 }
 
 void RamBudget::leave_free(Bytes size) {
-  if (size > left_free_) make_way(left_free_ = size);
+  if (size > left_free_) shrink_arena_for(left_free_ = size);
 }
 
 bool RamBudget::release_code(bool or_refuse) {
@@ -244,7 +244,7 @@ void RamBudget::set_limit() {
           .reserved = use_.resident,
           .other_limit = data_room,
           .set_aside = scratch_.set_aside()});
-  make_way(left_free_);
+  shrink_arena_for(left_free_);
 }
 
 void RamBudget::measure_if_stale() {

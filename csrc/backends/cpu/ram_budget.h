@@ -41,7 +41,7 @@ class RamBudget final : public Budget {
   // False for a session that counts only its own storages, and for none.
   bool binds_whole_process() const { return binds_whole_process_; }
   // Frees idle pages, until the next measurement, for that much memory that is not the arena's.
-  void make_way(Bytes size) { arena_.set_cap(process_ ? limit() - size : 0); }
+  void shrink_arena_for(Bytes size) { arena_.set_cap(process_ ? limit() - size : 0); }
 
   // What a library may allocate for itself in an operator of that size, beyond the headroom.
   Bytes buffers_for(Bytes need) const;

@@ -54,7 +54,7 @@ bool UnmanagedInputs::try_fault_in(const Operation& operation, const Operand& op
     files.end_use(&operation, pages);
     return false;
   }
-  budget.make_way(absent);
+  budget.shrink_arena_for(absent);
   os::try_fault_in(pages, operand.writes ? os::Access::kReadWrite : os::Access::kRead);
   budget.measure();
   return true;

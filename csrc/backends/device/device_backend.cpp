@@ -180,9 +180,9 @@ void DeviceBackend::take_over(void* handle, Bytes length, Origin origin,
 }
 
 Storage& DeviceBackend::add(std::unique_ptr<DeviceBlock> block, State state) {
-  Storage& storage = engine_.add(*block, block->size(), block->name(), state);
+  DeviceBlock& owned = context_.blocks.add(std::move(block));
+  Storage& storage = engine_.add(owned, owned.size(), owned.name(), state);
   storage.addressable = false;
-  context_.blocks.add(storage, std::move(block));
   return storage;
 }
 

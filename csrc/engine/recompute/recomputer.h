@@ -16,16 +16,16 @@ class Recomputer {
 
   // Keeping inputs.
 
-  // These come before bytes change, or may change unseen, so that no dropped storage is lost. The
-  // second is for a storage that is not dropped.
+  // An operator is about to change the operand. Bytes that a dropped storage needs are saved first.
   void before_write(Operation& operation, const Operand& operand);
+  // The same for a storage that is not dropped, and that may change unseen from now on.
   void before_exposing(Storage& storage, const Context& context) noexcept;
-  // Parts it from its bytes. Unless it has a recipe, the recipes that read it are forgotten.
+  // The version's bytes are gone. Unless it has a recipe, the recipes that read it are forgotten.
   void invalidate_version(Version& version);
 
   // Whether a rebuild would miss the storage.
   static bool is_needed(const Storage& storage);
-  // Keeps a storage that belongs to no tensor, until `discard_unneeded` finds that it is not.
+  // Keeps a storage whose tensor has died, until `discard_unneeded` finds that no rebuild needs it.
   void retain(Storage& storage);
   void discard_unneeded();
   // Frees the snapshots that no dropped storage needs, with the recipes that read them.

@@ -4,7 +4,7 @@
 
 #include <unordered_map>
 
-#include "compat.h"
+#include "address_watch.h"
 #include "cpu/allocator.h"
 #include "dispatch/regions.h"
 #include "engine_registry.h"
@@ -64,12 +64,7 @@ class TorchOwner final : public Owner {
 
   void set_watched(bool watched) override {
     // The storage may have been given other memory, or turned copy-on-write.
-    if (!is_managed(pointer_of(storage_))) return;
-    if (watched) {
-      watching_ = compat::try_set_materializer(*storage_, &on_address_taken) || watching_;
-    } else if (std::exchange(watching_, false)) {
-      compat::clear_materializer(*storage_);
-    }
+    if (is_managed(pointer_of(storage_))) watch_.set(*storage_, watched);
   }
 
   bool has_external_view() const override { return ebbtide::has_external_view(storage_); }
@@ -83,7 +78,7 @@ class TorchOwner final : public Owner {
  private:
   c10::StorageImpl* storage_;
   WeakStorage weak_;
-  bool watching_ = false;
+  AddressWatch watch_{&on_address_taken};
 };
 
 class TorchStorages final : public CpuFramework {

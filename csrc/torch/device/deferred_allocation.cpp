@@ -5,9 +5,9 @@
 
 #include "device/device_call.h"
 #include "device/device_storages.h"
+#include "dispatch/regions.h"
 #include "engine_registry.h"
 #include "python/python_errors.h"
-#include "dispatch/regions.h"
 
 namespace ebbtide {
 namespace {

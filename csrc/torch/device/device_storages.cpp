@@ -3,7 +3,7 @@
 #include <cstring>
 #include <unordered_map>
 
-#include "compat.h"
+#include "address_watch.h"
 #include "cpu/storages.h"
 #include "device/device_addresses.h"
 #include "dispatch/call.h"
@@ -51,12 +51,7 @@ class TorchDeviceOwner final : public Owner {
   bool watchable() const override { return compat::kHasMaterializer<>; }
 
   void set_watched(bool watched) override {
-    if (!attached()) return;
-    if (watched) {
-      watching_ = compat::try_set_materializer(*storage_, &on_device_address_taken) || watching_;
-    } else if (std::exchange(watching_, false)) {
-      compat::clear_materializer(*storage_);
-    }
+    if (attached()) watch_.set(*storage_, watched);
   }
 
   void set_resident(bool resident) override {
@@ -68,7 +63,7 @@ class TorchDeviceOwner final : public Owner {
   c10::StorageImpl* storage_;
   WeakStorage weak_;
   DeviceBlock* block_;
-  bool watching_ = false;
+  AddressWatch watch_{&on_device_address_taken};
 };
 
 // The large storages that are not to be taken over, on all devices.

@@ -64,6 +64,8 @@ class DeviceStrategy {
 
     records_ = outermost && may_record(traits_, accelerator_.engine());
     Launch launch = describe_launch(traits_, values());
+    // The source of a copy to another device seldom needs room, and can make it in a retry.
+    if (!has_result_ && launch.risk == Launch::Risk::kNone) launch.guess = 0;
     if (records_ || launch.risk != Launch::Risk::kChangesArguments) arguments_ = values().vec();
     launch.kernel = [this] { attempt(); };
     accelerator_.backend.launch(operation, launch);

@@ -79,7 +79,7 @@ class TypedHook<Result(Arguments...)> final : public c10::OperatorKernel {
           std::apply([&](auto&... each) -> Result { return hook.run(keys, each...); }, arguments));
     }
     void collect(const Call& call, Operands& results) const {
-      if (!result || !may_have_large_results(hook.traits_, call)) return;
+      if (!may_have_large_results(hook.traits_, call)) return;
       collect_if_tensor<std::remove_cvref_t<Result>>(*result, true, results);
     }
     std::optional<Recording> capture(const Operands& results) const {

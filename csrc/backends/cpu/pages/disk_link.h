@@ -7,7 +7,7 @@
 namespace ebbtide {
 
 // RAM to a spill file and back. Small blocks that are queued together share a write, and later a
-// read. Each still has its own event, and counts as one of the traffic's transfers.
+// read. Each still has its own Completion, and counts as one of the traffic's transfers.
 class DiskLink {
  public:
   // Beside a larger block's bytes, the fixed cost of a copy is little.
