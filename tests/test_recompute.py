@@ -277,13 +277,16 @@ def test_an_input_that_changes_after_the_forward_pass(change):
 def test_writing_an_input_does_not_rebuild_its_dependents_for_ever():
     def program():
         x, table = leaf(), torch.randn(16, 512, 1024, out=torch.empty(16, 512, 1024))
-        loss = deep(x, lambda x: (x + table[0]).sin(), 20).sum()
+        loss = deep(x, lambda x: (x + table[0]).sin(), 30).sum()
         table.add_(1)
         loss.backward()
         return x.grad
 
-    check_recomputed(program, 64 * MiB)
+    # The write needs a second table of 32 MiB, or else its dependents, which take 60 MiB.
+    check_recomputed(program, 80 * MiB)
     check_against_stock(program, 72 * MiB)
+    with pytest.raises(ebbtide.BudgetError, match="aten::add_"):
+        check_recomputed(program, 56 * MiB)
 
 
 def test_an_input_whose_address_a_custom_operator_keeps():

@@ -8,6 +8,9 @@ namespace ebbtide {
 std::size_t Session::add(c10::Device device, const SessionOptions& options) {
   const std::lock_guard held(adding_);
   const std::span<const Member> others = members();
+  // A device whose entry failed is added again at the next try.
+  const auto known = std::ranges::find(others, device.str(), &Member::name);
+  if (known != others.end()) return known - others.begin();
   TORCH_INTERNAL_ASSERT(others.empty() || (!device.is_cpu() && others.front().on_device));
   Member member{};
   if (device.is_cpu()) {

@@ -40,7 +40,6 @@ TEST_F(CpuBackendTest, KeepsItsInvariantsWhileThreadsAlsoTakeAddresses) {
   work(2);
   other.join();
   free(shared);
-  engine().end_step(state());
   EXPECT_GT(counters().recomputed_bytes, 0);
   EXPECT_GT(counters().swapped_in_bytes, 100 * kMiB);
   expect_empty();

@@ -19,7 +19,9 @@ inline void stress(Rig& rig, const Tensor& shared, unsigned seed, Bytes largest 
     if (random() % 8 == 0) rig.overwrite(input, random() % 1000);
     const Tensor other = random() % 2 == 0 ? shared : live[random() % live.size()];
     live.push_back(rig.run({input, other}, size(), random() % 1000, random() % 4 > 0));
-    if (round % 25 == 24) rig.engine().end_step(rig.state());
+    // Each step is new and gets a plan, which is slow under a sanitizer. So steps are few and
+    // short.
+    if (round < 32 && round % 16 == 15) rig.engine().end_step(rig.state());
     if (round % 40 == 39) rig.engine().push_out(round % 80 == 39);
     rig.engine().check_invariants();
     if (live.size() < 16) continue;

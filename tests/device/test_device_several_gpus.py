@@ -24,7 +24,7 @@ TINY = Size(layers=6, width=32, rows=48)
 SIZES = {
     split_by_hand: Size(layers=40, width=1024, rows=1024, dropout=0.1),
     device_map_auto: Size(layers=10, width=512, rows=2048, dropout=0.1),
-    data_parallel: Size(layers=24, width=1024, rows=2048, dropout=0.1),
+    data_parallel: Size(layers=28, width=1024, rows=2048, dropout=0.1),
 }
 
 
@@ -78,9 +78,13 @@ def train(way):
     return train_spread(way, PAIR, SIZES[way], steps=3), torch.cuda.get_rng_state_all()
 
 
+def warm_up_for(way):
+    multiply_on_each()  # A replay may multiply on this thread, even where the model never does.
+    train_spread(way, PAIR, TINY)
+
+
 def check_training(way, expected, **options):
-    warm_up = functools.partial(train_spread, way, PAIR, TINY)
-    with session_on_both(warm_up=warm_up, **options) as session:
+    with session_on_both(warm_up=functools.partial(warm_up_for, way), **options) as session:
         assert_bit_identical(train(way), expected)
     assert min(figures(session, "swapped_out_bytes")) > 0
     return session
@@ -118,6 +122,20 @@ def test_it_trains_identically_under_seeded_schedules(way):
         assert sim.races() == [], f"seed {seed}"
 
 
+@rig.hollow
+def test_data_parallels_backward_pass_after_the_block_keeps_each_budget():
+    model, batch = data_parallel(PAIR, SIZES[data_parallel])
+    budget = reserved_at_rest(functools.partial(warm_up_for, data_parallel)) + ROOM
+    with contextlib.closing(ebbtide.Session(budget, device=PAIR)) as session:
+        with session:
+            for device in PAIR:
+                torch.accelerator.reset_peak_memory_stats(device)
+            loss = model(batch)
+        loss.backward()
+        assert max(peaks()) <= budget
+    assert min(evicted(session)) > 0
+
+
 @pytest.mark.long
 @pytest.mark.parametrize("way", WAYS)
 def test_it_trains_identically_with_values_that_pass_through_the_disk(way):
@@ -152,6 +170,17 @@ def test_the_host_limit_holds_over_both_devices_and_the_rest_goes_to_disk():
     assert sim.counters().peak_pinned_bytes <= pinned + limit
     assert min(figures(session, "host_written_bytes")) > 0
     assert sum(figures(session, "written_bytes")) > 0
+
+
+def test_tensors_left_in_one_sessions_host_store_load_under_another_session():
+    budget = reserved_at_rest(multiply_on_each) + 4 * UNIT
+    with session_on_both(4 * UNIT, host_budget=2 * UNIT) as first:
+        held = {device: fill(device, 12) for device in PAIR}
+        first._close(room=0)
+    second = ebbtide.Session(budget, device=PAIR[0])
+    with contextlib.closing(second), second, ThreadPoolExecutor(2) as pool:
+        list(pool.map(assert_as_filled, held.values(), PAIR))
+    assert second.stats().swapped_in_bytes > 0
 
 
 def test_the_disk_limit_holds_over_both_devices():
@@ -222,11 +251,12 @@ def test_a_budget_error_names_the_device_that_is_short(short, other):
     with session_on_both() as session:
         held = fill(PAIR[other], 4)
         source = torch.ones(2 * UNIT, dtype=torch.uint8, device=other)
+        evicted_before = evicted(session)[other]
         with pytest.raises(ebbtide.BudgetError, match=str(PAIR[short])) as caught:
             source.to(PAIR[short], torch.float64)
         assert str(PAIR[other]) not in str(caught.value)
         del held, caught
-    assert evicted(session)[other] == 0
+    assert evicted(session)[other] == evicted_before
 
 
 TWO_STAGES = """

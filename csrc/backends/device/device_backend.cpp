@@ -60,7 +60,7 @@ void DeviceBackend::select(const std::shared_ptr<DeviceSession>& session) {
 void DeviceBackend::enter(const std::shared_ptr<DeviceSession>& session) {
   const std::lock_guard held(engine_.lock());
   if (session != context_.session) switch_to(session, Engine::Phase::kOpen);
-  after_step();  // of the last block
+  after_step();  // the checks of replays from the last block are still open
   session->state.stop_watching();
   session->budget.reset_overhead();
   session->budget.measure_fully();
@@ -139,16 +139,19 @@ void DeviceBackend::end_standby_if_idle(Seconds patience) {
   }
 }
 
-bool DeviceBackend::rest() {
+std::optional<bool> DeviceBackend::idle_on_standby() {
   constexpr Seconds kIdleAfter = 0.5;
   const std::lock_guard held(engine_.lock());
-  if (!context_.on_standby()) return false;
-  if (context_.running_kernels == 0 && engine_.ops().idle_seconds() > kIdleAfter) {
-    storages_.finish_if([](const Storage& storage) { return storage.state == State::kLeaving; });
-    context_.link().narrow();
-    context_.session->host.store()->trim();
-  }
-  return true;
+  if (!context_.on_standby()) return std::nullopt;
+  return context_.running_kernels == 0 && engine_.ops().idle_seconds() > kIdleAfter;
+}
+
+void DeviceBackend::rest() {
+  const std::lock_guard held(engine_.lock());
+  if (!context_.on_standby() || context_.running_kernels > 0) return;
+  storages_.finish_if([](const Storage& storage) { return storage.state == State::kLeaving; });
+  context_.link().narrow();
+  context_.session->host.store()->trim();
 }
 
 // How storages come and go.
@@ -237,8 +240,9 @@ void DeviceBackend::give_back(Storage& storage) {
   engine_.remove(storage);
 }
 
-// It returns what it has of the program's pool. With no budget, it becomes an ordinary tensor, but
-// an aborted group, which may be any size, is not loaded just for that.
+// A storage in the program's own pinned pool is loaded, which frees its part of that pool. With no
+// budget, a storage also goes back to the framework. The members of an aborted group stay swapped,
+// since they may not fit.
 void DeviceBackend::on_hints_ended(Storage& storage, const EndedHints& how) noexcept {
   if (storage.pins > 0 || storage.held > 0 || (!how.pooled && !context_.on_standby())) return;
   try {

@@ -35,9 +35,10 @@ class DeviceBackend final : private Backend {
   // Hints and swapped memory need a session. With none current, this makes one that is never
   // entered.
   void stand_by(const SessionOptions& options, const StoreSource& store);
-  // Gives back the memory that a session on standby has not needed lately. Returns whether there
-  // is one.
-  bool rest();
+  // Empty unless it is on standby. Otherwise, whether it has run no operator lately.
+  std::optional<bool> idle_on_standby();
+  // Gives back the idle memory of a session on standby, of which all devices share the pinned part.
+  void rest();
   bool takes_over() const { return engine_.phase() >= Engine::Phase::kOpen; }
 
   // How storages come and go.

@@ -15,7 +15,7 @@ void OomHandler::retry_on_oom(Operation& operation, const std::function<void()>&
       if (!context_.engine.has_session()) throw;
       log_debug(operation.info.name, " is out of memory: ", error.what());
       if (evict_more(operation, progress, error.requested())) continue;
-      // The kernel that called this one may do better from its start.
+      // The outer kernel is retried instead, which first frees its temporaries.
       if (operation.in_kernel && operation.info.builtin) throw;
       throw out_of_memory(operation, error.requested());
     }

@@ -54,6 +54,15 @@ inline os::Span bytes_of(c10::StorageImpl& storage) {
           storage.sym_nbytes().maybe_as_int().value_or(0)};
 }
 
+// Null unless the tensor has a storage, on any device, that is large enough for an engine. Fake
+// tensors and wrappers claim a device, but have no memory.
+inline c10::StorageImpl* large_storage(const c10::TensorImpl& tensor) {
+  c10::StorageImpl* storage = tensor.unsafe_storage().unsafeGetStorageImpl();
+  if (storage == nullptr || storage->device().is_meta()) return nullptr;
+  const os::Span bytes = bytes_of(*storage);
+  return bytes.data != nullptr && bytes.size >= Engine::kSmallest ? storage : nullptr;
+}
+
 // The large ones in RAM.
 std::vector<Operand> cpu_operands(std::span<c10::StorageImpl* const> storages);
 

@@ -3,11 +3,11 @@
 #include <c10/util/ScopeExit.h>
 #include <pthread.h>
 #include <pybind11/pybind11.h>
-#include <torch/csrc/autograd/graph_task.h>
 
 #include "device/address_identities.h"
 #include "device/kernel_errors.h"
 #include "dispatch/call.h"
+#include "dispatch/regions.h"
 #include "engine_registry.h"
 #include "python/python_errors.h"
 
@@ -56,7 +56,8 @@ class ThreadLoans {
   std::atomic<std::uint64_t> devices_{0};  // since its last operator on each
 };
 
-// Autograd's threads may never run an operator again, so the end of the step stands for one.
+// A thread's loans end at its next operator. Autograd's threads may never run another, so theirs
+// end with the step.
 class BackwardLoans {
  public:
   static BackwardLoans& all() {
@@ -90,7 +91,7 @@ class BackwardLoans {
 };
 
 ThreadLoans& current_loans() {
-  if (torch::autograd::get_current_graph_task_id() >= 0) {
+  if (in_backward_pass()) {
     thread_local const std::shared_ptr<ThreadLoans> in_backward = BackwardLoans::all().add_thread();
     return *in_backward;
   }
@@ -140,7 +141,7 @@ void with_resident(Accelerator& accelerator, const OperatorInfo& info,
   }
 }
 
-// The first accelerator's work is the operator on the rest.
+// Loads the storages on each accelerator in turn, in nested scopes, and then calls `work`.
 void run_on_each(std::span<Accelerator* const> accelerators, const OperatorInfo& info,
                  std::span<c10::StorageImpl* const> storages, c10::function_ref<void()> work) {
   if (accelerators.empty()) return work();

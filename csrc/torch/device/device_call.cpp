@@ -68,16 +68,18 @@ std::optional<c10::Device> first_accelerator(c10::ArrayRef<c10::IValue> values) 
   return std::nullopt;
 }
 
-// Of the first list of sizes, as factories and `resize_` take.
-Bytes elements_asked_for(c10::ArrayRef<c10::IValue> arguments, int index) {
-  if (index < 0 || !arguments[index].isIntList()) return 0;
-  double count = 1;
-  for (const c10::IValue& size : arguments[index].toListRef())
-    count *= static_cast<double>(size.toInt());
-  return static_cast<Bytes>(std::clamp(count, 0.0, 0x1p50));
-}
-
 }  // namespace
+
+std::optional<std::int64_t> elements_asked_for(const OperatorTraits& traits,
+                                               c10::ArrayRef<c10::IValue> arguments) {
+  const int index = traits.size_argument;
+  if (index < 0 || !arguments[index].isIntList()) return std::nullopt;
+  double count = 1;
+  for (const c10::IValue& size : arguments[index].toListRef()) {
+    count *= static_cast<double>(size.toInt());
+  }
+  return static_cast<std::int64_t>(std::clamp(count, 0.0, 0x1p50));
+}
 
 void add_storages(const c10::IValue& value, c10::Device device, Storages& storages) {
   if (value.isTensor()) {
@@ -117,7 +119,7 @@ Launch describe_launch(const OperatorTraits& traits, c10::ArrayRef<c10::IValue> 
   const bool has_self =
       !arguments.empty() && arguments[0].isTensor() && arguments[0].toTensor().defined();
   const Bytes item = has_self ? static_cast<Bytes>(arguments[0].toTensor().itemsize()) : 4;
-  launch.guess = item * elements_asked_for(arguments, traits.size_argument);
+  launch.guess = item * elements_asked_for(traits, arguments).value_or(0);
   if (!traits.in_place_elementwise) launch.guess = std::max(launch.guess, launch.touched);
   if (traits.writes && traits.multiplies) launch.guess += kProductWorkspace;
   return launch;

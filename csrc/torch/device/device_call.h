@@ -16,7 +16,11 @@ bool involves(const TorchDevice& device, c10::ArrayRef<c10::IValue> arguments);
 // The accelerator that a call names, or else that its first tensor on one is on.
 std::optional<c10::Device> accelerator_of_result(c10::ArrayRef<c10::IValue> arguments);
 
-// All but its kernel.
+// The product of the operator's list of sizes, as factories and `resize_` take.
+std::optional<std::int64_t> elements_asked_for(const OperatorTraits& traits,
+                                               c10::ArrayRef<c10::IValue> arguments);
+
+// Fills in all but the kernel.
 Launch describe_launch(const OperatorTraits& traits, c10::ArrayRef<c10::IValue> arguments);
 
 }  // namespace ebbtide

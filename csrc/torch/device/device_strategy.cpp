@@ -57,7 +57,8 @@ class DeviceStrategy {
 
   void run(Call& call, bool outermost) {
     Operation& operation = call.operation();
-    // A built-in kernel has made room for its parts, and answers for those that cannot run again.
+    // A built-in kernel has made room for the operators that it calls. If one of them cannot be
+    // retried, its errors are left to that kernel's launch.
     const bool callers_part = operation.in_kernel && operation.info.builtin &&
                               (traits_.writes || traits_.oom_changes_algorithm || traits_.uses_rng);
     if (capturing_ || callers_part) return run_(stack_);
@@ -66,6 +67,7 @@ class DeviceStrategy {
     Launch launch = describe_launch(traits_, values());
     // The source of a copy to another device seldom needs room, and can make it in a retry.
     if (!has_result_ && launch.risk == Launch::Risk::kNone) launch.guess = 0;
+    launch.signature = mix(launch.signature, has_result_ ? 1 : 0);
     if (records_ || launch.risk != Launch::Risk::kChangesArguments) arguments_ = values().vec();
     launch.kernel = [this] { attempt(); };
     accelerator_.backend.launch(operation, launch);
@@ -116,7 +118,7 @@ class DeviceStrategy {
     std::unique_lock<std::recursive_mutex> rng_lock;
     if (traits_.uses_rng) {
       pass.emplace();  // first, as a replay takes them
-      rng_lock = std::unique_lock(device_rng_mutex());
+      rng_lock = std::unique_lock(device_rng_mutex(device_));
       rng_use_ ? rng_use_->rewind() : rng_use_.emplace().save_generator(traits_, values(), device_);
     }
     try {
@@ -140,7 +142,7 @@ class DeviceStrategy {
   bool attempted_ = false;
 };
 
-// The first accelerator's kernel is the interception on the rest.
+// Intercepts the operator on each accelerator in turn, in nested scopes, and then runs its kernel.
 void intercept_on_each(Accelerators accelerators, const OperatorTraits& traits, c10::Stack& stack,
                        RunKernel run) {
   if (accelerators.empty()) return run(stack);

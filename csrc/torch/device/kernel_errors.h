@@ -15,7 +15,7 @@ namespace ebbtide {
 // is in Python, the engine's errors cross it as plain RuntimeErrors, and `rethrow_as_no_room` gives
 // back their types.
 void remember_nested_error();
-// Call in the catch block of a Python error: does only that.
+// Call in the catch block of a Python error. It rethrows that, as the engine's own if it was one.
 [[noreturn]] void rethrow_nested_error();
 
 }  // namespace ebbtide

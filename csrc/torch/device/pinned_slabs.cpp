@@ -5,6 +5,8 @@
 #include <c10/core/impl/VirtualGuardImpl.h>
 #include <torch/headeronly/version.h>
 
+#include "engine_registry.h"
+
 // Clang before 16 cannot parse the host allocator's header in torch 2.16.
 #if defined(__clang__) && __clang_major__ < 16 && TORCH_VERSION_MINOR >= 16
 #define EBBTIDE_NO_HOST_ALLOCATOR_HEADER
@@ -40,6 +42,12 @@ class TorchSlab {
       // That records events, and the cache keeps it until they pass. Unpinning waits anyway.
       const c10::impl::VirtualGuardImpl backend(device_.type());
       backend.synchronizeDevice(backend.getDevice().index());
+      // All devices of a session copy to and from a slab.
+      EngineRegistry::for_each_accelerator([&](Accelerator& each) {
+        if (each.device.id().type() != device_.type()) return;
+        const c10::DeviceGuard there(each.device.id());
+        backend.synchronizeDevice(each.device.id().index());
+      });
       empty_host_cache(device_.type());
     } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch)
       // The device has failed, which its next use reports, or the driver has shut down.

@@ -51,14 +51,15 @@ struct Regions {
 thread_local Regions regions;
 thread_local constinit int opaque_depth = 0;
 thread_local constinit Hash opaque_calls = 0;
-thread_local constinit int bound_backward =
-    -1;  // the last pass that reached a node made in a block
+// The last backward pass that reached a node made in a block.
+thread_local constinit int bound_backward = -1;
 
 // A copy of the ranges of the thread that last entered a block, for the device's thread.
 struct Shared {
   std::mutex mutex;
   std::thread::id owner;
   Regions regions;
+  int bound_backward = -1;
 };
 
 Shared& shared() {
@@ -116,6 +117,8 @@ void leave_opaque() {
   if (--opaque_depth == 0) change_regions([](Regions& all) { all.opaque.close(); });
 }
 
+bool in_backward_pass() { return torch::autograd::get_current_graph_task_id() >= 0; }
+
 // A node that accumulates a gradient runs as soon as it can, and so has the highest number.
 std::optional<NodeNumber> current_node() {
   const auto node = torch::autograd::get_current_node();
@@ -129,10 +132,15 @@ Context current_context() {
 }
 
 Context device_context() {
-  if (torch::autograd::get_current_graph_task_id() < 0) return context_in(regions);
+  if (!in_backward_pass()) return context_in(regions);
   const std::lock_guard lock(shared().mutex);
   Context context = context_in(shared().regions);
   context.for_trainer = true;
+  // nn.DataParallel's replicas make their nodes on other threads, so a device's thread may reach no
+  // node of the block. It learns from the other devices' threads that the pass is bound.
+  const int task = torch::autograd::get_current_graph_task_id();
+  if (context.backward_of_block) shared().bound_backward = task;
+  context.backward_of_block = shared().bound_backward == task;
   return context;
 }
 

@@ -14,7 +14,8 @@ void leave_block();
 void enter_opaque();
 void leave_opaque();
 
-// In a backward pass.
+bool in_backward_pass();
+// Empty outside a backward pass.
 std::optional<NodeNumber> current_node();
 Context current_context();
 // For an operator on the accelerator, whose backward passes run on a thread of its own.

@@ -1,11 +1,9 @@
 #include "dispatch/usage_watch.h"
 
 #include <ATen/Parallel.h>
-#include <ATen/SavedTensorHooks.h>
 #include <c10/core/InferenceMode.h>
 #include <c10/util/ScopeExit.h>
 #include <pybind11/stl.h>
-#include <torch/csrc/autograd/graph_task.h>
 
 #include <algorithm>
 #include <array>
@@ -14,6 +12,7 @@
 #include "device/device_call.h"
 #include "dispatch/call.h"
 #include "dispatch/operator_hook.h"
+#include "dispatch/regions.h"
 #include "engine_registry.h"
 #include "python/without_gil.h"
 #include "replay/capture.h"
@@ -47,7 +46,7 @@ class DeviceSet {
   }
 
  private:
-  static constexpr int kMostAccelerators = 128;
+  static constexpr int kMostAccelerators = EngineRegistry::kMostAccelerators;
 
   static int slot(c10::Device device) {
     return device.is_cpu() ? 0 : 1 + std::clamp<int>(device.index(), 0, kMostAccelerators - 1);
@@ -66,13 +65,9 @@ c10::StorageImpl* raw_storage(const at::Tensor& tensor) {
   return tensor.unsafeGetTensorImpl()->unsafe_storage().unsafeGetStorageImpl();
 }
 
-// Fake tensors and wrappers claim a device, so only a storage with memory counts.
 std::optional<c10::Device> home_if_large(const at::Tensor& tensor) {
-  c10::StorageImpl* storage = raw_storage(tensor);
-  if (storage == nullptr || storage->device().is_meta()) return std::nullopt;
-  const os::Span bytes = bytes_of(*storage);
-  if (bytes.data == nullptr || bytes.size < Engine::kSmallest) return std::nullopt;
-  return storage->device();
+  const c10::StorageImpl* storage = large_storage(*tensor.unsafeGetTensorImpl());
+  return storage != nullptr ? std::optional(storage->device()) : std::nullopt;
 }
 
 bool is_large_in_ram(const at::Tensor& tensor) { return home_if_large(tensor) == c10::kCPU; }
@@ -84,8 +79,6 @@ bool any_tensor(Values values, const Test& test) {
     return value.isList() && any_tensor(value.toListRef(), test);
   });
 }
-
-bool in_backward_pass() { return torch::autograd::get_current_graph_task_id() >= 0; }
 
 // Offloading copies tensors, and adds to gradients, on a device where nothing trains.
 bool computes(const OperatorTraits& traits) {
@@ -147,8 +140,7 @@ thread_local GraphResults graph_results;
 
 bool trains_in_ram(Values arguments) {
   // Down here, the results of torch.func, a compiled graph or a reentrant checkpoint have no graph.
-  const bool in_functional_grad = !at::SavedTensorDefaultHooks::is_enabled();
-  if (in_backward_pass() || in_functional_grad) return any_tensor(arguments, is_large_in_ram);
+  if (in_backward_pass() || in_functional_grad()) return any_tensor(arguments, is_large_in_ram);
   if (!c10::GradMode::is_enabled()) {
     return in_forward_pass() && any_tensor(arguments, is_large_in_ram) &&
            any_tensor(arguments, [](const at::Tensor& tensor) { return tensor.requires_grad(); });
@@ -168,14 +160,10 @@ std::optional<c10::Device> accelerator_with_large_tensor(Values values) {
   return found;
 }
 
-// It counts elements, so it errs by a few bytes each on the side of no.
+// The result's dtype is not known here, so each element counts as one byte.
 bool asks_for_large_result(const OperatorTraits& traits, Values arguments) {
-  if (traits.size_argument >= 0 && arguments[traits.size_argument].isIntList()) {
-    double elements = 1;
-    for (const c10::IValue& size : arguments[traits.size_argument].toListRef()) {
-      elements *= static_cast<double>(size.toInt());
-    }
-    return elements >= Engine::kSmallest;
+  if (const auto elements = elements_asked_for(traits, arguments)) {
+    return *elements >= Engine::kSmallest;
   }
   return any_tensor(arguments, [](const at::Tensor& tensor) {
     const c10::TensorImpl& impl = *tensor.unsafeGetTensorImpl();

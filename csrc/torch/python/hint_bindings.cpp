@@ -17,13 +17,22 @@ namespace {
 namespace py = pybind11;
 using namespace py::literals;
 
-// Null if the engines would leave its storage alone.
-c10::StorageImpl* large_storage(std::uintptr_t tensor_address) {
-  const auto* tensor = reinterpret_cast<c10::TensorImpl*>(tensor_address);  // NOLINT(*-int-to-ptr)
-  c10::StorageImpl* storage = tensor->unsafe_storage().unsafeGetStorageImpl();
-  if (storage == nullptr || storage->device().is_meta()) return nullptr;
-  const os::Span bytes = bytes_of(*storage);
-  return bytes.data != nullptr && bytes.size >= Engine::kSmallest ? storage : nullptr;
+c10::StorageImpl* large_storage_at(std::uintptr_t tensor_address) {
+  return large_storage(
+      *reinterpret_cast<c10::TensorImpl*>(tensor_address));  // NOLINT(*-int-to-ptr)
+}
+
+// Returns whether any accelerator is on standby.
+bool rest_if_all_idle() {
+  bool any = false;
+  bool idle = true;
+  EngineRegistry::for_each_accelerator([&](Accelerator& each) {
+    const std::optional<bool> state = each.backend.idle_on_standby();
+    any = any || state.has_value();
+    idle = idle && state.value_or(true);
+  });
+  if (idle) EngineRegistry::for_each_accelerator([](Accelerator& each) { each.backend.rest(); });
+  return any;
 }
 
 template <typename Function>
@@ -63,7 +72,7 @@ class Hold {
 
   // Returns false if the tensor's device has no session to carry the hint out.
   bool give(std::uintptr_t tensor, SwapHint hint) {
-    c10::StorageImpl* storage = large_storage(tensor);
+    c10::StorageImpl* storage = large_storage_at(tensor);
     if (storage == nullptr) return true;
     const c10::Device device = storage->device();
     Engine* engine = EngineRegistry::engine_of(device);
@@ -129,7 +138,7 @@ void stand_by(const std::string& device_name, const SessionOptions& options) {
 }
 
 bool grant(std::uintptr_t tensor) {
-  c10::StorageImpl* storage = large_storage(tensor);
+  c10::StorageImpl* storage = large_storage_at(tensor);
   Engine* engine = storage != nullptr ? EngineRegistry::engine_of(storage->device()) : nullptr;
   return engine != nullptr && without_gil([&] { return engine->grant(bytes_of(*storage).size); });
 }
@@ -174,14 +183,7 @@ void bind_hints(py::module_& module) {
   });
   module.def("stand_by", &stand_by);
   module.def("grant", &grant);
-  module.def("rest", [] {
-    bool any = false;
-    without_gil([&] {
-      EngineRegistry::for_each_accelerator(
-          [&](Accelerator& each) { any = each.backend.rest() || any; });
-    });
-    return any;
-  });
+  module.def("rest", [] { return without_gil(rest_if_all_idle); });
 }
 
 }  // namespace ebbtide

@@ -21,10 +21,6 @@ bool in_custom_forward() {
   return !state.get_grad_mode() && !state.get_fw_grad_mode() && !state.get_inference_mode();
 }
 
-// torch.func.grad and vjp build their graph on wrappers that no hook sees. Their only mark down
-// here is that they forbid saved-tensor hooks.
-bool in_functional_grad() { return !at::SavedTensorDefaultHooks::is_enabled(); }
-
 // False for memory that `from_blob` only points to, as it does for NumPy and DLPack: its real
 // owner may free it while the storage lives.
 bool owns_its_memory(const c10::DataPtr& pointer) {
@@ -173,6 +169,10 @@ class Dismantler {
 }  // namespace
 
 void set_parameter_type(PyObject* type) { parameter_type = reinterpret_cast<PyTypeObject*>(type); }
+
+// torch.func.grad and vjp build their graph on wrappers that no hook sees. Their only mark down
+// here is that they forbid saved-tensor hooks.
+bool in_functional_grad() { return !at::SavedTensorDefaultHooks::is_enabled(); }
 
 bool in_forward_pass() { return c10::GradMode::is_enabled() || in_custom_forward(); }
 

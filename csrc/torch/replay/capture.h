@@ -11,6 +11,8 @@ void set_parameter_type(PyObject* type);
 
 // Whether this thread's operators may become part of an autograd graph.
 bool in_forward_pass();
+// Whether this thread is inside torch.func.grad or vjp.
+bool in_functional_grad();
 
 // Empty if the call cannot be replayed. `results` are its large ones, on `device` or else in RAM.
 std::optional<Recording> capture(const OperatorTraits& traits, c10::Stack arguments,

@@ -3,7 +3,7 @@
 #include <ATen/Context.h>
 #include <ATen/core/Tensor.h>
 
-#include "device/torch_device.h"
+#include "engine_registry.h"
 
 namespace ebbtide {
 namespace {
@@ -50,14 +50,15 @@ void RngUse::rewind() {
   if (!used_->get_state().equal(state)) used_->set_state(state);
 }
 
-std::recursive_mutex& device_rng_mutex() {
-  static auto* const mutex = new std::recursive_mutex;
-  return *mutex;
+std::recursive_mutex& device_rng_mutex(c10::Device device) {
+  static auto* const mutexes =
+      new std::array<std::recursive_mutex, EngineRegistry::kMostAccelerators>;
+  return mutexes->at(device.index());
 }
 
 DefaultRngOverride::DefaultRngOverride(c10::Device device, const at::Generator& state)
-    : generator_(at::globalContext().defaultGenerator(device)) {
-  static bool swaps = true;
+    : alone_(device_rng_mutex(device)), generator_(at::globalContext().defaultGenerator(device)) {
+  static std::atomic<bool> swaps = true;
   const std::lock_guard lock(generator_.mutex());
   try {
     if (swaps) own_state_ = generator_.graphsafe_get_state();

@@ -34,8 +34,8 @@ class RngUse {
   std::optional<at::Generator> saved_;
 };
 
-// Held while an operator draws on the accelerator.
-std::recursive_mutex& device_rng_mutex();
+// Held while an operator draws random numbers on that accelerator.
+std::recursive_mutex& device_rng_mutex(c10::Device device);
 
 // For a kernel that takes no generator: while this lives, the device's default one has that state.
 class DefaultRngOverride {
@@ -46,7 +46,7 @@ class DefaultRngOverride {
   ~DefaultRngOverride();
 
  private:
-  const std::lock_guard<std::recursive_mutex> alone_{device_rng_mutex()};
+  const std::lock_guard<std::recursive_mutex> alone_;
   at::Generator generator_;
   std::optional<at::Generator> own_state_;
   at::Tensor own_bytes_;  // where the generator cannot swap its state

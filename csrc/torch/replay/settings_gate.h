@@ -16,7 +16,8 @@ class SettingsGate {
   };
 
   // Held, within a pass, while they are changed. It waits for the other passes, but not for more
-  // than a second: a kernel that runs for longer has read its settings long before.
+  // than a second. By then a built-in kernel has read its settings, and a kernel in Python is
+  // stopped: the rebuild holds the GIL.
   class Closed {
    public:
     Closed();

@@ -106,18 +106,14 @@ void DeviceLink::stop_grouping() {
 
 CompletionPtr DeviceLink::swap_out(DeviceBlock& block, bool to_disk, const Lender& lender,
                                    Bytes pack) {
-  const auto held = store_->lock();  // or another device could discard a clean copy
   auto departure = std::make_shared<Departure>(*this, block, to_disk);
-  if (block.has_clean_copy()) {
-    Bytes spare = 0;
-    for (const DeviceBlock::Part& part : block.copy_) spare += part.piece->spare_size();
-    store_->admit(spare);
-    block.depend_on_copy(true);
+  if (claim_clean_copy(block)) {
     // A copy that was withdrawn may still be on its way.
     departure->end = block.departure_ ? out_free_ : clock_;
     return departure;
   }
   block.forget_copy();
+  const auto held = store_->lock();
   const bool small = !lender && block.size() <= std::min(usual_group_ / 2, kLargestGrouped);
   if (pack > 0 ? join_pack(departure, lender, pack)
                : small && join_group(departure, nullptr, usual_group_)) {
@@ -128,6 +124,18 @@ CompletionPtr DeviceLink::swap_out(DeviceBlock& block, bool to_disk, const Lende
   copy_out(block, to_disk, lender);
   departure->end = out_free_;
   return departure;
+}
+
+bool DeviceLink::claim_clean_copy(DeviceBlock& block) {
+  if (block.copy_.empty()) return false;
+  const HostStore& store = block.copy_.front().piece->store();
+  const auto held = store.lock();  // or another device could discard the copy
+  if (!block.has_clean_copy()) return false;
+  Bytes spare = 0;
+  for (const DeviceBlock::Part& part : block.copy_) spare += part.piece->spare_size();
+  store.admit(spare);
+  block.depend_on_copy(true);
+  return true;
 }
 
 void DeviceLink::copy_out(DeviceBlock& block, bool to_disk, const Lender& lender) {
@@ -254,8 +262,10 @@ void DeviceLink::pump() {
 
 // Returns whether all of its copies are queued.
 bool DeviceLink::copy_in(Arrival& arrival, bool wait) {
-  const auto held = store_->lock();
+  if (arrival.queued()) return true;
   DeviceBlock& block = arrival.block;
+  // Or another device could take a piece's pinned memory between its read and its copy.
+  const auto held = block.copy_.front().piece->store().lock();
   while (!arrival.queued()) {
     const DeviceBlock::Part& part = block.copy_[arrival.parts];
     for (std::size_t i = arrival.parts; i < block.copy_.size(); ++i)

@@ -55,6 +55,8 @@ class DeviceLink {
 
   void measure(Bytes size);
   void widen(Bytes size);
+  // Makes the block depend on its copy below, if that is still valid. Throws NoRoom.
+  static bool claim_clean_copy(DeviceBlock& block);
   void copy_out(DeviceBlock& block, bool to_disk, const Lender& lender);
   bool join_pack(const std::shared_ptr<Departure>& departure, const Lender& lender, Bytes pack);
   bool join_group(const std::shared_ptr<Departure>& departure, const Lender& lender, Bytes room);

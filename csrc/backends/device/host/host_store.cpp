@@ -54,7 +54,6 @@ Bytes HostStore::left_for(const Client& client, Bytes total) const {
   return total >= kUnlimited ? kUnlimited : total - (depended_on_ - client.depended_on);
 }
 
-// All that the others have never needed, and at least an equal part.
 Bytes HostStore::share_for(const Client& client, Bytes total) const {
   const auto held = lock();
   if (total >= kUnlimited) return kUnlimited;
@@ -305,9 +304,11 @@ void HostStore::forget(Place place) noexcept {
   elsewhere_.erase(place);
 }
 
+// Every operator calls this, and another device may hold the lock while it waits for the disk.
 void HostStore::reap() {
+  if (!any_dead_) return;
   const auto held = lock();
-  if (!std::exchange(any_dead_, false)) return;
+  any_dead_ = false;
   for (auto next = in_host_.begin(); next != in_host_.end();) {
     if (const auto place = next++; place->dead) forget(place);
   }

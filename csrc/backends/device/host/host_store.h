@@ -49,14 +49,17 @@ class HostStore : public std::enable_shared_from_this<HostStore> {
   HostStore(std::shared_ptr<SlabSource> pinned, Bytes cap, std::shared_ptr<SpillFile> file,
             Bytes disk_cap);
 
-  // Hold it from one call to the next where no other device may take room in between.
+  // Hold it across calls between which no other device may take memory from the store. Never hold
+  // the locks of two stores.
   [[nodiscard]] std::unique_lock<std::recursive_mutex> lock() const {
     return std::unique_lock(mutex_);
   }
 
   Client& join(Device& device);
-  // What the others leave a client of `total`: now, and as a plan may count on it.
+  // The part of `total` that the other clients do not use now.
   Bytes left_for(const Client& client, Bytes total) const;
+  // The part that a client's plan may count on: what the others have never needed, and at least an
+  // equal share.
   Bytes share_for(const Client& client, Bytes total) const;
 
   Bytes cap() const { return cap_; }
@@ -142,7 +145,7 @@ class HostStore : public std::enable_shared_from_this<HostStore> {
   std::atomic<Bytes> set_aside_bytes_ = 0;
   Bytes awaited_ = 0;
   Bytes depended_on_ = 0;
-  bool any_dead_ = false;
+  std::atomic<bool> any_dead_ = false;
   mutable std::mutex traffic_mutex_;
   Traffic written_;
   Traffic read_;
@@ -163,6 +166,9 @@ class Piece {
     const auto held = store_->lock();
     store_->forget(place_);
   }
+
+  // It stays there when its device gets another session, and so another store.
+  HostStore& store() const { return *store_; }
 
   // A new piece has one dependent. With none it is a spare copy, which the store may discard.
   void depend(int change) {
