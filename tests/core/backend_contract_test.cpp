@@ -187,7 +187,7 @@ TYPED_TEST(BackendContract, EvictsWhatMustBeKeptOnlyForTheBudget) {
 }
 
 TYPED_TEST(BackendContract, KeepsItsInvariantsWhileThreadsComputeWriteAndFree) {
-  TypeParam rig;
+  TypeParam rig(kUnlimited, Planning::kInBackground);
   const Tensor shared = rig.run({}, kMiB / 2, 7, true);
   {
     const std::jthread other([&] { stress(rig, shared, 1); });

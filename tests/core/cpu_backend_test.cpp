@@ -8,6 +8,11 @@ namespace {
 
 class CpuBackendTest : public testing::Test, public CpuRig {};
 
+class CpuStressTest : public testing::Test, public CpuRig {
+ protected:
+  CpuStressTest() : CpuRig(kUnlimited, Planning::kInBackground) {}
+};
+
 class NoDiskTest : public testing::Test, public CpuRig {
  protected:
   NoDiskTest() : CpuRig(0) {}
@@ -29,7 +34,7 @@ TEST_F(CpuBackendTest, TwoOperatorsThatEachFitTakeTurns) {
   EXPECT_EQ(stats().spilled_bytes, 0);
 }
 
-TEST_F(CpuBackendTest, KeepsItsInvariantsWhileThreadsAlsoTakeAddresses) {
+TEST_F(CpuStressTest, KeepsItsInvariantsWhileThreadsAlsoTakeAddresses) {
   const Tensor shared = run({}, kMiB, 7, true);
   const auto work = [&](unsigned seed) {
     stress(*this, shared, seed, 3 * kMiB, [&, round = 0](const Tensor& tensor) mutable {

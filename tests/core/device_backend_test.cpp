@@ -106,7 +106,7 @@ TEST_F(DeviceBackendTest, AnotherDevicesOutOfMemoryErrorEvictsNothing) {
 
 // Each one's limit is its budget, so the machine has room for both.
 TEST(DeviceSharingTest, TwoEnginesShareOneHostTierAndDiskUnderSeededStress) {
-  DeviceRig first(kUnlimited, 3 * kLimit);
+  DeviceRig first(kUnlimited, Planning::kInBackground, 3 * kLimit);
   DeviceRig second(first.session->host.store(), {first.device});
   const auto work = [](DeviceRig& rig, unsigned seed) {
     SimulatedDevice::current = rig.device.new_stream();
@@ -129,7 +129,7 @@ TEST(DeviceSharingTest, TwoEnginesShareOneHostTierAndDiskUnderSeededStress) {
 // An operator with no inputs, whose replays can be made to go wrong.
 class DeviceReplayTest : public testing::Test, public DeviceRig {
  protected:
-  DeviceReplayTest() : DeviceRig(kUnlimited, kLimit, sim::Schedule::kLatest) {}
+  DeviceReplayTest() : DeviceRig(kUnlimited, Planning::kAtOnce, kLimit, sim::Schedule::kLatest) {}
 
   void TearDown() override { EXPECT_GT(counters().dropped_bytes, 0); }
 

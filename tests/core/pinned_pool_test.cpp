@@ -296,7 +296,7 @@ TEST(PinnedPool, RefusesBadArguments) {
   pool.release(freed.data);
   pool.release(pending.data, new_event());
   for (const std::byte* data : {freed.data, pending.data, live.data + 512, live.end()}) {
-    EXPECT_THROW(pool.release(data), std::invalid_argument);
+    EXPECT_THROW(pool.release(data), std::logic_error);
   }
   EXPECT_EQ(pool.in_use(), 1024);
 }

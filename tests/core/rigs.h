@@ -149,12 +149,12 @@ class Rig {
 // A sanitizer's own memory grows without bound, so the limit is put on storages directly.
 class CpuRig : public Rig {
  public:
-  explicit CpuRig(Bytes disk = kUnlimited)
+  explicit CpuRig(Bytes disk = kUnlimited, Planning planning = Planning::kAtOnce)
       : session(backend.open(
             {.budget = 1024 * kGiB,
              .disk = {.folder = kFolder, .caps = {.space = disk}, .assumed = Machine()},
              .storage_cap = kLimit,
-             .planning = Planning::kAtOnce})) {
+             .planning = planning})) {
     backend.enter(session, {});
   }
 
@@ -190,22 +190,22 @@ class CpuRig : public Rig {
 class DeviceRig : public Rig {
  public:
   // With no `space` below, the host tier has its least size, and nothing goes beyond it.
-  explicit DeviceRig(Bytes space = kUnlimited, std::size_t capacity = kLimit,
-                     sim::Schedule schedule = sim::Schedule::kRandom)
+  explicit DeviceRig(Bytes space = kUnlimited, Planning planning = Planning::kAtOnce,
+                     std::size_t capacity = kLimit, sim::Schedule schedule = sim::Schedule::kRandom)
       : device({.capacity = capacity, .schedule = schedule}) {
-    open(space, nullptr);
+    open(options(space, planning), nullptr);
   }
   // Another device of the same session.
   DeviceRig(const std::shared_ptr<HostStore>& store, SimulatedDevice::Beside beside)
       : device(beside) {
-    open(kUnlimited, store);
+    open(options(kUnlimited, Planning::kInBackground), store);
   }
   ~DeviceRig() override { device.expect_no_fault(); }
 
-  static SessionOptions options(Bytes space = kUnlimited) {
+  static SessionOptions options(Bytes space = kUnlimited, Planning planning = Planning::kAtOnce) {
     return {.budget = kLimit,
             .disk = {.folder = kFolder, .caps = {.space = space}},
-            .planning = Planning::kAtOnce,
+            .planning = planning,
             .host_budget = space > 0 ? 4 * kMiB : 0};
   }
   static os::Span bytes_of(const Tensor& tensor) {
@@ -260,9 +260,8 @@ class DeviceRig : public Rig {
   std::uint64_t wrong_in_replays = 0;
 
  private:
-  void open(Bytes space, const std::shared_ptr<HostStore>& store) {
-    session =
-        backend.open(options(space), store ? store : HostTier::make_store(device, options(space)));
+  void open(const SessionOptions& given, const std::shared_ptr<HostStore>& store) {
+    session = backend.open(given, store ? store : HostTier::make_store(device, given));
     backend.enter(session);
   }
 };

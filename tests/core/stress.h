@@ -7,7 +7,8 @@
 namespace ebbtide {
 
 // Seeded operators, writes, evictions and frees, with the engine's invariants checked after each.
-// `also` sees one of the live tensors in every round.
+// `also` sees one of the live tensors in every round. No step repeats, so the rig should plan in
+// the background and not wait for each plan.
 inline void stress(Rig& rig, const Tensor& shared, unsigned seed, Bytes largest = kMiB,
                    const std::function<void(const Tensor&)>& also = nullptr) {
   std::mt19937 random(seed);
@@ -19,9 +20,7 @@ inline void stress(Rig& rig, const Tensor& shared, unsigned seed, Bytes largest 
     if (random() % 8 == 0) rig.overwrite(input, random() % 1000);
     const Tensor other = random() % 2 == 0 ? shared : live[random() % live.size()];
     live.push_back(rig.run({input, other}, size(), random() % 1000, random() % 4 > 0));
-    // Each step is new and gets a plan, which is slow under a sanitizer. So steps are few and
-    // short.
-    if (round < 32 && round % 16 == 15) rig.engine().end_step(rig.state());
+    if (round % 25 == 24) rig.engine().end_step(rig.state());
     if (round % 40 == 39) rig.engine().push_out(round % 80 == 39);
     rig.engine().check_invariants();
     if (live.size() < 16) continue;

@@ -13,7 +13,7 @@ struct StreamId {
   std::int64_t id = 0;
   int device = 0;  // its index
 
-  auto operator<=>(const StreamId&) const = default;
+  auto operator<=>(const StreamId&) const = default;  // NOLINT(modernize-use-nullptr)
 };
 
 // A point in one stream's work. It may die before it is reached. Any thread may use it.

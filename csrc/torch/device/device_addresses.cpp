@@ -69,7 +69,7 @@ class BackwardLoans {
   }
 
   std::shared_ptr<ThreadLoans> add_thread() {
-    const auto loans = std::make_shared<ThreadLoans>();
+    auto loans = std::make_shared<ThreadLoans>();
     const std::lock_guard held(mutex_);
     std::erase_if(threads_, [](const auto& thread) { return thread.expired(); });
     threads_.push_back(loans);

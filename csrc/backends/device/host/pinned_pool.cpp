@@ -305,7 +305,7 @@ void PinnedPool::attach(const SlabPtr& slab) {
 PinnedPool::Blocks::iterator PinnedPool::block_in_use(const std::byte* data) {
   const auto block = blocks_.find(data);
   if (block == blocks_.end() || block->second.state != State::kInUse) {
-    throw std::invalid_argument(
+    throw std::logic_error(
         "ebbtide: this block was released already, or did not come from this pool.");
   }
   return block;

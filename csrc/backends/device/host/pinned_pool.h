@@ -44,7 +44,7 @@ class PinnedPool {
   void poll(Completions events = Completions::kAll);
   // Waits for every pending block.
   void drain() noexcept;
-  // The block is reused only after the event. Throws std::invalid_argument unless it is in use.
+  // The block is reused only after the event. Throws std::logic_error unless it is in use.
   void release(const std::byte* data, CompletionPtr event = nullptr);
   // Keeps the memory of a block in use valid, even once the pool has given its slab back.
   std::shared_ptr<std::byte> keep_alive(const std::byte* data);
