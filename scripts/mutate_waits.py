@@ -29,6 +29,8 @@ _ADAPTER_WAIT = (
     r"(?:block|synchronize\w*|recordStream|attr\(\"synchronize\"\))\([^;]*\);"
 )
 _PYTHON_WAIT = r"torch\.accelerator\.synchronize\(.*\)"
+# Its only wait is for a plan, and only tests ask for that.
+_NO_TRANSFERS = "csrc/engine/steps/*"
 _CXX_SWITCH = '(std::getenv("{switch}_{number}") != nullptr ? void() : void({call}));'
 _PYTHON_SWITCH = '"{switch}_{number}" in __import__("os").environ or {call}'
 
@@ -72,7 +74,7 @@ def copy_with_switches() -> list[Mutant]:
         ("csrc/[!t]*/**/*.*", _CORE_WAIT, _CXX_SWITCH),
         ("csrc/torch/**/*.*", _ADAPTER_WAIT, _CXX_SWITCH),
     ]:
-        for path in sorted(COPY.glob(files)):
+        for path in sorted(set(COPY.glob(files)) - set(COPY.glob(_NO_TRANSFERS))):
             add_switches(path, wait, switch, mutants)
     return mutants
 

@@ -3,6 +3,8 @@
 import contextlib
 import faulthandler
 import functools
+import inspect
+import itertools
 import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -120,6 +122,19 @@ def test_it_trains_identically_under_seeded_schedules(way):
         rig.configure(schedule="random", seed=seed)
         check_training(way, expected)
         assert sim.races() == [], f"seed {seed}"
+
+
+def test_a_broadcast_lays_out_its_copies_as_stock_does():
+    kinds = itertools.product([3, 300, 70_000, 0, 5, 900], [torch.float32, torch.bfloat16])
+    tensors = [torch.randn(size).to(PAIR[0], dtype) for size, dtype in kinds]
+
+    def layout(broadcast):
+        copies = broadcast(tensors, [0, 1], 2000)[1]
+        return [(c.cpu(), c.storage_offset(), c.untyped_storage().nbytes()) for c in copies]
+
+    with session_on_both():
+        stock = inspect.unwrap(torch._C._broadcast_coalesced)
+        assert_bit_identical(layout(torch._C._broadcast_coalesced), layout(stock))
 
 
 @rig.hollow

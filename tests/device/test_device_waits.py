@@ -54,14 +54,16 @@ def test_a_pools_block_is_reused_only_after_its_copy(released):
 
 
 @simulated
-def test_a_slab_is_unpinned_though_torch_saw_a_copy_from_it():
+@pytest.mark.parametrize("device", rig.DEVICES[:2], ids=str)
+def test_a_slab_is_unpinned_though_torch_saw_a_copy_from_it(device):
+    ebbtide.Session(device=device).close()  # From now on the device has an engine.
     before = sim.counters().pinned_bytes
     pool = ebbtide.PinnedMemoryPool(UNIT)
     block = pool.acquire(UNIT)
-    block.to(DEVICE, non_blocking=True)
-    pool.release(block, torch.accelerator.current_stream().record_event())
+    block.to(device, non_blocking=True)
+    pool.release(block, torch.accelerator.current_stream(device).record_event())
     del block
-    torch.accelerator.synchronize()
-    torch.ones(1, device=DEVICE)  # torch's own event for the slab now waits behind this
+    torch.accelerator.synchronize(device)
+    torch.ones(1, device=device)  # torch's own event for the slab now waits behind this
     pool.trim()
     assert sim.counters().pinned_bytes == before

@@ -41,10 +41,11 @@ class TorchSlab {
       memory_.clear();
       // That records events, and the cache keeps it until they pass. Unpinning waits anyway.
       const c10::impl::VirtualGuardImpl backend(device_.type());
-      backend.synchronizeDevice(backend.getDevice().index());
+      const c10::Device own = backend.getDevice();
+      backend.synchronizeDevice(own.index());
       // All devices of a session copy to and from a slab.
       EngineRegistry::for_each_accelerator([&](Accelerator& each) {
-        if (each.device.id().type() != device_.type()) return;
+        if (each.device.id().type() != own.type() || each.device.id() == own) return;
         const c10::DeviceGuard there(each.device.id());
         backend.synchronizeDevice(each.device.id().index());
       });

@@ -3,8 +3,9 @@
 An evicted storage has no address on the device, so each of these must tell the engine first.
 """
 
+import collections
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -44,8 +45,11 @@ def watch() -> None:
         (storage, "_share_cuda_"),
     ]:
         _call_first(owner, name, lambda address: engine.keep([address]))
-    for name in _collectives(watches_addresses=engine.watches_addresses):
+    collectives = _collectives(watches_addresses=engine.watches_addresses)
+    for name in collectives:
         patch.wrap(native, name, _run_collective)
+    if "_broadcast_coalesced" in collectives:
+        patch.wrap(native, "_broadcast_coalesced", _broadcast_in_buckets)
     # A bare storage, as torch.load and deepcopy make, comes straight from the allocator.
     patch.wrap(storage, "__new__", _new_storage)
     patch.wrap(storage, "resize_", _resize_storage)
@@ -82,13 +86,51 @@ def _collectives(*, watches_addresses: bool) -> list[str]:
 
 def _run_collective(original: _Function, /, *args: Any, **kwargs: Any) -> Any:
     engine, values = _adapter.load(), _pytree.tree_leaves((args, kwargs))
-    tensors = [value for value in values if isinstance(value, torch.Tensor)]
-    used = [each for each in storages.storages_of(tensors) if _on_device(each)]
+    used = _device_storages(values)
     # The engine orders its copies only behind the current stream.
     if any(isinstance(value, torch.Stream) for value in values):
         engine.keep(storages.addresses(used))
     call = functools.partial(original, *args, **kwargs)
-    return engine.run_collective(storages.addresses(used), call)
+    result = engine.run_collective(storages.addresses(used), call)
+    if engine.manages_device():
+        for address in storages.addresses(_device_storages(_pytree.tree_leaves(result))):
+            engine.take_over(address)
+    return result
+
+
+def _device_storages(values: list[object]) -> list[torch.UntypedStorage]:
+    tensors = [value for value in values if isinstance(value, torch.Tensor)]
+    return [each for each in storages.storages_of(tensors) if _on_device(each)]
+
+
+def _broadcast_in_buckets(
+    broadcast: _Function, tensors: Sequence[torch.Tensor], devices: Sequence[int], buffer_size: int
+) -> list[list[torch.Tensor]]:
+    """One call for each bucket, so that the weights need not all be resident at once.
+
+    The buckets are those that torch would make. A replica's weight then has the same alignment as
+    in stock, and kernels are chosen by that.
+    """
+    buckets: list[list[int]] = []
+    filling: dict[torch.dtype, list[int]] = collections.defaultdict(list)
+    filled: collections.Counter[torch.dtype] = collections.Counter()
+    for index, tensor in enumerate(tensors):
+        if tensor.layout == torch.strided:
+            filling[tensor.dtype].append(index)
+            filled[tensor.dtype] += tensor.nbytes
+            if filled[tensor.dtype] >= buffer_size:
+                buckets.append(filling.pop(tensor.dtype))
+                del filled[tensor.dtype]
+    # torch itself sorts the rest by type.
+    buckets.append(sorted(set(range(len(tensors))).difference(*buckets)))
+
+    copies = [list(tensors) for _ in devices]
+    for bucket in buckets:
+        results = broadcast([tensors[index] for index in bucket], devices, buffer_size)
+        for on_device, result in zip(copies, results, strict=True):
+            for index, copy in zip(bucket, result, strict=True):
+                on_device[index] = copy
+    return copies
 
 
 def _new_storage(new: _Function, kind: type, /, *args: Any, **kwargs: Any) -> Any:
