@@ -112,8 +112,9 @@ core-asan core-tsan: core-%: | $(BIN)/ninja
 	$(FIXED_LAYOUT) $(BIN)/cmake --build build/test-$* -j $(JOBS)
 
 test-asan: SELECTION := --exclude-regex '^Long\.'
-# The planner's tests are slow, and start no thread.
-test-tsan: SELECTION := --exclude-regex '^(Long|Planner|DevicePlan|ThreeTiers)\.|EachAdamW'
+# These are slow, and the program has one thread in them. The stress tests cover the engine's own.
+ONE_THREAD := ^(Planner|DevicePlan|ThreeTiers)\.|EachAdamW|ALongChain|PlansTheNext|KeepsAPlan|AStalePlan
+test-tsan: SELECTION := --exclude-regex '^Long\.|$(ONE_THREAD)'
 test-asan test-tsan: test-%: core-%
 	$(FIXED_LAYOUT) $(BIN)/ctest --test-dir build/$@ -j $(JOBS) $(SELECTION) --output-on-failure --no-tests=error
 

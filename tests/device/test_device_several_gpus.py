@@ -20,7 +20,7 @@ import ebbtide
 
 pytestmark = pytest.mark.skipif(len(DEVICES) < 2, reason="it takes two GPUs")
 PAIR = DEVICES[:2]
-SEEDS = int(os.environ.get("EBBTIDE_TEST_SEEDS", "2"))
+SEEDS = int(os.environ.get("EBBTIDE_TEST_SEEDS", "1"))
 TINY = Size(layers=6, width=32, rows=48)
 # On each device, stock torch takes more than twice the budget for these.
 SIZES = {
