@@ -117,9 +117,9 @@ void Engine::use(Operation& operation, std::span<const Operand> operands) {
 
 void Engine::begin(Operation& operation, std::span<Storage* const> arguments,
                    std::span<const Operand> operands) {
-  operation.begun = true;
   operation.bound = bind(operation.context);
   ops_.add(operation);
+  operation.begun = true;
   if (operation.info.kind != kUntraced) session_->trace_begin(operation, arguments, operands);
   operation.started = session_->work_clock();
 }
@@ -149,10 +149,7 @@ void Engine::refuse_without_heap(const Operation& operation) {
 // Eviction on demand. The Evictor picks the storages, and swaps or drops each.
 
 bool Engine::make_room(Operation& operation, Bytes extra) {
-  // Another thread's operator may itself be waiting for a lock that the caller holds, such as the
-  // GIL, so the wait for its storages has an end.
-  constexpr Seconds kPatience = 30;
-  const Seconds deadline = now() + kPatience;
+  const Seconds deadline = now() + OpCoordinator::kPatienceForRoom;
   for (bool released = false;;) {
     Bytes needed = extra;
     for_each_pinned(storages(), operation, [&](Storage& storage) {
@@ -170,10 +167,8 @@ bool Engine::make_room(Operation& operation, Bytes extra) {
       recomputer_.discard_snapshots();
       session_->budget().release_overhead();
       session_->budget().measure();
-    } else if (ops_.is_alone(operation) || operation.context.worker_thread || now() >= deadline) {
-      return false;  // a worker thread's parent is waiting for it, and so gives up nothing
-    } else {
-      ops_.wait_for_others(operation);
+    } else if (!ops_.wait_for_room(operation, deadline)) {
+      return false;
     }
   }
 }

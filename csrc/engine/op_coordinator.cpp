@@ -6,29 +6,46 @@
 namespace ebbtide {
 
 void OpCoordinator::add(const Operation& operation) {
-  ++running_;
-  if (operation.bound) ++bound_;
+  running_.push_back({&operation, std::this_thread::get_id(), operation.bound});
 }
 
 void OpCoordinator::remove(const Operation& operation) {
-  --running_;
-  if (operation.bound) --bound_;
+  std::erase_if(running_, [&](const Running& running) { return running.operation == &operation; });
   note_activity();
   lock_.notify_all();
+}
+
+bool OpCoordinator::runs_on_other_thread() const {
+  return std::ranges::any_of(running_, [](const Running& running) {
+    return !running.waits && running.thread != std::this_thread::get_id();
+  });
+}
+
+// Marks this thread's innermost operation. A replay is not listed: its asker stands for it.
+void OpCoordinator::set_waiting(bool waits) {
+  const auto own = std::ranges::find(running_.rbegin(), running_.rend(), std::this_thread::get_id(),
+                                     &Running::thread);
+  if (own != running_.rend()) own->waits = waits;
 }
 
 void OpCoordinator::wait_for_others(const Operation& operation) {
   // A thread that starts to wait tells nobody, so the others look again now and then.
   constexpr Seconds kLongestSleep = 0.05;
-  const int own = operation.begun ? 1 : 0;
   const LiftedPins lifted(storages_, operation);
-  running_ -= own;
+  if (operation.begun) set_waiting(true);
   do {
     if (!lock_.wait_for(kLongestSleep) && !operation.context.worker_thread) {
       lock_.unlocked([&] { program_.yield(); });
     }
   } while (sees_other_settings(operation));
-  running_ += own;
+  if (operation.begun) set_waiting(false);
+}
+
+bool OpCoordinator::wait_for_room(const Operation& operation, Seconds deadline) {
+  // A worker thread's parent is waiting for it, and so gives up nothing.
+  if (!runs_on_other_thread() || operation.context.worker_thread || now() >= deadline) return false;
+  wait_for_others(operation);
+  return true;
 }
 
 void OpCoordinator::wait_for_transfers(const Operation& operation) {

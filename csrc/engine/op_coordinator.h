@@ -1,27 +1,33 @@
 #pragma once
 
+#include <thread>
+#include <vector>
+
 #include "engine/engine_lock.h"
 #include "engine/pins.h"
 #include "engine/program.h"
 
 namespace ebbtide {
 
-// Counts the operations that are running, and lets one wait for other threads or for a transfer.
+// Knows the operations that are running, and lets one wait for other threads or for a transfer.
 // Not thread-safe: the engine's lock covers it, and every wait may release that.
 class OpCoordinator {
  public:
   // How often a thread that waits for the disk looks for Ctrl-C.
   static constexpr Seconds kInterruptPeriod = 0.2;
+  // Another thread's operator may itself be waiting for a lock that the caller holds, such as the
+  // GIL, so the wait for its room has an end.
+  static constexpr Seconds kPatienceForRoom = 30;
 
   OpCoordinator(EngineLock& lock, StorageTable& storages, Program& program, Clock clock)
       : lock_(lock), storages_(storages), program_(program), now_(clock) {}
 
   void add(const Operation& operation);
   void remove(const Operation& operation);
-  // These leave out the operations that wait for others.
-  bool any_running() const { return running_ > 0; }
-  bool is_alone(const Operation& operation) const { return running_ <= (operation.begun ? 1 : 0); }
-  bool any_bound() const { return bound_ > 0; }
+  bool any_bound() const { return std::ranges::any_of(running_, &Running::bound); }
+  // These two leave out the operations that wait for others.
+  bool any_running() const { return !std::ranges::all_of(running_, &Running::waits); }
+  bool runs_on_other_thread() const;
 
   void note_activity() { last_active_ = now_(); }
   Seconds idle_seconds() const { return any_running() ? 0 : now_() - last_active_; }
@@ -29,6 +35,8 @@ class OpCoordinator {
   // Until another operation ends, or for a moment. It lifts this one's pins meanwhile, or two
   // operators that each fit could block each other.
   void wait_for_others(const Operation& operation);
+  // The same, for an operation that lacks room. Returns false at once if no wait can bring any.
+  bool wait_for_room(const Operation& operation, Seconds deadline);
   // Until its own storages' transfers are done, where it is the thread that must wait for them.
   void wait_for_transfers(const Operation& operation);
   // Throws Interrupted if the user has pressed Ctrl-C.
@@ -47,6 +55,14 @@ class OpCoordinator {
   }
 
  private:
+  struct Running {
+    const Operation* operation = nullptr;
+    std::thread::id thread;
+    bool bound = false;
+    bool waits = false;
+  };
+
+  void set_waiting(bool waits);
   bool sees_other_settings(const Operation& operation) const {
     return settings_changed_ && !operation.replay && !operation.context.worker_thread;
   }
@@ -55,8 +71,7 @@ class OpCoordinator {
   StorageTable& storages_;
   Program& program_;
   const Clock now_;
-  int running_ = 0;
-  int bound_ = 0;
+  std::vector<Running> running_;  // in the order of their start
   bool settings_changed_ = false;
   Seconds last_active_ = 0;
   Seconds last_interrupt_check_ = 0;

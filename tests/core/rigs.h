@@ -39,7 +39,14 @@ class PlainOwner final : public Owner {
 };
 
 template <typename Base>
-class PlainFramework : public Base {
+class PlainFramework : public Base, private Program {
+ public:
+  // Called by a thread that has been waiting for another.
+  std::function<void()> on_wait = [] {};
+
+ private:
+  Program& program() override { return *this; }
+  void yield() override { on_wait(); }
   std::unique_ptr<Owner> own(void* handle) override { return std::make_unique<PlainOwner>(handle); }
   BytesByReason left_alone() override { return {}; }
 };

@@ -310,7 +310,8 @@ void CpuBackend::finish(const Operation& operation) noexcept {
     // Nobody watched its address meanwhile, and a kernel from outside the framework may keep it.
     if (storage.state != State::kDropped && !storage.address_taken &&
         (!operation.info.builtin || storage.has_external_view())) {
-      engine_.recomputer().before_exposing(storage, operation.context);
+      // It still has its pins, so it must not keep other threads waiting.
+      engine_.recomputer().before_exposing(storage, operation.context, /*patience=*/0);
       storages_.expose(storage);
     }
   });
@@ -365,7 +366,7 @@ void CpuBackend::expose(const std::byte* data, const Context& context) {
   Storage* storage = storages_.find(data);
   if (storage == nullptr) return;
   engine_.recomputer().rebuild_even_past_budget(storage->version, context);
-  engine_.recomputer().before_exposing(*storage, context);
+  engine_.recomputer().before_exposing(*storage, context, OpCoordinator::kPatienceForRoom);
   engine_.session().trace_droppable(*storage);
   storages_.expose(*storage);
   // A private view under RLIMIT_DATA waits for a store, which a system call does not make.

@@ -97,22 +97,29 @@ void Recomputer::release_version(Operation& operation, const std::shared_ptr<Ver
   }
 }
 
-void Recomputer::before_exposing(Storage& storage, const Context& context) noexcept {
+void Recomputer::before_exposing(Storage& storage, const Context& context,
+                                 Seconds patience) noexcept {
   Operation waiting(reading());
   waiting.context = context;
   storage.activation = false;
-  while (storage.version && storage.version->wanted > 0) engine_.ops().wait_for_others(waiting);
-  const std::shared_ptr<Version> version = storage.version;
-  if (!version) return;
-  try {
-    if (!version->recipe && RecipeBook::has_dependents(*version)) {
-      if (engine_.session().watching()) std::ignore = engine_.evictor().make_room(storage.size());
-      return preserve(nullptr, version);
+  const Seconds deadline = now() + patience;
+  while (const std::shared_ptr<Version> version = storage.version) {
+    if (version->wanted > 0) {
+      engine_.ops().wait_for_others(waiting);
+      continue;
     }
-  } catch (const std::exception& error) {
-    log_debug("could not preserve a recipe's input: ", error.what());
+    if (version->recipe || !RecipeBook::has_dependents(*version))
+      return invalidate_version(*version);
+    try {
+      const bool fits =
+          !engine_.session().watching() || engine_.evictor().make_room(storage.size());
+      if (fits || !engine_.ops().wait_for_room(waiting, deadline))
+        return preserve(nullptr, version);
+    } catch (const std::exception& error) {
+      log_debug("could not preserve a recipe's input: ", error.what());
+      return invalidate_version(*version);
+    }
   }
-  invalidate_version(*version);
 }
 
 void Recomputer::preserve(Operation* operation, const std::shared_ptr<Version>& version) {
@@ -163,6 +170,8 @@ void Recomputer::rebuild(Operation& asker, Versions targets) {
   const std::unique_ptr<Pause> pause = await_turn(asker, targets);
   if (!any_dropped()) return;
 
+  // A reader outside any operator takes room too, so other threads must wait for it.
+  if (!asker.begun) engine_.ops().add(asker);
   // The asker's storages make way meanwhile, so a replay fits wherever the first run did.
   const LiftedPins lifted(engine_.storages(), asker);
   rebuilding_ = true;
@@ -177,6 +186,7 @@ void Recomputer::rebuild(Operation& asker, Versions targets) {
   } catch (...) {
     failure = std::current_exception();
   }
+  if (!asker.begun) engine_.ops().remove(asker);
   session->count_replay(std::max(session->work_clock() - start, 0.0));
   session->timeline().add(Activity::kReplay, from);
   rebuilding_ = false;
@@ -201,7 +211,7 @@ std::unique_ptr<Pause> Recomputer::await_turn(const Operation& asker, Versions t
       break;
     }
     std::unique_ptr<Pause> pause = ops.pause_program(kPatienceForSettings);
-    engine_.lock().wait_until([&] { return rebuilding_ || ops.is_alone(asker); },
+    engine_.lock().wait_until([&] { return rebuilding_ || !ops.runs_on_other_thread(); },
                               kPatienceForSettings);
     if (!rebuilding_) return pause;
   }

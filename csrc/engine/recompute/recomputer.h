@@ -18,8 +18,9 @@ class Recomputer {
 
   // An operator is about to change the operand. Bytes that a dropped storage needs are saved first.
   void before_write(Operation& operation, const Operand& operand);
-  // The same for a storage that is not dropped, and that may change unseen from now on.
-  void before_exposing(Storage& storage, const Context& context) noexcept;
+  // The same for a storage that is not dropped, and that may change unseen from now on. It waits
+  // up to `patience` for room that other threads hold, and then copies past the budget.
+  void before_exposing(Storage& storage, const Context& context, Seconds patience) noexcept;
   // The version's bytes are gone. Unless it has a recipe, the recipes that read it are forgotten.
   void invalidate_version(Version& version);
 
