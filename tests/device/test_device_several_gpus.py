@@ -137,6 +137,17 @@ def test_a_broadcast_lays_out_its_copies_as_stock_does():
         assert_bit_identical(layout(torch._C._broadcast_coalesced), layout(stock))
 
 
+def test_what_a_broadcast_moved_can_be_evicted_while_its_thread_waits():
+    def take_most_of_the_room(device):
+        torch.ones(3 * UNIT, dtype=torch.uint8, device=device)
+
+    with session_on_both(), ThreadPoolExecutor(1) as replica:
+        copies = torch.nn.parallel.comm.broadcast_coalesced(fill(PAIR[0], 8), PAIR, buffer_size=1)
+        list(replica.map(take_most_of_the_room, PAIR))
+        for on_device in copies:
+            assert_as_filled(on_device, PAIR[0])
+
+
 @rig.hollow
 def test_data_parallels_backward_pass_after_the_block_keeps_each_budget():
     model, batch = data_parallel(PAIR, SIZES[data_parallel])

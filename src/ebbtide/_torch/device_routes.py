@@ -45,7 +45,7 @@ def watch() -> None:
         (storage, "_share_cuda_"),
     ]:
         _call_first(owner, name, lambda address: engine.keep([address]))
-    collectives = _collectives(watches_addresses=engine.watches_addresses)
+    collectives = _collectives()
     for name in collectives:
         patch.wrap(native, name, _run_collective)
     if "_broadcast_coalesced" in collectives:
@@ -70,7 +70,7 @@ def _call_first(owner: object, name: str, action: Callable[[int], None]) -> None
     patch.wrap(owner, name, call)
 
 
-def _collectives(*, watches_addresses: bool) -> list[str]:
+def _collectives() -> list[str]:
     """The functions that hand tensors' addresses to NCCL, as far as this build has them."""
     if not torch.backends.cuda.is_built():  # type: ignore[no-untyped-call]
         return []
@@ -78,10 +78,9 @@ def _collectives(*, watches_addresses: bool) -> list[str]:
         torch.distributed.is_available() and torch.distributed.is_nccl_available()
     )
     names = [f"_nccl_{name}" for name in _NCCL_CALLS] if has_nccl else []
-    if not watches_addresses:
-        # nn.DataParallel's. Where torch reports addresses, they need only one bucket at a time.
-        names += ["_broadcast", "_broadcast_out", "_broadcast_coalesced"]
-    return names
+    # nn.DataParallel's. Its thread then waits for the replicas, and runs no operator that would
+    # let go of the last addresses that it took.
+    return [*names, "_broadcast", "_broadcast_out", "_broadcast_coalesced"]
 
 
 def _run_collective(original: _Function, /, *args: Any, **kwargs: Any) -> Any:
