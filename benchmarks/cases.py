@@ -48,6 +48,7 @@ class Case:
 
 
 NO_DISK = {"disk_budget": 0}
+_LARGE_HOST = {"host_budget": "96GiB"}
 _SCARCE = Share(0.35)
 _DISK_CAPS = (0.05, 0.2, 1, 4)  # GB/s
 
@@ -76,6 +77,7 @@ _ALL = (
     _rival("chunked-loss", Technique.CHUNKED_LOSS),
     _rival("compile", Technique.COMPILE),
     _rival("save-on-cpu", Technique.SAVE_ON_CPU),
+    Case(name="share-0.12", budget=Share(0.12)),
     Case(name="eighth", budget=Share(0.125)),
     Case(name="fifth", budget=Share(0.2)),
     Case(name="quarter", budget=Share(0.25)),
@@ -96,6 +98,8 @@ _ALL = (
     ),
     Case(name="swap-wrapper", technique=Technique.SWAP_WRAPPER),
     Case(name="3GiB", budget="3GiB", versus=()),
+    Case(name="8GiB", budget="8GiB", options=_LARGE_HOST, versus=("chunked-loss",)),
+    Case(name="22.5GiB", budget="22.5GiB", options=_LARGE_HOST, versus=("chunked-loss",)),
     Case(name="hook", budget="auto", versus=("stock",)),
 )
 

@@ -10,6 +10,7 @@ _COUNTERS = {
     "swapped out": ("swapped_out_bytes", mebibytes),
     "written to disk": ("written_bytes", mebibytes),
     "recomputed": ("recomputed_bytes", mebibytes),
+    "sliced": ("sliced_bytes", mebibytes),
     "replays": ("replay_seconds", duration),
     "stalls": ("stall_seconds", duration),
     "demand loads": ("demand_loads", "{:.1f}".format),
@@ -34,12 +35,8 @@ def describe(rows: Sequence[Row]) -> str:
         ),
         section(
             "What ebbtide did in a mean step.",
-            ["case", *_COUNTERS],
-            [
-                [row.case, *(show(row.run.a_step(name)) for name, show in _COUNTERS.values())]
-                for row in rows
-                if row.run.totals
-            ],
+            ["case", *_COUNTERS, *["most on the host"] * spec.on_device],
+            [_activity(row) for row in rows if row.run.totals],
         ),
         *dict.fromkeys(
             f"This version is {row.run.package}, and {name} is {other.package}."
@@ -67,6 +64,14 @@ def _memory_and_bits(row: Row) -> list[str]:
         duration(run.mean_seconds),
         {True: "yes", False: "no", None: ""}[row.identical],
     ]
+
+
+def _activity(row: Row) -> list[str]:
+    run = row.run
+    cells = [row.case, *(show(run.a_step(name)) for name, show in _COUNTERS.values())]
+    if run.spec.on_device:
+        cells.append(mebibytes(max(totals["host_bytes"] for totals in run.totals)))
+    return cells
 
 
 def _ratios(row: Row, name: str, other: Run) -> list[str]:

@@ -19,6 +19,7 @@ class Spec:
     warmup: int
     steps: int  # The timed ones, which follow the warm-up.
     batch: int | None = None  # In place of the workload's own.
+    length: int | None = None  # Likewise, in tokens.
     half_batch: bool = False
     technique: str | None = None
     budget: int | str | None = None
@@ -68,7 +69,9 @@ class Run:
 
     def a_step(self, counter: str) -> float:
         """The mean over the timed steps."""
-        return (self.totals[-1][counter] - self.totals[self.spec.warmup][counter]) / self.spec.steps
+        first, last = self.totals[self.spec.warmup], self.totals[-1]
+        # Another version of ebbtide may lack it.
+        return (last.get(counter, 0) - first.get(counter, 0)) / self.spec.steps
 
     def budget_for(self, share: float) -> int:
         return self.base_bytes + int(share * (self.peak_bytes - self.base_bytes))

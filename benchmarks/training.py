@@ -6,6 +6,7 @@ import importlib
 import logging
 import random
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -46,6 +47,8 @@ class Loop:
             self._forward = torch.nn.parallel.DistributedDataParallel(self._forward)
         self._trained = [weight for weight in self._model.parameters() if weight.requires_grad]
         self._optimizer = torch.optim.AdamW(self._trained, lr=1e-4, fused=spec.on_device or None)
+        if spec.length is not None:
+            workload = replace(workload, inputs=Tokens(lengths=(spec.length,)))
         self._batches = batches(workload, self._model.config, _batch_size(spec, workload))
         self._losses: list[torch.Tensor] = []
 

@@ -1,7 +1,7 @@
 """The models and batches that are measured, as plain data."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from benchmarks.cases import GROUPS
@@ -71,7 +71,7 @@ _ON_CPU = (
         model_class="GPT2LMHeadModel",
         inputs=Tokens(lengths=(512,)),
         batch=4,
-        cases=(*_WITH_RIVALS, "checkpoint-peak"),
+        cases=(*_WITH_RIVALS, "checkpoint-peak", "share-0.12"),
     ),
     Workload(
         name="resnet50",
@@ -171,15 +171,33 @@ def _job(name: str, model_class: str, config: Mapping[str, Any], **others: Any) 
     """Its batches are the largest power of two that stock fits on each card, or 1."""
     shared_heads = min(config["num_attention_heads"], 8)
     rivals = ("stock", "checkpoint", "chunked-loss")
+    usual: dict[str, Any] = {
+        "inputs": Tokens(lengths=(2048,)),
+        "batch": 2,
+        "h100_batch": 8,
+        "cases": (*rivals, "half", "checkpoint-peak", "chunked-loss-peak"),
+    }
     return Workload(
         name=name,
         model_class=model_class,
         config={**config, "num_key_value_heads": shared_heads, "use_cache": False},
         on_device=True,
-        cases=(*rivals, "half", "checkpoint-peak", "chunked-loss-peak"),
-        warmup=8,
-        steps=6,
-        **{"inputs": Tokens(lengths=(2048,)), "batch": 2, "h100_batch": 8, **others},
+        **{**usual, "warmup": 8, "steps": 6, **others},
+    )
+
+
+def _long_job(name: str, job: Workload, batch: int, length: int, case: str) -> Workload:
+    """One whose loss does not fit whole in that case's budget."""
+    return replace(
+        job,
+        name=name,
+        inputs=Tokens(lengths=(length,)),
+        batch=batch,
+        h100_batch=None,
+        cases=("chunked-loss", case),
+        warmup=5,
+        steps=3,
+        by_default=False,
     )
 
 
@@ -188,13 +206,21 @@ _LLAMA_1B = _shape(16, 2048, 8192, 32, vocab_size=128256, tie_word_embeddings=Tr
 _LLAMA_8B = _shape(32, 4096, 14336, 32, vocab_size=128256)
 _LORA = {"r": 16, "target_modules": "all-linear"}
 
+_QWEN3_JOB = _job("qwen3-0.6b", "Qwen3ForCausalLM", _QWEN3)
+_LLAMA_8B_JOB = _job(
+    "llama-8b-lora", "LlamaForCausalLM", _LLAMA_8B, lora=_LORA, batch=1, h100_batch=2
+)
+
 _ON_DEVICE = (
-    _job("qwen3-0.6b", "Qwen3ForCausalLM", _QWEN3),
+    _QWEN3_JOB,
     _job("llama-1b", "LlamaForCausalLM", _LLAMA_1B, by_default=False),
     _job(
         "llama-1b-changing", "LlamaForCausalLM", _LLAMA_1B, inputs=Tokens(lengths=range(1024, 2049))
     ),
-    _job("llama-8b-lora", "LlamaForCausalLM", _LLAMA_8B, lora=_LORA, batch=1, h100_batch=2),
+    _LLAMA_8B_JOB,
+    _long_job("qwen3-0.6b-8x2048", _QWEN3_JOB, 8, 2048, "8GiB"),
+    _long_job("qwen3-0.6b-65536", _QWEN3_JOB, 1, 65536, "22.5GiB"),
+    _long_job("llama-8b-lora-80000", _LLAMA_8B_JOB, 1, 80000, "22.5GiB"),
     # Checks the runner. A CPU can compute it, and it dwarfs cuBLAS's workspaces.
     _job(
         "toy",

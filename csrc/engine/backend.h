@@ -44,11 +44,25 @@ class Backend {
   virtual void drop(Storage& storage) = 0;
   // Calls Recomputer::rebuild, on a thread and with retries that suit the back end.
   virtual void rebuild(Operation& asker, Versions targets) = 0;
-  // Moves a replay's pinned result into the dropped storage's block, unless its digest differs. If
+  // Moves a replay's pinned result into the dropped storage's block, unless its digest differs. A
+  // deferred storage has none. If
   // that cannot be told yet, it returns true, and reports a mismatch through Engine::fail_later.
   virtual bool refill(Operation& replay, Storage& dropped, Storage& result) = 0;
+  // Recipes rely on its bytes from now on. Returns false if they could change unseen.
+  virtual bool watch(Storage& /*storage*/) { return true; }
+  // Of all these bytes in the top tier, for a proof. It waits for them, and may release the lock.
+  virtual Hash digest(Operation& operation, os::Span bytes) = 0;
   // Where the places of resident storages matter: moves them out of the way, and returns true.
   virtual bool compact() { return false; }
+
+  // Chains.
+
+  // A new storage that is dropped, and has never had bytes. Null if there can be no more.
+  virtual Storage* reserve(Bytes size) = 0;
+  // Of a pinned storage.
+  virtual std::byte* address_of(const Storage& storage) = 0;
+  // Copies a part of a resident or swapped storage into the top tier.
+  virtual void read(const Storage& storage, Bytes offset, os::Span to) = 0;
 
  protected:
   ~Backend() = default;

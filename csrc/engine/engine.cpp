@@ -63,6 +63,7 @@ void Engine::claim(std::span<const Operand> operands) {
 void Engine::use(Operation& operation, std::span<const Operand> operands) {
   const std::lock_guard held(lock_);
   ops_.await_own_settings(operation);
+  if (!operation.begun && storages().dropped() > 0) slicer_.build_deferred(operation, operands);
 
   std::vector<Storage*> arguments;
   arguments.reserve(operands.size());
@@ -76,6 +77,10 @@ void Engine::use(Operation& operation, std::span<const Operand> operands) {
       continue;
     }
     pin_argument(operation, *storage);
+    if (storage->oversized || storage->state == State::kSwapped) {
+      operation.pin_of(*storage)->touched =
+          operand.touched.size > 0 ? operand.touched.size : operand.bytes.size;
+    }
     if (operation.info.collective && storage->unmovable == UnmovableReason::kNone) {
       storages().set_unmovable(*storage, UnmovableReason::kCollective);
     }
@@ -165,6 +170,7 @@ bool Engine::make_room(Operation& operation, Bytes extra) {
       ops_.check_for_interrupt(operation);
     } else if (!std::exchange(released, true)) {
       recomputer_.discard_snapshots();
+      recomputer_.discard_leaves();
       session_->budget().release_overhead();
       session_->budget().measure();
     } else if (!ops_.wait_for_room(operation, deadline)) {
@@ -202,7 +208,6 @@ void Engine::await_loads(Operation& operation) {
 // unpinned, and the evictions that the plan and the hints want at this point start.
 
 void Engine::end(Operation& operation, std::span<const Operand> results, Recording* recording) {
-  const std::lock_guard held(lock_);
   ops_.remove(operation);
   // An error is thrown last, so that the storages are unpinned in any case.
   std::exception_ptr failure;
@@ -221,13 +226,10 @@ void Engine::end(Operation& operation, std::span<const Operand> results, Recordi
   });
   backend_.finish(operation);
 
-  std::optional<Seconds> replay_seconds;
   if (recording != nullptr && recomputes() && operation.bound && !failure) {
-    const Seconds seconds = operation.timing
-                                ? operation.timing->seconds()
-                                : std::max(session_->work_clock() - operation.started, 0.0);
+    const Seconds seconds = session_->seconds_of(operation);
     deferring_errors([&] {
-      if (recipe_recorder_.record(operation, *recording, seconds)) replay_seconds = seconds;
+      if (recipe_recorder_.record(operation, *recording, seconds)) operation.replay_seconds = seconds;
     });
   }
   operation.overwritten.clear();
@@ -243,7 +245,7 @@ void Engine::end(Operation& operation, std::span<const Operand> results, Recordi
     if (pin.allocated && storage->unmovable == UnmovableReason::kNone) created.push_back(storage);
   }
 
-  session_->trace_end(operation, created, replay_seconds);
+  session_->trace_end(operation, created);
   if (!hints().empty()) {
     hints().after(operation);
     if (!operation.context.node) settle_ended_hints();
@@ -275,8 +277,14 @@ Engine::Freed Engine::on_free(const std::byte* data, Operation* operation) noexc
     operation->pinned.erase(operation->pinned.begin() + (pin - operation->pinned.data()));
     --storage->pins;
   }
-  session_->trace_free(*storage);
-  if (Recomputer::is_needed(*storage)) {
+  const bool needed = Recomputer::is_needed(*storage);
+  if (needed && storage->feeds_rows) {
+    storage->activation = false;
+    session_->trace_droppable(*storage);
+  } else {
+    session_->trace_free(*storage);
+  }
+  if (needed) {
     storage->owner.reset();
     recomputer_.retain(*storage);
     return Freed::kDone;
@@ -289,6 +297,7 @@ Engine::Freed Engine::on_free(const std::byte* data, Operation* operation) noexc
 }
 
 bool Engine::remove(Storage& storage) {
+  if (storage.retained && storage.feeds_rows) session_->trace_free(storage);
   if (storage.version) recomputer_.invalidate_version(*storage.version);
   hints().forget(storage);
   storages().interrupt(storage);
@@ -351,6 +360,9 @@ void Engine::switch_to(std::shared_ptr<EngineSession> session, Phase phase) {
 void Engine::set_phase(Phase phase) {
   phase_ = phase;
   recomputes_ = phase >= Phase::kOpen && session_->recomputes() && state_.stock_kernels;
+  const Budget& budget = session_->budget();
+  const Bytes total = std::min(budget.total(), budget.storage_cap());
+  smallest_sliced_ = recomputes_ ? std::clamp(total / 256, 4 * kSmallest, 32 * kMiB) : kUnlimited;
   has_work_ = has_session() || storages().count() > 0;
 }
 

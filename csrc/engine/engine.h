@@ -6,6 +6,8 @@
 #include "engine/hints/manual_swapper.h"
 #include "engine/op_coordinator.h"
 #include "engine/recompute/recipe_recorder.h"
+#include "engine/rows/leaf_loader.h"
+#include "engine/rows/slicer.h"
 
 namespace ebbtide {
 
@@ -44,6 +46,8 @@ class Engine final {
   bool has_session() const { return phase() != Phase::kNoSession; }
   bool has_work() const { return has_work_.load(std::memory_order_relaxed); }
   bool recomputes() const { return recomputes_.load(std::memory_order_relaxed); }
+  // No operator runs in blocks unless it has an argument or a result of this size.
+  Bytes smallest_sliced() const { return smallest_sliced_.load(std::memory_order_relaxed); }
 
   // Makes the operands resident until the operation ends. Nested operators call it again.
   void use(Operation& operation, std::span<const Operand> operands);
@@ -95,6 +99,9 @@ class Engine final {
   ManualSwapper& hints() { return state_.hints; }
   OpCoordinator& ops() { return ops_; }
   Recomputer& recomputer() { return recomputer_; }
+  RecipeBook& recipes() { return state_.recipes; }
+  Slicer& slicer() { return slicer_; }
+  LeafLoader& leaves() { return leaves_; }
   EngineSession& session() { return *session_; }
   const std::shared_ptr<EngineSession>& shared_session() { return session_; }
   Evictor& evictor() { return session_->evictor(); }
@@ -107,6 +114,8 @@ class Engine final {
   Storage* resolve(const Operand& operand, bool whole = false);
   void begin(Operation& operation, std::span<Storage* const> arguments = {},
              std::span<const Operand> operands = {});
+  // Throws if the operator was refused after all.
+  void end(Operation& operation, std::span<const Operand> results = {}, Recording* recording = nullptr);
   // Whether the budget binds a call from there.
   bool bind(const Context& context);
   // Evicts and waits until the operation's storages and `extra` bytes fit. False if they cannot.
@@ -130,9 +139,6 @@ class Engine final {
   std::exception_ptr take_failure() { return std::exchange(failure_, nullptr); }
 
  private:
-  friend class OpScope;
-
-  void end(Operation& operation, std::span<const Operand> results, Recording* recording);
   void refuse_without_heap(const Operation& operation);
 
   Backend& backend_;
@@ -142,10 +148,13 @@ class Engine final {
   OpCoordinator ops_;
   Recomputer recomputer_;
   RecipeRecorder recipe_recorder_;
+  Slicer slicer_{*this};
+  LeafLoader leaves_{*this};
   std::shared_ptr<EngineSession> session_;  // never null
   std::atomic<Phase> phase_ = Phase::kNoSession;
   std::atomic<bool> has_work_ = false;
   std::atomic<bool> recomputes_ = false;
+  std::atomic<Bytes> smallest_sliced_ = kUnlimited;
   bool stepped_in_block_ = false;  // since it was entered
   std::exception_ptr failure_;
 };

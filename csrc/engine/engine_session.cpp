@@ -31,6 +31,7 @@ EngineSession::EngineSession(const SessionOptions& options, const Parts& parts, 
       recompute_(options.recompute),
       only_its_own_(options.only_its_own),
       placeholder_(options.placeholder),
+      plans_itself_(options.planning != Planning::kByProgram),
       now_(parts.clock),
       tier_(tier),
       budget_(budget),
@@ -59,6 +60,26 @@ void EngineSession::start_watching() {
 void EngineSession::stop_watching() {
   if (watching_) collect();
   watching_ = false;
+}
+
+Seconds EngineSession::seconds_of(const Operation& operation) const {
+  return operation.timing ? operation.timing->seconds()
+                          : std::max(work_clock() - operation.started, 0.0);
+}
+
+std::uint64_t EngineSession::count_sliced(Bytes size) {
+  step_.sliced_bytes += size;
+  return step_serial_;
+}
+
+void EngineSession::note_made_whole(Storage& deferred) {
+  if (deferred.deferred_in == step_serial_) step_.sliced_bytes -= deferred.size();
+  deferred.facts.born = clock();
+}
+
+Bytes EngineSession::defers(Hash key) const {
+  const auto entry = deferrals_.find(key);
+  return entry != deferrals_.end() ? entry->second : kUnlimited;
 }
 
 void EngineSession::start_step() {
@@ -108,27 +129,29 @@ void EngineSession::trace_begin(Operation& operation, std::span<Storage* const> 
 
   std::vector<StorageId> ids;
   for (const Storage* storage : arguments) {
-    if (storage != nullptr && storage->unmovable == UnmovableReason::kNone)
-      ids.push_back(storage->id());
+    if (storage != nullptr && storage->traced()) ids.push_back(storage->id());
   }
   const bool roles_changed = tracker_.begin_op(operation.info.name, operation.info.kind, ids);
   for (std::size_t i = 0; i < arguments.size(); ++i) {
-    if (arguments[i] == nullptr || arguments[i]->unmovable != UnmovableReason::kNone) continue;
+    if (arguments[i] == nullptr || !arguments[i]->traced()) continue;
     recorder.add_use(arguments[i]->facts, operands[i].writes);
   }
+  const auto [kind, key] = std::exchange(row_wise_, {});
+  recorder.note_rows(kind == operation.info.kind ? key : 0, operation.info.in_blocks);
   if (roles_changed) evictor_.reconsider_loads();
   operation.traced_in = step_serial_;
   operation.traced_as = timeline_.begin_operator();
   op_open_ = true;
 }
 
-void EngineSession::trace_end(const Operation& operation, std::span<Storage* const> created,
-                              std::optional<Seconds> replay_seconds) {
-  if (operation.bound) {
+void EngineSession::trace_end(const Operation& operation, std::span<Storage* const> created) {
+  // A smaller budget would run a row-wise one in blocks.
+  const bool traced = operation.traced_in == step_serial_;
+  if (operation.bound && !(traced && tracker_.recorder().trace().ops.back().row_key != 0)) {
     const Bytes fixed = storages_.unmovable_bytes() - storages_.outside();
     largest_need_ = std::max(largest_need_, operation.need() + fixed);
   }
-  if (operation.traced_in != step_serial_) return;
+  if (!traced) return;
   op_open_ = false;
   Recorder& recorder = tracker_.recorder();
   if (operation.timing) {
@@ -145,7 +168,7 @@ void EngineSession::trace_end(const Operation& operation, std::span<Storage* con
   }
   const Seconds time = work_clock();
   recorder.end_op(std::max(time - last_op_end_, 0.0), std::max<Bytes>(scratch, 0),
-                  storages_.unmovable_bytes(), replay_seconds);
+                  storages_.unmovable_bytes(), operation.replay_seconds);
   const Seconds wall = advance(last_op_wall_, now_());
   const Seconds io = advance(last_op_io_, tier_.io_seconds());
   // After a stall or a replay, there is no telling which part the I/O ran beside.
@@ -206,6 +229,7 @@ void EngineSession::finish_trace(StepRecord* record) {
                       .host = tier_.capacity().host,
                       .recompute = recompute_,
                       .machine = tier_.machine()};
+  if (plans_itself_) add_deferrals(tracker_.recorder().trace(), limits, deferrals_);
   if (spare_budget_.matters()) {
     spare_budget_.end_step(limits.memory - TraceIndex(tracker_.recorder().trace()).peak(),
                            limits.memory);
@@ -280,7 +304,8 @@ Stats EngineSession::stats() {
               .spilled_bytes = accounts.spilled,
               .host_bytes = accounts.host,
               .pageable_bytes = accounts.pageable,
-              .prediction = prediction_};
+              .prediction = prediction_,
+ .unproved = prover_.unproved()};
   stats.total.append(step_);
   return stats;
 }

@@ -5,7 +5,9 @@
 #include "engine/evictor.h"
 #include "engine/hints/spare_budget.h"
 #include "engine/operation.h"
+#include "engine/prover.h"
 #include "engine/steps/step_record.h"
+#include "plan/row_blocks.h"
 
 namespace ebbtide {
 
@@ -36,12 +38,23 @@ class EngineSession {
   Evictor& evictor() { return evictor_; }
   StepTimeline& timeline() { return timeline_; }
   SpareBudget& spare_budget() { return spare_budget_; }
+  Prover& prover() { return prover_; }
   std::int64_t clock() { return tracker_.recorder().clock(); }
   // Stops during stalls and replays.
   Seconds work_clock() const {
     return now_() - paused_ - step_.stall_seconds - step_.replay_seconds;
   }
   void count_replay(Seconds seconds) { step_.replay_seconds += seconds; }
+  // For time that no later step will spend, such as a proof's.
+  void leave_out(Seconds seconds) { paused_ += std::max(seconds, 0.0); }
+  // How long it has run.
+  Seconds seconds_of(const Operation& operation) const;
+
+  // Returns the step's serial number.
+  std::uint64_t count_sliced(Bytes size);
+  void note_made_whole(Storage& deferred);
+  // The smallest result that the planner wants deferred, for operators with that key.
+  Bytes defers(Hash key) const;
 
   // Takes over the storages from another session, or from none.
   void connect();
@@ -58,8 +71,9 @@ class EngineSession {
   void train_on_any_thread() { any_thread_trains_ = true; }
   void trace_begin(Operation& operation, std::span<Storage* const> arguments,
                    std::span<const Operand> operands);
-  void trace_end(const Operation& operation, std::span<Storage* const> created,
-                 std::optional<Seconds> replay_seconds);
+  // The next operator of that kind could run in blocks, and has that key.
+  void expect_row_wise(Hash kind, Hash key) { row_wise_ = {kind, key}; }
+  void trace_end(const Operation& operation, std::span<Storage* const> created);
   void trace_origin(const Operation& operation, const Origin& origin);
   void trace_droppable(const Storage& storage);
   void trace_policy(const Storage& storage, SavePolicy policy);
@@ -89,6 +103,7 @@ class EngineSession {
   const bool recompute_;
   const bool only_its_own_;
   const bool placeholder_;
+  const bool plans_itself_;
   const Clock now_;
   Tier& tier_;
   Budget& budget_;
@@ -96,6 +111,9 @@ class EngineSession {
   StepTracker tracker_;
   Evictor evictor_;
   SpareBudget spare_budget_;
+  Prover prover_;
+  Deferrals deferrals_;
+  std::pair<Hash, Hash> row_wise_;
 
   bool watching_ = false;
   std::thread::id trainer_;
@@ -104,7 +122,7 @@ class EngineSession {
   bool step_started_ = false;
   bool op_open_ = false;
   Hash opaque_region_ = 0;
-  Seconds paused_ = 0;       // the work clock, in all ended steps
+  Seconds paused_ = 0;       // the work clock, in all ended steps and in proofs
   Seconds last_op_end_ = 0;  // on the work clock
   Seconds last_op_wall_ = 0;
   Seconds last_op_io_ = 0;

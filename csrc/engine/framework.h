@@ -11,6 +11,9 @@ class Framework {
  public:
   // Null if the storage only borrows the memory.
   virtual std::unique_ptr<Owner> own(void* handle) = 0;
+  // Whether it tells the back end before native code outside an operator takes an address. If not,
+  // the back end must notice that code's writes.
+  virtual bool reports_addresses() const { return true; }
   // The large storages that are not managed.
   virtual BytesByReason left_alone() = 0;
   // Those that it leaves alone as kForeignMemory.

@@ -28,7 +28,7 @@ class OpScope {
   // Throws if the operator was refused after all.
   void end(std::span<const Operand> results = {}, Recording* recording = nullptr) {
     if (operation_.begun && !std::exchange(ended_, true)) {
-      engine_.end(operation_, results, recording);
+      engine_.with_lock([&] { engine_.end(operation_, results, recording); });
     }
   }
 

@@ -63,11 +63,11 @@ BudgetError refusal_of(EngineSession& session, const Operation& operation, bool 
   const Bytes arguments = operation.argument_bytes + on_loan;
   const Bytes need = operation.need() + on_loan;
   // What it has yet to allocate is unknown, and seldom more than its arguments.
-  const bool unknown = !ran_to_its_end && operation.info.allocates;
+  const bool unknown = !ran_to_its_end && operation.info.allocates && !operation.info.in_blocks;
   session.budget().measure_fully();
   return refusal(session,
                  {.what = operation.info,
-                  .replay = operation.replay,
+                  .replay = operation.recomputes,
                   .need = need,
                   .allowance = unknown ? arguments + (operation.info.reorders ? need : 0) : 0,
                   .holders = std::move(holders),

@@ -2,6 +2,7 @@
 
 #include <map>
 #include <optional>
+#include <set>
 #include <string>
 
 #include "plan/simulator.h"
@@ -25,6 +26,7 @@ struct Counters {
   Bytes compacted_bytes = 0;     // moved within a device
   Bytes dropped_bytes = 0;
   Bytes recomputed_bytes = 0;
+  Bytes sliced_bytes = 0;  // computed in blocks, and never whole
   Seconds replay_seconds = 0;  // dropping and rebuilding
   Seconds stall_seconds = 0;
   std::int64_t demand_loads = 0;
@@ -45,6 +47,7 @@ struct Counters {
     compacted_bytes += later.compacted_bytes;
     dropped_bytes += later.dropped_bytes;
     recomputed_bytes += later.recomputed_bytes;
+    sliced_bytes += later.sliced_bytes;
     replay_seconds += later.replay_seconds;
     stall_seconds += later.stall_seconds;
     demand_loads += later.demand_loads;
@@ -63,6 +66,7 @@ struct Stats {
   Bytes host_bytes = 0;                    // held below a device, now
   Bytes pageable_bytes = 0;                // the part of that which could not be pinned
   std::optional<Prediction> prediction{};  // for the last step; its peak is the whole process's
+  std::set<std::string> unproved{};
 };
 
 }  // namespace ebbtide

@@ -78,6 +78,8 @@ class StorageTable {
   std::exception_ptr take_failed_hint() { return std::exchange(failed_hint_, nullptr); }
 
   void count_stall(Seconds seconds) { counters_->stall_seconds += seconds; }
+  // For a part that was read from the tier below.
+  void count_streamed(Bytes size);
   void count_revoked_address() { ++counters_->revoked_addresses; }
 
   Bytes resident() const { return sums_.resident; }  // with the bytes in flight

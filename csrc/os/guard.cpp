@@ -24,6 +24,8 @@ struct Guard::Entry {
   std::atomic<std::byte*> begin{nullptr};  // null while unused
   std::atomic<std::byte*> end{nullptr};
   std::atomic<GuardState> state{GuardState::kOpen};
+  std::atomic<bool> watched{false};
+  std::atomic<bool> store_waits{false};
   std::atomic<GuardedFile> mapping{GuardedFile::kNone};
   const os::File* file = nullptr;  // these two change only while it is held
   Bytes offset = 0;
@@ -74,6 +76,10 @@ void demand(Guard::Entry& entry, State from = State::kAbsent) {
   if (entry.state.compare_exchange_strong(from, State::kDemanded)) sem_post(&demands);
 }
 
+void announce_store(Guard::Entry& entry) {
+  if (!entry.store_waits.exchange(true)) sem_post(&demands);
+}
+
 // The access cannot be refused, so a shortage in the kernel gets a few seconds to pass.
 bool try_hard_to_open(os::Span span) {
   for (int attempt = 0; attempt < 50'000; ++attempt) {
@@ -100,6 +106,7 @@ os::Span span_of(const Guard::Entry& entry) {
 
 // These two return whether the access should be tried again.
 bool await_access(Guard::Entry& entry) {
+  bool was_held = false;
   for (State state = entry.state; state != State::kOpen; state = entry.state) {
     if (state == State::kLost) {
       constexpr std::string_view kMessage =
@@ -109,7 +116,12 @@ bool await_access(Guard::Entry& entry) {
       return false;
     }
     if (state != State::kArmed) {
+      was_held = true;
       demand(entry);
+      os::sleep_briefly();
+    } else if (entry.watched) {
+      if (was_held) return true;  // it may be a load, which can go on now
+      announce_store(entry);
       os::sleep_briefly();
     } else if (entry.state.compare_exchange_strong(state, State::kOpening)) {
       const bool opened = try_hard_to_open(span_of(entry));
@@ -175,6 +187,7 @@ Guard::Entry* claim_entry(os::Span span) {
   }
   entry->state = State::kOpen;
   entry->mapping = GuardedFile::kNone;
+  entry->watched = entry->store_waits = false;
   entry->retries = 0;
   entry->end = span.end();
   entry->begin = span.data;
@@ -245,10 +258,32 @@ bool Guard::hold(os::Access access) {
 
 void Guard::arm() noexcept { entry_->state = State::kArmed; }
 
-void Guard::mark_open() noexcept { entry_->state = State::kOpen; }
+void Guard::mark_open() noexcept {
+  const bool armed = watched() && os::try_protect(span_, os::Access::kRead);
+  entry_->state = armed ? State::kArmed : State::kOpen;
+  if (watched() && !armed) announce_store(*entry_);  // since one would not be seen
+}
+
+void Guard::watch() noexcept { entry_->watched = true; }
+
+void Guard::unwatch() noexcept {
+  if (entry_ != nullptr) entry_->watched = entry_->store_waits = false;
+}
+
+bool Guard::watched() const noexcept { return entry_ != nullptr && entry_->watched; }
+
+bool Guard::store_waits() const noexcept { return watched() && entry_->store_waits; }
 
 bool Guard::open() noexcept {
   if (entry_ == nullptr || entry_->state == State::kOpen) return true;
+  if (watched()) {
+    if (seize(*entry_) == State::kArmed) {
+      arm();
+    } else {
+      mark_open();
+    }
+    return true;
+  }
   const bool opened =
       seize(*entry_) == State::kOpen || os::try_protect(span_, os::Access::kReadWrite);
   entry_->state = opened ? State::kOpen : State::kArmed;

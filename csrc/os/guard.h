@@ -10,6 +10,7 @@ namespace ebbtide {
 //
 //   open   no protection
 //   armed  read-only. The first store opens it, so an armed span is known to be unchanged
+//          If it is *watched*, it is armed in place of open, and a store waits for `unwatch`
 //   held   read-only or inaccessible. A thread that faults waits until the holder lets go
 //   absent held, with no bytes behind it. A thread that faults also demands that they be rebuilt
 //
@@ -36,6 +37,13 @@ class Guard {
   // From any state. If the kernel refuses, it stays armed and the result is false.
   bool open() noexcept;
   bool armed() const noexcept;
+
+  // From held or absent. The thread that serves demands is woken for a store too.
+  void watch() noexcept;
+  // It stays armed until it is opened.
+  void unwatch() noexcept;
+  bool watched() const noexcept;
+  bool store_waits() const noexcept;
 
   // From held; the span must be inaccessible. `mark_open` ends it.
   void mark_absent() noexcept;

@@ -4,8 +4,26 @@
 #include <set>
 
 #include "plan/check.h"
+#include "plan/row_blocks.h"
 
 namespace ebbtide {
+namespace {
+
+// Its storages, its scratch, and the storages that cannot move while it runs.
+Bytes largest_operator(const Trace& trace) {
+  Bytes largest = 0;
+  for (const Op& op : trace.ops) {
+    std::set<SlotIndex> slots;
+    Bytes need = op.scratch + op.fixed;
+    for (const Use& use : op.uses) {
+      if (slots.insert(use.slot).second) need += trace.slots[use.slot].size();
+    }
+    largest = std::max(largest, need);
+  }
+  return largest;
+}
+
+}  // namespace
 
 Forecaster::Forecaster(Trace trace, const Run& run, Effort effort)
     : trace_(std::move(trace)),
@@ -22,21 +40,21 @@ Forecaster::Forecaster(Trace trace, const Run& run, Effort effort)
   }
 }
 
-Bytes Forecaster::largest_operator() const {
-  Bytes largest = 0;
-  for (const Op& op : trace_.ops) {
-    std::set<SlotIndex> slots;
-    Bytes need = op.scratch + op.fixed;
-    for (const Use& use : op.uses) {
-      if (slots.insert(use.slot).second) need += trace_.slots[use.slot].size();
-    }
-    largest = std::max(largest, need);
+// The blocks shrink with the limit, so it searches.
+Bytes Forecaster::least_for_operators(const Limits& limits) const {
+  Bytes enough = largest_operator(trace_);
+  if (std::ranges::none_of(trace_.ops, &Op::row_key)) return enough;
+  Limits smaller = limits;
+  for (Bytes too_little = 0; enough - too_little > std::max(enough / 100, kMiB);) {
+    smaller.memory = (enough + too_little) / 2;
+    const bool fits = largest_operator(slice_trace(trace_, smaller, {}).trace) <= smaller.memory;
+    (fits ? enough : too_little) = smaller.memory;
   }
-  return largest;
+  return enough;
 }
 
 Bytes Forecaster::smallest_budget(const Limits& limits) const {
-  const Bytes least = largest_operator();
+  const Bytes least = least_for_operators(limits);
   const Bytes memory = limits.disk < peak_demand_ ? smallest_planned(limits, least) : least;
   return model_.with_margin(model_.budget_for(memory));
 }
@@ -54,8 +72,16 @@ Prediction Forecaster::predict(Bytes budget, const Limits& limits) const {
 Prediction Forecaster::plan(Limits limits, Bytes memory) const {
   limits.memory = memory;
   check_limits(limits);
-  const Plan chosen = make_plan(trace_, limits, {}, effort_);
-  return simulate(Replays(trace_, limits.machine).fold(chosen.drops), chosen.swaps, limits);
+  Deferrals deferrals;
+  add_deferrals(trace_, limits, deferrals);
+  const auto [trace, sliced] = slice_trace(trace_, limits, deferrals);
+  const Plan chosen = make_plan(trace, limits, {}, effort_);
+  Prediction step =
+      simulate(Replays(trace, limits.machine).fold(chosen.drops), chosen.swaps, limits);
+  step.sliced = sliced;
+  // A chain runs again for each operator that reads it, which a roomy step is spared.
+  if (sliced > 0) step.replay += std::max(TraceIndex(trace).start.back() - index_.start.back(), 0.0);
+  return step;
 }
 
 Bytes Forecaster::smallest_planned(const Limits& limits, Bytes too_little) const {

@@ -35,8 +35,7 @@ class Forecaster {
   Prediction predict(Bytes budget, const Limits& limits) const;
 
  private:
-  // Its storages, its scratch, and the storages that cannot move while it runs.
-  Bytes largest_operator() const;
+  Bytes least_for_operators(const Limits& limits) const;
   Prediction plan(Limits limits, Bytes memory) const;
   Bytes smallest_planned(const Limits& limits, Bytes too_little) const;
 

@@ -15,6 +15,7 @@ struct Prediction {
   Bytes recomputed = 0;
   Bytes disk_written = 0;  // from the host on to the disk, planned or spilled
   Bytes disk_read = 0;
+  Bytes sliced = 0;  // by a forecast, beyond what its trace had in blocks already
 
   Seconds roomy() const { return seconds - stall - replay - interference_seconds; }
 };

@@ -22,6 +22,10 @@ class Recorder {
   // For an operator whose time has become known since it ended.
   void retime(OpIndex op, Seconds seconds);
   void note_io(double io) { trace_.ops.back().io = io; }
+  void note_rows(Hash key, bool in_blocks) {
+    trace_.ops.back().row_key = key;
+    trace_.ops.back().in_blocks = in_blocks;
+  }
   void note_droppable(const StorageFacts& storage, bool droppable);
   void note_policy(const StorageFacts& storage, SavePolicy policy);
   void note_hidden_use(const StorageFacts& storage);

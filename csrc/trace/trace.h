@@ -68,6 +68,9 @@ struct Op {
   Bytes fixed = 0;      // resident storages that have no slot, because they cannot be moved
   std::optional<Seconds> replay_seconds{};  // empty if it cannot be run again
   std::optional<double> io{};  // the mean number of reads and writes under way beside it, if known
+  // Not 0 if it ran whole, and could run in blocks. Calls with the same key are deferred alike.
+  Hash row_key = 0;
+  bool in_blocks = false;  // it is the last of a chain, and its arguments are that chain's leaves
 
   Bytes replay_scratch = 0;  // like `scratch`, for the replays that were folded into it
 };

@@ -11,7 +11,6 @@ _Fields = dict[str, Any]
 class Invalid(Exception):
     """The bare reason why a trace, limits or a plan cannot be used."""
 
-watches_addresses: bool
 sees_capture: bool
 
 class Options:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from simulator._profiles import PROFILES
 
 SCHEDULES = ("eager", "latest", "random", "timed")
+_QUIRKS = ("every other call", "larger than", "not aligned to")
 # In seconds, or bytes a second. The link's bandwidth is the profile's.
 _SPEEDS = {
     "link_bandwidth": None,
@@ -28,6 +29,7 @@ _SIGNATURES = {
     "sim_fail_pinning_after": [None, c_size_t],
     "sim_fail_copy": [None, c_uint64, c_uint64],
     "sim_corrupt": [None, c_char_p, c_uint64],
+    "sim_set_quirk": [None, c_char_p, c_int, c_size_t],
     "sim_set_capturing": [None, c_bool],
     "sim_capturing": [c_bool],
 }
@@ -182,6 +184,14 @@ class Controls:
     def corrupt(self, operator, nth=1):
         """Change the last bit of the results of an operator, such as "aten::sin", once."""
         self._library.sim_corrupt(operator.encode(), nth)
+
+    def set_quirk(self, operator, when, nbytes=0):
+        """Change the last bit of an operator's results in some of its calls.
+
+        `when` is "every other call", or else about its first argument: "larger than" `nbytes`, or
+        "not aligned to" that many within its allocation.
+        """
+        self._library.sim_set_quirk(operator.encode(), 1 + _QUIRKS.index(when), nbytes)
 
     def set_capturing(self, capturing):
         """Make every stream say that it is capturing a graph."""

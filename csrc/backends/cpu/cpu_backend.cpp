@@ -59,6 +59,7 @@ std::shared_ptr<CpuSession> CpuBackend::make_session(const SessionOptions& optio
 
 void CpuBackend::switch_to(const std::shared_ptr<CpuSession>& session, Engine::Phase phase) {
   watchdog_.stop();
+  oversized_.release_all();
   engine_.switch_to({session, &session->state}, phase);
   context_.session = session;
   pages_.memory().arena.set_cap(0);
@@ -146,7 +147,20 @@ void CpuBackend::close(CpuSession& session, Bytes room) {
 
 void CpuBackend::stop_helpers() {
   private_views_.join();
-  if (!engine_.has_session()) fault_server_.stop();
+  if (engine_.has_session()) return;
+  stop_watching_stores();
+  fault_server_.stop();
+}
+
+// With no FaultServer, a store would wait for ever.
+void CpuBackend::stop_watching_stores() {
+  for (Storage& storage : storages_.all()) {
+    PageBlock& block = pages_.block_of(storage);
+    if (!block.watched()) continue;
+    if (storage.version) engine_.recomputer().invalidate_version(*storage.version);
+    block.unwatch();
+    block.prepare_write();
+  }
 }
 
 std::string CpuBackend::take_disk_failure() {
@@ -170,6 +184,13 @@ std::byte* CpuBackend::allocate(Bytes size, Operation& operation) {
     if (!engine_.has_session() || !has_capacity()) return nullptr;
     if (!operation.begun) engine_.begin(operation);
     if (!operation.bound && size > kLargestUnbound) return nullptr;
+  }
+  if (Storage* below = oversized_.allocate(operation, size)) {
+    pin_result(operation, *below);
+    reserve_and_load(operation, 0, {});
+    engine_.await_loads(operation);
+    watchdog_.alert();
+    return below->bytes.data;
   }
   const Bytes rounded = round_up(size, os::page_size());
   operation.peak_allocated = std::max(operation.peak_allocated, operation.allocated + rounded);
@@ -280,17 +301,21 @@ void CpuBackend::reserve_and_load(Operation& operation, Bytes extra,
   for (const Operand& operand : unmanaged) {
     if (operation.bound && engine_.has_session()) unmanaged_.admit(operation, operand);
   }
+  oversized_.admit(operation);
   admission_.reserve_and_load(operation, extra);
 }
 
 void CpuBackend::prepare(Storage& storage, const Operation& operation, bool writes) {
   PageBlock& block = pages_.block_of(storage);
+  if (writes) block.unwatch();
   writes ? block.prepare_write() : block.prepare_read();
   if (!operation.refused && !operation.info.peeks) block.populate();
   if (storage.state != State::kSwapped) return;
   if (storage.unmovable == UnmovableReason::kMapped && !storage.has_external_view()) {
     block.share_view();
   }
+  // An operator that picks rows comes here for each few, and may outrun the watchdog.
+  if (storage.oversized && operation.info.sparing) pages_.memory().views.drop_pages(block.span());
   watchdog_.alert();
 }
 
@@ -346,13 +371,48 @@ void CpuBackend::rebuild(Operation& asker, Versions targets) {
 }
 
 bool CpuBackend::refill(Operation& /*replay*/, Storage& dropped, Storage& result) {
-  if (sampled_checksum(result.bytes) != dropped.version->sample) return false;
+  if (!dropped.deferred && sampled_checksum(result.bytes) != dropped.version->sample) return false;
   if (const std::exception_ptr error = storages_.finish(result)) std::rethrow_exception(error);
   if (result.state == State::kSwapped) load_now(result);
   if (result.state != State::kResident)
     throw std::runtime_error("ebbtide: a replay's result is away");
   pages_.block_of(dropped).refill(pages_.block_of(result));
   return true;
+}
+
+// RLIMIT_DATA does not count read-only pages, so under one a watched block might fail to open.
+bool CpuBackend::watch(Storage& storage) try {
+  if (framework_.reports_addresses() || storage.retained) return true;
+  if (os::data_limit()) return false;
+  storages_.finish(storage);
+  pages_.block_of(storage).watch();
+  return true;
+} catch (const std::system_error&) {
+  return false;
+}
+
+Hash CpuBackend::digest(Operation& /*operation*/, os::Span bytes) { return checksum(bytes); }
+
+// Chains.
+
+Storage* CpuBackend::reserve(Bytes size) try {
+  if (!has_capacity()) return nullptr;
+  auto block = PageBlock::allocate_dropped(pages_.memory(), round_up(size, os::page_size()));
+  const os::Span bytes{block->span().data, size};
+  return &pages_.add(engine_, std::move(block), bytes, State::kDropped);
+} catch (const std::system_error&) {
+  return nullptr;
+}
+
+// In steps, so that few of a swapped storage's pages are mapped at once.
+void CpuBackend::read(const Storage& storage, Bytes offset, os::Span to) {
+  const bool swapped = storage.state == State::kSwapped;
+  if (swapped) watchdog_.alert();
+  for (Bytes done = 0; done < to.size; done += os::kHugePage) {
+    std::memcpy(to.data + done, storage.bytes.data + offset + done,
+                std::min(os::kHugePage, to.size - done));
+    if (swapped) pages_.memory().views.drop_pages(pages_.block_of(storage).span());
+  }
 }
 
 void CpuBackend::load_now(Storage& storage) {
@@ -365,7 +425,7 @@ void CpuBackend::expose(const std::byte* data, const Context& context) {
   const std::lock_guard held(engine_.lock());
   Storage* storage = storages_.find(data);
   if (storage == nullptr) return;
-  engine_.recomputer().rebuild_even_past_budget(storage->version, context);
+  engine_.recomputer().rebuild_for_reader(storage->version, context);
   engine_.recomputer().before_exposing(*storage, context, OpCoordinator::kPatienceForRoom);
   engine_.session().trace_droppable(*storage);
   storages_.expose(*storage);
@@ -389,7 +449,7 @@ StorageId CpuBackend::begin_reading(const std::byte* data, const Context& contex
   const std::lock_guard held(engine_.lock());
   Storage* storage = storages_.find(data);
   if (storage == nullptr) return StorageId::kNone;
-  engine_.recomputer().rebuild_even_past_budget(storage->version, context);
+  engine_.recomputer().rebuild_for_reader(storage->version, context);
   if (storage->state == State::kLeaving) storages_.interrupt(*storage);
   ++storage->held;
   return storage->id();
@@ -410,6 +470,7 @@ bool CpuBackend::set_stock_kernels(bool stock, const Context& context) {
 
 bool CpuBackend::streams_from_file(os::Span bytes) {
   const std::lock_guard held(engine_.lock());
+  if (const Storage* storage = storages_.find(bytes.data)) return storage->oversized;
   return engine_.session().watching() && unmanaged_.is_file_near_budget(bytes);
 }
 
@@ -432,7 +493,7 @@ void CpuBackend::replace_in_forked_child(CpuBackend* backend) noexcept {
   const Clock clock = backend->clock_;
   std::shared_ptr<Inheritance> inheritance = backend->inheritance_;
   new (backend) CpuBackend(framework, clock, std::move(inheritance), true);
-  if (backend->storages_.dropped() == 0) return;
+  if (backend->storages_.dropped() == 0) return backend->stop_watching_stores();
   backend->engine_.with_lock([&] { backend->fault_server_.start(); });
   Guard::wake();
 }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "backends/cpu/fault_server.h"
+#include "backends/cpu/oversized_storages.h"
 #include "backends/cpu/ram_admission.h"
 #include "backends/cpu/unmanaged_inputs.h"
 
@@ -39,7 +40,7 @@ class CpuBackend final : private Backend {
   void keep(std::span<const Operand> operands);
 
   // Access outside any operator. These rebuild what is dropped, past the budget if need be, and
-  // throw only if that is impossible.
+  // throw only if that is impossible, or if a deferred storage does not fit.
 
   // Code is about to learn the address.
   void expose(const std::byte* data, const Context& context = {});
@@ -50,7 +51,7 @@ class CpuBackend final : private Backend {
   // A replay may not run the program's own code, so while a kernel is replaced, nothing is dropped.
   // Returns whether the session was recomputing until now.
   bool set_stock_kernels(bool stock, const Context& context);
-  // Whether these are a mapped file, of which the budget cannot hold all.
+  // Whether these are a mapped file or an oversized storage, of which the budget cannot hold all.
   bool streams_from_file(os::Span bytes);
 
   // The process.
@@ -85,10 +86,16 @@ class CpuBackend final : private Backend {
   void drop(Storage& storage) override;
   void rebuild(Operation& asker, Versions targets) override;
   bool refill(Operation& replay, Storage& dropped, Storage& result) override;
+  bool watch(Storage& storage) override;
+  Hash digest(Operation& operation, os::Span bytes) override;
+  Storage* reserve(Bytes size) override;
+  std::byte* address_of(const Storage& storage) override { return storage.bytes.data; }
+  void read(const Storage& storage, Bytes offset, os::Span to) override;
 
   std::shared_ptr<CpuSession> make_session(const SessionOptions& options);
   void switch_to(const std::shared_ptr<CpuSession>& session, Engine::Phase phase);
   void stop_helpers();
+  void stop_watching_stores();
   bool has_capacity();
   std::unique_ptr<PageBlock> allocate_block(Bytes size);
   void load_now(Storage& storage);
@@ -106,6 +113,7 @@ class CpuBackend final : private Backend {
   Watchdog watchdog_{context_, private_views_};
   FaultServer fault_server_;
   UnmanagedInputs unmanaged_{context_, watchdog_};
+  OversizedStorages oversized_{context_};
   RamAdmission admission_{context_, watchdog_};
   std::atomic<Bytes> budget_for_exit_ = kUnlimited;
 };

@@ -60,6 +60,29 @@ void FaultServer::run() {
       demanded.push_back(storage.version);
     }
     for (const auto& version : demanded) serve(version);
+    expose_stored_to();
+  }
+}
+
+void FaultServer::expose_stored_to() noexcept {
+  Engine& engine = context_.engine;
+  if (engine.framework().reports_addresses()) return;
+  std::vector<StorageId> stored_to;
+  for (const Storage& storage : context_.storages().all()) {
+    if (context_.pages.block_of(storage).store_waits()) stored_to.push_back(storage.id());
+  }
+  for (const StorageId id : stored_to) {
+    Storage* storage = context_.storages().find(id);
+    if (storage == nullptr) continue;
+    // It may have been dropped since the store began to wait.
+    if (storage->state == State::kDropped) serve(std::shared_ptr(storage->version));
+    if (storage->state == State::kDropped) continue;
+    ++storage->held;
+    engine.recomputer().before_exposing(*storage, {.worker_thread = true}, /*patience=*/0);
+    --storage->held;
+    ++storage->writes;
+    engine.session().trace_droppable(*storage);
+    context_.storages().expose(*storage);
   }
 }
 

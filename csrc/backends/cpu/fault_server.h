@@ -8,7 +8,8 @@ namespace ebbtide {
 
 // A thread that rebuilds dropped storages for those that cannot do it themselves: native code that
 // waits at a page fault, a parallel loop's worker, and a forked child. In the last two a kernel
-// would not get the threads that it first had. The engine's lock covers it.
+// would not get the threads that it first had. It also exposes a watched storage that such code
+// stores to. The engine's lock covers it.
 class FaultServer {
  public:
   FaultServer(CpuContext& context, bool in_forked_child)
@@ -23,6 +24,7 @@ class FaultServer {
 
  private:
   void run();
+  void expose_stored_to() noexcept;
   void serve(const std::shared_ptr<Version>& version) noexcept;
 
   CpuContext& context_;

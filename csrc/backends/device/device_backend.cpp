@@ -42,6 +42,7 @@ void DeviceBackend::switch_to(const std::shared_ptr<DeviceSession>& session, Eng
   streams_.clear();
   launcher_.forget_costs();
   defragmenter_.restart();
+  writes_.restart();
   if (!engine_.has_session()) return;
   try {
     if (session->state.recomputes()) checker_.open(session->host.store());
@@ -50,6 +51,8 @@ void DeviceBackend::switch_to(const std::shared_ptr<DeviceSession>& session, Eng
   }
   session->budget.measure_fully();
   context_.link().before_allocating([this](Bytes size) { defragmenter_.make_hole(size); });
+  session->host.before_swap_out(
+      [this](const Storage& storage) { writes_.before_swap_out(*storages_.find(storage.id())); });
 }
 
 void DeviceBackend::select(const std::shared_ptr<DeviceSession>& session) {
@@ -60,7 +63,7 @@ void DeviceBackend::select(const std::shared_ptr<DeviceSession>& session) {
 void DeviceBackend::enter(const std::shared_ptr<DeviceSession>& session) {
   const std::lock_guard held(engine_.lock());
   if (session != context_.session) switch_to(session, Engine::Phase::kOpen);
-  after_step();  // the checks of replays from the last block are still open
+  collect_checks();  // those from the last block are still open
   session->state.stop_watching();
   session->budget.reset_overhead();
   session->budget.measure_fully();
@@ -287,6 +290,7 @@ void DeviceBackend::reserve_and_load(Operation& operation, Bytes extra,
 
 void DeviceBackend::prepare(Storage& storage, const Operation& operation, bool writes) {
   lazy_.initialize_if_due(storage);
+  writes_.before_use(storage);
   DeviceBlock& block = context_.blocks.of(storage);
   // A kernel from outside the framework may write whatever its own operators have pinned.
   writes || !operation.info.builtin ? block.prepare_write() : block.prepare_read();
@@ -319,8 +323,10 @@ void DeviceBackend::follow_hints(const Operation& operation) {
 // Another thread may have handed a storage to its own stream before this kernel was queued.
 void DeviceBackend::finish(const Operation& operation) noexcept try {
   if (operation.replay) return;
-  for_each_pinned(storages_, operation, [&](const Storage& storage) {
-    if (storage.state == State::kResident) context_.blocks.of(storage).prepare_read();
+  for_each_pinned(storages_, operation, [&](Storage& storage) {
+    if (storage.state != State::kResident) return;
+    context_.blocks.of(storage).prepare_read();
+    if (storage.pins == 1) writes_.after_use(storage);
   });
 } catch (const std::exception& error) {
   log_debug("the device has failed: ", error.what());
@@ -346,6 +352,7 @@ Storage& DeviceBackend::copy(Operation* operation, const Version& version) {
 
 void DeviceBackend::drop(Storage& storage) {
   DeviceBlock& block = context_.blocks.of(storage);
+  writes_.before_drop(storage);
   checker_.open(context_.session->host.store());
   // An allocation that failed in here would be taken for one that a running kernel had swallowed.
   checker_.note_original(block, storage.version->recipe->replay->info().kind,
@@ -358,11 +365,12 @@ void DeviceBackend::rebuild(Operation& asker, Versions targets) {
 }
 
 bool DeviceBackend::refill(Operation& replay, Storage& dropped, Storage& result) {
-  oom_.retry_on_oom(replay, [&] {
-    checker_.open(context_.session->host.store());
-    checker_.compare(context_.blocks.of(dropped), context_.blocks.of(result),
-                     {.name = replay.info.name, .step = engine_.session().ended_steps() + 1});
-  });
+  if (!dropped.deferred) {
+    with_checker(replay, [&] {
+      checker_.compare(context_.blocks.of(dropped), context_.blocks.of(result),
+                       {.name = replay.info.name, .step = engine_.session().ended_steps() + 1});
+    });
+  }
   // Once the session is closed, there may be no later chance to report a mismatch.
   if (context_.on_standby()) {
     checker_.close();
@@ -372,6 +380,67 @@ bool DeviceBackend::refill(Operation& replay, Storage& dropped, Storage& result)
   if (result.state == State::kSwapped) load_now(result);
   context_.blocks.of(dropped).refill(context_.blocks.of(result));
   return true;
+}
+
+// The digest is of bytes that are in place, so the operation's pins must hold.
+void DeviceBackend::with_checker(Operation& operation, const std::function<void()>& work) {
+  const bool replay = std::exchange(operation.replay, true);
+  std::exception_ptr failure;
+  try {
+    oom_.retry_on_oom(operation, [&] {
+      checker_.open(context_.session->host.store());
+      work();
+    });
+  } catch (...) {
+    failure = std::current_exception();
+  }
+  operation.replay = replay;
+  if (failure) std::rethrow_exception(failure);
+}
+
+Hash DeviceBackend::digest(Operation& operation, os::Span bytes) {
+  std::shared_ptr<Digest> digest;
+  with_checker(operation, [&] { digest = checker_.note_whole(bytes); });
+  const DeviceEventPtr arrival = checker_.send_all();
+  engine_.lock().unlocked([&] { arrival->synchronize(); });
+  checker_.poll();
+  return digest->value.value();  // NOLINT(bugprone-unchecked-optional-access): it has arrived
+}
+
+std::shared_ptr<Digest> DeviceBackend::expect(Operation& operation, os::Span bytes) {
+  const std::lock_guard held(engine_.lock());
+  std::shared_ptr<Digest> digest;
+  with_checker(operation, [&] { digest = checker_.note_whole(bytes); });
+  return digest;
+}
+
+void DeviceBackend::confirm(Operation& operation, const std::shared_ptr<Digest>& expected,
+                            std::byte* data) {
+  const std::lock_guard held(engine_.lock());
+  with_checker(operation, [&] {
+    checker_.compare(expected, data,
+                     {.claim = ReplayChecker::Claim::kSameInBlocks,
+                      .name = operation.info.name,
+                      .step = engine_.session().ended_steps() + 1});
+  });
+}
+
+// Chains.
+
+Storage* DeviceBackend::reserve(Bytes size) {
+  return &add(std::make_unique<DeviceBlock>(device_, size), State::kDropped);
+}
+
+std::byte* DeviceBackend::address_of(const Storage& storage) {
+  return context_.blocks.of(storage).data();
+}
+
+void DeviceBackend::read(const Storage& storage, Bytes offset, os::Span to) {
+  DeviceBlock& block = context_.blocks.of(storage);
+  if (storage.state == State::kSwapped) return context_.link().read(block, offset, to);
+  block.prepare_read();
+  const Device::Copy copy{.to = to.data, .from = block.data() + offset, .size = to.size};
+  device_.copy_within({&copy, 1}, device_.current_stream());
 }
 
 void DeviceBackend::load_now(Storage& storage) {
@@ -385,6 +454,11 @@ bool DeviceBackend::compact() {
 }
 
 void DeviceBackend::after_step() {
+  writes_.end_step();
+  collect_checks();
+}
+
+void DeviceBackend::collect_checks() {
   checker_.send();
   checker_.poll();
   note_mismatch();
@@ -405,13 +479,8 @@ void DeviceBackend::confirm_replays() {
 void DeviceBackend::note_mismatch() {
   const std::optional<ReplayChecker::Replayed> wrong = checker_.take_mismatch();
   if (!wrong) return;
-  engine_.fail_later(std::make_exception_ptr(std::runtime_error(
-      "ebbtide: a tensor that was dropped cannot be recomputed: " + std::string(wrong->name) +
-      " gave another result than in the forward pass. That was in step " +
-      std::to_string(wrong->step) +
-      " of the session, and the device has used the result, so gradients and weights from that "
-      "step on may be wrong. Resume from an earlier checkpoint, with recompute=False or "
-      "--no-recompute.")));
+  engine_.session().prover().note_unproved(wrong->name);
+  engine_.fail_later(std::make_exception_ptr(wrong->error()));
 }
 
 // Loans.

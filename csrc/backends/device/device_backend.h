@@ -4,7 +4,7 @@
 
 #include "backends/device/kernel_launcher.h"
 #include "backends/device/lazy_storages.h"
-#include "backends/device/replay_checker.h"
+#include "backends/device/write_detector.h"
 
 namespace ebbtide {
 
@@ -70,6 +70,10 @@ class DeviceBackend final : private Backend {
   // Waits until every replay so far has been checked, and throws if one gave another result. Call
   // it before the program sees values from the device. Otherwise a later operator throws.
   void confirm_replays();
+  // For a chain's sample: `expect` notes some bytes, and `confirm` compares others with them later,
+  // as a replay's are. They are as for ReplayChecker::note_whole.
+  std::shared_ptr<Digest> expect(Operation& operation, os::Span bytes);
+  void confirm(Operation& operation, const std::shared_ptr<Digest>& expected, std::byte* data);
 
   // Addresses in the hands of code that no hook sees.
 
@@ -95,7 +99,11 @@ class DeviceBackend final : private Backend {
   void drop(Storage& storage) override;
   void rebuild(Operation& asker, Versions targets) override;
   bool refill(Operation& replay, Storage& dropped, Storage& result) override;
+  Hash digest(Operation& operation, os::Span bytes) override;
   bool compact() override;
+  Storage* reserve(Bytes size) override;
+  std::byte* address_of(const Storage& storage) override;
+  void read(const Storage& storage, Bytes offset, os::Span to) override;
 
   std::shared_ptr<DeviceSession> make_session(const SessionOptions& options,
                                               std::shared_ptr<HostStore> store, bool tuned);
@@ -110,6 +118,9 @@ class DeviceBackend final : private Backend {
   void give_back(Storage& storage);
   void load_now(Storage& storage);
   void follow_hints(const Operation& operation);
+  // Retries `work` if a digest finds no room.
+  void with_checker(Operation& operation, const std::function<void()>& work);
+  void collect_checks();
   void note_mismatch();
 
   DeviceFramework& framework_;
@@ -121,6 +132,7 @@ class DeviceBackend final : private Backend {
   const std::shared_ptr<DeviceSession> placeholder_;
   Engine engine_;
   ReplayChecker checker_{device_};
+  WriteDetector writes_{context_, checker_, !framework_.reports_addresses()};
   Defragmenter defragmenter_{context_};
   Loans loans_{context_};
   LazyStorages lazy_{context_};

@@ -64,6 +64,7 @@ void DeviceBlock::prepare_write() {
   prepare_read();
   if (departure_) departure_->block(user_);
   departure_.reset();
+  seal.reset();
   forget_copy();
 }
 

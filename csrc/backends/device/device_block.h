@@ -48,6 +48,11 @@ class DeviceBlock final : public Block {
   // them.
   std::unique_ptr<Buffer> surrender();
 
+  // Of a resident block: its next eviction makes a new copy.
+  void forget_copy();
+
+  std::shared_ptr<Digest> seal;  // see WriteDetector; `prepare_write` breaks it
+
  private:
   friend class DeviceLink;
   friend class ReplayChecker;
@@ -65,7 +70,6 @@ class DeviceBlock final : public Block {
   void free_buffer() noexcept;
   // While it does, the store keeps the copy.
   void depend_on_copy(bool depends);
-  void forget_copy();
   // Of a block that is resident again. The program's pool holds no spare copies.
   void keep_copy_as_spare();
 

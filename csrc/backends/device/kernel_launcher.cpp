@@ -16,6 +16,7 @@ void KernelLauncher::launch(Operation& operation, const Launch& launch) {
   const bool outermost = !operation.in_kernel;
   if (outermost && operation.bound) defragmenter_.merge_if_due();
   const std::shared_ptr<OperatorCost> cost = cost_of(launch);
+  if (launch.is_block) cost->growth = launch.guess;
   const bool large =
       operation.begun || cost->growth.value_or(Engine::kSmallest) >= Engine::kSmallest;
   if (outermost || launch.risk == Launch::Risk::kChangesAlgorithm) {
@@ -30,9 +31,15 @@ void KernelLauncher::launch(Operation& operation, const Launch& launch) {
   });
   if (!outermost) return;
 
-  operation.timing = cost;
-  operation.peak_allocated = cost->growth.value_or(0);
-  if (operation.replay) engine_.session().count_replay(cost->seconds());
+  if (launch.is_block) {
+    if (!operation.blocks) operation.blocks = std::make_shared<TotalTiming>();
+    operation.blocks->add(cost);
+    operation.timing = operation.blocks;
+  } else {
+    operation.timing = cost;
+    operation.peak_allocated = cost->growth.value_or(0);
+  }
+  if (operation.recomputes) engine_.session().count_replay(cost->seconds());
   context_.link().advance(large ? cost->seconds() : 0);
 }
 
@@ -95,7 +102,7 @@ void KernelLauncher::restore_arguments(Operation& operation) {
   engine_.await_loads(operation);
   for (const Pin& pin : operation.pinned) {
     if (Storage* storage = engine_.storages().find(pin.storage)) {
-      engine_.backend().prepare(*storage, operation, pin.written);
+      engine_.backend().prepare(*storage, operation, pin.written || pin.allocated);
     }
   }
 }

@@ -34,11 +34,30 @@ Device::Rows sampled_rows(Bytes length, std::uint64_t serial) {
   return rows;
 }
 
+std::shared_ptr<Digest> whole_digest(Bytes length) {
+  return std::make_shared<Digest>(Digest{.whole = true, .rows = all_rows(length), .value = {}});
+}
+
 Bytes offset_in_ring(std::int64_t number) {
   return number % ReplayChecker::kRingSlots * kDigestSize;
 }
 
 }  // namespace
+
+std::runtime_error ReplayChecker::Replayed::error() const {
+  const std::string cause =
+      claim == Claim::kRepeats
+          ? "a tensor that was dropped cannot be recomputed: " + std::string(name) +
+                " gave another result than in the forward pass"
+      : claim == Claim::kSameInBlocks
+          ? "the chain that ends in " + std::string(name) + " gave other bits in other blocks of rows"
+          : "native code has changed a tensor outside any operator, which this torch does not report";
+  return std::runtime_error(
+      "ebbtide: " + cause + ". That was in step " + std::to_string(step) +
+      " of the session, and the device has used the result, so gradients and weights from that "
+      "step on may be wrong. Resume from an earlier checkpoint, with recompute=False or "
+      "--no-recompute.");
+}
 
 void ReplayChecker::open(const std::shared_ptr<HostStore>& store) {
   if (store_) return;
@@ -53,8 +72,7 @@ void ReplayChecker::open(const std::shared_ptr<HostStore>& store) {
 void ReplayChecker::close() noexcept {
   if (!store_) return;
   try {
-    send_batch();
-    while (!batches_.empty()) read_oldest_batch();
+    await_all();
   } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch)
     // The device has failed, which its next use reports.
   }
@@ -86,24 +104,58 @@ void ReplayChecker::note_original(DeviceBlock& block, std::uint64_t operator_kin
 }
 
 void ReplayChecker::compare(const DeviceBlock& dropped, DeviceBlock& rebuilt, Replayed replayed) {
-  take(rebuilt, {.original = dropped.digest_, .replayed = replayed});
-  comparisons_end_ = read_ + std::ssize(slots_);
+  compare(dropped.digest_, rebuilt, replayed);
   if (dropped.digest_->whole) proved_.insert(dropped.digest_->proof_key);
 }
 
+std::shared_ptr<Digest> ReplayChecker::note_whole(DeviceBlock& block) {
+  auto digest = whole_digest(block.length_);
+  take(block, {.original = digest, .replayed = {}});
+  return digest;
+}
+
+std::shared_ptr<Digest> ReplayChecker::note_whole(os::Span bytes) {
+  auto digest = whole_digest(bytes.size);
+  take(bytes.data, device_.current_stream(), {.original = digest, .replayed = {}});
+  return digest;
+}
+
+void ReplayChecker::compare(std::shared_ptr<Digest> original, DeviceBlock& block,
+                            Replayed replayed) {
+  take(block, {.original = std::move(original), .replayed = replayed});
+}
+
+void ReplayChecker::compare(std::shared_ptr<Digest> original, std::byte* data, Replayed replayed) {
+  take(data, device_.current_stream(), {.original = std::move(original), .replayed = replayed});
+}
+
+// On the block's own stream, which its buffer is freed behind.
 void ReplayChecker::take(DeviceBlock& block, Slot slot) {
+  block.hand_to(block.user_);
+  take(block.data(), block.user_, std::move(slot));
+}
+
+void ReplayChecker::take(std::byte* data, StreamId stream, Slot slot) {
   const std::int64_t number = read_ + std::ssize(slots_);
   if (number % kBatchSlots == 0) {
     send_batch();
     poll();
   }
   if (std::ssize(slots_) == kRingSlots) read_oldest_batch();
-  // On the block's own stream, which its buffer is freed behind.
-  block.hand_to(block.user_);
-  device_.sum_rows(block.data(), slot.original->rows, on_device_->data() + offset_in_ring(number),
-                   block.user_);
-  writers_.insert(block.user_);
+  device_.sum_rows(data, slot.original->rows, on_device_->data() + offset_in_ring(number), stream);
+  writers_.insert(stream);
+  if (slot.replayed) comparisons_end_ = number + 1;
   slots_.push_back(std::move(slot));
+}
+
+DeviceEventPtr ReplayChecker::send_all() {
+  send_batch();
+  return batches_.empty() ? nullptr : batches_.back().arrival;
+}
+
+void ReplayChecker::await_all() {
+  send_batch();
+  while (!batches_.empty()) read_oldest_batch();
 }
 
 DeviceEventPtr ReplayChecker::send() {

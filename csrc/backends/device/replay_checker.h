@@ -2,6 +2,7 @@
 
 #include <deque>
 #include <set>
+#include <stdexcept>
 #include <string_view>
 #include <unordered_set>
 
@@ -31,9 +32,14 @@ class ReplayChecker {
   // The digests that can be on their way. With more, the host waits for the oldest.
   static constexpr std::int64_t kRingSlots = 1024;
 
+  // What a difference between two digests disproves.
+  enum class Claim { kRepeats, kSameInBlocks, kUnchanged };
   struct Replayed {
+    Claim claim = Claim::kRepeats;
     std::string_view name;  // of the operator; it must last
     std::int64_t step = 0;
+
+    std::runtime_error error() const;
   };
 
   explicit ReplayChecker(Device& device) : device_(device) {}
@@ -52,6 +58,17 @@ class ReplayChecker {
   void note_original(DeviceBlock& block, std::uint64_t operator_kind, bool may_allocate);
   // Throws NoRoom, and can then be called again.
   void compare(const DeviceBlock& dropped, DeviceBlock& rebuilt, Replayed replayed);
+
+  // These need it open too, and throw NoRoom. Bytes that belong to no block are in use on the
+  // current stream, and start and end at multiples of 8.
+  std::shared_ptr<Digest> note_whole(DeviceBlock& block);
+  std::shared_ptr<Digest> note_whole(os::Span bytes);
+  void compare(std::shared_ptr<Digest> original, DeviceBlock& block, Replayed replayed);
+  void compare(std::shared_ptr<Digest> original, std::byte* data, Replayed replayed);
+  // Like `send`, but for every digest, whether or not it is to be compared.
+  DeviceEventPtr send_all();
+  // Waits until every digest has its value.
+  void await_all();
 
   // Starts the copy of the digests so far. Returns what to wait for before every comparison can be
   // made, or null if none is outstanding.
@@ -72,6 +89,7 @@ class ReplayChecker {
   };
 
   void take(DeviceBlock& block, Slot slot);
+  void take(std::byte* data, StreamId stream, Slot slot);
   void send_batch();
   void read_oldest_batch();
 

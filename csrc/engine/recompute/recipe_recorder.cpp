@@ -39,8 +39,15 @@ bool RecipeRecorder::record(Operation& operation, Recording& recording, Seconds 
     if (recording.in_graph) mark_activation(*storage);
   }
 
-  // Checksums and copies take time, which a step that drops nothing need not spend.
-  const bool takes_time = cost != Inputs::kWatched || recording.replay->owes_copies();
+  const Prover::Verdict verdict = recording.signature != 0
+                                      ? engine_.session().prover().verdict(recording.signature)
+                                      : Prover::Verdict::kProved;
+  if (verdict == Prover::Verdict::kFailed) return false;
+
+  // Checksums, copies and proofs take time, which a step that drops nothing need not spend.
+  const bool untried = verdict == Prover::Verdict::kUntried;
+  const bool takes_time = cost != Inputs::kWatched || recording.replay->owes_copies() || untried ||
+                          !engine_.framework().reports_addresses();
   if (takes_time && !engine_.session().may_drop()) return true;
   if (!make_space(recording, cost) || (in_place && !before->recipe)) return false;
   if (!recording.replay->make_copies()) return false;
@@ -54,6 +61,11 @@ bool RecipeRecorder::record(Operation& operation, Recording& recording, Seconds 
   }
   const auto recipe =
       std::make_shared<Recipe>(recipes_, std::move(recording.replay), std::move(inputs), seconds);
+  if (untried && !prove(operation, recording.signature, *recipe, results)) return false;
+  if (in_place && !before->recipe) return false;
+  if (recording.defines != Recording::Defines::kNothing && !watch_all(*recipe, results)) {
+    return false;
+  }
   for (Storage* storage : results) {
     const std::shared_ptr<Version>& version = RecipeBook::version_of(*storage);
     version->recipe = recipe;
@@ -63,6 +75,40 @@ bool RecipeRecorder::record(Operation& operation, Recording& recording, Seconds 
     recipe->results.push_back(version);
   }
   return true;
+}
+
+bool RecipeRecorder::prove(Operation& operation, Hash signature, const Recipe& recipe,
+                           std::span<Storage* const> results) {
+  const std::shared_ptr<EngineSession> session = engine_.shared_session();
+  const Seconds start = session->work_clock();
+  // It takes room, so other threads must wait for it.
+  engine_.ops().add(operation);
+  std::optional<bool> same;
+  std::exception_ptr failure;
+  try {
+    same = engine_.recomputer().replayer().repeats(operation, recipe, results);
+  } catch (...) {
+    failure = std::current_exception();
+  }
+  engine_.ops().remove(operation);
+  session->leave_out(session->work_clock() - start);
+  if (failure) std::rethrow_exception(failure);
+
+  // The lock was released, so another thread may have changed an argument or taken an address.
+  const auto is_unchanged = [](const Storage* result) { return result->watched() && !result->version; };
+  if (!same || met_another_write(operation) || !std::ranges::all_of(results, is_unchanged)) {
+    return false;
+  }
+  session->prover().note(signature, operation.info.name, *same);
+  return *same && engine_.recomputes();
+}
+
+bool RecipeRecorder::watch_all(const Recipe& recipe, std::span<Storage* const> results) {
+  const auto watch = [&](Storage* storage) {
+    return storage == nullptr || !storage->watched() || engine_.backend().watch(*storage);
+  };
+  const auto holder = [](const Recipe::Input& input) { return input.version->holder; };
+  return std::ranges::all_of(results, watch) && std::ranges::all_of(recipe.inputs, watch, holder);
 }
 
 Storage* RecipeRecorder::find_whole(os::Span bytes) const {

@@ -10,7 +10,9 @@ namespace ebbtide {
 // recipe. Weights are the exception, since any that is older than the session or was saved has an
 // address that someone knew once. They are checksummed.
 //
-// Not thread-safe: the engine's lock covers it.
+// The first call of each kind is run again at once, and gets a recipe only if the bits agree.
+//
+// Not thread-safe: the engine's lock covers it, and is released during such a proof.
 class RecipeRecorder {
  public:
   RecipeRecorder(Engine& engine, RecipeBook& recipes) : engine_(engine), recipes_(recipes) {}
@@ -28,6 +30,9 @@ class RecipeRecorder {
   std::vector<Storage*> results_of(Operation& operation, const Recording& recording,
                                    const Version* overwritten) const;
   Inputs examine_inputs(const Recording& recording, const OperatorInfo& info, Bytes results);
+  bool watch_all(const Recipe& recipe, std::span<Storage* const> results);
+  bool prove(Operation& operation, Hash signature, const Recipe& recipe,
+ std::span<Storage* const> results);
   bool make_space(const Recording& recording, Inputs inputs);
   std::optional<Recipe::Input> read(const Recording::Input& input);
   // Null if there is no room for it.

@@ -87,6 +87,11 @@ Recipe::~Recipe() {
   book.destroying_ = false;
 }
 
+bool Recipe::is_deferred() const {
+  const std::shared_ptr<Version> result = results.empty() ? nullptr : results.front().lock();
+  return result && result->holder != nullptr && result->holder->deferred;
+}
+
 const std::shared_ptr<Version>& RecipeBook::version_of(Storage& storage) {
   if (!storage.version) {
     attach(storage, std::make_shared<Version>(Version{.size = storage.bytes.size}));
@@ -123,7 +128,9 @@ void RecipeBook::forget_unused_foreign() {
 
 void RecipeBook::clear_wanted() {
   for (const auto& [serial, recipe] : all_) {
-    for (const Recipe::Input& input : recipe->inputs) input.version->wanted = 0;
+    for (const Recipe::Input& input : recipe->inputs) {
+ input.version->wanted = input.version->awaited_by_rows = 0;
+}
     for (const auto& weak : recipe->results) {
       if (const auto result = weak.lock()) result->wanted = 0;
     }
@@ -203,7 +210,7 @@ bool RecipeBook::has_dependents(const Version& version) {
 RecipeBook::Recipes RecipeBook::replays_for(Versions targets) {
   std::vector<Recipe*> found;
   for (const auto& target : targets) {
-    if (!target->dropped()) continue;
+    if (!target->missing()) continue;
     if (!target->recipe) return {};
     found.push_back(target->recipe.get());
   }

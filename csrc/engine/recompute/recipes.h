@@ -20,6 +20,7 @@ struct Version {
   std::unordered_set<Recipe*> readers{};
   bool defined = true;    // false while any of it may be uninitialised
   int wanted = 0;         // by the rebuild in progress
+  int awaited_by_rows = 0;  // chains that are about to read it
   Hash sample = 0;        // taken when it was dropped from RAM; of a snapshot, its checksum
   bool snapshot = false;  // a copy of bytes that could change unseen, kept while recipes read it
   std::exception_ptr failure{};  // of a rebuild that another thread asked for
@@ -30,6 +31,8 @@ struct Version {
   bool moved() const { return foreign.data != nullptr && whereabouts().bytes.data != foreign.data; }
   bool dropped() const { return holder != nullptr && holder->state == State::kDropped; }
   bool present() const { return bytes().data != nullptr && !dropped(); }
+  // Whether a rebuild that has it as a target has work to do.
+  bool missing() const { return dropped() || (awaited_by_rows > 0 && !present()); }
   void throw_if_failed() {
     if (failure) std::rethrow_exception(std::exchange(failure, nullptr));
   }
@@ -49,10 +52,13 @@ struct Recipe : std::enable_shared_from_this<Recipe> {
   Recipe(RecipeBook& owner, std::unique_ptr<Replay> call, std::vector<Input> reads, Seconds took);
   ~Recipe();
 
+  // Whether it is a chain that has yet to make its result for the first time.
+  bool is_deferred() const;
+
   RecipeBook& book;
   const std::uint64_t serial;
   const std::unique_ptr<Replay> replay;
-  const Seconds seconds;
+  Seconds seconds;
   std::vector<Input> inputs;
   std::vector<std::weak_ptr<Version>> results;
 };

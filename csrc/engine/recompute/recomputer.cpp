@@ -5,7 +5,6 @@
 #include "base/errors.h"
 #include "base/log.h"
 #include "engine/engine.h"
-#include "os/checksum.h"
 
 namespace ebbtide {
 namespace {
@@ -19,28 +18,7 @@ const OperatorInfo& reading() {
   return kReading;
 }
 
-std::runtime_error cannot_rebuild(const std::string& cause) {
-  return std::runtime_error("ebbtide: a tensor that was dropped cannot be recomputed: " + cause +
-                            ". Discard this step's graph, and use recompute=False or "
-                            "--no-recompute if it happens again.");
-}
-
-// Keeps versions from being dropped, changed or discarded.
-class Wanted {
- public:
-  Wanted() = default;
-  Wanted(const Wanted&) = delete;
-  Wanted& operator=(const Wanted&) = delete;
-  ~Wanted() { clear(); }
-
-  void add(const std::shared_ptr<Version>& version) { ++versions_.emplace_back(version)->wanted; }
-  void clear() {
-    for (const auto& version : std::exchange(versions_, {})) --version->wanted;
-  }
-
- private:
-  std::vector<std::shared_ptr<Version>> versions_;
-};
+bool is_first_run(const std::shared_ptr<Recipe>& recipe) { return recipe->is_deferred(); }
 
 }  // namespace
 
@@ -140,6 +118,8 @@ bool Recomputer::is_needed(const Storage& storage) {
   const Version* version = storage.version.get();
   if (version == nullptr || version->dropped()) return false;
   if (version->wanted > 0 || (version->snapshot && !version->readers.empty())) return true;
+  // Its chain runs soon, and the operator that made it is often a large product.
+  if (storage.feeds_rows && std::ranges::any_of(version->readers, &Recipe::is_deferred)) return true;
   return !version->recipe && RecipeBook::has_dependents(*version);
 }
 
@@ -147,6 +127,11 @@ void Recomputer::retain(Storage& storage) {
   storage.retained = true;
   engine_.storages().set_unmovable(storage, UnmovableReason::kNone);
   retained_.push_back(&storage);
+}
+
+void Recomputer::discard(Storage& storage) {
+  std::erase(retained_, &storage);
+  engine_.remove(storage);
 }
 
 void Recomputer::discard_unneeded() {
@@ -165,10 +150,19 @@ void Recomputer::discard_snapshots() {
   discard_unneeded();
 }
 
+void Recomputer::discard_leaves() {
+  for (Storage* storage : retained_) {
+    if (!storage->feeds_rows || storage->state != State::kResident || storage->in_use()) continue;
+    engine_.session().trace_free(*storage);
+    storage->feeds_rows = false;
+  }
+  discard_unneeded();
+}
+
 void Recomputer::rebuild(Operation& asker, Versions targets) {
-  const auto any_dropped = [&] { return std::ranges::any_of(targets, &Version::dropped); };
+  const auto any_missing = [&] { return std::ranges::any_of(targets, &Version::missing); };
   const std::unique_ptr<Pause> pause = await_turn(asker, targets);
-  if (!any_dropped()) return;
+  if (!any_missing()) return;
 
   // A reader outside any operator takes room too, so other threads must wait for it.
   if (!asker.begun) engine_.ops().add(asker);
@@ -180,15 +174,19 @@ void Recomputer::rebuild(Operation& asker, Versions targets) {
   const Seconds start = session->work_clock();
   const Seconds from = session->timeline().clock();
   std::exception_ptr failure;
+  Seconds first_runs = 0;
+  const bool only_first_runs = std::ranges::all_of(RecipeBook::replays_for(targets), is_first_run);
   try {
-    const auto shown = session->timeline().announce(Activity::kReplay);
-    while (any_dropped()) replay_all(asker, targets);
+    const auto shown = only_first_runs ? nullptr : session->timeline().announce(Activity::kReplay);
+    while (any_missing()) first_runs += replay_all(asker, targets);
   } catch (...) {
     failure = std::current_exception();
   }
   if (!asker.begun) engine_.ops().remove(asker);
-  session->count_replay(std::max(session->work_clock() - start, 0.0));
-  session->timeline().add(Activity::kReplay, from);
+  if (!only_first_runs) {
+    session->count_replay(std::max(session->work_clock() - start - first_runs, 0.0));
+    session->timeline().add(Activity::kReplay, from);
+  }
   rebuilding_ = false;
   engine_.ops().set_settings_changed(false);
   discard_unneeded();
@@ -200,7 +198,7 @@ void Recomputer::rebuild(Operation& asker, Versions targets) {
 std::unique_ptr<Pause> Recomputer::await_turn(const Operation& asker, Versions targets) {
   OpCoordinator& ops = engine_.ops();
   const auto disturbs = [](const auto& recipe) { return recipe->replay->needs_other_settings(); };
-  while (std::ranges::any_of(targets, &Version::dropped)) {
+  while (std::ranges::any_of(targets, &Version::missing)) {
     for (const auto& target : targets) target->throw_if_failed();
     if (rebuilding_) {
       ops.wait_for_others(asker);
@@ -218,7 +216,7 @@ std::unique_ptr<Pause> Recomputer::await_turn(const Operation& asker, Versions t
   return nullptr;
 }
 
-void Recomputer::replay_all(const Operation& asker, Versions targets) {
+Seconds Recomputer::replay_all(Operation& asker, Versions targets) {
   const RecipeBook::Recipes order = RecipeBook::replays_for(targets);
   if (order.empty()) throw cannot_rebuild("there was no memory left to preserve its inputs");
   Wanted until_the_end;
@@ -228,99 +226,35 @@ void Recomputer::replay_all(const Operation& asker, Versions targets) {
     for (const Recipe::Input& input : order[i]->inputs) inputs[i].add(input.version);
   }
 
+  Seconds first_runs = 0;
   for (std::size_t i = 0; i < order.size(); ++i) {
     const Recipe& recipe = *order[i];
     // Another thread may have freed a target, and with it the need for an input.
     const auto present = [](const Recipe::Input& input) { return input.version->present(); };
-    if (!std::ranges::all_of(recipe.inputs, present)) return;
+    if (!std::ranges::all_of(recipe.inputs, present)) break;
     try {
-      replay_for(asker, recipe);
+      first_runs += replayer_.replay(asker, recipe);
     } catch (const BudgetError&) {
       const bool in_place = std::ranges::any_of(recipe.inputs, &Recipe::Input::overwritten);
       if (in_place || !std::ranges::all_of(recipe.inputs, present)) throw;
       if (!engine_.backend().compact()) throw;
-      replay_for(asker, recipe);
+      first_runs += replayer_.replay(asker, recipe);
     }
     inputs[i].clear();
     discard_unneeded();
   }
+  return first_runs;
 }
 
-void Recomputer::replay_for(const Operation& asker, const Recipe& recipe) {
-  Operation operation(recipe.replay->info());
-  operation.context = asker.context;
-  operation.bound = asker.bound;
-  operation.begun = operation.replay = true;
-  std::exception_ptr failure;
-  try {
-    replay(operation, recipe);
-  } catch (...) {
-    failure = std::current_exception();
-  }
-  engine_.backend().finish(operation);
-  for_each_pinned(engine_.storages(), operation, [&](Storage& storage) { engine_.unpin(storage); });
-  if (failure) std::rethrow_exception(failure);
-}
-
-void Recomputer::replay(Operation& operation, const Recipe& recipe) {
-  Backend& backend = engine_.backend();
-  for (const Recipe::Input& input : recipe.inputs) {
-    if (input.version->holder != nullptr) pin_argument(operation, *input.version->holder);
-  }
-  backend.reserve_and_load(operation, 0, {});
-  engine_.ops().wait_for_transfers(operation);
-  engine_.await_loads(operation);
-
-  std::vector<os::Span> inputs;
-  for (const auto& [version, sum, overwritten] : recipe.inputs) {
-    inputs.push_back(version->bytes());
-    if (version->holder != nullptr) backend.prepare(*version->holder, operation, false);
-    if (version->moved() || (sum && checksum(version->bytes()) != *sum)) {
-      throw cannot_rebuild("a weight of " + operation.info.name +
-                           " was changed through its address after the forward pass used it");
-    }
-  }
-  for (const Recipe::Input& input : recipe.inputs) {
-    if (!input.overwritten) continue;
-    backend.prepare(*input.version->holder, operation, true);
-    recipes_.detach(*input.version);
-  }
-
-  std::vector<Storage*> results;
-  const auto keep = [&](std::span<const os::Span> made) {
-    const std::lock_guard held(engine_.lock());
-    for (const os::Span bytes : made) {
-      Storage* storage = engine_.storages().find(bytes.data);
-      if (storage == nullptr || storage->bytes.size != bytes.size || storage->version) break;
-      if (!storage->retained) retain(*storage);
-      results.push_back(storage);
-    }
-  };
-  engine_.lock().unlocked([&] { recipe.replay->run(inputs, operation, keep); });
-  hand_over(operation, recipe, results);
-}
-
-// Each result goes to its dropped storage, or else stays as a temporary for the next replays.
-void Recomputer::hand_over(Operation& replay, const Recipe& recipe,
-                           std::span<Storage* const> results) {
-  for (std::size_t i = 0; i < recipe.results.size(); ++i) {
-    const std::shared_ptr<Version> version = recipe.results[i].lock();
-    if (!version || version->present()) continue;
-    const bool same =
-        results.size() == recipe.results.size() && results[i]->bytes.size == version->size &&
-        (!version->dropped() || engine_.backend().refill(replay, *version->holder, *results[i]));
-    if (!same) {
-      throw cannot_rebuild(replay.info.name + " gave another result than in the forward pass");
-    }
-    if (!version->dropped()) {
-      RecipeBook::attach(*results[i], version);
-      continue;
-    }
-    engine_.storages().note_rebuilt(*version->holder);
-    std::erase(retained_, results[i]);
-    engine_.remove(*results[i]);
-    engine_.lock().notify_all();
-  }
+void Recomputer::rebuild_for_reader(const std::shared_ptr<Version>& version,
+                                    const Context& context) {
+  if (!version || !version->dropped()) return;
+  if (!version->holder->deferred) return rebuild_even_past_budget(version, context);
+  const std::array targets{version};
+  Operation asker(reading());
+  asker.context = context;
+  asker.bound = engine_.session().watching();
+  engine_.backend().rebuild(asker, targets);
 }
 
 void Recomputer::rebuild_even_past_budget(const std::shared_ptr<Version>& version,

@@ -1,7 +1,8 @@
 #pragma once
 
 #include "engine/program.h"
-#include "engine/recompute/recipes.h"
+#include "engine/recompute/replayer.h"
+#include "engine/recompute/wanted.h"
 
 namespace ebbtide {
 
@@ -12,7 +13,7 @@ class Engine;
 class Recomputer {
  public:
   Recomputer(Engine& engine, RecipeBook& recipes, std::vector<Storage*>& retained)
-      : engine_(engine), recipes_(recipes), retained_(retained) {}
+      : engine_(engine), recipes_(recipes), retained_(retained), replayer_(engine, recipes) {}
 
   // Keeping inputs.
 
@@ -28,9 +29,12 @@ class Recomputer {
   static bool is_needed(const Storage& storage);
   // Keeps a storage whose tensor has died, until `discard_unneeded` finds that no rebuild needs it.
   void retain(Storage& storage);
+  void discard(Storage& retained);
   void discard_unneeded();
   // Frees the snapshots that no dropped storage needs, with the recipes that read them.
   void discard_snapshots();
+  // Frees the resident leaves of chains whose tensors have died, if they can be recomputed.
+  void discard_leaves();
 
   // Rebuilding. All but the first go through Backend::rebuild.
 
@@ -38,11 +42,15 @@ class Recomputer {
   void rebuild(Operation& asker, Versions targets);
   // For code outside any operator. A tensor that the program can reach outranks the budget.
   void rebuild_even_past_budget(const std::shared_ptr<Version>& version, const Context& context);
+  // The same for code that can be given an error. A deferred storage may be larger than the whole
+  // budget, so that is refused.
+  void rebuild_for_reader(const std::shared_ptr<Version>& version, const Context& context);
   // Rebuilds the dropped storages that fit in `room`, as far as it can.
   void rebuild_within(Bytes room);
   // Rebuilds every dropped storage, and forgets the recipes.
   void rebuild_and_forget_all(const Context& context);
 
+  Replayer& replayer() { return replayer_; }
   void check_invariants() const;
 
  private:
@@ -50,14 +58,13 @@ class Recomputer {
   void preserve(Operation* operation, const std::shared_ptr<Version>& version);
 
   std::unique_ptr<Pause> await_turn(const Operation& asker, Versions targets);
-  void replay_all(const Operation& asker, Versions targets);
-  void replay_for(const Operation& asker, const Recipe& recipe);
-  void replay(Operation& operation, const Recipe& recipe);
-  void hand_over(Operation& replay, const Recipe& recipe, std::span<Storage* const> results);
+  // Returns the part of its time that went on deferred storages' first runs.
+  Seconds replay_all(Operation& asker, Versions targets);
 
   Engine& engine_;
   RecipeBook& recipes_;
   std::vector<Storage*>& retained_;
+  Replayer replayer_;
   bool rebuilding_ = false;
 };
 

@@ -5,6 +5,7 @@
 #include <span>
 
 #include "engine/operation.h"
+#include "engine/rows/row_chain.h"
 
 namespace ebbtide {
 
@@ -32,8 +33,11 @@ class Replay {
     std::size_t references = 0;  // one for each replay, and the program's
   };
   virtual Foreign foreign_input(std::size_t input) const = 0;
+  // Null unless it runs in blocks.
+  virtual const RowChain* rows() const { return nullptr; }
   // Called without the lock. Runs the operator on `inputs`, allocating for `operation`, and shows
-  // its large results to `results` before it frees them.
+  // its large results to `results` before it frees them. A chain finds its leaves through the
+  // LeafLoader, and `inputs` has only the one that it is to overwrite, if any.
   virtual void run(std::span<const os::Span> inputs, Operation& operation,
                    const Results& results) const = 0;
 };
@@ -54,6 +58,7 @@ struct Recording {
   std::vector<Input> inputs{};
   std::vector<os::Span> results{};  // the overwritten input, or else new storages
   Defines defines = Defines::kAll;
+  Hash signature = 0;  // see Prover; 0 if its results have no bits to compare
   bool in_graph = false;  // whether the results are activations
 };
 

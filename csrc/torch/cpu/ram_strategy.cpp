@@ -80,7 +80,7 @@ void intercept_in_ram(const OperatorTraits& traits, c10::Stack& stack, RunKernel
     return;
   }
   BoxedRamStrategy strategy(traits, stack, run);
-  intercept(cpu_engine(), traits, strategy);
+  intercept(cpu_engine(), traits.info, strategy);
 }
 
 }  // namespace ebbtide

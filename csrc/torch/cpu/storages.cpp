@@ -71,9 +71,7 @@ class TorchOwner final : public Owner {
 
   std::int64_t holders() const override { return holders_of(weak_); }
 
-  bool watchable() const override {
-    return compat::kHasMaterializer<> && is_managed(pointer_of(storage_));
-  }
+  bool watchable() const override { return is_managed(pointer_of(storage_)); }
 
  private:
   c10::StorageImpl* storage_;
@@ -112,6 +110,7 @@ class TorchStorages final : public CpuFramework {
 
   void give_back(std::byte* data) override { free_unmanaged(data); }
 
+  bool reports_addresses() const override { return compat::kHasMaterializer<>; }
   Program& program() override { return python_program(); }
 
   BytesByReason left_alone() override {

@@ -48,7 +48,7 @@ class TorchDeviceOwner final : public Owner {
   void* handle() const override { return storage_; }
   bool attached() const override { return pointer_of(storage_).get_context() == block_; }
   std::int64_t holders() const override { return holders_of(weak_); }
-  bool watchable() const override { return compat::kHasMaterializer<>; }
+  bool watchable() const override { return true; }
 
   void set_watched(bool watched) override {
     if (attached()) watch_.set(*storage_, watched);

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "backends/device/device_backend.h"
+#include "compat.h"
 
 namespace ebbtide {
 
@@ -14,6 +15,7 @@ class TorchDeviceFramework final : public DeviceFramework {
 
   std::unique_ptr<Owner> own(void* handle) override;
   void restore(void* handle, std::unique_ptr<Buffer> buffer) override;
+  bool reports_addresses() const override { return compat::kHasMaterializer<>; }
   BytesByReason left_alone() override;
   Program& program() override;
 

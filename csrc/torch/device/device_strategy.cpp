@@ -158,7 +158,7 @@ void intercept_on_each(Accelerators accelerators, const OperatorTraits& traits, 
     if (outermost && !traits.data_arguments.empty()) after_device_operator(accelerator);
   });
   try {
-    intercept(accelerator.engine(), traits, strategy);
+    intercept(accelerator.engine(), traits.info, strategy);
   } catch (const std::runtime_error&) {
     if (!outermost) remember_nested_error();
     throw;

@@ -9,6 +9,7 @@
 #include "engine_registry.h"
 #include "python/native_patch.h"
 #include "python/without_gil.h"
+#include "replay/capture.h"
 
 namespace ebbtide {
 namespace {
@@ -26,10 +27,14 @@ struct ExtensionFunction {
 auto* const extension_functions = new std::unordered_map<PyObject*, ExtensionFunction>;
 PyTypeObject* extension_tensor_type = nullptr;
 
+bool hides_addresses_in_ram() { return !compat::kHasMaterializer<> && cpu_engine().has_work(); }
+
 struct PassedStorages {
   void add(PyObject* value, int depth = 0) {
-    if (value == nullptr || depth > kDeepestList || !EngineRegistry::accelerators_have_work())
+    if (value == nullptr || depth > kDeepestList ||
+        !(EngineRegistry::accelerators_have_work() || hides_addresses_in_ram())) {
       return;
+    }
     if (PyObject_TypeCheck(value, extension_tensor_type) != 0) {
       add(THPVariable_Unpack(value).unsafeGetTensorImpl()->unsafe_storage());
     } else if (PyList_Check(value) || PyTuple_Check(value)) {
@@ -45,9 +50,13 @@ struct PassedStorages {
 
   void add(const c10::Storage& storage) {
     if (storage && EngineRegistry::find(storage.device()) != nullptr) on_device.push_back(storage);
+    if (hides_addresses_in_ram() && as_operand(storage.unsafeGetStorageImpl(), false)) {
+      in_ram.push_back(storage);
+    }
   }
 
   std::vector<c10::Storage> on_device;
+  std::vector<c10::Storage> in_ram;
 };
 
 PyObject* call_on_accelerator(const OperatorInfo& info, const std::vector<c10::Storage>& arguments,
@@ -80,6 +89,13 @@ PyObject* call_with(PyObject* self, const PassedStorages& passed, Arguments... a
     return cast_function<PyObject* (*)(PyObject*, Arguments...)>(function.original)(self,
                                                                                     arguments...);
   };
+  // It is taken to use the address of each argument.
+  std::optional<UnwatchedExtension> unwatched;
+  if (hides_addresses_in_ram()) unwatched.emplace();
+  for (const c10::Storage& storage : passed.in_ram) {
+    const std::byte* data = bytes_of(*storage.unsafeGetStorageImpl()).data;
+    without_gil([&] { EngineRegistry::cpu().expose(data, current_context()); });
+  }
   if (passed.on_device.empty()) return call();
   return call_on_accelerator(function.info, passed.on_device, call);
 }

@@ -5,6 +5,7 @@
 #include "dispatch/operator_hook.h"
 #include "dispatch/usage_watch.h"
 #include "engine_registry.h"
+#include "rows/in_blocks.h"
 
 namespace ebbtide {
 
@@ -16,6 +17,7 @@ void BoxedHook::operator()(const c10::OperatorHandle& op, c10::DispatchKeySet ke
 
   hook_new_operators();  // first, since this one may have been defined again
   const OperatorTraits& traits = *traits_;
+  if (traits.rows && try_in_blocks(*traits.rows, *stack)) return;
   const auto in_ram = [&](c10::Stack& part) {
     intercept_in_ram(traits, part, [&](c10::Stack& arguments) { run(op, keys, &arguments); });
   };

@@ -34,13 +34,13 @@ void finish_operator(OpScope& scope, const Call& call, const Operands& results,
 //   collect(call, results)  finds the large results
 //   capture(results)        returns a Recording, if the operator can be replayed
 template <typename Strategy>
-void intercept(Engine& engine, const OperatorTraits& traits, Strategy& strategy) {
+void intercept(Engine& engine, const OperatorInfo& info, Strategy& strategy) {
   if (Call* outer = Call::current(engine)) {
     strategy.load(*outer, false);
     return strategy.run(*outer, false);
   }
 
-  OpScope scope(engine, traits.info);
+  OpScope scope(engine, info);
   Call call(engine, scope.operation());
   Operands results;
   std::optional<Recording> recording;

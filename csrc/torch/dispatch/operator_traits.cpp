@@ -136,6 +136,7 @@ OperatorTraits::OperatorTraits(const c10::OperatorHandle& op)
       .reorders = name.find("conv") != std::string::npos || name.find("sort") != std::string::npos,
   };
   writes = writes_any;
+  rows = as_row_wise(op, info);
   picks_rows = ebbtide::picks_rows(schema);
   scratch = scratch_estimator(schema);
   loops = name.starts_with("aten::_foreach_");

@@ -4,6 +4,7 @@
 
 #include "cpu/scratch_estimates.h"
 #include "replay/repeatable.h"
+#include "rows/row_traits.h"
 
 namespace ebbtide {
 
@@ -31,6 +32,7 @@ struct OperatorTraits {
   // On the CPU it is a loop of ordinary operators, which need room only one at a time.
   bool loops = false;
   std::optional<Repeatable> repeatable;
+  std::optional<RowTraits> rows;
   bool picks_rows = false;
   ScratchEstimator scratch = nullptr;
 

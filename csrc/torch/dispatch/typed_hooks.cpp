@@ -25,6 +25,7 @@
 #include "dispatch/operator_hook.h"
 #include "dispatch/usage_watch.h"
 #include "engine_registry.h"
+#include "rows/in_blocks.h"
 
 namespace ebbtide {
 namespace {
@@ -32,6 +33,13 @@ namespace {
 template <typename Value>
 void collect_if_tensor(const Value& value, bool writes, Operands& operands) {
   if constexpr (std::is_same_v<Value, at::Tensor>) collect_in_ram(value, writes, operands);
+}
+
+template <typename Value>
+bool is_large(const Value& value, Bytes smallest) {
+  if constexpr (std::is_same_v<Value, at::Tensor>) return is_worth_slicing(value, smallest);
+  // The sizes of zeros, which are deferred only there.
+  return std::is_same_v<Value, c10::SymIntArrayRef> && in_backward_pass();
 }
 
 template <typename Signature>
@@ -53,9 +61,13 @@ class TypedHook<Result(Arguments...)> final : public c10::OperatorKernel {
       return run_boxed(keys, arguments...);
     }
     if (!cpu_engine().has_work()) return run(keys, std::forward<Arguments>(arguments)...);
+    if (traits_.rows) {
+      const Bytes smallest = smallest_sliced_on(cpu_engine());
+      if ((is_large(arguments, smallest) || ...) && !Call::any()) return run_boxed(keys, arguments...);
+    }
     hook_new_operators();
     Strategy strategy{*this, keys, {arguments...}};
-    intercept(cpu_engine(), traits_, strategy);
+    intercept(cpu_engine(), traits_.info, strategy);
     return std::move(*strategy.result);  // NOLINT(bugprone-unchecked-optional-access): it has run
   }
 

@@ -86,6 +86,11 @@ Trace trace_from(py::handle source) {
     op.scratch = field<Bytes>(source_op, "scratch_bytes");
     op.fixed = field<Bytes>(source_op, "fixed_bytes");
     op.replay_seconds = field<std::optional<Seconds>>(source_op, "replay_seconds");
+    // Operators of one name are deferred together.
+    if (optional_field(source_op, "row_wise", false)) {
+      op.row_key = std::hash<std::string>()(field<std::string>(source_op, "name")) | 1U;
+    }
+    op.in_blocks = optional_field(source_op, "in_blocks", false);
   }
   check_trace(trace);
   return trace;
@@ -146,7 +151,8 @@ py::tuple as_fields(const Trace& trace) {
     operators.append(py::dict("name"_a = op.name, "seconds"_a = op.seconds,
                               "reads"_a = py::tuple(reads), "writes"_a = py::tuple(writes),
                               "creates"_a = py::tuple(creates), "scratch_bytes"_a = op.scratch,
-                              "fixed_bytes"_a = op.fixed, "replay_seconds"_a = op.replay_seconds));
+                              "fixed_bytes"_a = op.fixed, "replay_seconds"_a = op.replay_seconds,
+ "row_wise"_a = op.row_key != 0, "in_blocks"_a = op.in_blocks));
   }
   for (const Slot& slot : trace.slots) {
     storages.append(py::dict("size"_a = slot.size(), "born"_a = unless(kBeforeStep, slot.born),
@@ -186,7 +192,7 @@ py::dict as_fields(const Prediction& prediction) {
       "roomy_seconds"_a = prediction.roomy(), "stall_seconds"_a = prediction.stall,
       "replay_seconds"_a = prediction.replay, "swapped_out_bytes"_a = prediction.swapped_out,
       "swapped_in_bytes"_a = prediction.swapped_in, "recomputed_bytes"_a = prediction.recomputed,
-      "far_written_bytes"_a = prediction.disk_written, "far_read_bytes"_a = prediction.disk_read);
+      "far_written_bytes"_a = prediction.disk_written, "far_read_bytes"_a = prediction.disk_read, "sliced_bytes"_a = prediction.sliced);
 }
 
 Plan plan_from(py::handle source) {

@@ -61,6 +61,7 @@ py::dict as_fields(const Counters& counters) {
       "host_written_bytes"_a = counters.host_written_bytes, "copies"_a = counters.copies,
       "compacted_bytes"_a = counters.compacted_bytes, "dropped_bytes"_a = counters.dropped_bytes,
       "recomputed_bytes"_a = counters.recomputed_bytes,
+      "sliced_bytes"_a = counters.sliced_bytes,
       "replay_seconds"_a = counters.replay_seconds, "stall_seconds"_a = counters.stall_seconds,
       "demand_loads"_a = counters.demand_loads, "rescues"_a = counters.rescues,
       "revoked_addresses"_a = counters.revoked_addresses, "plans_built"_a = counters.plans_built,

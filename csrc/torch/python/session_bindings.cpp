@@ -37,7 +37,7 @@ SessionOptions make_options(Bytes budget, std::optional<Bytes> own_cap, Bytes ho
                    .busy_cores = busy_cores},
           .threads = threads,
           .storage_cap = own_cap.value_or(kUnlimited),
-          .recompute = recompute && compat::kHasMaterializer<>,
+          .recompute = recompute,
           .planning = plans_itself ? Planning::kInBackground : Planning::kByProgram,
           .only_its_own = own_cap.has_value(),
           .host_budget = host_budget,
@@ -53,7 +53,8 @@ py::tuple stats_of(Session& session, std::size_t device) {
   const Stats stats = without_gil([&] { return session.stats(device); });
   const py::dict present("resident_bytes"_a = stats.resident_bytes,
                          "spilled_bytes"_a = stats.spilled_bytes, "host_bytes"_a = stats.host_bytes,
-                         "pageable_bytes"_a = stats.pageable_bytes);
+                         "pageable_bytes"_a = stats.pageable_bytes,
+ "unproved"_a = py::tuple(py::cast(std::vector(stats.unproved.begin(), stats.unproved.end()))));
   return py::make_tuple(as_fields(stats.total), as_fields(stats.last_step), present,
                         stats.prediction ? py::object(as_fields(*stats.prediction)) : py::none());
 }
@@ -158,7 +159,6 @@ void bind_sessions(py::module_& module) {
     without_gil([&] { manage(storage_at(address), false, {}); });
   });
   module.def("manages_device", &EngineRegistry::accelerators_have_work);
-  module.attr("watches_addresses") = compat::kHasMaterializer<>;
   module.attr("sees_capture") = compat::kSeesCapture<>;
 }
 

@@ -6,6 +6,7 @@
 #include "dispatch/operator_traits.h"
 #include "engine_registry.h"
 #include "python/without_gil.h"
+#include "rows/in_blocks.h"
 
 namespace ebbtide {
 namespace {
@@ -69,6 +70,7 @@ void bind_stress(py::module_& module) {
   stress.def("stop_failing", &stop_failing);
   stress.def("written_arguments", &written_arguments);
   stress.def("set_smallest", [](Bytes size) { smallest_in_ram = size; });
+  stress.def("force_blocks", [](Bytes size) { forced_block_size = size; });
   stress.def("address_of", [](std::uintptr_t storage) {
     return os::address_of(bytes_of(*storage_at(storage)).data);
   });

@@ -6,6 +6,7 @@
 #include <c10/core/AutogradState.h>
 
 #include <algorithm>
+#include <bit>
 
 #include "cpu/allocator.h"
 #include "cpu/storages.h"
@@ -75,6 +76,22 @@ bool can_repeat(const Repeatable& how, const c10::Stack& arguments, const TorchD
   if (how.fills_noise && !arguments[4].toBool()) return false;  // not in training
   if (device == nullptr) return how.on_cpu && (!how.grouped || fills_every_row(arguments));
   return how.on_device && (!how.convolves || convolves_repeatably(arguments));
+}
+
+// The operator and its kind of arguments. Sizes count only roughly, so that batches of changing
+// length need few proofs, and numbers not at all, since many are sizes too.
+Hash signature_of(const OperatorTraits& traits, const OperatorReplay::Arguments& arguments,
+                  Bytes results) {
+  Hash signature = mix(traits.info.kind, std::bit_width<std::uint64_t>(results) / 2);
+  for (const OperatorReplay::TensorArgument& tensor : arguments.tensors) {
+    signature = mix(mix(signature, tensor.argument), tensor.layout.kind());
+    signature = mix(signature, static_cast<Hash>(tensor.layout.dtype().toScalarType()));
+  }
+  for (const c10::IValue& other : arguments.others) {
+    signature = mix(signature, other.isBool() ? 2 + static_cast<Hash>(other.toBool())
+                                              : static_cast<Hash>(other.isNone()));
+  }
+  return signature;
 }
 
 // Takes the tensors out of a call's arguments.
@@ -179,7 +196,7 @@ bool in_forward_pass() { return c10::GradMode::is_enabled() || in_custom_forward
 std::optional<Recording> capture(const OperatorTraits& traits, c10::Stack arguments,
                                  std::span<const Operand> results, const RngUse* rng_use,
                                  TorchDevice* device) {
-  if (!traits.repeatable || results.empty()) return std::nullopt;
+  if (!traits.repeatable || results.empty() || UnwatchedExtension::active()) return std::nullopt;
   const Repeatable& how = *traits.repeatable;
   if (!can_repeat(how, arguments, device)) return std::nullopt;
   Recording recording{.replay = nullptr,
@@ -209,6 +226,9 @@ std::optional<Recording> capture(const OperatorTraits& traits, c10::Stack argume
   }
   for (Recording::Input& input : recording.inputs) {
     input.activation = input.activation && recording.in_graph;
+  }
+  if (how.defines != Recording::Defines::kNothing) {
+    recording.signature = signature_of(traits, *parts, os::total_size(recording.results));
   }
   recording.replay = std::make_unique<OperatorReplay>(traits, how, std::move(*parts));
   return recording;

@@ -85,4 +85,30 @@ void DeviceSettings::apply() const {
   set_precision(kCuda, at::Float32Op::CONV, conv_precision_);
 }
 
+RecordedSettings::RecordedSettings(bool on_cpu)
+    : own_(on_cpu), device_(on_cpu ? std::nullopt : std::optional(DeviceSettings())) {}
+
+bool RecordedSettings::differ() const {
+  return shared_ != KernelSettings() || (device_ && *device_ != DeviceSettings());
+}
+
+RecordedSettings::Applied::Applied(const RecordedSettings& settings) : settings_(settings) {
+  if (settings.device_) {
+    pass_.emplace();
+    if (settings.differ()) closed_.emplace();
+  }
+  before_.emplace(!settings.device_);
+  settings.own_.apply();
+  settings.shared_.apply();
+  if (settings.device_) settings.device_->apply();
+}
+
+// Where nothing was changed, a difference is what another thread has set meanwhile.
+RecordedSettings::Applied::~Applied() {
+  if (!before_) return;
+  if (before_->device_ && before_->device_ != settings_.device_) before_->device_->apply();
+  before_->own_.apply();
+  if (before_->shared_ != settings_.shared_) before_->shared_.apply();
+}
+
 }  // namespace ebbtide

@@ -4,6 +4,7 @@
 
 #include <ATen/Context.h>
 
+#include "replay/settings_gate.h"
 #include "replay/thread_team.h"
 
 namespace ebbtide {
@@ -13,6 +14,9 @@ class ThreadSettings {
  public:
   explicit ThreadSettings(bool on_cpu);
   void apply() const;
+  bool has_same_team(const ThreadSettings& other) const {
+    return team_ == other.team_ || (team_ && other.team_ && *team_ == *other.team_);
+  }
 
  private:
   bool grad_mode_;
@@ -52,6 +56,40 @@ class DeviceSettings {
   at::BlasBackend blas_;
   at::Float32Precision matmul_precision_;
   at::Float32Precision conv_precision_;
+};
+
+// All of those, for a kernel that runs later.
+class RecordedSettings {
+ public:
+  explicit RecordedSettings(bool on_cpu);
+
+  // Whether applying them would change what other threads see.
+  bool differ() const;
+  bool agree_with(const RecordedSettings& other) const {
+    return shared_ == other.shared_ && device_ == other.device_ && own_.has_same_team(other.own_);
+  }
+
+  class Applied;
+
+ private:
+  ThreadSettings own_;
+  KernelSettings shared_;
+  std::optional<DeviceSettings> device_;
+};
+
+// While one lives, those settings hold.
+class RecordedSettings::Applied {
+ public:
+  explicit Applied(const RecordedSettings& settings);
+  Applied(const Applied&) = delete;
+  Applied& operator=(const Applied&) = delete;
+  ~Applied();
+
+ private:
+  const RecordedSettings& settings_;
+  std::optional<SettingsGate::Pass> pass_;
+  std::optional<SettingsGate::Closed> closed_;
+  std::optional<RecordedSettings> before_;
 };
 
 }  // namespace ebbtide

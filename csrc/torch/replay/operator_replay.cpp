@@ -9,7 +9,6 @@
 #include "dispatch/call.h"
 #include "engine_registry.h"
 #include "replay/generators.h"
-#include "replay/settings_gate.h"
 
 namespace ebbtide {
 namespace {
@@ -43,9 +42,7 @@ OperatorReplay::OperatorReplay(const OperatorTraits& traits, const Repeatable& h
     : traits_(traits),
       how_(how),
       arguments_(std::move(arguments)),
-      thread_settings_(arguments_.device == nullptr),
-      device_settings_(arguments_.device != nullptr ? std::optional(DeviceSettings())
-                                                    : std::nullopt),
+      settings_(arguments_.device == nullptr),
       footprint_(static_cast<Bytes>(sizeof(*this) +
                                     arguments_.others.capacity() * sizeof(c10::IValue) +
                                     arguments_.tensors.capacity() * sizeof(TensorArgument))) {
@@ -68,11 +65,6 @@ Replay::Foreign OperatorReplay::foreign_input(std::size_t input) const {
   return {bytes_of(*storage.unsafeGetStorageImpl()), storage.use_count()};
 }
 
-bool OperatorReplay::needs_other_settings() const {
-  return settings_ != KernelSettings() ||
-         (device_settings_ && *device_settings_ != DeviceSettings());
-}
-
 bool OperatorReplay::owes_copies() const {
   return std::ranges::any_of(arguments_.tensors, [](const TensorArgument& tensor) {
     return std::holds_alternative<DeviceSnapshot>(tensor.source);
@@ -86,9 +78,7 @@ bool OperatorReplay::make_copies() {
     for (TensorArgument& tensor : arguments_.tensors) {
       auto* snapshot = std::get_if<DeviceSnapshot>(&tensor.source);
       if (snapshot == nullptr || snapshot->original.size == 0) continue;
-      const auto [data, size] = snapshot->original;
-      snapshot->copy = std::make_unique<DeviceBlock>(*device, device->allocate(size), size, true);
-      copies.push_back({.to = snapshot->copy->data(), .from = data, .size = size});
+      copies.push_back(snapshot->allocate(*device));
     }
     if (!copies.empty()) device->copy_within(copies, device->current_stream());
   } catch (const std::exception&) {
@@ -143,21 +133,9 @@ c10::Stack OperatorReplay::make_stack(std::span<const os::Span> inputs,
 
 void OperatorReplay::run(std::span<const os::Span> inputs, Operation& operation,
                          const Results& results) const {
-  std::optional<SettingsGate::Pass> pass;
-  std::optional<SettingsGate::Closed> closed;
-  if (arguments_.device != nullptr) {
-    pass.emplace();
-    if (needs_other_settings()) closed.emplace();
-  }
-  const auto restore = c10::make_scope_exit(
-      [&, own = ThreadSettings(arguments_.device == nullptr), shared = KernelSettings()] {
-        own.apply();
-        // Otherwise a difference is what another thread has set meanwhile.
-        if (shared != settings_) shared.apply();
-      });
+  // It turns gradients on, so the settings come after it.
   const Undisturbed direct;
-  thread_settings_.apply();
-  settings_.apply();
+  const RecordedSettings::Applied settings(settings_);
   std::vector<Snapshot> copies;
   c10::Stack stack = make_stack(inputs, copies);
   arguments_.device != nullptr ? call_on_device(stack, operation, results)
@@ -188,11 +166,7 @@ void OperatorReplay::call_in_ram(c10::Stack& stack, Operation& operation,
 void OperatorReplay::call_on_device(c10::Stack& stack, Operation& operation,
                                     const Results& results) const {
   const Call call(EngineRegistry::find(arguments_.device->id())->engine(), operation);
-  const auto restore = c10::make_scope_exit([&, before = DeviceSettings()] {
-    stack.clear();
-    if (before != device_settings_) before.apply();
-  });
-  if (device_settings_) device_settings_->apply();
+  const auto free_results = c10::make_scope_exit([&] { stack.clear(); });
   const c10::DeviceGuard there(arguments_.device->id());
   {
     std::optional<DefaultRngOverride> rng;

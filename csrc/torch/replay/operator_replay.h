@@ -34,7 +34,7 @@ class OperatorReplay final : public Replay {
 
   const OperatorInfo& info() const override { return traits_.info; }
   Bytes footprint() const override { return footprint_; }
-  bool needs_other_settings() const override;
+  bool needs_other_settings() const override { return settings_.differ(); }
   bool owes_copies() const override;
   bool make_copies() override;
   Foreign foreign_input(std::size_t input) const override;
@@ -51,9 +51,7 @@ class OperatorReplay final : public Replay {
   const OperatorTraits& traits_;
   const Repeatable& how_;
   Arguments arguments_;
-  const ThreadSettings thread_settings_;
-  const KernelSettings settings_;
-  const std::optional<DeviceSettings> device_settings_;
+  const RecordedSettings settings_;
   Bytes footprint_;
 };
 

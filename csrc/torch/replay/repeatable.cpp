@@ -41,10 +41,6 @@ constexpr std::string_view kOnlyOnDevice =
     "native_dropout _scaled_dot_product_flash_attention _scaled_dot_product_efficient_attention "
     "_scaled_dot_product_cudnn_attention cudnn_batch_norm miopen_batch_norm _fused_rms_norm";
 
-bool among(std::string_view list, std::string_view name) {
-  return (" " + std::string(list) + " ").find(" " + std::string(name) + " ") != std::string::npos;
-}
-
 std::optional<c10::OperatorHandle> find(std::string_view name, const std::string& overload) {
   return c10::Dispatcher::singleton().findSchema({"aten::" + std::string(name), overload});
 }
@@ -69,6 +65,17 @@ bool add_generator(Repeatable& repeatable, std::string_view name) {
 }
 
 }  // namespace
+
+bool among(std::string_view list, std::string_view name) {
+  const auto padded = [](std::string_view words) { return std::string(1, ' ').append(words) += ' '; };
+  return padded(list).find(padded(name)) != std::string::npos;
+}
+
+bool is_tagged_pointwise(const c10::OperatorHandle& op, std::string_view name) {
+  const c10::OperatorHandle functional = find(name, op.schema().overload_name()).value_or(op);
+  return (op.hasTag(at::Tag::pointwise) || functional.hasTag(at::Tag::pointwise)) &&
+         !op.hasTag(at::Tag::nondeterministic_seeded);
+}
 
 std::optional<Repeatable> as_repeatable(const c10::OperatorHandle& op) {
   const c10::FunctionSchema& schema = op.schema();
@@ -107,10 +114,7 @@ std::optional<Repeatable> as_repeatable(const c10::OperatorHandle& op) {
        {kProducts, kNormalisations, kReductions, kWindows, kCopies, kPointwise, kEmpties}) {
     if (among(list, name)) return repeatable;
   }
-  const c10::OperatorHandle functional = find(name, schema.overload_name()).value_or(op);
-  const bool pointwise = op.hasTag(at::Tag::pointwise) || functional.hasTag(at::Tag::pointwise);
-  if (pointwise && !op.hasTag(at::Tag::nondeterministic_seeded)) return repeatable;
-  return std::nullopt;
+  return is_tagged_pointwise(op, name) ? std::optional(repeatable) : std::nullopt;
 }
 
 }  // namespace ebbtide

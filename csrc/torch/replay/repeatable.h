@@ -26,4 +26,9 @@ struct Repeatable {
 
 std::optional<Repeatable> as_repeatable(const c10::OperatorHandle& op);
 
+// `list` has names with spaces between them.
+bool among(std::string_view list, std::string_view name);
+// `name` is that of the operator's functional form. Random operators do not count.
+bool is_tagged_pointwise(const c10::OperatorHandle& op, std::string_view name);
+
 }  // namespace ebbtide

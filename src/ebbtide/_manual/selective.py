@@ -215,9 +215,7 @@ class _Forward(_Selection):  # type: ignore[no-untyped-call]
             return False
         engine = _adapter.load()
         parts = storages.parts_of(next(iter(tensors_in(results).values())))
-        return bool(engine.watches_addresses) and any(
-            engine.grant(storages.tensor_address(part)) for part in parts
-        )
+        return any(engine.grant(storages.tensor_address(part)) for part in parts)
 
     def _prepare_writes(self, op: Any, written: list[Any], arguments: Any) -> None:
         if not self._by_storage:

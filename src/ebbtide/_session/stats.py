@@ -20,6 +20,7 @@ class Counters:
     compacted_bytes: int = 0
     dropped_bytes: int = 0
     recomputed_bytes: int = 0
+    sliced_bytes: int = 0
     replay_seconds: float = 0.0
     stall_seconds: float = 0.0
     demand_loads: int = 0
@@ -45,6 +46,7 @@ class Counters:
             "written to disk": format_size(self.written_bytes),
             "dropped": format_size(self.dropped_bytes),
             "recomputed": format_size(self.recomputed_bytes),
+            "sliced": format_size(self.sliced_bytes),
             "replayed": f"{self.replay_seconds:.2f} s",
             "stalled": f"{self.stall_seconds:.2f} s",
             "demand loads": str(self.demand_loads),
@@ -75,6 +77,7 @@ class Stats(Counters):
     device: str = "cpu"
     host_bytes: int = 0
     pageable_bytes: int = 0
+    unproved: tuple[str, ...] = ()
     devices: StatsByDevice = field(default_factory=StatsByDevice, repr=False)
 
     def __str__(self) -> str:
@@ -96,4 +99,6 @@ class Stats(Counters):
             f"unmanaged: {format_size(size)} ({reason})"
             for reason, size in self.unmanaged_bytes.items()
         ]
+        if self.unproved:
+            lines.append(f"unproved, so not recomputed or sliced: {', '.join(self.unproved)}")
         return "\n".join(lines)

@@ -28,6 +28,7 @@ class Forecast:
     replay_seconds: float | None = None
     swapped_bytes: int | None = None
     recomputed_bytes: int | None = None
+    sliced_bytes: int | None = None
 
 
 class Forecaster:
@@ -82,6 +83,7 @@ class Forecaster:
             return Forecast(budget_bytes=budget)
         with _checked():
             step = self._engine.predict(budget, limits)
+        run = self.saved.run
         return Forecast(
             budget_bytes=budget,
             peak_bytes=step["peak_bytes"],
@@ -91,6 +93,7 @@ class Forecaster:
             replay_seconds=step["replay_seconds"],
             swapped_bytes=step["swapped_out_bytes"],
             recomputed_bytes=step["recomputed_bytes"],
+            sliced_bytes=step["sliced_bytes"] + (run.sliced_bytes if run else 0),
         )
 
 

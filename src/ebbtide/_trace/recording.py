@@ -46,6 +46,7 @@ def saved_trace(
         seconds=round(journal["seconds"], _DIGITS),
         peak_bytes=record["counters"]["peak_bytes"],
         written_bytes=record["counters"]["written_bytes"],
+        sliced_bytes=record["counters"]["sliced_bytes"],
         overhead_bytes=record["overhead"],
         released_code_bytes=record["released_code"],
         headroom_bytes=record["headroom"],

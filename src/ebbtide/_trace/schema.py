@@ -37,6 +37,8 @@ class Operator:
     scratch_bytes: int = 0
     fixed_bytes: int = 0  # Resident storages that cannot be moved, and so have no index.
     replay_seconds: float | None = None  # None if it cannot be run again.
+    row_wise: bool = False  # It ran whole, and could run in blocks of rows.
+    in_blocks: bool = False  # It ends a chain that did, and reads what that chain starts from.
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -113,6 +115,7 @@ class Prediction:
     recomputed_bytes: int
     far_written_bytes: int = 0  # From the host to the disk, where there are three tiers.
     far_read_bytes: int = 0
+    sliced_bytes: int = 0  # Only a forecast sets it.
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -157,6 +160,7 @@ class Run:
     seconds: float
     peak_bytes: int
     written_bytes: int  # To disk.
+    sliced_bytes: int = 0  # Results that were computed in blocks, and never whole.
     overhead_bytes: int  # What is not a large storage, at the step's end.
     released_code_bytes: int = 0  # What the overhead has lost to the release of unused code.
     headroom_bytes: int

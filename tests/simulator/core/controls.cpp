@@ -29,6 +29,9 @@ void sim_fail_malloc(uint64_t nth, uint64_t count, int device) {
 void sim_fail_pinning_after(size_t bytes) { machine()->memory().fail_pinning_after(bytes); }
 void sim_fail_copy(uint64_t nth, uint64_t count) { machine()->fail_copy({nth, count}); }
 void sim_corrupt(const char* name, uint64_t nth) { machine()->corrupt(name, {nth, 1}); }
+void sim_set_quirk(const char* name, int when, size_t bytes) {
+  machine()->quirk = {name, static_cast<ebbtide::sim::Machine::Quirk::When>(when), bytes};
+}
 void sim_set_capturing(bool capturing) { machine()->capturing = capturing; }
 bool sim_capturing() { return machine()->capturing; }
 

@@ -30,6 +30,7 @@ void Machine::configure(const Config& config) {
   counters_.pinned_bytes = counters_.peak_pinned_bytes = pinned;
   memory_.clear_faults();
   copy_fault_ = corruption_ = {};
+  quirk = {};
   capturing = false;
   if (!config.hollow) tags_.clear();
 }
@@ -115,7 +116,7 @@ void Machine::copy(StreamId stream, Direction direction, void* to, const void* f
       std::memcpy(to, bytes.data(), bytes.size());
     };
   } else {
-    tags_.set(target, hash_samples(source));
+    tags_.set(target, hash_samples(source) & ~kUniform);
   }
   if (staged) kernel.reads.clear();
   if (staged && !waits) timeline_.block_behind(stream);
@@ -149,10 +150,10 @@ std::function<void()> Machine::carry(Span target, Span source) {
 
 // CUDA calls a copy undefined if its direction does not match its pointers.
 void Machine::check_label(StreamId stream, std::string_view name, Span span, bool on_device) {
-  if (memory_.find(span).space != (on_device ? Space::kPinned : Space::kDevice)) return;
+  // Pinned memory is mapped, and so has the same address on the device.
+  if (on_device || memory_.find(span).space != Space::kDevice) return;
   checker_.report({name, stream, timeline_.host_clock()}, "takes", span,
-                  on_device ? "which are pinned, for device memory"
-                            : "which are on the device, for host memory");
+                  "which are on the device, for host memory");
 }
 
 void Machine::check_device(StreamId stream, std::string_view name, Span span) {

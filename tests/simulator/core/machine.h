@@ -57,6 +57,15 @@ class Machine {
   // Strikes the runs of one operator, which then give wrong results.
   void corrupt(std::string_view name, Fault fault);
   bool corrupts(std::string_view name) { return name == corrupted_ && corruption_.strikes(); }
+  // One operator's kernel rounds differently in some calls.
+  struct Quirk {
+    enum class When { kNever, kEveryOtherCall, kLargerThan, kNotAlignedTo };
+
+    std::string name{};
+    When when = When::kNever;
+    size_t bytes = 0;  // of its first argument, or of that one's offset in its allocation
+    uint64_t calls = 0;
+  } quirk;
   // Whether every stream says that it is capturing a graph.
   bool capturing = false;
 

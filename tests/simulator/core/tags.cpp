@@ -6,6 +6,12 @@
 
 namespace ebbtide::sim {
 
+namespace {
+
+bool is_uniform(Tag tag) { return tag == kUnwritten || (tag & kUniform) != 0; }
+
+}  // namespace
+
 Tag mix(Tag tag, uint64_t value) {
   const std::array<uint64_t, 2> both{tag, value};
   return hash_bytes({both.data(), sizeof(both)});
@@ -34,12 +40,12 @@ std::vector<Tags::Run> Tags::runs(Span span) const {
     const auto& [begin, range] = *it;
     const uintptr_t from = std::max(begin, span.begin());
     const Run run{from - span.begin(), std::min(range.end, span.end()) - from, true, range.tag,
-                  range.tag == kUnwritten ? 0 : range.origin + (from - begin)};
+                  is_uniform(range.tag) ? 0 : range.origin + (from - begin)};
     if (run.offset > done) found.push_back({done, run.offset - done, false, 0, 0});
     done = run.offset + run.size;
     Run* last = found.empty() ? nullptr : &found.back();
     if (last != nullptr && last->tagged && last->tag == run.tag &&
-        (run.tag == kUnwritten || last->origin + last->size == run.origin)) {
+        (is_uniform(run.tag) || last->origin + last->size == run.origin)) {
       last->size += run.size;
     } else {
       found.push_back(run);

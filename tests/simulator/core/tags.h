@@ -10,6 +10,8 @@ using Tag = uint64_t;
 
 // What a large allocation holds until it is written.
 inline constexpr Tag kUnwritten = 0;
+// A tag with this bit stands for the same thing at every offset, as that one does.
+inline constexpr Tag kUniform = Tag{1} << 63U;
 
 Tag mix(Tag tag, uint64_t value);
 Tag hash_bytes(Span span);

@@ -71,6 +71,17 @@ std::optional<at::Generator> generator_of(const Call& call) {
   return at::globalContext().defaultGenerator(call.device);
 }
 
+bool shows_quirk(const Call& call) {
+  using When = Machine::Quirk::When;
+  const auto locked = machine().lock();
+  Machine::Quirk& quirk = locked->quirk;
+  if (quirk.name != call.signature.schema.name()) return false;
+  if (quirk.when == When::kEveryOtherCall) return ++quirk.calls % 2 == 0;
+  const Span first = span_of(call.arguments.front().toTensor());
+  if (quirk.when == When::kLargerThan) return first.size > quirk.bytes;
+  return (first.begin() - locked->checker().block_at(first.data).begin()) % quirk.bytes != 0;
+}
+
 }  // namespace
 
 CudaKernel::CudaKernel(const c10::OperatorHandle& op)
@@ -129,6 +140,7 @@ void CudaKernel::operator()(const c10::OperatorHandle& op, c10::DispatchKeySet k
   const std::span results(stack->end() - static_cast<ptrdiff_t>(result_count), result_count);
   const Config config = machine()->config();
   call.corrupted |= machine()->corrupts(signature_.schema.name());
+  call.corrupted |= shows_quirk(call);
   config.hollow ? tag_results(call, results) : compute_results(call, results);
 
   Footprint footprint(signature_, call.arguments, Values(results.data(), results.size()));

@@ -2,6 +2,7 @@
 
 #include <bit>
 
+#include "simulator/cuda_kernels/row_tags.h"
 #include "simulator/cuda_kernels/values.h"
 #include "simulator/kernels/aliases.h"
 
@@ -19,6 +20,10 @@ Tag hash_tensor(const at::Tensor& tensor, Use use) {
   if (use == Use::kOverwrite && tensor.is_non_overlapping_and_dense()) return shape;
   const Span span = span_of(tensor);
   return mix(hash_numbers(shape, tensor.strides()), machine()->tags().digest(span));
+}
+
+bool is_dense(const c10::IValue& value) {
+  return value.isTensor() && value.toTensor().is_non_overlapping_and_dense();
 }
 
 Tag hash_value(const c10::IValue& value, Use use) {
@@ -49,11 +54,30 @@ Tag hash_call(const Call& call) {
   return mix(tag, call.corrupted ? 1 : 0);
 }
 
-void write_tag(const Call& call, const at::Tensor& tensor, Tag tag) {
+// A block has other sizes, and may name its last dimension differently.
+Tag hash_row_call(const Call& call) {
+  const Signature& signature = call.signature;
+  Tag tag = std::hash<std::string_view>{}(signature.name);
+  for (size_t at = 0; at < call.arguments.size(); ++at) {
+    const std::string& name = signature.schema.arguments()[at].name();
+    const c10::IValue& value = call.arguments[at];
+    const bool unread = signature.name == "nll_loss_backward" ? name == "self"
+                        : signature.name == "nll_loss_forward"
+                            ? name == "reduction"
+                            : signature.uses[at] == Use::kOverwrite && is_dense(value);
+    if (name == "dim" || unread) continue;
+    tag = mix(tag, value.isTensor() ? hash_rows(value.toTensor()) : hash_value(value, Use::kRead));
+  }
+  return mix(tag, call.corrupted ? 1 : 0);
+}
+
+double number_from(Tag tag, uint64_t index) { return 0.5 + std::ldexp(mix(tag, index) >> 11, -54); }
+
+void write_tag(const Call& call, const at::Tensor& tensor, Tag tag, bool uniform) {
   if (!is_on_device(tensor) || tensor.numel() == 0) return;
   const Span span = span_of(tensor);
   if (machine()->checker().block_at(span.data).size > kLargestWithBytes) {
-    return machine()->tags().set(span, tag);
+    return machine()->tags().set(span, uniform ? tag | kUniform : tag & ~kUniform);
   }
   const at::Tensor alias = Aliases(call.device, call.stream).of(tensor);
   if (!alias.is_floating_point()) {
@@ -61,12 +85,11 @@ void write_tag(const Call& call, const at::Tensor& tensor, Tag tag) {
     alias.fill_(alias.scalar_type() == at::kBool && call.signature.name != "any");
     return;
   }
-  const auto number = [&](uint64_t index) { return 0.5 + std::ldexp(mix(tag, index) >> 11, -54); };
-  alias.fill_(number(0));
+  alias.fill_(number_from(tag, 0));
   // One number of 16 bits holds too little of the hash.
-  const int64_t distinct = alias.is_non_overlapping_and_dense() ? alias.numel() : 0;
+  const int64_t distinct = !uniform && alias.is_non_overlapping_and_dense() ? alias.numel() : 0;
   for (int64_t index = 1; index < std::min<int64_t>(distinct, 4); ++index) {
-    alias.as_strided({}, {}, alias.storage_offset() + index).fill_(number(index));
+    alias.as_strided({}, {}, alias.storage_offset() + index).fill_(number_from(tag, index));
   }
 }
 
@@ -102,18 +125,23 @@ void tag_whole(const Call& call, Results results) {
       copy_plainly(call.arguments[0].toTensorList()[0], call.arguments[1].toTensorList()[0])) {
     return;
   }
-  Tag tag = hash_call(call);
+  const bool by_rows = is_row_wise(call);
+  Tag tag = by_rows ? hash_row_call(call) : hash_call(call);
+  if (signature.name == "nll_loss_forward" && compute_loss(call, results, number_from(tag, 0))) {
+    return;
+  }
   for (size_t at = 0; at < results.size(); ++at) {
     if (!call.is_new(at)) continue;
     each_tensor(results[at],
-                [&](const at::Tensor& tensor) { write_tag(call, tensor, tag = mix(tag, 1)); });
+                [&](const at::Tensor& tensor) { write_tag(call, tensor, tag = mix(tag, 1), by_rows); });
   }
   for (size_t at = 0; at < call.arguments.size(); ++at) {
     // What all the indices share, such as the scaler's flag for an overflow, stays as it is.
     if (signature.listwise && !call.arguments[at].isList()) continue;
     if (signature.uses[at] == Use::kRead) continue;
     each_tensor(call.arguments[at], [&](const at::Tensor& tensor) {
-      write_tag(call, tensor, tag = mix(tag, hash_tensor(tensor, signature.uses[at])));
+      tag = mix(tag, by_rows ? 1 : hash_tensor(tensor, signature.uses[at]));
+      write_tag(call, tensor, tag, by_rows);
     });
   }
 }

@@ -1,7 +1,13 @@
 #include "simulator/cuda_kernels/values.h"
 
+#include <ATen/Parallel.h>
+#include <c10/util/ScopeExit.h>
+
 #include "simulator/kernels/aliases.h"
 #include "simulator/kernels/host_kernels.h"
+
+// From the OpenMP runtime that torch has loaded. It affects only the calling thread.
+extern "C" [[gnu::weak, gnu::visibility("default")]] void omp_set_num_threads(int);
 
 namespace ebbtide::sim {
 namespace {
@@ -62,6 +68,10 @@ void compute_results(const Call& call, Results results) {
   Aliases aliases(call.device, call.stream);
   c10::Stack computed = aliases.of(call.arguments);
   const OnHost host(call.stream);
+  // The last few elements of each thread's share would round differently, which no GPU's do.
+  const int threads = at::get_num_threads();
+  if (call.signature.pointwise) omp_set_num_threads(1);
+  const auto restore = c10::make_scope_exit([&] { omp_set_num_threads(threads); });
   compute_on_host(call.op, call.signature, computed, call.seed, computes_in_float(call.signature));
   aliases.apply_resizes();
   for (size_t index = 0; index < results.size(); ++index) {

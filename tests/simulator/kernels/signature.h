@@ -22,6 +22,7 @@ struct Signature {
   const c10::FunctionSchema& schema;
   std::vector<Use> uses;
   bool random;
+  bool pointwise;
   // The host needs the values, for a result or for its shape.
   bool data_dependent;
   // A foreach operator or a fused optimizer: each index of its lists is independent.

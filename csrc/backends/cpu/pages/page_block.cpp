@@ -29,6 +29,15 @@ std::unique_ptr<PageBlock> PageBlock::allocate_swapped_out(Memory& memory, Bytes
   return block;
 }
 
+std::unique_ptr<PageBlock> PageBlock::allocate_dropped(Memory& memory, Bytes size) {
+  std::unique_ptr<PageBlock> block(new PageBlock(memory, os::reserve(size)));
+  block->resident_ = false;
+  block->dropped_ = true;
+  block->guard_.hold(Access::kNone);
+  block->guard_.mark_absent();
+  return block;
+}
+
 std::unique_ptr<PageBlock> PageBlock::over(Memory& memory, os::Span foreign) {
   const Bytes address = os::address_of(foreign.data);
   const Bytes skipped = round_up(address, os::page_size()) - address;
@@ -48,6 +57,7 @@ std::unique_ptr<PageBlock> PageBlock::adopt(Memory& memory, os::Span foreign) {
 
 PageBlock::~PageBlock() {
   if (donated_) return;
+  guard_.unwatch();
   if (!resident_) memory_.views.remove(span_);
   if (adopted_) {
     memory_.arena.account(-accounted(), [] {});
@@ -132,10 +142,12 @@ void PageBlock::drop() {
     throw;
   }
   resident_ = false;
+  dropped_ = true;
   guard_.mark_absent();
 }
 
 void PageBlock::refill(PageBlock& from) {
+  from.unwatch();
   from.prepare_write();
   if (from.guard_.armed() || !from.frames_.try_move_over(span_)) {
     throw os::Error("mremap", ENOMEM);
@@ -143,6 +155,7 @@ void PageBlock::refill(PageBlock& from) {
   frames_ = std::move(from.frames_);
   from.donated_ = true;
   resident_ = true;
+  dropped_ = false;
   guard_.mark_open();
 }
 
@@ -211,6 +224,20 @@ void PageBlock::replace_view_with(Frames frames) {
   throw os::Error("mremap", ENOMEM);
 }
 
+void PageBlock::watch() {
+  if (guard_.watched()) return;
+  if (dropped_) return guard_.watch();
+  if (!guard_.hold() && resident_) extent_.reset();
+  guard_.watch();
+  guard_.arm();
+}
+
+void PageBlock::unwatch() noexcept {
+  if (!guard_.watched()) return;
+  guard_.unwatch();
+  if (!resident_ && !dropped_) guard_.open();
+}
+
 void PageBlock::populate() {
   if (untouched_ == 0) return;
   const Bytes absent = std::exchange(untouched_, 0);
@@ -223,11 +250,12 @@ void PageBlock::prepare_read() noexcept {
 }
 
 void PageBlock::prepare_write() noexcept {
-  if (!resident_ && !extent_) return;  // dropped
+  if (!resident_ && !extent_) return;
   if (guard_.open() && resident_) extent_.reset();
 }
 
 void PageBlock::expose() noexcept {
+  unwatch();
   // Until now no system call had the address, or else it met the armed guard anyway.
   const bool may_protect = !std::exchange(exposed_, true) || guard_.armed();
   if (resident_) prepare_write();

@@ -28,6 +28,7 @@ class PageBlock final : public Block {
   static std::unique_ptr<PageBlock> allocate(Memory& memory, Bytes size);
   static std::unique_ptr<PageBlock> allocate_swapped_out(Memory& memory, Bytes size,
                                                          SpillFile& file);
+  static std::unique_ptr<PageBlock> allocate_dropped(Memory& memory, Bytes size);
   // Takes over the whole pages of another allocator's memory in place, until the block dies.
   static std::unique_ptr<PageBlock> adopt(Memory& memory, os::Span foreign);
   // Likewise for a part of a private mapping of a file. Until it is stored to, that file serves as
@@ -70,6 +71,12 @@ class PageBlock final : public Block {
   bool demanded() const { return guard_.demanded(); }
   void mark_lost() noexcept { guard_.mark_lost(); }
   bool has_clean_copy() const override { return resident_ && extent_ && guard_.armed(); }
+
+  // Until `unwatch`, a store waits for the FaultServer. No transfer may be in flight.
+  void watch();
+  void unwatch() noexcept;
+  bool watched() const { return guard_.watched(); }
+  bool store_waits() const { return guard_.store_waits(); }
 
   // Makes the untouched pages of adopted memory resident, so that the accounts expect them.
   void populate();
@@ -127,6 +134,7 @@ class PageBlock final : public Block {
   bool adopted_ = false;
   bool mapped_ = false;
   bool in_file_ = false;  // the span is still that mapping
+  bool dropped_ = false;
   bool donated_ = false;
 };
 

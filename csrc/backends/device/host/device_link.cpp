@@ -242,6 +242,23 @@ CompletionPtr DeviceLink::swap_in(DeviceBlock& block, WorkQueue::Urgency urgency
   return arrival;
 }
 
+void DeviceLink::read(DeviceBlock& block, Bytes offset, os::Span to) {
+  const StreamId stream = device_.current_stream();
+  device_.record_event(stream)->block(device_.in_stream());
+  Bytes start = 0;
+  for (const DeviceBlock::Part& part : block.copy_) {
+    const Bytes from = std::max(offset, start);
+    const Bytes size = std::min(offset + to.size, start + part.size) - from;
+    if (size > 0) {
+      const auto held = part.piece->store().lock();
+      part.piece->fetch();
+      part.piece->copy(part.offset + from - start, to.data + from - offset, size)->block(stream);
+      wait_until(occupy(in_free_, inbound_, size, speed_.in));
+    }
+    start += part.size;
+  }
+}
+
 void DeviceLink::pump() {
   for (auto next = waiting_.begin(); next != waiting_.end();) {
     Arrival& arrival = **next;

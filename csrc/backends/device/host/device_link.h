@@ -34,6 +34,8 @@ class DeviceLink {
   CompletionPtr swap_out(DeviceBlock& block, bool to_disk = false, const Lender& lender = nullptr,
                          Bytes pack = 0);
   CompletionPtr swap_in(DeviceBlock& block, WorkQueue::Urgency urgency);
+  // Of a swapped block: copies a part to the device, for the current stream's next work.
+  void read(DeviceBlock& block, Bytes offset, os::Span to);
   const HostStore::Client& client() const { return client_; }
   Traffic outbound() const { return outbound_; }
   Traffic inbound() const { return inbound_; }

@@ -29,6 +29,7 @@ HostTier::HostTier(Device& device, const BlockMap<DeviceBlock>& blocks,
             tuned ? probe_size(options.budget) : 0, group_size(options.budget, 64 * kMiB)) {}
 
 CompletionPtr HostTier::swap_out(const Storage& storage, Destination destination) {
+  if (observer_) observer_(storage);
   return link_.swap_out(blocks_.of(storage), destination.to_disk,
                         destination.routed ? storage.route.pool : nullptr, destination.pack);
 }

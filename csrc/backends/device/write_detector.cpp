@@ -1,0 +1,120 @@
+#include "backends/device/write_detector.h"
+
+#include "base/errors.h"
+
+namespace ebbtide {
+namespace {
+
+// What is written at the end of one step shows in the next.
+constexpr int kFirstSteps = 2;
+// Some programs never repeat a step.
+constexpr int kMostSteps = 8;
+
+}  // namespace
+
+// On standby there are no steps to prove, so nothing counts as unchanged.
+bool WriteDetector::is_active() const {
+  return needed_ && context_.engine.phase() >= Engine::Phase::kOpen;
+}
+
+bool WriteDetector::is_proving() const {
+  return seen_write_ || proved_steps_ < kFirstSteps ||
+         (proved_steps_ < kMostSteps && !context_.engine.session().tracker().on_track());
+}
+
+void WriteDetector::end_step() {
+  if (needed_ && context_.engine.session().step_has_operators() && is_proving()) ++proved_steps_;
+}
+
+void WriteDetector::restart() {
+  proved_steps_ = 0;
+  seen_write_ = false;
+}
+
+void WriteDetector::before_use(Storage& storage) {
+  if (!is_active() || !(is_proving() || storage.feeds_rows)) return;
+  context_.blocks.of(storage).seal ? verify(storage) : seal(storage);
+}
+
+void WriteDetector::after_use(Storage& storage) {
+  if (is_active() && is_proving()) seal(storage);
+}
+
+void WriteDetector::before_drop(Storage& storage) {
+  if (!needed_ || !is_proving() || !context_.blocks.of(storage).seal) return;
+  if (!verify(storage)) throw NoRoom("its bytes are not known to be its recipe's", 0);
+}
+
+// An activation seldom leaves twice, so its copy is not worth a digest.
+void WriteDetector::before_swap_out(Storage& storage) {
+  if (!needed_) return;
+  DeviceBlock& block = context_.blocks.of(storage);
+  if (block.has_clean_copy() && is_active() && block.seal && verify(storage)) {
+    return;
+  }
+  block.forget_copy();
+  // The copy is of the bytes as they are now, whatever an older seal says.
+  if (block.seal && is_proving()) verify(storage);
+  if (is_active() && !storage.activation) seal(storage);
+}
+
+bool WriteDetector::seal(Storage& storage) {
+  DeviceBlock& block = context_.blocks.of(storage);
+  if (block.seal) return true;
+  if (storage.held > 0 || block.exposed() || context_.running_kernels > 0) return false;
+  try {
+    checker_.open(context_.session->host.store());
+    // It may have changed since that copy was made.
+    if (block.has_clean_copy()) block.forget_copy();
+    block.seal = checker_.note_whole(block);
+  } catch (const NoRoom&) {
+    return false;
+  }
+  return true;
+}
+
+bool WriteDetector::verify(Storage& storage) {
+  // An allocation that failed in here would be taken for one that a running kernel had swallowed.
+  if (context_.running_kernels > 0) return false;
+  DeviceBlock& block = context_.blocks.of(storage);
+  try {
+    checker_.open(context_.session->host.store());
+    if (!is_proving()) {
+      checker_.compare(block.seal, block,
+                       {.claim = ReplayChecker::Claim::kUnchanged,
+                        .name = kNativeCode,
+                        .step = context_.engine.session().ended_steps() + 1});
+      return true;
+    }
+    const std::shared_ptr<Digest> now = checker_.note_whole(block);
+    checker_.await_all();
+    if (now->value == block.seal->value) return true;
+  } catch (const NoRoom&) {
+    return false;
+  }
+  note_write(storage);
+  return false;
+}
+
+void WriteDetector::note_write(Storage& storage) {
+  Engine& engine = context_.engine;
+  seen_write_ = true;
+  ++storage.writes;  // so that the running operator gets no recipe
+  context_.blocks.of(storage).seal.reset();
+  context_.storages().expose(storage);
+  engine.session().trace_droppable(storage);
+
+  const std::shared_ptr<Version> version = storage.version;
+  const Recipe* recipe = version ? version->recipe.get() : nullptr;
+  engine.session().prover().note_unproved(recipe != nullptr ? recipe->replay->info().name
+                                                            : kNativeCode);
+  if (!version) return;
+  if (version->wanted > 0 || (recipe == nullptr && RecipeBook::has_dependents(*version))) {
+    engine.fail_later(std::make_exception_ptr(cannot_rebuild(
+        "native code has changed one of its inputs outside any operator, which this torch does "
+        "not report")));
+  }
+  if (version->wanted == 0) engine.recomputer().invalidate_version(*version);
+}
+
+}  // namespace ebbtide
