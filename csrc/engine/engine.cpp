@@ -277,23 +277,42 @@ Engine::Freed Engine::on_free(const std::byte* data, Operation* operation) noexc
     operation->pinned.erase(operation->pinned.begin() + (pin - operation->pinned.data()));
     --storage->pins;
   }
-  const bool needed = Recomputer::is_needed(*storage);
-  if (needed && storage->feeds_rows) {
-    storage->activation = false;
-    session_->trace_droppable(*storage);
+  // They take memory, which a session that has never been short of it need not spend.
+  if (recomputes() && session_->has_evicted() && state_.checkpoints.try_keep(*storage)) {
+    storage->owner.reset();
+    return Freed::kDone;
+  }
+  const std::vector<StorageId> released = state_.checkpoints.release_inputs_of(*storage);
+  const Freed freed = free(*storage);
+  free_checkpoints(released);
+  return freed;
+}
+
+Engine::Freed Engine::free(Storage& storage) {
+  const bool needed = Recomputer::is_needed(storage);
+  if (needed && storage.feeds_rows) {
+    storage.activation = false;
+    session_->trace_droppable(storage);
   } else {
-    session_->trace_free(*storage);
+    session_->trace_free(storage);
   }
   if (needed) {
-    storage->owner.reset();
-    recomputer_.retain(*storage);
+    storage.owner.reset();
+    recomputer_.retain(storage);
     return Freed::kDone;
   }
 
-  const bool was_dropped = storage->state == State::kDropped;
-  const bool frameworks_memory = remove(*storage);
+  const bool was_dropped = storage.state == State::kDropped;
+  const bool frameworks_memory = remove(storage);
   if (was_dropped) recomputer_.discard_unneeded();
   return frameworks_memory ? Freed::kNowFreeIt : Freed::kDone;
+}
+
+// They are results of operators, so their memory is never the framework's.
+void Engine::free_checkpoints(std::span<const StorageId> released) {
+  for (const StorageId id : released) {
+    if (Storage* storage = storages().find(id)) free(*storage);
+  }
 }
 
 bool Engine::remove(Storage& storage) {
@@ -382,6 +401,7 @@ Bytes Engine::end_step(EngineSession& session) {
   const std::lock_guard held(lock_);
   if (&session != session_.get()) return 0;
   stepped_in_block_ = true;
+  free_checkpoints(state_.checkpoints.release_all());
   state_.recipes.forget_unused_foreign();
   recomputer_.discard_snapshots();
   for (Storage& storage : storages().all()) storage.unrecorded = 0;
@@ -394,6 +414,7 @@ void Engine::leave(EngineSession& session) {
   const std::lock_guard held(lock_);
   if (&session != session_.get() || phase() != Phase::kEntered) return;
   storages().finish_all();
+  free_checkpoints(state_.checkpoints.release_all());
   // What follows an optimizer's step is no step of its own, unless it did real work.
   if (!stepped_in_block_ || session.step_has_operators()) {
     session.end_step(/*worth_recording=*/!stepped_in_block_);

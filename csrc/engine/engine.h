@@ -5,6 +5,7 @@
 #include "engine/engine_session.h"
 #include "engine/hints/manual_swapper.h"
 #include "engine/op_coordinator.h"
+#include "engine/recompute/checkpoints.h"
 #include "engine/recompute/recipe_recorder.h"
 #include "engine/rows/leaf_loader.h"
 #include "engine/rows/slicer.h"
@@ -16,6 +17,7 @@ struct PersistentState {
   RecipeBook recipes;  // dies last: the storages' versions point into it
   StorageTable storages;
   std::vector<Storage*> retained;  // they belong to no tensor, and only replays need them
+  Checkpoints checkpoints;
   ManualSwapper hints{storages};
   bool stock_kernels = true;  // no kernel that a replay may reach is the program's own
 };
@@ -139,6 +141,8 @@ class Engine final {
   std::exception_ptr take_failure() { return std::exchange(failure_, nullptr); }
 
  private:
+  Freed free(Storage& storage);
+  void free_checkpoints(std::span<const StorageId> released);
   void refuse_without_heap(const Operation& operation);
 
   Backend& backend_;

@@ -35,6 +35,9 @@ class EngineSession {
   // False while the step follows a plan that only swaps, and the lower tiers would take any
   // surprise.
   bool may_drop() const;
+  bool has_evicted() const {
+    return earlier_.dropped_bytes + step_.dropped_bytes + earlier_.rescues + step_.rescues > 0;
+  }
   Evictor& evictor() { return evictor_; }
   StepTimeline& timeline() { return timeline_; }
   SpareBudget& spare_budget() { return spare_budget_; }

@@ -101,6 +101,7 @@ struct Storage {
   Bytes unrecorded = 0;     // results of this step that went without a recipe for lack of one
   bool activation = false;  // part of an autograd graph
   bool retained = false;    // it belongs to no tensor: only replays need it
+  bool checkpoint = false;  // its tensor has died; see Checkpoints
   bool counted = true;      // by a session that counts only its own
   std::int64_t writes = 0;  // by operators, since it was made
   int writers = 0;          // operators that have begun to write it, and not ended
@@ -126,6 +127,7 @@ struct Storage {
   bool has_external_view() const { return owner && owner->has_external_view(); }
   // Whether every change to it is seen beforehand.
   bool watched() const {
+    if (checkpoint) return true;
     return !address_taken && held == 0 && !block->exposed() && owner && owner->watchable() &&
            !has_external_view();
   }

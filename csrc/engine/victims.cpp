@@ -16,6 +16,13 @@ double markup(SavePolicy policy) {
   return policy == SavePolicy::kSwap ? 1 / kPriceOfPreference : 1;
 }
 
+// The space below gets dearer as it fills, so that some is left for what cannot be recomputed.
+double scarcity(Bytes used, Bytes space) {
+  if (used > space) return kPriceOfFullDisk;
+  const double free = 1 - static_cast<double>(used) / static_cast<double>(space + 1);
+  return std::min(1 / (free * free * free), kPriceOfFullDisk);
+}
+
 bool costlier(const Victims::Victim& a, const Victims::Victim& b) {
   return std::pair(a.price, a.storage->id()) > std::pair(b.price, b.storage->id());
 }
@@ -57,8 +64,7 @@ std::optional<Victims::Victim> Victims::priced(Storage& storage, std::int64_t di
   if (on_disk <= capacity_.cap) {
     const bool clean = storage.state == State::kArriving || storage.block->has_clean_copy();
     const Seconds on_link = machine_.write_time(clean ? 0 : size) + machine_.read_time(size);
-    swap = (2 * machine_.cost(size) + kExposedShare * on_link) *
-           (on_disk > capacity_.space ? kPriceOfFullDisk : 1);
+    swap = (2 * machine_.cost(size) + kExposedShare * on_link) * scarcity(on_disk, capacity_.space);
   }
   std::optional<Seconds> drop;
   // The search is not worth its time where the operator alone costs more.

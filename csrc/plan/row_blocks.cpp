@@ -54,7 +54,7 @@ class TraceSlicer {
     }
     const bool in_place = std::ranges::any_of(arguments, &Use::writes);
     if (!in_place && (choice == RowChoice::kInBlocks || results.size() != 1 ||
-                      is_too_heavy(chain, results.front().slot))) {
+                      must_be_built(chain, results.front().slot))) {
       return run(chain, op, results, -1);
     }
     const SlotIndex result =
@@ -77,10 +77,10 @@ class TraceSlicer {
     return choose_for_rows(call, limits_.memory - op.fixed);
   }
 
-  bool is_too_heavy(const Chain& chain, SlotIndex result) const {
-    return std::ranges::count_if(chain.leaves, [&](SlotIndex leaf) {
-             return 2 * slots_[leaf].size() >= slots_[result].size();
-           }) > kMostLargeLeaves;
+  bool must_be_built(const Chain& chain, SlotIndex result) const {
+    std::vector<Bytes> leaves;
+    for (const SlotIndex leaf : chain.leaves) leaves.push_back(slots_[leaf].size());
+    return is_too_heavy(leaves, slots_[result].size(), limits_.memory);
   }
 
   void build(SlotIndex slot, const Op& user) {
@@ -199,6 +199,17 @@ RowChoice choose_for_rows(const RowWiseCall& call, Bytes room) {
   const bool chain_is_too_large = call.in_graph && kResultsInChain * call.result > room;
   return chain_is_too_large || call.result >= call.planned ? RowChoice::kDeferIfPossible
                                                            : RowChoice::kWhole;
+}
+
+// A result that is a large part of the room stays deferred, since its leaves can be streamed.
+bool is_too_heavy(std::span<const Bytes> leaves, Bytes result, Bytes room) {
+  constexpr Bytes kMostLeavesForResult = 2;
+  constexpr Bytes kMostLeavesForLargeResult = 4;
+  Bytes held = 0;
+  // A leaf of which it reads only a part is no reason to build it.
+  for (const Bytes leaf : leaves) held += std::min(leaf, 2 * result);
+  const bool large = kResultsInChain * result > room;
+  return held > result / 4 + result * (large ? kMostLeavesForLargeResult : kMostLeavesForResult);
 }
 
 void add_deferrals(const Trace& trace, const Limits& limits, Deferrals& deferrals) {

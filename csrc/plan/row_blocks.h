@@ -1,14 +1,12 @@
 // When row-wise operators are deferred and run in blocks, and what a step looks like then.
 #pragma once
 
+#include <span>
 #include <unordered_map>
 
 #include "plan/plan.h"
 
 namespace ebbtide {
-
-// A chain is cut before it holds more leaves than this that are about as large as its result.
-inline constexpr int kMostLargeLeaves = 3;
 
 // One call of a row-wise operator.
 struct RowWiseCall {
@@ -28,6 +26,9 @@ enum class RowChoice {
 
 // It goes by sizes alone, so it works in a first step, and a step's trace stays the same.
 RowChoice choose_for_rows(const RowWiseCall& call, Bytes room);
+
+// Whether holding a chain's leaves would cost more than its result, as along a residual stream.
+bool is_too_heavy(std::span<const Bytes> leaves, Bytes result, Bytes room);
 
 // For the keys of operators, the smallest result to defer.
 using Deferrals = std::unordered_map<Hash, Bytes>;

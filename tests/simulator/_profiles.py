@@ -15,5 +15,5 @@ class Profile:
 
 PROFILES = {
     "h100": Profile(card=0, total=79 * GiB, host_memory=256 * GiB, link_bandwidth=50e9),
-    "pcie4": Profile(card=1, total=47 * GiB // 2, host_memory=96 * GiB, link_bandwidth=22e9),
+    "pcie4": Profile(card=1, total=47 * GiB // 2, host_memory=128 * GiB, link_bandwidth=22e9),
 }

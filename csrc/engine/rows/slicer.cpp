@@ -20,12 +20,6 @@ bool sees_every_write(const Storage& storage) {
          storage.unmovable != UnmovableReason::kCollective;
 }
 
-// Past this, holding the leaves costs more than the result would, as along a residual stream.
-bool has_too_many_leaves(Versions leaves, Bytes result) {
-  return std::ranges::count_if(leaves, [&](const auto& leaf) { return 2 * leaf->size >= result; }) >
-         kMostLargeLeaves;
-}
-
 }  // namespace
 
 Bytes Slicer::room() const {
@@ -62,8 +56,10 @@ Slicer::Way Slicer::choose(const Request& request, std::span<const Operand> oper
       inputs.add_other();
     }
   }
-  const bool too_heavy = !request.in_place && has_too_many_leaves(inputs.leaves(), request.result);
-  return too_heavy ? Way::kInBlocks : way;
+  if (way == Way::kInBlocks || request.in_place || request.forced) return way;
+  std::vector<Bytes> leaves;
+  for (const auto& leaf : inputs.leaves()) leaves.push_back(leaf->size);
+  return is_too_heavy(leaves, request.result, room()) ? Way::kBuilt : way;
 }
 
 Slicer::Arguments Slicer::examine(const Request& request, std::span<const Operand> operands) {

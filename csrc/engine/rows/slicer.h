@@ -28,7 +28,12 @@ class Slicer {
     bool in_place = false;    // on its first operand
     bool forced = false;      // by a test
   };
-  enum class Way { kWhole, kDeferred, kInBlocks };
+  enum class Way {
+ kWhole,
+ kDeferred,
+ kBuilt,  // deferred, and built at once, which leaves it a recipe
+ kInBlocks,
+ };
 
   explicit Slicer(Engine& engine) : engine_(engine) {}
 

@@ -14,7 +14,7 @@
 namespace ebbtide {
 namespace {
 
-// A longer chain runs at once, which bounds the stack and what each later reader computes again.
+// A chain this long is built at once, which bounds the stack and what each later reader computes again.
 constexpr int kDeepestChain = 32;
 
 bool has_large_value(c10::ArrayRef<c10::IValue> values, Bytes smallest) {
@@ -96,8 +96,10 @@ class SlicedCall {
     const auto afterwards = c10::make_scope_exit([&] {
       if (Accelerator* accelerator = place_.accelerator()) after_device_operator(*accelerator);
     });
-    if (way == Slicer::Way::kDeferred && depth <= kDeepestChain && has_large_result()) {
-      if (at::Tensor result = defer(depth, settings); result.defined()) return Tensors{result};
+    if (way != Slicer::Way::kInBlocks && has_large_result()) {
+      const at::Tensor result = defer(depth, settings);
+      if (result.defined() && (way == Slicer::Way::kBuilt || depth >= kDeepestChain)) build(result);
+      if (result.defined()) return Tensors{result};
     }
     if (call_.traits->in_place) return std::nullopt;
     return run_now(settings);
@@ -196,6 +198,14 @@ class SlicedCall {
     place_.attach(result.storage().unsafeGetStorageImpl(), bytes);
     give_shape(result, call_, call_.results.front());
     return result;
+  }
+
+  void build(const at::Tensor& result) const {
+    const std::optional<Operand> operand = place_.operand(result.storage().unsafeGetStorageImpl());
+    if (!operand) return;
+    OpScope scope(engine_, request_.info);
+    scope.operation().context = request_.context;
+    engine_.with_lock([&] { engine_.slicer().build_deferred(scope.operation(), {&*operand, 1}); });
   }
 
   Tensors run_now(const RecordedSettings& settings) {
