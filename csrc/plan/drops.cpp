@@ -23,6 +23,7 @@ DropPlanner::DropPlanner(const Trace& trace, const TraceIndex& index, const Repl
     : trace_(trace),
       index_(index),
       replays_(replays),
+      peak_(static_cast<OpIndex>(std::ranges::max_element(index.demand) - index.demand.begin())),
       of_slot_(trace.slots.size()),
       dependents_(trace.slots.size()) {
   for (const Gap& gap : find_gaps(trace, index)) {
@@ -45,6 +46,7 @@ DropPlanner::DropPlanner(const Trace& trace, const TraceIndex& index, const Repl
                            .from = gap.from,
                            .to = gap.to,
                            .price = prices_.back(),
+ .ends_in_use = gap.ends_in_use,
                            .inputs = std::move(cost->inputs)});
   }
 }
@@ -149,6 +151,10 @@ class DropPlanner::Draft {
 
   bool try_add(int id, OpIndex op) {
     const Candidate& candidate = all_[id];
+    if (style_.only_saved &&
+        !(candidate.ends_in_use && candidate.from <= planner_.peak_ && planner_.peak_ < candidate.to)) {
+      return false;
+    }
     OpIndex back = candidate.to;
     for (const int other : planner_.dependents_[candidate.slot]) {
       if (back_[other] >= candidate.from && rebuilds(other)) back = std::min(back, back_[other]);

@@ -17,6 +17,9 @@ class DropPlanner {
     Bytes burst = kUnlimited;
     // 0 takes the cheapest bytes first. Towards 1, it counts for how long they stay away.
     double patience = 0;
+    // Whether to drop only what waits across the step's peak for an operator, as checkpointing
+    // does. Other drops are cheap, but bring their dropped inputs back early and for good.
+    bool only_saved = false;
   };
   // The cheapest drops that it finds to bring demand down to `target`, or as near as they can.
   // It counts on the swaps in `reservation`, and leaves their gaps alone.
@@ -37,12 +40,14 @@ class DropPlanner {
     OpIndex from = 0;
     OpIndex to = 0;
     double price = 0;  // seconds a byte
+    bool ends_in_use = true;
     std::vector<SlotIndex> inputs{};
   };
 
   const Trace& trace_;
   const TraceIndex& index_;
   const Replays& replays_;
+  const OpIndex peak_;
   std::vector<double> prices_;
   std::vector<Candidate> candidates_;         // ordered by their start
   std::vector<std::vector<int>> of_slot_;     // each slot's own candidates, in order

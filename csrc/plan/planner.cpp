@@ -16,6 +16,7 @@ namespace {
 constexpr std::array kSlackShares = {0.0, 1.0 / 64, 1.0 / 32, 1.0 / 16, 1.0 / 8, 1.0 / 4, 3.0 / 8};
 constexpr std::array kSparedBelow = {Bytes{0}, 2 * kMiB};
 constexpr std::array kBurstShares = {1.0 / 32, 1.0 / 12, 1.0 / 6, 1.0 / 3, 2.0 / 3};
+constexpr std::array kBurstsOfSaved = {1.0 / 3, 2.0 / 3, 1.0, 1.5};
 constexpr std::array kPatiences = {0.05, 0.5, 1.0};
 constexpr int kCoarseSteps = 4;
 constexpr int kHalvings = 3;
@@ -100,6 +101,11 @@ class Search {
     }
     for (const double patience : kPatiences) {
       try_drops({share, {settings_.drops.burst, patience}, settings_.swaps});
+    }
+    // Where even one layer's activations do not fit, the nearest plan leaves the rest to rescues.
+    for (const double burst : kBurstsOfSaved) {
+      if (best_.fits()) break;
+      try_drops({1, {share_of(limits_.memory, burst), settings_.drops.patience, true}, settings_.swaps});
     }
   }
 

@@ -46,26 +46,48 @@ void Defragmenter::merge_if_due() {
   if (first) budget.reset_headroom();
 }
 
-void Defragmenter::make_hole(Bytes size) noexcept try {
+bool Defragmenter::make_hole(Bytes size) noexcept try {
   // An allocation that failed in here would be taken for one that a running kernel had swallowed.
-  if (context_.running_kernels > 0) return doubt();
-  if (segment_.data == nullptr || !one_stream_ || size <= 0) return;
-  if (std::exchange(known_hole_, known_hole_ - size) >= size) return;
+  if (context_.running_kernels > 0) {
+    doubt();
+    return false;
+  }
+  if (!has_segment() || size <= 0) return false;
+  if (std::exchange(known_hole_, known_hole_ - size) >= size) return true;
 
   const Survey now = survey({});
   known_hole_ = largest_hole(now.occupants, segment_.size) - size;
-  if (known_hole_ >= 0) return;
-  if (const auto at_once = choose(now, size, Fit::kAtOnce)) return move_out(*at_once, {});
+  if (known_hole_ >= 0) return true;
+  if (const auto at_once = choose(now, size, Fit::kAtOnce)) {
+    move_out(*at_once, {});
+    return true;
+  }
 
   // The holes are too small for what is in the way, so each such block first gets its own.
   const std::optional<Clearing> clearing = choose(now, size, Fit::kInSum);
-  if (!clearing) return;
+  if (!clearing) return false;
   for (Storage* storage : clearing->storages) {
-    if (!open_hole(storage->size(), clearing->window)) return;
+    if (!open_hole(storage->size(), clearing->window)) return false;
     move_out({clearing->window, {storage}}, {});
   }
+  return true;
 } catch (const std::exception& error) {
   log_debug("could not make a hole: ", error.what());
+  return false;
+}
+
+bool Defragmenter::make_hole_among_arguments(const Operation& operation, Bytes size) {
+  if (!has_segment() || operation.in_kernel || operation.replay || size > segment_.size) return false;
+  const auto make = [&] {
+    const LiftedPins lifted(context_.storages(), operation);
+    doubt();
+    return make_hole(size);
+  };
+  if (make()) return true;
+  // For one that takes most of the segment, the rest cannot be packed tightly enough.
+  if (size < segment_.size / 2) return false;
+  context_.engine.evictor().evict_all();
+  return make();
 }
 
 Defragmenter::Survey Defragmenter::survey(os::Span spared) const {
@@ -112,7 +134,8 @@ void Defragmenter::move_out(const Clearing& clearing, os::Span spared) {
   std::vector<std::unique_ptr<Buffer>> plugs;
   for (Storage* storage : clearing.storages) {
     std::unique_ptr<Buffer> place = device_.allocate(storage->size());
-    while (holds(clearing.window, place->data()) || holds(spared, place->data())) {
+    while (holds(clearing.window, place->data()) || holds(spared, place->data()) ||
+           holds(clearing.window, place->data() + storage->size() - 1)) {
       plugs.push_back(std::move(place));
       place = device_.allocate(storage->size());
     }

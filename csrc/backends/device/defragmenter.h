@@ -22,7 +22,10 @@ class Defragmenter {
   // Before an operator's kernel, with its arguments in place.
   void merge_if_due();
   // Before `size` bytes are allocated on the current stream. It may fail to, and evicts nothing.
-  void make_hole(Bytes size) noexcept;
+  bool make_hole(Bytes size) noexcept;
+  // Where that fails: it may also move the operation's own storages, which must then be prepared
+  // again.
+  bool make_hole_among_arguments(const Operation& operation, Bytes size);
   // The allocator found none, so look again.
   void doubt() { known_hole_ = 0; }
   // Evicts all that can move, and empties the cache. The segment may have been in the way, so the
@@ -41,6 +44,7 @@ class Defragmenter {
   };
 
   // These leave the part that is `spared` as it is.
+  bool has_segment() const { return segment_.data != nullptr && one_stream_; }
   Survey survey(os::Span spared) const;
   bool open_hole(Bytes size, os::Span spared);
   void move_out(const Clearing& clearing, os::Span spared);

@@ -1,6 +1,7 @@
 #include "backends/device/holes.h"
 
 #include <algorithm>
+#include <functional>
 #include <set>
 #include <vector>
 
@@ -22,8 +23,9 @@ Bytes hole_end(std::span<const Occupant> occupants, std::size_t index, Bytes len
 bool can_be_cleared(std::span<const Occupant> occupants, Bytes length, const Window& window) {
   std::multiset<Bytes> holes;
   for (std::size_t i = 0; i <= occupants.size(); ++i) {
-    const Bytes size = hole_end(occupants, i, length) - hole_start(occupants, i);
-    if (size > 0 && (i < window.first || i > window.last)) holes.insert(size);
+    const Bytes end = hole_end(occupants, i, length);
+    const Bytes size = (i == window.first ? std::min(end, window.from) : end) - hole_start(occupants, i);
+    if (size > 0 && (i <= window.first || i > window.last)) holes.insert(size);
   }
   std::vector<Bytes> sizes;
   for (std::size_t i = window.first; i < window.last; ++i) sizes.push_back(occupants[i].size);
@@ -34,6 +36,19 @@ bool can_be_cleared(std::span<const Occupant> occupants, Bytes length, const Win
     holes.insert(holes.extract(hole).value() - size);
   }
   return true;
+}
+
+// A window that takes most of the segment leaves no whole hole outside it, so this one starts in
+// the middle of a hole. The allocator serves a request from a hole's start.
+std::optional<Window> window_at_end(std::span<const Occupant> occupants, Bytes length, Bytes size) {
+  if (size <= length / 2) return std::nullopt;
+  const auto inside = std::ranges::find_if(
+      occupants, [&](const Occupant& occupant) { return occupant.end() > length - size; });
+  const Window window{length - size, length, static_cast<std::size_t>(inside - occupants.begin()),
+                      occupants.size()};
+  const bool possible = std::all_of(inside, occupants.end(), std::mem_fn(&Occupant::movable)) &&
+                        can_be_cleared(occupants, length, window);
+  return possible ? std::optional(window) : std::nullopt;
 }
 
 }  // namespace
@@ -73,7 +88,7 @@ std::optional<Window> cheapest_window(std::span<const Occupant> occupants, Bytes
   for (const auto& [bytes, window] : candidates) {
     if (fit == Fit::kInSum || can_be_cleared(occupants, length, window)) return window;
   }
-  return std::nullopt;
+  return fit == Fit::kAtOnce ? window_at_end(occupants, length, size) : std::nullopt;
 }
 
 }  // namespace ebbtide

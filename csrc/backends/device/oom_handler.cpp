@@ -38,6 +38,10 @@ bool OomHandler::evict_more(Operation& operation, Progress& progress, Bytes requ
   defragmenter_.make_hole(std::max(requested, operation.peak_allocated));
   if (storages.resident() < before || progress.attempts == 0 || revoked) return true;
 
+  if (!std::exchange(progress.moved_arguments, true) &&
+      defragmenter_.make_hole_among_arguments(operation, requested)) {
+    return true;
+  }
   if (operation.in_kernel || operation.replay || std::exchange(progress.compacted, true)) {
     return false;
   }

@@ -25,6 +25,7 @@ class OomHandler {
  private:
   struct Progress {
     int attempts = 0;
+    bool moved_arguments = false;
     bool compacted = false;
   };
 

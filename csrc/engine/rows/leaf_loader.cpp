@@ -42,7 +42,9 @@ LeafLoader::Layout LeafLoader::lay_out(Versions leaves, const RowChain& chain,
   std::vector<std::shared_ptr<Version>> by_size(leaves.begin(), leaves.end());
   std::ranges::stable_sort(by_size, {}, &Version::size);
   for (const auto& leaf : by_size) {
-    const bool fits = leaf == overwritten || (room -= leaf->size) >= 0;
+    // A small one would take as much in blocks.
+    const bool small = leaf->size <= chain.scratch_bytes() / 8;
+    const bool fits = leaf == overwritten || (room -= leaf->size) >= 0 || small;
     if (fits && leaf->holder != nullptr) {
       layout.resident.push_back(leaf->holder);
     } else {
