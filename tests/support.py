@@ -13,7 +13,6 @@ import time
 from pathlib import Path
 
 import numpy as np
-import pytest
 import torch
 from commands import child_environment
 
@@ -23,11 +22,6 @@ from ebbtide import _adapter
 MiB = 1 << 20
 ROOM = 48 * MiB
 TESTS = Path(__file__).parent
-
-# From torch 2.13 the engine learns when an address is taken. Before, it assumes that it was.
-needs_address_watching = pytest.mark.skipif(
-    torch.__version__ < "2.13", reason="this torch hides who has a storage's address"
-)
 
 
 def seeded_share(cases, share, least=1):

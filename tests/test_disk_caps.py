@@ -11,7 +11,6 @@ from support import (
     MiB,
     assert_bit_identical,
     check_against_stock,
-    needs_address_watching,
     pattern,
     tight_session,
 )
@@ -60,7 +59,6 @@ def bytes_transferred():
     return total
 
 
-@needs_address_watching
 def test_spill_space_stays_under_its_cap_and_recomputing_does_the_rest(tmp_path):
     def program():
         options = {"disk_budget": "40MiB", "spill_dir": tmp_path}

@@ -16,7 +16,6 @@ from support import (
     assert_bit_identical,
     check_recomputed,
     is_dropped,
-    needs_address_watching,
     pattern,
     run_python,
     tight_session,
@@ -26,7 +25,6 @@ from torch.utils.data import DataLoader
 
 from ebbtide import _adapter
 
-pytestmark = needs_address_watching
 
 ROOM = 40 * MiB
 stress = _adapter.load().stress

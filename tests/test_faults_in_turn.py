@@ -10,7 +10,6 @@ import torch
 from support import (
     MiB,
     assert_bit_identical,
-    needs_address_watching,
     pattern,
     seeded_share,
     tight_session,
@@ -37,7 +36,7 @@ DISK_FAULTS = [
 WAYS = {"swapping": {"recompute": False}, "replaying": {"disk_budget": 0}}
 CASES = [
     *(("swapping", *fault) for fault in MEMORY_FAULTS + DISK_FAULTS),
-    *(pytest.param("replaying", *fault, marks=needs_address_watching) for fault in MEMORY_FAULTS),
+    *(("replaying", *fault) for fault in MEMORY_FAULTS),
 ]
 
 
@@ -136,7 +135,7 @@ class Interrupt(TorchDispatchMode):
 
 
 @pytest.mark.parametrize(
-    "way", ["swapping", pytest.param("replaying", marks=needs_address_watching)]
+    "way", ["swapping", "replaying"]
 )
 def test_ctrl_c_at_an_operator_leaves_the_next_step_right(way, check):
     with Interrupt(at=0):

@@ -13,7 +13,6 @@ from support import (
     MiB,
     assert_bit_identical,
     budget_with_room,
-    needs_address_watching,
     pattern,
     run_python,
     seeded_share,
@@ -113,7 +112,7 @@ def sweep(way):
 
 
 @pytest.mark.parametrize(
-    "way", ["swapping", pytest.param("replaying", marks=needs_address_watching)]
+    "way", ["swapping", "replaying"]
 )
 def test_a_full_heap_fails_a_step_and_the_next_is_right(way):
     errors = json.loads(run_python(f"import test_heap_exhaustion as t; t.sweep({way!r})").stdout)

@@ -12,7 +12,6 @@ from support import (
     check_against_stock,
     check_recomputed,
     is_dropped,
-    needs_address_watching,
     pattern,
     run_python,
     tight_session,
@@ -22,7 +21,6 @@ from support import (
 import ebbtide
 from ebbtide import _adapter
 
-pytestmark = needs_address_watching
 
 
 VIEWS = {

@@ -10,7 +10,6 @@ from support import (
     assert_bit_identical,
     check_against_stock,
     is_swapped,
-    needs_address_watching,
     pattern,
     squeeze,
     swapped_out,
@@ -141,7 +140,6 @@ def test_a_change_between_two_evictions_is_not_lost(write):
         assert_bit_identical(actual, expected)
 
 
-@needs_address_watching
 def test_an_unchanged_storage_is_written_once():
     with tight_session() as session:
         others = session.stats().resident_bytes + session.stats().written_bytes

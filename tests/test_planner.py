@@ -11,7 +11,6 @@ from support import (
     MiB,
     assert_bit_identical,
     check_against_stock,
-    needs_address_watching,
     tight_session,
 )
 
@@ -150,7 +149,6 @@ def test_a_planner_is_asked_only_until_steps_repeat():
     assert "aten::gelu" in {operator.name for operator in traces[-1].operators}
 
 
-@needs_address_watching
 def test_a_plan_is_followed_even_where_memory_is_ample():
     stats = check_against_stock(program, 1024 * MiB, planner=drop_everything)
     assert stats.rescues == 0

@@ -6,7 +6,7 @@ import random
 
 import pytest
 from programs import bad_planner, run_program
-from support import MiB, assert_bit_identical, needs_address_watching, tight_session
+from support import MiB, assert_bit_identical, tight_session
 
 import ebbtide
 
@@ -37,7 +37,6 @@ def run_at_random(seed):
     return None
 
 
-@needs_address_watching
 def test_random_programs_under_random_budgets_and_bad_plans(subtests):
     outcomes = []
     for seed in SEEDS:

@@ -18,7 +18,6 @@ from support import (
     assert_bit_identical,
     check_against_stock,
     is_swapped,
-    needs_address_watching,
     pattern,
     run_python,
     squeeze,
@@ -306,7 +305,6 @@ def test_a_custom_operator_can_be_defined_again():
         assert_bit_identical(define(doubler)(tensor), pattern() * 2)
 
 
-@needs_address_watching
 def test_under_a_data_limit_a_fork_leaves_swapped_tensors_writable():
     script = """
         import os, resource, support

@@ -13,7 +13,6 @@ from support import (
     assert_bit_identical,
     check_against_stock,
     check_recomputed,
-    needs_address_watching,
     run_python,
     tight_session,
 )
@@ -22,7 +21,6 @@ from torch.nn import functional
 
 import ebbtide
 
-pytestmark = needs_address_watching
 
 LLAMA = {
     "hidden_size": 128,

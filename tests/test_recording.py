@@ -10,7 +10,7 @@ import pytest
 import torch
 from models import Scored, mlp, noise
 from recorded import record, record_family, sites_of
-from support import MiB, needs_address_watching, tight_session
+from support import MiB, tight_session
 from torch import nn
 
 import ebbtide
@@ -93,7 +93,7 @@ def test_recording_keeps_no_module_and_no_input_alive(roomy):
 
 @pytest.mark.parametrize(
     "options",
-    [{"recompute": False}, pytest.param({"disk_budget": 0}, marks=needs_address_watching)],
+    [{"recompute": False}, {"disk_budget": 0}],
     ids=["swapping", "recomputing"],
 )
 def test_the_events_add_up_to_the_statistics(path, options):
@@ -151,7 +151,7 @@ def test_a_step_that_is_refused_is_saved_with_its_error_until_another_ends(path)
     ("options", "names"),
     [
         ({"recompute": False}, {"swap_out", "swap_in", "stall"}),
-        pytest.param({"disk_budget": 0}, {"drop", "replay"}, marks=needs_address_watching),
+        ({"disk_budget": 0}, {"drop", "replay"}),
     ],
 )
 def test_swaps_and_replays_appear_in_the_profiler(options, names):

@@ -5,9 +5,8 @@ import threading
 
 import pytest
 import torch
-from support import MiB, check_recomputed, needs_address_watching, run_python
+from support import MiB, check_recomputed, run_python
 
-pytestmark = needs_address_watching
 
 
 @contextlib.contextmanager

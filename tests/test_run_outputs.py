@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 from commands import EBBTIDE, call, tight_budget, write, write_training
-from support import TESTS, MiB, needs_address_watching
+from support import TESTS, MiB
 
 from ebbtide import planning
 from ebbtide._base.sizes import parse_size
@@ -102,7 +102,7 @@ def test_a_long_wait_is_announced_on_a_terminal_above_the_programs_bar(budget):
 
 @pytest.mark.parametrize(
     "options",
-    [[], pytest.param(["--disk-budget", "0"], marks=needs_address_watching)],
+    [[], ["--disk-budget", "0"]],
     ids=["disk", "no disk"],
 )
 def test_the_smallest_budget_runs_and_peaks_as_predicted(recorded, options, capsys):

@@ -13,7 +13,6 @@ from support import (
     TESTS,
     MiB,
     assert_bit_identical,
-    needs_address_watching,
     pattern,
     python_environment,
     run_python,
@@ -46,7 +45,6 @@ def test_a_full_disk_raises_and_the_session_goes_on(tmp_path):
         assert str(tmp_path) in str(error) and "Free some space" in str(error)
 
 
-@needs_address_watching
 @pytest.mark.parametrize(("call", "code"), [("allocate", errno.ENOSPC), ("write", errno.EIO)])
 def test_a_disk_that_fails_is_no_worse_than_none(call, code):
     def program():

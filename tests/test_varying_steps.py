@@ -10,13 +10,12 @@ from support import (
     MiB,
     check_against_stock,
     check_recomputed,
-    needs_address_watching,
     tight_session,
 )
 
 CHECKS = [
     pytest.param(check_against_stock, id="joint"),
-    pytest.param(check_recomputed, id="no disk", marks=needs_address_watching),
+    pytest.param(check_recomputed, id="no disk"),
 ]
 
 
@@ -29,9 +28,9 @@ def llama():
     ("check", "order"),
     [
         (check_against_stock, (1, 0)),
-        pytest.param(check_recomputed, (0, 1), marks=needs_address_watching),
+        (check_recomputed, (0, 1)),
         pytest.param(check_against_stock, (0, 1), marks=pytest.mark.long),
-        pytest.param(check_recomputed, (1, 0), marks=[needs_address_watching, pytest.mark.long]),
+        pytest.param(check_recomputed, (1, 0), marks=pytest.mark.long),
     ],
 )
 def test_no_grad_then_two_forwards_and_generation_then_the_backwards(check, order):

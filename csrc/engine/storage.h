@@ -73,6 +73,7 @@ enum class UnmovableReason {
   kOutside,     // the session counts only its own storages
   kMapped,      // in the spill file, where operators use it through its mapping
   kBelow,       // in the tier below, but for the operator that uses it
+  kInPlace,     // in the tier below for good, where kernels use it. Its size counts as 0
 };
 
 struct Storage {

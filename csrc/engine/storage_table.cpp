@@ -97,6 +97,14 @@ void StorageTable::set_untouched(Storage& storage) {
   sums_.add(storage, 1);
 }
 
+void StorageTable::note_in_place(Storage& storage) {
+  sums_.add(storage, -1);
+  storage.facts.size = 0;
+  storage.unmovable = UnmovableReason::kInPlace;
+  transition(storage, State::kArriving);
+  transition(storage, State::kResident);
+}
+
 void StorageTable::expose(Storage& storage) {
   interrupt(storage);
   storage.block->expose();

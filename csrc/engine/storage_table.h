@@ -34,6 +34,8 @@ class StorageTable {
   void set_unmovable(Storage& storage, UnmovableReason unmovable);
   // Of a swapped storage that has no contents yet, and so takes no room below until it is loaded.
   void set_untouched(Storage& storage);
+  // Of a swapped storage whose block has been given memory in the tier below.
+  void note_in_place(Storage& storage);
   // Settles its transfer first.
   void expose(Storage& storage);
 

@@ -7,11 +7,10 @@ import pytest
 import rig
 import torch
 from rig import DEVICE, check_against_stock, sim, simulated, tight_session
-from support import MiB, needs_address_watching
+from support import MiB
 
 import ebbtide
 
-pytestmark = needs_address_watching
 ROOM = 256 * MiB
 ANOTHER_RESULT = r"aten::sinh gave another result.*in step {} of the session.*recompute=False"
 

@@ -9,7 +9,7 @@ import rig
 import torch
 from networks import convolutional, mlp, rows, trainer, transformer
 from rig import DEVICE, UNIT, check_against_stock, sim, simulated, tight_session
-from support import assert_bit_identical, needs_address_watching
+from support import assert_bit_identical
 
 import ebbtide
 
@@ -70,7 +70,6 @@ def test_a_budget_far_below_the_capacity_holds(build, host_budget, schedule):
 
 
 @rig.hollow
-@needs_address_watching
 def test_with_no_disk_and_little_host_memory_it_recomputes():
     def program():
         weight = rows().requires_grad_()
@@ -142,7 +141,6 @@ def test_in_a_planned_step_the_host_never_waits_and_nothing_is_rescued(schedule)
 
 
 @rig.hollow
-@needs_address_watching
 def test_a_frozen_weight_is_written_once():
     with tight_session(3 * UNIT, recompute=False) as session:
         model = mlp(32).requires_grad_(False).eval()

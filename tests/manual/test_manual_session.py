@@ -14,7 +14,6 @@ from support import (
     check_against_stock,
     is_dropped,
     is_swapped,
-    needs_address_watching,
     pattern,
     soon,
     tight_session,
@@ -106,14 +105,12 @@ def replayed_products(answer, room):
     return counts[-1]
 
 
-@needs_address_watching
 def test_a_preference_to_recompute_yields_to_spare_room():
     assert replayed_products(Policy.MUST_RECOMPUTE, ROOMY) == 12
     assert replayed_products(Policy.PREFER_RECOMPUTE, ROOMY) == 0
     assert replayed_products(Policy.PREFER_RECOMPUTE, 36 * MiB) == 12
 
 
-@needs_address_watching
 def test_a_result_that_was_kept_unasked_may_be_changed_in_place():
     def program():
         x = pattern().view(1024, 1024).requires_grad_()

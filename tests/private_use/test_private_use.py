@@ -9,7 +9,7 @@ import gc
 import pytest
 import simulator
 import torch
-from support import MiB, assert_bit_identical, evicted_bytes, needs_address_watching
+from support import MiB, assert_bit_identical, evicted_bytes
 from torch import nn
 
 import ebbtide
@@ -70,7 +70,6 @@ def test_what_the_host_has_no_room_for_goes_to_disk():
     assert check(expected, train, host_budget=2 * MiB).written_bytes > 0
 
 
-@needs_address_watching
 def test_dropout_is_recomputed_with_the_back_ends_generator():
     expected = stock()
     sim.configure()

@@ -101,6 +101,8 @@ class Device {
   // Waits for the device.
   virtual void empty_cache() = 0;
   virtual std::shared_ptr<SlabSource> pinned_memory() = 0;
+  // Whether its kernels can use that memory in place, at the address that the host does.
+  virtual bool maps_pinned_memory() const { return false; }
 };
 
 }  // namespace ebbtide

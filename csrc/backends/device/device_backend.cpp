@@ -219,6 +219,10 @@ void DeviceBackend::disown(Operation& operation, std::span<const Operand> operan
   for (const Operand& operand : operands) {
     Storage* storage = storages_.find(operand.bytes.data);
     if (storage == nullptr || storage->state != State::kResident) continue;
+    if (storage->unmovable == UnmovableReason::kInPlace) {
+      storages_.expose(*storage);  // its address lasts as it is
+      continue;
+    }
     std::erase_if(operation.pinned, [&](const Pin& pin) { return pin.storage == storage->id(); });
     give_back(*storage);
   }
@@ -227,7 +231,7 @@ void DeviceBackend::disown(Operation& operation, std::span<const Operand> operan
 // A recipe's input must stay watched.
 bool DeviceBackend::may_give_back(const Storage& storage) const {
   return !storage.in_use() && storage.state == State::kResident && !storage.retained &&
-         storages_.dropped() == 0;
+         storage.unmovable != UnmovableReason::kInPlace && storages_.dropped() == 0;
 }
 
 void DeviceBackend::give_back(Storage& storage) {
@@ -270,7 +274,12 @@ bool DeviceBackend::on_free(Storage& storage) {
 
 void DeviceBackend::reserve_and_load(Operation& operation, Bytes extra,
                                      std::span<const Operand> /*unmanaged*/) {
+  // The rest is a margin for the allocator's gaps.
+  lazy_.use_in_place(operation, engine_.slicer().room() / 4 * 3);
   bool fits = !operation.bound || engine_.make_room(operation, extra);
+  if (!fits && lazy_.use_in_place(operation, engine_.slicer().room() / 8)) {
+    fits = engine_.make_room(operation, extra);
+  }
   while (!fits && loans_.revoke()) fits = engine_.make_room(operation, extra);
   if (!fits) {
     // The headroom is a guess, so the allocator has the last word wherever there may be room.

@@ -86,6 +86,13 @@ void DeviceBlock::move_to(std::unique_ptr<Buffer> buffer) {
   home_ = user_;
 }
 
+void DeviceBlock::settle_in(std::unique_ptr<Buffer> buffer) {
+  buffer_ = std::move(buffer);
+  home_.reset();
+  user_ = device_.current_stream();
+  forget_copy();
+}
+
 std::unique_ptr<Buffer> DeviceBlock::surrender() {
   prepare_write();
   // The program cannot know that another of its streams must wait for a load or a replay.

@@ -44,6 +44,10 @@ class DeviceBlock final : public Block {
   std::unique_ptr<DeviceBlock> clone();
   // Of a resident block. The buffer must be fresh from the current stream.
   void move_to(std::unique_ptr<Buffer> buffer);
+  // Of a swapped block: takes memory that is not the allocator's, and that the current stream has
+  // filled.
+  void settle_in(std::unique_ptr<Buffer> buffer);
+  bool has_copy() const { return !copy_.empty(); }
   // Of a resident block, which must then die: its bytes, ready for any stream. It may wait for
   // them.
   std::unique_ptr<Buffer> surrender();

@@ -1,5 +1,7 @@
 #include "backends/device/lazy_storages.h"
 
+#include "backends/device/host/mapped_buffer.h"
+#include "base/errors.h"
 #include "base/log.h"
 
 namespace ebbtide {
@@ -12,6 +14,45 @@ void LazyStorages::initialize_if_due(const Storage& storage) {
   block.prepare_write();
   pending->second(block.data());
   initializers_.erase(pending);
+}
+
+bool LazyStorages::use_in_place(const Operation& operation, Bytes larger_than) {
+  bool any = false;
+  for_each_pinned(context_.storages(), operation, [&](Storage& storage) {
+    if (storage.unmovable != UnmovableReason::kBelow || storage.state != State::kSwapped ||
+        storage.size() <= larger_than || !context_.device.maps_pinned_memory()) {
+      return;
+    }
+    try {
+      move_to_mapped_memory(storage);
+      any = true;
+    } catch (const NoRoom& error) {
+      log_debug("a tensor in swapped memory cannot be used in place: ", error.what());
+    }
+  });
+  return any;
+}
+
+// Its pieces may be on disk, or still on their way, so they pass through the device.
+void LazyStorages::move_to_mapped_memory(Storage& storage) {
+  constexpr Bytes kPart = kMiB;
+  Device& device = context_.device;
+  DeviceBlock& block = context_.blocks.of(storage);
+  const Bytes length = storage.bytes.size;
+  auto mapped = std::make_unique<MappedBuffer>(device, context_.session->host.store(), length);
+  try {
+    for (Bytes done = 0; block.has_copy() && done < length; done += kPart) {
+      const std::unique_ptr<Buffer> part = device.allocate(kPart);
+      const Bytes size = std::min(kPart, length - done);
+      context_.link().read(block, done, {part->data(), size});
+      device.copy_to_host({mapped->data() + done, part->data(), size}, device.current_stream());
+    }
+  } catch (...) {
+    mapped->share_with(device.current_stream());
+    throw;
+  }
+  block.settle_in(std::move(mapped));
+  context_.storages().note_in_place(storage);
 }
 
 void LazyStorages::note_loads(const Operation& operation) {

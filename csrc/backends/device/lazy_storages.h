@@ -19,12 +19,17 @@ class LazyStorages {
   void initialize_if_due(const Storage& storage);
   void forget(const Storage& storage) { initializers_.erase(storage.id()); }
 
+  // Moves the operation's tensors in swapped memory that are larger than this to where its kernel
+  // can use them in place, for good, if the device allows. Returns whether there were any.
+  bool use_in_place(const Operation& operation, Bytes larger_than);
   // The operation is about to load its storages.
   void note_loads(const Operation& operation);
   // Swaps out the tensors in swapped memory that nothing uses any more.
   void send_back_idle();
 
  private:
+  void move_to_mapped_memory(Storage& storage);
+
   DeviceContext& context_;
   std::unordered_map<StorageId, Initializer> initializers_;
   std::vector<StorageId> loaded_;  // of those in swapped memory

@@ -71,7 +71,7 @@ Slicer::Arguments Slicer::examine(const Request& request, std::span<const Operan
   for (const Operand& operand : operands) {
     Storage* storage = engine_.resolve(operand);
     if (storage == nullptr || std::ranges::count(arguments.storages, storage) == 0) {
-      arguments.size += operand.bytes.size;
+      arguments.size += storage != nullptr ? storage->size() : operand.bytes.size;
     }
     arguments.storages.push_back(storage);
     if (is_deferred_with_recipe(storage)) {

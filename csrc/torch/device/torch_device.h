@@ -47,6 +47,8 @@ class TorchDevice final : public Device {
   Bytes vacant() const override;
   void empty_cache() override;
   std::shared_ptr<SlabSource> pinned_memory() override;
+  // By unified addressing, which CUDA has on every 64-bit system.
+  bool maps_pinned_memory() const override { return id_.is_cuda(); }
 
  private:
   at::Tensor on_device(std::byte* data, Bytes size) const;

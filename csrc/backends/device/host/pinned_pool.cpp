@@ -111,6 +111,11 @@ Bytes PinnedPool::in_use() const {
   return in_use_;
 }
 
+bool PinnedPool::is_pinned(const std::byte* data) const {
+  const std::lock_guard lock(mutex_);
+  return source_ != nullptr && !blocks_.at(data).slab->fallback;
+}
+
 Bytes PinnedPool::pageable() const {
   const std::lock_guard lock(mutex_);
   return pageable_;

@@ -1,0 +1,14 @@
+#include "backends/device/host/mapped_buffer.h"
+
+#include "base/errors.h"
+
+namespace ebbtide {
+
+MappedBuffer::MappedBuffer(Device& device, std::shared_ptr<HostStore> store, Bytes size)
+    : device_(device), store_(std::move(store)), host_(store_->set_aside(size)) {
+  if (store_->pool().is_pinned(host_.data)) return;
+  store_->put_back(host_);
+  throw NoRoom("the system refused to pin it", size);
+}
+
+}  // namespace ebbtide
