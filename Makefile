@@ -29,7 +29,7 @@ unexport PYTHONDONTWRITEBYTECODE
 .PHONY: help demo bench test lint lint-python lint-format lint-tidy format test-core test-asan \
   test-tsan test-python test-engine test-commands test-manual test-stacks test-examples \
   test-device test-long test-schedules test-mutants test-torch-oldest bench-large \
-  bench-simulated gpu-check test-gpu-check bench-forecast test-operators test-sweeps test-further \
+  bench-simulated bench-longest gpu-check test-gpu-check bench-forecast test-operators test-sweeps test-further \
   test-private-use test-finetune test-systems test-toolchains test-g++-11 test-libstdc++-11 \
   test-python-3.14 core-asan core-tsan adapter clean $(SYSTEMS:%=test-on-%)
 
@@ -50,6 +50,9 @@ bench-forecast: adapter ## Check `ebbtide plan` against real runs
 
 bench-simulated: adapter ## Time fine-tuning jobs on an emulated H100 and 24 GB card
 	$(BIN)/python -m benchmarks.accelerator --emulated $(ARGS)
+
+bench-longest: adapter ## Find the longest context that fits on the emulated 24 GB card, and plot it
+	$(BIN)/python -m benchmarks.accelerator.longest $(ARGS)
 
 gpu-check: ## On a GPU, with the installed torch and no network: build, test and benchmark
 	PYTHON=$(PYTHON) scripts/gpu-check $(ARGS)
@@ -204,7 +207,8 @@ test-private-use: adapter ## A short device suite on a PrivateUse1 back end, as 
 	$(BIN)/python -m pytest tests/private_use $(ARGS)
 
 test-finetune: export EBBTIDE_TEST_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
-test-finetune: adapter ## Fine-tune a pretrained model with Trainer on the emulator, and compare the bits
+test-finetune: adapter ## Fine-tune a pretrained model on the CPU and on the emulator, and compare the bits
+	$(BIN)/python -m pytest -s -m '' tests/test_finetune.py $(ARGS)
 	$(BIN)/python -m pytest -s -m '' tests/device/test_device_finetune.py $(ARGS)
 
 test-schedules: adapter ## Train on the emulator under 60 seeded schedules for each model, and 20 with a disk

@@ -4,8 +4,9 @@ Where several files have a case, the last one counts.
 """
 
 import argparse
+import contextlib
 import statistics
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import matplotlib.style
@@ -15,14 +16,14 @@ from benchmarks.cases import NO_DISK
 from benchmarks.results import Row, load_rows
 
 _BASELINE = "tuned-stock"
-_GREY = "#555555"
+GREY, BLUE = "#555555", "#0072b2"
 # The label, colour and marker of each curve, and of each rival by its case.
 _SERIES = {
-    "with a disk": ("ebbtide with a disk", "#0072b2", "o"),
+    "with a disk": ("ebbtide with a disk", BLUE, "o"),
     "with no disk": ("ebbtide with no disk", "#d55e00", "s"),
-    "stock": ("plain stock", _GREY, "X"),
-    "checkpoint": ("gradient checkpointing", _GREY, "^"),
-    "compile": ("torch.compile, memory budget 0.25", _GREY, "D"),
+    "stock": ("plain stock", GREY, "X"),
+    "checkpoint": ("gradient checkpointing", GREY, "^"),
+    "compile": ("torch.compile, memory budget 0.25", GREY, "D"),
 }
 
 # Text stays text, and ids do not change from run to run.
@@ -49,11 +50,19 @@ def gather(rows: Iterable[Row], workload: str) -> dict[str, list[Row]]:
     return {name: rows for name, rows in series.items() if rows}
 
 
-def draw(series: Mapping[str, Sequence[Row]], output: Path) -> None:
+@contextlib.contextmanager
+def figure_in(output: Path, *, height: float) -> Iterator[Figure]:
+    """A figure that is saved at the block's end."""
     with matplotlib.style.context(["default", _STYLE]):
-        figure = Figure(figsize=(7.2, 4.4), layout="constrained", facecolor="white")
+        figure = Figure(figsize=(7.2, height), layout="constrained", facecolor="white")
+        yield figure
+        figure.savefig(output, metadata={"Date": None} if output.suffix == ".svg" else None)
+
+
+def draw(series: Mapping[str, Sequence[Row]], output: Path) -> None:
+    with figure_in(output, height=4.4) as figure:
         axes = figure.subplots()
-        axes.axhline(1, color=_GREY, linewidth=0.8, linestyle="--", zorder=1)
+        axes.axhline(1, color=GREY, linewidth=0.8, linestyle="--", zorder=1)
         for name, rows in series.items():
             label, colour, marker = _SERIES[name]
             if not all(row.identical for row in rows):
@@ -70,7 +79,6 @@ def draw(series: Mapping[str, Sequence[Row]], output: Path) -> None:
         axes.grid(color="#eeeeee")
         axes.set_axisbelow(True)
         figure.legend(loc="outside upper center", ncols=2, frameon=False)
-        figure.savefig(output, metadata={"Date": None} if output.suffix == ".svg" else None)
 
 
 def _series_of(row: Row) -> str | None:

@@ -1,5 +1,6 @@
 """Seeded random training programs, and bad planners to run them under."""
 
+import contextlib
 import ctypes
 import dataclasses
 import itertools
@@ -12,7 +13,7 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from ebbtide import PlanError, planning
+from ebbtide import PlanError, _adapter, planning
 
 SIDE = 384
 
@@ -32,6 +33,10 @@ FUNCTIONS = [
     (lambda x, y: (x @ y / SIDE).tanh(), True, True),
     (lambda x, y: x.softmax(-1), False, True),
     (lambda x, y: functional.gelu(x), True, False),
+    (lambda x, y: functional.silu(x.double() / 3).log_softmax(-1), True, False),
+    (lambda x, y: x - (y * 2).logsumexp(-1, keepdim=True), False, False),
+    (lambda x, y: torch.cat([x[:, 5:], y[:, :5]], -1) / 2, False, False),
+    (lambda x, y: x + y.exp2().gather(-1, torch.arange(SIDE)[:, None]).atan(), True, False),
     (lambda x, y: functional.layer_norm(x, (SIDE,)), True, False),
     (lambda x, y: x.sort(0).values, False, False),
     (lambda x, y: torch.where(x > y, x, y), False, False),
@@ -157,6 +162,17 @@ def _run_step(chance, weights, length, outcomes):
             del pool[chance.randrange(len(pool))]
     sum(losses + [(value.tensor * weights[0]).mean() for value in pool]).backward()
     outcomes += [loss.detach() for loss in losses]
+
+
+@contextlib.contextmanager
+def blocks_forced(chance):
+    """Half of the time, every operator that can runs in blocks."""
+    stress = _adapter.load().stress
+    stress.force_blocks(chance.choice([0, 0, 70_000, 200_000]))
+    try:
+        yield
+    finally:
+        stress.force_blocks(0)
 
 
 def random_plan(trace, limits, chance):

@@ -110,6 +110,7 @@ class Pretence:
 def counters(**others: int) -> dict[str, int]:
     sizes = ["swapped_out", "swapped_in", "dropped", "written", "recomputed"]
     names = ["replay_seconds", "stall_seconds", "demand_loads", "rescues", "plans_built"]
+    names += ["sliced_bytes", "host_bytes"]
     return dict.fromkeys([*(f"{size}_bytes" for size in sizes), *names], 0) | others
 
 

@@ -103,7 +103,7 @@ def test_storage_that_is_filled_after_it_is_adopted_is_made_room_for():
 
 def test_a_refusal_in_backward_keeps_its_class():
     with tight_session(must_evict=False):
-        loss = pattern(20).requires_grad_().sin().sin().sum()
+        loss = pattern(20).requires_grad_().cumprod(0).sum()
         with pytest.raises(ebbtide.BudgetError):
             loss.backward()
 
@@ -285,10 +285,10 @@ def step_of_an_optimizer():
 @pytest.mark.parametrize(
     ("program", "has_batch"),
     [
-        (lambda: torch.nn.Linear(8192, 4096), False),
-        (lambda: torch.nn.Linear(2048, 4096).double(), False),
+        (lambda: torch.nn.init.orthogonal_(torch.empty(4096, 2048)), False),
+        (lambda: torch.nn.Linear(2048, 4096).weight.data.t().double(), False),
         (step_of_an_optimizer, False),
-        (lambda: torch.nn.GELU()(pattern(32)), True),
+        (lambda: torch.nn.AvgPool1d(3, 1)(pattern(32).view(1, 1, -1)), True),
         (torch.no_grad()(lambda: torch.nn.Linear(16, 1024)(pattern(1).view(-1, 16))), True),
     ],
     ids=["building", "converting", "optimizer", "training", "inference"],

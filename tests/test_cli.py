@@ -199,7 +199,7 @@ def test_a_program_can_not_open_a_second_session():
 
 def test_a_budget_error_is_a_message_with_the_programs_line():
     write("import torch\ntorch.ones(1 << 30)")
-    result = call(*EBBTIDE, "run", "--budget", "2GiB", "train.py")
+    result = call(*EBBTIDE, "run", "--budget", "2GiB", "--disk-budget", "0", "train.py")
     assert_fails_clearly(result, 1, "2.00 GiB", "train.py, line 2")
 
 

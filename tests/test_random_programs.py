@@ -5,7 +5,7 @@ import os
 import random
 
 import pytest
-from programs import bad_planner, run_program
+from programs import bad_planner, blocks_forced, run_program
 from support import MiB, assert_bit_identical, tight_session
 
 import ebbtide
@@ -30,7 +30,8 @@ def run_at_random(seed):
     }
     with contextlib.suppress(ebbtide.BudgetError):
         with tight_session(chance.randint(6, 48) * MiB, must_evict=False, **options) as session:
-            actual = run_program(seed)
+            with blocks_forced(chance):
+                actual = run_program(seed)
             ebbtide._engine.stress.check_invariants()
         assert_bit_identical(actual, expected)
         return session.stats()
@@ -46,3 +47,4 @@ def test_random_programs_under_random_budgets_and_bad_plans(subtests):
     assert len(finished) > len(SEEDS) / 2
     assert sum(stats.recomputed_bytes > 0 for stats in finished) > len(SEEDS) / 3
     assert sum(stats.swapped_in_bytes > 0 for stats in finished) > len(SEEDS) / 6
+    assert sum(stats.sliced_bytes > 0 for stats in finished) > len(SEEDS) / 6

@@ -135,7 +135,7 @@ def test_a_step_that_is_refused_is_saved_with_its_error_until_another_ends(path)
         with pytest.raises(ebbtide.BudgetError) as refusal, contextlib.ExitStack() as stack:
             stack.callback(session.__enter__)
             stack.push(session)
-            torch.ones(10 * MiB).cos()
+            torch.ones(10 * MiB).cumsum(0)
         saved = saved_by(session, path)
         assert saved.run.error == str(refusal.value)
         assert saved.run.smallest_budget_bytes >= refusal.value.needed_bytes

@@ -24,11 +24,16 @@ def test_a_product_that_is_too_large_is_refused_without_running_on_disk():
     assert caught.value.needed_bytes > stats.budget_bytes + 200 * MiB
 
 
+def without_a_disk():
+    """A new tensor that does not fit has nowhere to go."""
+    return tight_session(must_evict=False, disk_budget=0)
+
+
 def test_batch_size_finders_retry():
     from accelerate.utils.memory import should_reduce_batch_size
     from lightning.pytorch.utilities.memory import is_oom_error
 
-    with tight_session(must_evict=False), pytest.raises(ebbtide.BudgetError) as caught:
+    with without_a_disk(), pytest.raises(ebbtide.BudgetError) as caught:
         torch.ones(1 << 30)
     assert should_reduce_batch_size(caught.value)
     assert is_oom_error(caught.value)
@@ -53,13 +58,13 @@ class Greedy:
 
 
 def test_a_refusal_that_native_code_has_replaced_comes_out_of_the_block():
-    with pytest.raises(ebbtide.BudgetError) as caught, tight_session(must_evict=False):
+    with pytest.raises(ebbtide.BudgetError) as caught, without_a_disk():
         torch.tensor(Greedy())
     assert isinstance(caught.value.__cause__, ValueError)
 
 
 def test_an_error_that_follows_a_handled_refusal_is_left_as_it_is():
-    with pytest.raises(KeyError), tight_session(must_evict=False):
+    with pytest.raises(KeyError), without_a_disk():
         try:
             torch.ones(1 << 30)
         except ebbtide.BudgetError:
@@ -69,7 +74,7 @@ def test_an_error_that_follows_a_handled_refusal_is_left_as_it_is():
 def test_a_warning_that_is_an_error_does_not_hide_a_refusal():
     with warnings.catch_warnings(), pytest.raises(ebbtide.BudgetError):
         warnings.simplefilter("error")
-        with tight_session(must_evict=False):
+        with without_a_disk():
             ballast = np.ones(200 * MiB, np.uint8)
             torch.ones(len(ballast))
     assert ebbtide.Session.get_active() is None

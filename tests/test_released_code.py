@@ -48,11 +48,12 @@ def test_code_leaves_only_when_much_else_has(count, released):
 @pytest.mark.parametrize("disabled", ["", "code_release"])
 def test_code_leaves_before_an_operator_is_refused(disabled):
     rest = """
-    expected = pattern(72).sum().item()
+    largest = lambda: (pattern(72).view(-1, 1024) @ torch.ones(1024, 1)).max().item()
+    expected = largest()
     reset_kernel_peak()
     with session:
         try:
-            identical = pattern(72).sum().item() == expected
+            identical = largest() == expected
         except ebbtide.BudgetError:
             identical = None
         print(json.dumps([identical, budget - status_bytes("VmHWM")]))

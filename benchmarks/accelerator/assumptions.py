@@ -15,6 +15,7 @@ import torch
 from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+import ebbtide
 from benchmarks.accelerator import card
 from benchmarks.text import mebibytes, section
 from ebbtide._system.spill_dir import resolve_spill_dir
@@ -173,6 +174,44 @@ def _in_parts(update: Callable[[Tensors, Tensors], None], device: torch.device) 
     return Finding(not differing, f"differs in {' and '.join(differing)}" if differing else "")
 
 
+def keeps_bits_in_blocks(kernel: Callable[[torch.Tensor], torch.Tensor], whole: torch.Tensor, rows: int) -> bool:
+    """The last block is longer, so that none has fewer rows."""
+    starts = range(0, len(whole) - rows + 1, rows)
+    blocks = whole.tensor_split(list(starts[1:]))
+    # As integers, and on the device, since the host has no room for the whole.
+    expected = kernel(whole).view(torch.int32).tensor_split(list(starts[1:]))
+    return all(
+        torch.equal(kernel(block).view(torch.int32), its)
+        for block, its in zip(blocks, expected, strict=True)
+    )
+
+
+def _rows_in_blocks(kernel: Callable[[torch.Tensor], torch.Tensor], rows: int) -> Check:
+    """`rows` is the fewest that the engine gives that kernel, at a large vocabulary's width."""
+
+    def check(device: torch.device) -> Finding:
+        # Over 2 GiB, where a kernel splits its work. The emulator's processor gets fewer words.
+        words = 1187 if card.is_emulated() else 151_936
+        logits = torch.randn(4160, words, device=device)
+        return Finding(keeps_bits_in_blocks(kernel, logits, rows), f"{words} columns, {rows} rows")
+
+    return check
+
+
+def _log_softmax_and_back(logits: torch.Tensor) -> torch.Tensor:
+    result = logits.log_softmax(-1)
+    return torch.ops.aten._log_softmax_backward_data(logits, result, -1, logits.dtype)
+
+
+def _pinned_memory_in_place(device: torch.device) -> Finding:
+    values = torch.arange(64 * MiB, dtype=torch.int32)
+    card.release_memory()
+    budget = torch.accelerator.memory_reserved() + 128 * MiB
+    with contextlib.closing(ebbtide.Session(budget, device=device)) as session, session:
+        table = ebbtide.empty_with_swapped_memory(values.shape, values.dtype).copy_(values)
+        return Finding(torch.equal(table.add_(1).cpu(), values + 1))
+
+
 def _direct_io(_: torch.device) -> Finding:
     """The engine copes with a refusal, so only wrong bytes count against it."""
     written = torch.randint(256, [MiB], dtype=torch.uint8).pin_memory()
@@ -206,6 +245,11 @@ CHECKS: dict[str, Check] = {
     "foreach AdamW keeps its bits in parts": partial(_optimizer_in_parts, "foreach"),
     "fused AdamW keeps its bits in parts": partial(_optimizer_in_parts, "fused"),
     "foreach norms keep their bits in parts": _norms_in_parts,
+    "log_softmax and its gradient keep their bits in blocks": _rows_in_blocks(_log_softmax_and_back, 64),
+    "soft-capping keeps its bits in blocks": _rows_in_blocks(lambda x: (x.bfloat16() / 3).tanh().float(), 64),
+    "a row's sum keeps its bits in blocks": _rows_in_blocks(lambda x: x.sum(-1), 1024),
+    "logsumexp keeps its bits in blocks": _rows_in_blocks(lambda x: x.logsumexp(-1), 1024),
+    "kernels and copies use pinned memory in place": _pinned_memory_in_place,
     "direct I/O works on pinned memory": _direct_io,
 }
 

@@ -10,12 +10,13 @@
 #include <mutex>
 #include <string_view>
 #include <tuple>
+#include <vector>
 
 #include "os/clean_pages.h"
 
 namespace ebbtide {
 
-enum class GuardState { kOpen, kArmed, kHeld, kOpening, kAbsent, kDemanded, kLost };
+enum class GuardState { kOpen, kArmed, kHeld, kOpening, kAbsent, kDemanded, kLost, kWindow };
 // kDropping is kShared while its pages are being dropped, which would lose a private one's stores.
 enum class GuardedFile { kNone, kShared, kDropping, kTurnedPrivate };
 
@@ -30,6 +31,9 @@ struct Guard::Entry {
   const os::File* file = nullptr;  // these two change only while it is held
   Bytes offset = 0;
   std::atomic<int> retries{0};  // of accesses that got SIGBUS before the mapping last changed
+  // These two change only while it is held or opening.
+  std::vector<os::Span> window;  // its open chunks
+  std::size_t oldest = 0;
   Entry* next = nullptr;
   Entry* next_unused = nullptr;
 };
@@ -104,8 +108,25 @@ os::Span span_of(const Guard::Entry& entry) {
   return {begin, entry.end - begin};
 }
 
+// A chunk is what one fault may map at most. Each thread may be at the border of two.
+constexpr Bytes kChunk = os::kHugePage;
+std::size_t chunks_for(int threads) { return 2 * static_cast<std::size_t>(threads) + 2; }
+
+// With the entry opening. If the kernel refuses, the window ends.
+State move_window(Guard::Entry& entry, const std::byte* address) {
+  const os::Span span = span_of(entry);
+  const Bytes offset = round_down(address - span.data, kChunk);
+  os::Span& slot = entry.window[entry.oldest++ % entry.window.size()];
+  if (slot.size > 0 && os::try_protect(slot, os::Access::kNone)) {
+    os::drop_pages(slot, os::Sharing::kShared);
+  }
+  slot = span.part(offset, std::min(kChunk, span.size - offset));
+  if (os::try_protect(slot, os::Access::kReadWrite)) return State::kWindow;
+  return try_hard_to_open(span) ? State::kOpen : State::kLost;
+}
+
 // These two return whether the access should be tried again.
-bool await_access(Guard::Entry& entry) {
+bool await_access(Guard::Entry& entry, const std::byte* address) {
   bool was_held = false;
   for (State state = entry.state; state != State::kOpen; state = entry.state) {
     if (state == State::kLost) {
@@ -114,6 +135,11 @@ bool await_access(Guard::Entry& entry) {
           "Use recompute=False or --no-recompute.\n";
       std::ignore = write(STDERR_FILENO, kMessage.data(), kMessage.size());
       return false;
+    }
+    if (state == State::kWindow) {
+      if (!entry.state.compare_exchange_strong(state, State::kOpening)) continue;
+      entry.state = move_window(entry, address);
+      return true;
     }
     if (state != State::kArmed) {
       was_held = true;
@@ -135,7 +161,8 @@ bool await_access(Guard::Entry& entry) {
 bool turn_private(Guard::Entry& entry) {
   // A failed read comes back however the file is mapped, and is then passed on.
   constexpr int kMostRetries = 10'000;
-  State state = State::kOpen;
+  const bool windowed = entry.state == State::kWindow;
+  State state = windowed ? State::kWindow : State::kOpen;
   if (!entry.state.compare_exchange_strong(state, State::kOpening)) {
     os::sleep_briefly();
     return state != State::kArmed || ++entry.retries < kMostRetries;
@@ -146,6 +173,7 @@ bool turn_private(Guard::Entry& entry) {
                            os::Access::kReadWrite)) {
     entry.mapping = GuardedFile::kShared;
   }
+  if (windowed) try_hard_to_open(span_of(entry));
   entry.state = State::kOpen;
   if (was == GuardedFile::kDropping) os::sleep_briefly();
   return was == GuardedFile::kDropping || ++entry.retries < kMostRetries;
@@ -158,7 +186,7 @@ void on_fault(int signal, siginfo_t* info, void* context) {
   const bool resolved =
       signal == SIGBUS
           ? entry != nullptr && turn_private(*entry)
-          : (entry != nullptr ? await_access(*entry) : !raised && clean_pages::may_explain_fault());
+          : (entry != nullptr ? await_access(*entry, static_cast<std::byte*>(info->si_addr)) : !raised && clean_pages::may_explain_fault());
   errno = saved_errno;
   if (resolved) return;
 
@@ -296,6 +324,25 @@ void Guard::mark_lost() noexcept { entry_->state = State::kLost; }
 
 void Guard::demand() noexcept {
   for (const State from : {State::kAbsent, State::kLost}) ebbtide::demand(*entry_, from);
+}
+
+Bytes Guard::window_size(int threads) { return static_cast<Bytes>(chunks_for(threads)) * kChunk; }
+
+void Guard::open_window(int threads) noexcept try {
+  if (entry_ == nullptr || entry_->state != State::kOpen) return;
+  hold(os::Access::kNone);
+  if (turned_private()) return void(open());
+  entry_->window.assign(chunks_for(threads), {});
+  os::drop_pages(span_, os::Sharing::kShared);
+  entry_->state = State::kWindow;
+} catch (const std::exception&) {
+  open();
+}
+
+void Guard::close_window() noexcept {
+  if (entry_ == nullptr) return;
+  const State state = entry_->state;
+  if (state == State::kWindow || state == State::kOpening) open();
 }
 
 void Guard::set_shared_file(const os::File* file, Bytes offset) noexcept {

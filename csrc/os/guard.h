@@ -12,6 +12,7 @@ namespace ebbtide {
 //   armed  read-only. The first store opens it, so an armed span is known to be unchanged
 //          If it is *watched*, it is armed in place of open, and a store waits for `unwatch`
 //   held   read-only or inaccessible. A thread that faults waits until the holder lets go
+//   window inaccessible but for the few chunks that were touched last. The others' pages are dropped
 //   absent held, with no bytes behind it. A thread that faults also demands that they be rebuilt
 //
 // The kernel does not fault: a system call that stores to an armed or held span gets EFAULT.
@@ -55,6 +56,12 @@ class Guard {
   // Returns after a demand for any span, or after `wake`. For the one thread that serves them.
   static void await_demand() noexcept;
   static void wake() noexcept;
+
+  // From open, for a shared mapping of a file. However fast that many threads pass over it, no more
+  // than `window_size` of it is mapped. If the kernel refuses, it stays open.
+  void open_window(int threads) noexcept;
+  void close_window() noexcept;
+  static Bytes window_size(int threads);
 
   // While held: the span is now a shared mapping of this part of the file, or with null it is not.
   void set_shared_file(const os::File* file, Bytes offset = 0) noexcept;

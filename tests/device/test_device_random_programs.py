@@ -5,7 +5,7 @@ import os
 import random
 
 import rig
-from programs import bad_planner, run_program
+from programs import bad_planner, blocks_forced, run_program
 from support import MiB, assert_bit_identical
 
 import ebbtide
@@ -32,7 +32,8 @@ def run_at_random(seed):
     room = chance.randint(22, 42) * MiB  # A sort's temporaries take a segment of 20.
     with contextlib.suppress(ebbtide.BudgetError):
         with rig.tight_session(room, must_evict=False, **options) as session:
-            actual = rig.run(program)
+            with blocks_forced(chance):
+                actual = rig.run(program)
             ebbtide._engine.stress.check_invariants()
         assert_bit_identical(actual, expected)
         return session.stats()
@@ -48,3 +49,4 @@ def test_random_programs_under_random_budgets_schedules_and_bad_plans():
         assert rig.sim.races() == []
     assert len(finished) > len(SEEDS) / 2
     assert sum(stats.swapped_in_bytes > 0 for stats in finished) > len(SEEDS) / 3
+    assert sum(stats.sliced_bytes > 0 for stats in finished) > len(SEEDS) / 6

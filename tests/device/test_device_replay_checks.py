@@ -17,7 +17,7 @@ ANOTHER_RESULT = r"aten::sinh gave another result.*in step {} of the session.*re
 
 @contextlib.contextmanager
 def sinh_goes_wrong(call):
-    """One bit of that call's result is wrong."""
+    """One bit of that call's result is wrong. A session's second call is its proof."""
     key = torch._C._dispatch_key_for_device(DEVICE.type)
     original, calls = torch.library.get_kernel("aten::sinh", key), []
 
@@ -34,7 +34,7 @@ def sinh_goes_wrong(call):
 
 
 def gradient(size=MiB // 4):
-    """In a session, it needs the second call of `sinh` to give the first one's result."""
+    """In a session, it needs a replay of `sinh` to give the first one's result."""
     leaf = torch.rand(size // 4, device=DEVICE, requires_grad=True)
     loss = leaf.detach().sinh().mul(leaf).sum()
     if ebbtide.Session.get_active():
@@ -60,7 +60,7 @@ READS = {
 
 @pytest.mark.parametrize("read", READS)
 def test_a_wrong_replay_is_an_error_before_the_program_sees_a_value(read):
-    with sinh_goes_wrong(call=2), tight_session(ROOM):
+    with sinh_goes_wrong(call=3), tight_session(ROOM):
         with pytest.raises(RuntimeError, match=ANOTHER_RESULT.format(1)):
             READS[read](gradient())
         READS[read](gradient())
@@ -71,7 +71,7 @@ def test_a_wrong_replay_is_an_error_before_the_program_sees_a_value(read):
 def test_a_replay_that_rounds_differently_is_an_error_whether_whole_or_sampled(replay):
     expected = pytest.raises(RuntimeError, match=ANOTHER_RESULT.format(replay))
     with tight_session(ROOM) as session, expected:
-        sim.corrupt("aten::sinh", nth=2 * replay)
+        sim.corrupt("aten::sinh", nth=2 * replay + 1)
         for _ in range(replay):
             gradient(3 * MiB)[0].item()
             session.step()
@@ -79,13 +79,13 @@ def test_a_replay_that_rounds_differently_is_an_error_whether_whole_or_sampled(r
 
 def test_one_wrong_bit_shows_in_an_operators_first_replay_of_a_large_tensor():
     expected = pytest.raises(RuntimeError, match=ANOTHER_RESULT.format(1))
-    with sinh_goes_wrong(call=2), tight_session(ROOM), expected:
+    with sinh_goes_wrong(call=3), tight_session(ROOM), expected:
         gradient(16 * MiB).cpu()
 
 
 def test_a_loop_that_reads_nothing_is_stopped_within_two_steps_of_the_device():
     expected = pytest.raises(RuntimeError, match=ANOTHER_RESULT.format(3))
-    with sinh_goes_wrong(call=6), tight_session(ROOM) as session, expected:
+    with sinh_goes_wrong(call=7), tight_session(ROOM) as session, expected:
         for _ in range(5):
             gradient()
             session.step()
@@ -94,7 +94,7 @@ def test_a_loop_that_reads_nothing_is_stopped_within_two_steps_of_the_device():
 
 def test_a_wrong_replay_is_an_error_when_the_session_is_closed_at_the_latest():
     session = ebbtide.Session(rig.reserved_at_rest() + ROOM)
-    with sinh_goes_wrong(call=2), session:
+    with sinh_goes_wrong(call=3), session:
         gradient()
     with pytest.raises(RuntimeError, match=ANOTHER_RESULT.format(1)):
         session.close()

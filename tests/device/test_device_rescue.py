@@ -132,7 +132,7 @@ def test_a_refusal_names_the_operator_and_a_budget_that_works_and_loses_nothing(
     with tight_session(must_evict=False) as session:
         x, y = values.to(DEVICE), values.to(DEVICE)
         with pytest.raises(ebbtide.BudgetError, match=r"device budget.*aten::add") as caught:
-            x + y
+            torch.add(x, y, out=torch.empty_like(x))
         assert isinstance(caught.value, torch.OutOfMemoryError)
         assert_bit_identical([x.cpu(), y.cpu()], [values, values])
         budget = session.stats().budget_bytes

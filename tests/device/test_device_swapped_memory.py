@@ -131,3 +131,28 @@ def test_it_outlives_a_session_and_enters_the_next(at_rest, session):
         tensor.add_(1)
     assert_bit_identical(tensor.cpu(), pattern() + 1 + 1)
     assert torch.accelerator.memory_allocated() == at_rest
+
+
+@pytest.mark.parametrize("filled", ["here", "in a roomier session"])
+def test_one_that_does_not_fit_is_used_in_place(at_rest, session, filled):
+    if session is None:
+        pytest.skip("the whole device is its room")
+    values, picks = pattern(8).view(-1, 512), torch.arange(0, 60_000, 997)
+    session.__exit__(None, None, None)
+    if filled == "here":
+        table = ebbtide.empty_with_swapped_memory(values.shape)
+    else:
+        with rig.tight_session(16 * UNIT, must_evict=False):
+            table = swapped(values)
+    with rig.tight_session(must_evict=False) as tight:
+        if filled == "here":
+            table.copy_(values)
+        table.mul_(2)
+        table.index_add_(0, picks.to(DEVICE), torch.ones(len(picks), 512, device=DEVICE))
+        address = table.data_ptr()
+        assert_bit_identical(table[picks.to(DEVICE)].cpu(), values[picks] * 2 + 1)
+        assert tight.stats().swapped_in_bytes == 0
+    assert table.data_ptr() == address
+    assert_bit_identical(table[1].cpu(), values[1] * 2)
+    assert torch.accelerator.memory_allocated() == at_rest
+    session.__enter__()

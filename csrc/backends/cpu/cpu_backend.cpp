@@ -189,7 +189,7 @@ std::byte* CpuBackend::allocate(Bytes size, Operation& operation) {
     pin_result(operation, *below);
     reserve_and_load(operation, 0, {});
     engine_.await_loads(operation);
-    watchdog_.alert();
+    oversized_.open_window(*below, operation);
     return below->bytes.data;
   }
   const Bytes rounded = round_up(size, os::page_size());
@@ -314,8 +314,7 @@ void CpuBackend::prepare(Storage& storage, const Operation& operation, bool writ
   if (storage.unmovable == UnmovableReason::kMapped && !storage.has_external_view()) {
     block.share_view();
   }
-  // An operator that picks rows comes here for each few, and may outrun the watchdog.
-  if (storage.oversized && operation.info.sparing) pages_.memory().views.drop_pages(block.span());
+  oversized_.open_window(storage, operation);
   watchdog_.alert();
 }
 
@@ -327,6 +326,7 @@ void CpuBackend::finish(const Operation& operation) noexcept {
   } catch (const std::exception& error) {
     log_debug("could not learn the scratch of ", operation.info.name, ": ", error.what());
   }
+  for_each_pinned(storages_, operation, [&](Storage& storage) { oversized_.close_window(storage); });
   if (operation.replay) return;
   for_each_pinned(storages_, operation, [&](Storage& storage) {
     if (storage.unmovable == UnmovableReason::kMapped) {
@@ -383,7 +383,7 @@ bool CpuBackend::refill(Operation& /*replay*/, Storage& dropped, Storage& result
 // RLIMIT_DATA does not count read-only pages, so under one a watched block might fail to open.
 bool CpuBackend::watch(Storage& storage) try {
   if (framework_.reports_addresses() || storage.retained) return true;
-  if (os::data_limit()) return false;
+  if (os::data_limit() || storage.oversized) return false;
   storages_.finish(storage);
   pages_.block_of(storage).watch();
   return true;
@@ -470,7 +470,6 @@ bool CpuBackend::set_stock_kernels(bool stock, const Context& context) {
 
 bool CpuBackend::streams_from_file(os::Span bytes) {
   const std::lock_guard held(engine_.lock());
-  if (const Storage* storage = storages_.find(bytes.data)) return storage->oversized;
   return engine_.session().watching() && unmanaged_.is_file_near_budget(bytes);
 }
 

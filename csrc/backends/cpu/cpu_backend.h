@@ -51,7 +51,7 @@ class CpuBackend final : private Backend {
   // A replay may not run the program's own code, so while a kernel is replaced, nothing is dropped.
   // Returns whether the session was recomputing until now.
   bool set_stock_kernels(bool stock, const Context& context);
-  // Whether these are a mapped file or an oversized storage, of which the budget cannot hold all.
+  // Whether these are a mapped file, of which the budget cannot hold all.
   bool streams_from_file(os::Span bytes);
 
   // The process.
@@ -113,8 +113,8 @@ class CpuBackend final : private Backend {
   Watchdog watchdog_{context_, private_views_};
   FaultServer fault_server_;
   UnmanagedInputs unmanaged_{context_, watchdog_};
-  OversizedStorages oversized_{context_};
   RamAdmission admission_{context_, watchdog_};
+  OversizedStorages oversized_{context_, admission_};
   std::atomic<Bytes> budget_for_exit_ = kUnlimited;
 };
 

@@ -27,7 +27,8 @@ class CpuFramework : public Framework {
 // A session in RAM.
 struct CpuSession {
   CpuSession(const SessionOptions& options, const EngineSession::Parts& parts, PageStore& pages)
-      : disk(options.disk, pages),
+      : threads(options.threads),
+        disk(options.disk, pages),
         budget(options, parts.storages, pages.memory()),
         state(options, parts, budget, disk) {}
 
@@ -38,6 +39,7 @@ struct CpuSession {
     return false;
   }
 
+  const int threads;  // that compute
   DiskTier disk;
   RamBudget budget;
   EngineSession state;

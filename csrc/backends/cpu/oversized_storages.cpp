@@ -5,10 +5,11 @@
 namespace ebbtide {
 namespace {
 
-// What an operator may map between two of the watchdog's releases.
-constexpr Bytes kRoomForWindow = 64 * kMiB;
 // Below this, the room is too small for a window too.
 constexpr Bytes kSmallestOversized = 16 * kMiB;
+
+// Whether it passes over its memory once, or only picks from it.
+bool streams(const OperatorInfo& info) { return info.builtin && (info.sparing || !info.rereads); }
 
 }  // namespace
 
@@ -17,69 +18,103 @@ bool OversizedStorages::is_too_large(Bytes size) const {
          context_.budget().binds_whole_process() && context_.budget().storage_cap() == kUnlimited;
 }
 
-void OversizedStorages::mark(Storage& storage) {
-  storage.oversized = true;
-  context_.storages().set_unmovable(storage, UnmovableReason::kMapped);
+void OversizedStorages::set_oversized(Storage& storage, bool oversized) {
+  storage.oversized = oversized;
+  context_.storages().set_unmovable(storage,
+                                    oversized ? UnmovableReason::kMapped : UnmovableReason::kNone);
 }
 
 // What a batch's operators make is read by products next, so it is refused at once.
-Storage* OversizedStorages::allocate(const Operation& operation, Bytes size) {
-  const DiskTier& disk = context_.session->disk;
+Storage* OversizedStorages::allocate(Operation& operation, Bytes size) {
   const OperatorInfo& info = operation.info;
+  const Bytes rounded = round_up(size, os::page_size());
+  const auto has_space = [&] {
+    return context_.session->disk.capacity().space - context_.storages().swapped() >= rounded;
+  };
   if (!operation.bound || operation.replay || operation.refused || operation.context.node ||
       operation.argument_bytes > 0 || !info.builtin || info.rereads || info.reorders ||
-      info.in_blocks || !is_too_large(size) ||
-      disk.capacity().space - context_.storages().swapped() < size) {
+      info.in_blocks || !is_too_large(size) || !has_space()) {
     return nullptr;
   }
+  // Releasing the libraries' code may still make the room.
+  if (admission_.find_room(operation, rounded) || !has_space()) return nullptr;
   std::unique_ptr<PageBlock> block;
   try {
-    block = PageBlock::allocate_swapped_out(context_.memory(), round_up(size, os::page_size()),
-                                            *disk.file());
+    block = PageBlock::allocate_swapped_out(context_.memory(), rounded, *context_.session->disk.file());
   } catch (const SpillError&) {
     return nullptr;
   }
   const os::Span bytes{block->span().data, size};
   Storage& storage = context_.pages.add(context_.engine, std::move(block), bytes, State::kSwapped);
-  mark(storage);
+  set_oversized(storage, true);
   context_.engine.session().count_sliced(size);
   return &storage;
 }
 
-void OversizedStorages::admit(Operation& operation) {
-  if (!operation.bound) return;
-  for (Pin& pin : operation.pinned) {
-    Storage* storage = context_.storages().find(pin.storage);
-    if (storage == nullptr || storage->state != State::kSwapped) continue;
-    const bool ordinary = storage->unmovable == UnmovableReason::kNone;
-    if (!storage->oversized && !(ordinary && !storage->retained && is_too_large(storage->size()))) {
-      continue;
+// The room changes, and a storage may be older than the session.
+void OversizedStorages::reconsider(Operation& operation) {
+  StorageTable& storages = context_.storages();
+  const auto must_stay = [&](const Storage& storage) {
+    return storage.must_load() && storage.traced() && !storage.retained && is_too_large(storage.size());
+  };
+  bool any = false;
+  for_each_pinned(storages, operation, [&](Storage& storage) {
+    if (storage.oversized && storage.pins == 1 && !operation.pin_of(storage)->allocated &&
+        storage.size() < context_.engine.slicer().room() / 4 * 3) {
+      set_oversized(storage, false);
+      operation.argument_bytes += storage.size();
     }
+    any = any || must_stay(storage);
+  });
+  if (!any || admission_.find_room(operation, 0)) return;
+  for_each_pinned(storages, operation, [&](Storage& storage) {
+    if (!must_stay(storage)) return;
+    context_.engine.session().trace_free(storage);
+    operation.argument_bytes -= storage.size();
+    set_oversized(storage, true);
+  });
+}
+
+void OversizedStorages::admit(Operation& operation) {
+  if (!operation.bound || operation.info.peeks) return;
+  reconsider(operation);
+  Bytes mapped = 0;
+  for (Pin& pin : operation.pinned) {
+    const Storage* storage = context_.storages().find(pin.storage);
+    if (storage == nullptr || !storage->oversized) continue;
     const Bytes touched = pin.touched > 0 ? pin.touched : storage->size();
-    const bool picks = operation.info.builtin && operation.info.sparing;
-    const bool streams = operation.info.builtin && !operation.info.rereads;
-    if (!picks && !streams && touched > context_.engine.slicer().room() / 2) {
-      if (ordinary) continue;
-      operation.argument_bytes += touched;
+    if (streams(operation.info)) {
+      mapped += Guard::window_size(context_.session->threads);
+    } else if ((mapped += touched) > context_.engine.slicer().room()) {
+      operation.argument_bytes += mapped;
       throw refusal_of(context_.engine.session(), operation, false);
     }
-    if (ordinary) {
-      context_.engine.session().trace_free(*storage);
-      operation.argument_bytes -= storage->size();
-      mark(*storage);
-    }
-    operation.scratch.most = std::max(operation.scratch.most, std::min(touched, kRoomForWindow));
-    if (pin.written && !pin.allocated && !picks && !std::exchange(pin.sliced, true)) {
+    if (pin.written && !operation.info.sparing && !std::exchange(pin.sliced, true)) {
       context_.engine.session().count_sliced(touched);
     }
   }
+  operation.scratch.least = std::max(operation.scratch.least, mapped);
+  operation.scratch.most = std::max(operation.scratch.most, mapped);
+}
+
+// A system call on a page outside the window would fail, so the watchdog alone serves a storage
+// whose address the program holds.
+void OversizedStorages::open_window(Storage& storage, const Operation& operation) {
+  if (storage.oversized && streams(operation.info) && !operation.info.peeks &&
+      !storage.has_external_view()) {
+    context_.pages.block_of(storage).open_window(context_.session->threads);
+  }
+}
+
+void OversizedStorages::close_window(Storage& storage) noexcept {
+  if (storage.oversized && storage.pins == 1) context_.pages.block_of(storage).close_window();
 }
 
 void OversizedStorages::release_all() {
   for (Storage& storage : context_.storages().all()) {
-    if (std::exchange(storage.oversized, false)) {
-      context_.storages().set_unmovable(storage, UnmovableReason::kNone);
-    }
+    if (!storage.oversized) continue;
+    context_.pages.block_of(storage).close_window();
+    set_oversized(storage, false);
   }
 }
 

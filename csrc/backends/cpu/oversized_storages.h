@@ -1,29 +1,35 @@
 #pragma once
 
-#include "backends/cpu/cpu_context.h"
+#include "backends/cpu/ram_admission.h"
 
 namespace ebbtide {
 
 // Storages that are larger than all the room in RAM, such as a huge embedding table. They stay in
-// the spill file, and an operator runs over their mappings while the watchdog sheds the pages
-// behind it. So it needs only the rows that it touches. The engine's lock covers it.
+// the spill file, and an operator runs whole over a moving window of their pages. So it needs only
+// the rows that it touches. The engine's lock covers it, and may be released to find room.
 class OversizedStorages {
  public:
-  explicit OversizedStorages(CpuContext& context) : context_(context) {}
+  OversizedStorages(CpuContext& context, RamAdmission& admission)
+      : context_(context), admission_(admission) {}
 
   // Null unless the operation's new storage must, and can, be born in the spill file.
-  Storage* allocate(const Operation& operation, Bytes size);
-  // Before the operation's storages are loaded. Throws BudgetError if it would pass over an
-  // oversized one many times, as a matrix product does.
+  Storage* allocate(Operation& operation, Bytes size);
+  // Before the operation's storages are loaded. Throws BudgetError if it would pass over too much
+  // of an oversized one many times, as a matrix product does.
   void admit(Operation& operation);
+  // Of a pinned one, before the kernel runs and once it has.
+  void open_window(Storage& storage, const Operation& operation);
+  void close_window(Storage& storage) noexcept;
   // They become ordinary swapped storages, for a session with another budget.
   void release_all();
 
  private:
   bool is_too_large(Bytes size) const;
-  void mark(Storage& storage);
+  void set_oversized(Storage& storage, bool oversized);
+  void reconsider(Operation& operation);
 
   CpuContext& context_;
+  RamAdmission& admission_;
 };
 
 }  // namespace ebbtide

@@ -4,6 +4,7 @@
 #include <ATen/core/Tensor.h>
 #include <ATen/ops/empty.h>
 
+#include "cpu/allocator.h"
 #include "cpu/storages.h"
 #include "engine_registry.h"
 
@@ -48,7 +49,7 @@ bool try_pick_in_parts(c10::Stack& stack, int argument_count,
   const at::Tensor picks = picks_of(arguments);
   const Bytes row = static_cast<Bytes>(table.nbytes()) / table.size(0);
   const Bytes step = std::max<Bytes>(kMappedByOnePart / (os::kHugePage + row), 1);
-  if (!is_plain_in_ram(picks) || picks.numel() <= step ||
+  if (is_managed(pointer_of(&storage)) || !is_plain_in_ram(picks) || picks.numel() <= step ||
       (picks.scalar_type() != at::kLong && picks.scalar_type() != at::kInt) ||
       !EngineRegistry::cpu().streams_from_file(bytes_of(storage))) {
     return false;

@@ -59,8 +59,14 @@ def _on_the_run(step: Step, forecaster: Forecaster) -> Iterator[str]:
     sizes, seconds = totals(step)
     stall, replay = (seconds[name] / max(run.seconds, 1e-9) for name in ("stall", "replay"))
     link = "disk" if saved.device == "cpu" else "link to the host"
+    if run.sliced_bytes:
+        yield (
+            f"{format_size(run.sliced_bytes)} of results were computed in blocks of rows, and were "
+            "never whole. The memory with no budget leaves them out."
+        )
     if not sizes["swap_out"] + sizes["swap_in"] + sizes["drop"]:
-        yield "The step fits in its budget, so nothing was moved or recomputed."
+        if not run.sliced_bytes:
+            yield "The step fits in its budget, so nothing was moved or recomputed."
     elif stall < _NOTICEABLE and replay < _NOTICEABLE:
         yield (
             f"Computing limits this run: it waits for {stall:.1%} of the step, and recomputes for "

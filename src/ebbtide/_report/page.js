@@ -240,6 +240,7 @@ function drawCurve() {
         `${size(point.budget_bytes)}: ${duration(point.seconds)}, ${point.slowdown.toFixed(2)}x`,
         `swaps ${size(point.swapped_bytes)}, and waits ${duration(point.stall_seconds)}`,
         `recomputes ${size(point.recomputed_bytes)} in ${duration(point.replay_seconds)}`,
+        `never makes ${size(point.sliced_bytes)} whole`,
       ),
     ),
     name: "predicted",
@@ -276,6 +277,7 @@ function fillSummary() {
       ["step", duration(data.run.seconds)],
       ["swapped out", size(data.sizes.swap_out ?? 0)],
       ["recomputed", size(data.sizes.rebuild ?? 0)],
+      ["sliced", size(data.run.sliced)],
       ["replays", duration(data.seconds.replay)],
       ["stalls", duration(data.seconds.stall)],
     );

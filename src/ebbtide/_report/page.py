@@ -59,7 +59,7 @@ def _describe(saved: planning.SavedTrace) -> dict[str, Any]:
         "device": saved.device,
         "budget": saved.budget_bytes,
         "roomyPeak": forecaster.roomy_peak,
-        "run": run and {"step": run.step, "seconds": run.seconds, "peak": run.peak_bytes},
+        "run": run and {"step": run.step, "seconds": run.seconds, "peak": run.peak_bytes, "sliced": run.sliced_bytes},
         "unmanaged": dict(run.unmanaged_bytes) if run else {},
         "sizes": sizes,
         "seconds": seconds,
@@ -95,8 +95,9 @@ def _kib(sizes: list[int]) -> list[int]:
 
 def _operators(step: Step) -> dict[str, Any]:
     names: dict[str, int] = {}
+    labels = (each.name + ", in blocks" * each.in_blocks for each in step.operators)
     return {
-        "name": [names.setdefault(each.name, len(names)) for each in step.operators],
+        "name": [names.setdefault(label, len(names)) for label in labels],
         "names": list(names),
         "start": _microseconds([run.start for run in step.runs]),
         "end": _microseconds(step.ends),

@@ -151,6 +151,7 @@ class _StepRecorder:
             devices = self._session.stats().devices.values()
             trial.swapped_bytes = sum(each.swapped_out_bytes for each in devices)
             trial.recomputed_bytes = sum(each.recomputed_bytes for each in devices)
+            trial.sliced_bytes = sum(each.sliced_bytes for each in devices)
         self._save()
         if self._steps == self._request.steps:
             self._end(0)

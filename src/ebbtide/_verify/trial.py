@@ -31,6 +31,7 @@ class Trial:
     peak_bytes: int = 0
     swapped_bytes: int = 0
     recomputed_bytes: int = 0
+    sliced_bytes: int = 0
     failure: str | None = None  # Why it ended badly, before its last step.
     cannot_start: bool = False  # The failure is in how it was asked for, and not in the training.
     out_of_memory: bool = False
@@ -38,7 +39,7 @@ class Trial:
 
     @property
     def has_moved(self) -> bool:
-        return self.swapped_bytes + self.recomputed_bytes > 0
+        return self.swapped_bytes + self.recomputed_bytes + self.sliced_bytes > 0
 
 
 def steps_file(answer: str | Path) -> Path:

@@ -61,11 +61,12 @@ def verify(request: Request, announce: Callable[[str], None]) -> Verdict:
             "below that, or a larger batch."
         )
     steps = f"{len(stock.steps)} step{'s' * (len(stock.steps) != 1)}"
+    sliced = f", {format_size(ours.sliced_bytes)} was sliced" if ours.sliced_bytes else ""
     return Verdict(
         IDENTICAL,
         f"Identical: {sum(map(len, stock.steps)):,} tensors over {steps} agree bit for bit. "
         f"Under {budget}, {format_size(ours.swapped_bytes)} was swapped and "
-        f"{format_size(ours.recomputed_bytes)} recomputed, and the peak was "
+        f"{format_size(ours.recomputed_bytes)} recomputed{sliced}, and the peak was "
         f"{format_size(ours.peak_bytes)} in place of {format_size(stock.peak_bytes)}.",
     )
 

@@ -13,7 +13,8 @@ if TYPE_CHECKING:
     from ebbtide import planning
 
 _DEFAULT_BUDGETS = 7
-_HEADINGS = ("budget", "peak", "step", "slowdown", "stalls", "replays", "swapped", "recomputed")
+_HEADINGS = ("budget", "peak", "step", "slowdown", "stalls", "replays")
+_SIZES = ("swapped", "recomputed", "sliced")
 
 
 def main(arguments: list[str]) -> int:
@@ -119,7 +120,7 @@ def _table(result: dict[str, Any]) -> str:
     for row in result["predictions"]:
         if link != (link := (row["write_speed"], row["read_speed"])):
             write, read = (f"{speed / 1e9:.3g} GB/s" for speed in link)
-            lines += [f"Simulated, with writes at {write} and reads at {read}:", _row(*_HEADINGS)]
+            lines += [f"Simulated, with writes at {write} and reads at {read}:", _row(*_HEADINGS, *_SIZES)]
         if not row["fits"]:
             lines.append(_row(format_size(row["budget_bytes"]), "too small"))
             continue
@@ -131,8 +132,7 @@ def _table(result: dict[str, Any]) -> str:
                 f"{row['slowdown']:.2f}x",
                 f"{row['stall_seconds']:.3f} s",
                 f"{row['replay_seconds']:.3f} s",
-                format_size(row["swapped_bytes"]),
-                format_size(row["recomputed_bytes"]),
+                *(format_size(row[f"{name}_bytes"]) for name in _SIZES),
             )
         )
     lines += [

@@ -238,6 +238,10 @@ void PageBlock::unwatch() noexcept {
   if (!resident_ && !dropped_) guard_.open();
 }
 
+void PageBlock::open_window(int threads) noexcept {
+  if (!resident_ && extent_ && !view_is_private() && !guard_.watched()) guard_.open_window(threads);
+}
+
 void PageBlock::populate() {
   if (untouched_ == 0) return;
   const Bytes absent = std::exchange(untouched_, 0);

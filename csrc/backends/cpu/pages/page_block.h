@@ -78,6 +78,10 @@ class PageBlock final : public Block {
   bool watched() const { return guard_.watched(); }
   bool store_waits() const { return guard_.store_waits(); }
 
+  // Of a swapped block: see Guard::open_window. It does nothing to a private or a watched view.
+  void open_window(int threads) noexcept;
+  void close_window() noexcept { guard_.close_window(); }
+
   // Makes the untouched pages of adopted memory resident, so that the accounts expect them.
   void populate();
   void prepare_read() noexcept;

@@ -1,0 +1,107 @@
+"""Native code that writes a tensor with no notice, as any may before torch 2.13."""
+
+import pytest
+import rig
+import torch
+from addresses import tensor_at
+from rig import DEVICE, check_against_stock, sim, simulated, tight_session
+from support import MiB, unannounced_address
+
+import ebbtide
+
+before_2_13 = pytest.mark.skipif(
+    torch.__version__ >= "2.13", reason="this torch reports the addresses that C++ takes"
+)
+SIZE = MiB // 2
+
+
+def fill(tensor, value):
+    """As an extension's kernel does, through an address that it took in C++."""
+    tensor_at(unannounced_address(tensor), tensor)[1000:1003].fill_(value)
+
+
+def push_out(drop):
+    if ebbtide.Session.get_active():
+        ebbtide._engine.stress.push_out(drop=drop)
+
+
+def end_step():
+    if session := ebbtide.Session.get_active():
+        session.step()
+
+
+@before_2_13
+@pytest.mark.parametrize("then", ["dropped", "read", "changed", "freed"])
+def test_a_result_that_was_filled_does_not_come_back_as_its_operator_made_it(then):
+    def program():
+        gradients = []
+        for step in range(4):
+            weight = torch.rand(SIZE, device=DEVICE, requires_grad=True)
+            out = torch.zeros_like(weight)
+            fill(out, 2.5 + step)
+            if then == "dropped":
+                push_out(drop=True)
+            out = {"changed": out.mul_, "freed": out.mul}.get(then, lambda _, same=out: same)(2)
+            loss = (weight * out).sin().sum()
+            push_out(drop=True)
+            loss.backward()
+            gradients.append(weight.grad.cpu())
+            end_step()
+        return gradients
+
+    stats = check_against_stock(program)
+    assert stats.unproved == ("aten::zeros_like",)
+    assert stats.last_step.recomputed_bytes > 0
+
+
+def frozen_weight(steps, written_in):
+    weight = rig.pattern(0.25).to(DEVICE)
+    sums = []
+    for step in range(steps):
+        sums.append(weight.sum())
+        if step in written_in:
+            fill(weight, step)
+        push_out(drop=False)
+        end_step()
+    return sums, weight.cpu()
+
+
+def test_an_unchanged_weight_is_written_once():
+    stats = check_against_stock(lambda: frozen_weight(6, ()))
+    assert (stats.swapped_out_bytes, stats.host_written_bytes) == (6 * 4 * MiB, 4 * MiB)
+
+
+@before_2_13
+@pytest.mark.parametrize("written_in", [range(6), (1, 5)])
+def test_a_weight_that_was_filled_is_written_again(written_in):
+    assert len(check_against_stock(lambda: frozen_weight(6, written_in)).unproved) == 1
+
+
+@before_2_13
+def test_a_first_write_after_the_proof_is_an_error():
+    with tight_session(), pytest.raises(RuntimeError, match="native code has changed a tensor"):
+        frozen_weight(6, (4,))
+
+
+@before_2_13
+def test_a_write_to_the_input_of_a_dropped_tensor_is_an_error():
+    with tight_session(), pytest.raises(RuntimeError, match="native code has changed one of its"):
+        batch = rig.pattern(0.25).to(DEVICE)
+        result = batch.sin()
+        push_out(drop=True)
+        batch.sum()
+        fill(batch, 7)
+        result.cpu()
+
+
+@simulated
+def test_checking_a_weight_does_not_make_the_host_wait_in_a_settled_step():
+    with tight_session() as session:
+        weight = rig.pattern(0.25).to(DEVICE)
+        for step in range(8):
+            if step == 4:
+                before = sim.counters().host_waits
+            weight.sum()
+            push_out(drop=False)
+            session.step()
+        assert sim.counters().host_waits == before
