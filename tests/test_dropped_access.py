@@ -25,7 +25,6 @@ from torch.utils.data import DataLoader
 
 from ebbtide import _adapter
 
-
 ROOM = 40 * MiB
 stress = _adapter.load().stress
 

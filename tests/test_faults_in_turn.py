@@ -134,9 +134,7 @@ class Interrupt(TorchDispatchMode):
         return op(*args, **(kwargs or {}))
 
 
-@pytest.mark.parametrize(
-    "way", ["swapping", "replaying"]
-)
+@pytest.mark.parametrize("way", ["swapping", "replaying"])
 def test_ctrl_c_at_an_operator_leaves_the_next_step_right(way, check):
     with Interrupt(at=0):
         torch.zeros(1)  # The first dispatch mode imports much.

@@ -111,9 +111,7 @@ def sweep(way):
     print(json.dumps(errors))
 
 
-@pytest.mark.parametrize(
-    "way", ["swapping", "replaying"]
-)
+@pytest.mark.parametrize("way", ["swapping", "replaying"])
 def test_a_full_heap_fails_a_step_and_the_next_is_right(way):
     errors = json.loads(run_python(f"import test_heap_exhaustion as t; t.sweep({way!r})").stdout)
     assert any("no memory left for the heap" in error for error in errors)

@@ -21,8 +21,6 @@ from support import (
 import ebbtide
 from ebbtide import _adapter
 
-
-
 VIEWS = {
     "numpy": lambda x: x.detach().numpy(),
     "dlpack": lambda x: np.from_dlpack(x.detach()),

@@ -54,7 +54,7 @@ def test_an_operator_on_a_slice_needs_only_its_rows():
 def test_a_table_from_before_the_session_is_used_on_disk_and_comes_back_after_it():
     table, picks = torch.rand(ROWS, WIDTH), torch.randint(ROWS, (500,))
     expected = table[picks] + 1
-    with tight_session(ROOM - table.nbytes):
+    with tight_session(ROOM):
         table.add_(1)
         assert_bit_identical(table[picks], expected)
         assert is_swapped(table)

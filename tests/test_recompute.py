@@ -21,7 +21,6 @@ from torch.nn import functional
 
 import ebbtide
 
-
 LLAMA = {
     "hidden_size": 128,
     "intermediate_size": 384,

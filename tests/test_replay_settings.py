@@ -8,7 +8,6 @@ import torch
 from support import MiB, check_recomputed, run_python
 
 
-
 @contextlib.contextmanager
 def default_dtype(dtype):
     before = torch.get_default_dtype()

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import functools
+import hashlib
 import threading
 
 import pytest
@@ -87,7 +88,9 @@ def test_a_second_backward_pass_finds_the_logits_again():
 def test_a_gated_layer_and_its_norm_run_in_blocks_at_a_long_context():
     def program():
         x = torch.randn(1, 8191, 64).bfloat16().requires_grad_()
-        gate, up, down = (torch.randn(1027, 64).div(8).bfloat16().requires_grad_() for _ in range(3))
+        gate, up, down = (
+            torch.randn(1027, 64).div(8).bfloat16().requires_grad_() for _ in range(3)
+        )
         hidden = (F.silu(F.linear(x, gate)) * F.linear(x, up)).float()
         normed = hidden * hidden.pow(2).mean(-1, keepdim=True).add(1e-6).rsqrt()
         (normed.bfloat16() @ down).float().square().mean().backward()
@@ -162,7 +165,7 @@ def test_a_chain_keeps_the_thread_count_that_it_was_made_with():
             torch.set_num_threads(3)
             result = F.silu(pattern(24)[:-5].mul(9))
             torch.set_num_threads(1)
-            return result.view(torch.int32).sum()
+            return hashlib.sha256(result.numpy()).digest()
         finally:
             torch.set_num_threads(threads)
 
@@ -240,7 +243,9 @@ def test_a_trace_says_what_ran_in_blocks_and_is_planned_within_its_limit(tmp_pat
     assert in_blocks == {"aten::nll_loss_forward", "aten::_log_softmax_backward_data"}
     assert saved.run.sliced_bytes == session.stats().last_step.sliced_bytes == 2 * LOGITS
     plan = planning.make_plan(saved.trace, saved.limits)
-    assert planning.simulate(saved.trace, saved.limits, plan).peak_bytes <= saved.limits.memory_bytes
+    assert (
+        planning.simulate(saved.trace, saved.limits, plan).peak_bytes <= saved.limits.memory_bytes
+    )
 
 
 def test_a_roomy_trace_predicts_the_budget_that_blocks_allow(tmp_path):

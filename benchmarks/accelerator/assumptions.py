@@ -174,7 +174,9 @@ def _in_parts(update: Callable[[Tensors, Tensors], None], device: torch.device) 
     return Finding(not differing, f"differs in {' and '.join(differing)}" if differing else "")
 
 
-def keeps_bits_in_blocks(kernel: Callable[[torch.Tensor], torch.Tensor], whole: torch.Tensor, rows: int) -> bool:
+def keeps_bits_in_blocks(
+    kernel: Callable[[torch.Tensor], torch.Tensor], whole: torch.Tensor, rows: int
+) -> bool:
     """The last block is longer, so that none has fewer rows."""
     starts = range(0, len(whole) - rows + 1, rows)
     blocks = whole.tensor_split(list(starts[1:]))
@@ -245,8 +247,12 @@ CHECKS: dict[str, Check] = {
     "foreach AdamW keeps its bits in parts": partial(_optimizer_in_parts, "foreach"),
     "fused AdamW keeps its bits in parts": partial(_optimizer_in_parts, "fused"),
     "foreach norms keep their bits in parts": _norms_in_parts,
-    "log_softmax and its gradient keep their bits in blocks": _rows_in_blocks(_log_softmax_and_back, 64),
-    "soft-capping keeps its bits in blocks": _rows_in_blocks(lambda x: (x.bfloat16() / 3).tanh().float(), 64),
+    "log_softmax and its gradient keep their bits in blocks": _rows_in_blocks(
+        _log_softmax_and_back, 64
+    ),
+    "soft-capping keeps its bits in blocks": _rows_in_blocks(
+        lambda x: (x.bfloat16() / 3).tanh().float(), 64
+    ),
     "a row's sum keeps its bits in blocks": _rows_in_blocks(lambda x: x.sum(-1), 1024),
     "logsumexp keeps its bits in blocks": _rows_in_blocks(lambda x: x.logsumexp(-1), 1024),
     "kernels and copies use pinned memory in place": _pinned_memory_in_place,

@@ -77,7 +77,9 @@ def draw(lengths: Lengths, output: Path) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.accelerator.longest", description=__doc__)
+    parser = argparse.ArgumentParser(
+        prog="python -m benchmarks.accelerator.longest", description=__doc__
+    )
     jobs = workloads(on_device=True)
     parser.add_argument("--job", choices=jobs, nargs="+", default=["qwen3-0.6b", "llama-8b-lora"])
     parser.add_argument("--output", "-o", type=Path, metavar="FILE.svg", help="also plot them")
@@ -87,7 +89,9 @@ def main() -> None:
         for job in arguments.job
     }
     rows = [[job, *(f"{each:,}" for each in by_way.values())] for job, by_way in lengths.items()]
-    print(section("EMULATED pcie4: the longest context, in tokens.", ["job", *_WAYS.values()], rows))
+    print(
+        section("EMULATED pcie4: the longest context, in tokens.", ["job", *_WAYS.values()], rows)
+    )
     if arguments.output:
         draw(lengths, arguments.output)
 

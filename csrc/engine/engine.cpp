@@ -229,7 +229,8 @@ void Engine::end(Operation& operation, std::span<const Operand> results, Recordi
   if (recording != nullptr && recomputes() && operation.bound && !failure) {
     const Seconds seconds = session_->seconds_of(operation);
     deferring_errors([&] {
-      if (recipe_recorder_.record(operation, *recording, seconds)) operation.replay_seconds = seconds;
+      if (recipe_recorder_.record(operation, *recording, seconds))
+        operation.replay_seconds = seconds;
     });
   }
   operation.overwritten.clear();

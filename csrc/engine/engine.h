@@ -117,7 +117,8 @@ class Engine final {
   void begin(Operation& operation, std::span<Storage* const> arguments = {},
              std::span<const Operand> operands = {});
   // Throws if the operator was refused after all.
-  void end(Operation& operation, std::span<const Operand> results = {}, Recording* recording = nullptr);
+  void end(Operation& operation, std::span<const Operand> results = {},
+           Recording* recording = nullptr);
   // Whether the budget binds a call from there.
   bool bind(const Context& context);
   // Evicts and waits until the operation's storages and `extra` bytes fit. False if they cannot.

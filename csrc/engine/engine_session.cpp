@@ -305,7 +305,7 @@ Stats EngineSession::stats() {
               .host_bytes = accounts.host,
               .pageable_bytes = accounts.pageable,
               .prediction = prediction_,
- .unproved = prover_.unproved()};
+              .unproved = prover_.unproved()};
   stats.total.append(step_);
   return stats;
 }

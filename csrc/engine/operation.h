@@ -65,8 +65,8 @@ struct Pin {
   StorageId storage = StorageId::kNone;
   bool allocated = false;  // by the operation
   bool written = false;
-  Bytes touched = 0;  // by the operator, at most
-  bool sliced = false;  // it is counted as such
+  Bytes touched = 0;        // by the operator, at most
+  bool sliced = false;      // it is counted as such
   bool met_writer = false;  // another operation was writing the storage when this one pinned it
   // The storage's count of writes when it was pinned, plus this operation's own since.
   std::int64_t known_writes = 0;
@@ -88,9 +88,9 @@ struct Operation {
   bool recomputes = false;  // it is a replay, and neither a proof nor a chain's first run
   // Its kernel holds addresses that a move would spoil.
   bool in_kernel = false;
-  std::shared_ptr<Timing> timing;  // if the work clock does not tell how long it runs
-  std::shared_ptr<TotalTiming> blocks;  // that timing, for a chain
-  Seconds started = 0;             // on the session's work clock
+  std::shared_ptr<Timing> timing;         // if the work clock does not tell how long it runs
+  std::shared_ptr<TotalTiming> blocks;    // that timing, for a chain
+  Seconds started = 0;                    // on the session's work clock
   std::optional<Seconds> replay_seconds;  // once it has a recipe
   std::vector<Pin> pinned;
   // For each storage that it changes and did not allocate, the version before, or null.

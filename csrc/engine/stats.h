@@ -26,7 +26,7 @@ struct Counters {
   Bytes compacted_bytes = 0;     // moved within a device
   Bytes dropped_bytes = 0;
   Bytes recomputed_bytes = 0;
-  Bytes sliced_bytes = 0;  // computed in blocks, and never whole
+  Bytes sliced_bytes = 0;      // computed in blocks, and never whole
   Seconds replay_seconds = 0;  // dropping and rebuilding
   Seconds stall_seconds = 0;
   std::int64_t demand_loads = 0;

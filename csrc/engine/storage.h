@@ -87,15 +87,15 @@ struct Storage {
   Reason reason = Reason::kPlan;  // for that transfer
   Seconds asked = 0;              // for it, on the tier's clock
   UnmovableReason unmovable = UnmovableReason::kUnclaimed;
-  bool address_taken = false;  // by code outside an operator, as far as is known
-  bool untouched = false;      // it was born swapped, and has no contents
-  bool deferred = false;       // it was born dropped, and has not been built
+  bool address_taken = false;     // by code outside an operator, as far as is known
+  bool untouched = false;         // it was born swapped, and has no contents
+  bool deferred = false;          // it was born dropped, and has not been built
   std::uint64_t deferred_in = 0;  // that step's serial number
-  bool feeds_rows = false;     // it is a leaf of a chain, and stays in the trace while it is retained
-  bool oversized = false;      // it is kMapped only because the budget cannot hold it
-  int pins = 0;                // operators that are using it
-  int held = 0;                // loans of its address to code that no hook sees
-  int awaited = 0;             // operators that will, but have unpinned it while they wait
+  bool feeds_rows = false;  // it is a leaf of a chain, and stays in the trace while it is retained
+  bool oversized = false;   // it is kMapped only because the budget cannot hold it
+  int pins = 0;             // operators that are using it
+  int held = 0;             // loans of its address to code that no hook sees
+  int awaited = 0;          // operators that will, but have unpinned it while they wait
   std::int64_t last_use = 0;
   std::shared_ptr<Version> version;  // if a recipe made or read these bytes
   std::weak_ptr<Version> snapshot;   // the last copy that was made for recipes to read
@@ -139,7 +139,9 @@ struct Storage {
     return state == State::kSwapped && unmovable != UnmovableReason::kMapped;
   }
   bool can_start_load() const { return must_load() && !has_external_view(); }
-  bool traced() const { return unmovable == UnmovableReason::kNone && !deferred && (!retained || feeds_rows); }
+  bool traced() const {
+    return unmovable == UnmovableReason::kNone && !deferred && (!retained || feeds_rows);
+  }
   bool away() const { return state == State::kSwapped || state == State::kLeaving; }
   bool takes_memory() const { return state != State::kSwapped && state != State::kDropped; }
 };

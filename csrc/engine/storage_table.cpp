@@ -167,7 +167,8 @@ void StorageTable::drop(Storage& storage, Reason reason, const std::function<voi
 void StorageTable::note_rebuilt(Storage& storage) {
   transition(storage, State::kResident);
   storage.last_use = clock_;
-  if (std::exchange(storage.deferred, false)) return log_move("build", storage, "it is needed whole");
+  if (std::exchange(storage.deferred, false))
+    return log_move("build", storage, "it is needed whole");
   counters_->recomputed_bytes += storage.size();
   note_request(storage, Activity::kRebuild, Reason::kDemand);
   note_done(storage, Activity::kRebuild, {});

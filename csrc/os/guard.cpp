@@ -186,7 +186,8 @@ void on_fault(int signal, siginfo_t* info, void* context) {
   const bool resolved =
       signal == SIGBUS
           ? entry != nullptr && turn_private(*entry)
-          : (entry != nullptr ? await_access(*entry, static_cast<std::byte*>(info->si_addr)) : !raised && clean_pages::may_explain_fault());
+          : (entry != nullptr ? await_access(*entry, static_cast<std::byte*>(info->si_addr))
+                              : !raised && clean_pages::may_explain_fault());
   errno = saved_errno;
   if (resolved) return;
 

@@ -12,8 +12,9 @@ namespace ebbtide {
 //   armed  read-only. The first store opens it, so an armed span is known to be unchanged
 //          If it is *watched*, it is armed in place of open, and a store waits for `unwatch`
 //   held   read-only or inaccessible. A thread that faults waits until the holder lets go
-//   window inaccessible but for the few chunks that were touched last. The others' pages are dropped
-//   absent held, with no bytes behind it. A thread that faults also demands that they be rebuilt
+//   window inaccessible but for the few chunks that were touched last. The others' pages are
+//   dropped absent held, with no bytes behind it. A thread that faults also demands that they be
+//   rebuilt
 //
 // The kernel does not fault: a system call that stores to an armed or held span gets EFAULT.
 //

@@ -46,7 +46,7 @@ DropPlanner::DropPlanner(const Trace& trace, const TraceIndex& index, const Repl
                            .from = gap.from,
                            .to = gap.to,
                            .price = prices_.back(),
- .ends_in_use = gap.ends_in_use,
+                           .ends_in_use = gap.ends_in_use,
                            .inputs = std::move(cost->inputs)});
   }
 }
@@ -151,8 +151,8 @@ class DropPlanner::Draft {
 
   bool try_add(int id, OpIndex op) {
     const Candidate& candidate = all_[id];
-    if (style_.only_saved &&
-        !(candidate.ends_in_use && candidate.from <= planner_.peak_ && planner_.peak_ < candidate.to)) {
+    if (style_.only_saved && !(candidate.ends_in_use && candidate.from <= planner_.peak_ &&
+                               planner_.peak_ < candidate.to)) {
       return false;
     }
     OpIndex back = candidate.to;

@@ -80,7 +80,8 @@ Prediction Forecaster::plan(Limits limits, Bytes memory) const {
       simulate(Replays(trace, limits.machine).fold(chosen.drops), chosen.swaps, limits);
   step.sliced = sliced;
   // A chain runs again for each operator that reads it, which a roomy step is spared.
-  if (sliced > 0) step.replay += std::max(TraceIndex(trace).start.back() - index_.start.back(), 0.0);
+  if (sliced > 0)
+    step.replay += std::max(TraceIndex(trace).start.back() - index_.start.back(), 0.0);
   return step;
 }
 

@@ -105,7 +105,8 @@ class Search {
     // Where even one layer's activations do not fit, the nearest plan leaves the rest to rescues.
     for (const double burst : kBurstsOfSaved) {
       if (best_.fits()) break;
-      try_drops({1, {share_of(limits_.memory, burst), settings_.drops.patience, true}, settings_.swaps});
+      try_drops(
+          {1, {share_of(limits_.memory, burst), settings_.drops.patience, true}, settings_.swaps});
     }
   }
 

@@ -65,7 +65,8 @@ class TraceSlicer {
   RowChoice choose(const Op& op) const {
     if (op.row_key == 0) return RowChoice::kWhole;
     const auto planned = deferrals_.find(op.row_key);
-    RowWiseCall call{.arguments = op.scratch, .in_graph = true,
+    RowWiseCall call{.arguments = op.scratch,
+                     .in_graph = true,
                      .planned = planned != deferrals_.end() ? planned->second : kUnlimited};
     for (int i = 0; i < std::ssize(op.uses); ++i) {
       const auto [slot, writes] = op.uses[i];

@@ -11,7 +11,7 @@ namespace ebbtide {
 // One call of a row-wise operator.
 struct RowWiseCall {
   Bytes arguments = 0;  // and its scratch
-  Bytes deferred = 0;  // its largest deferred argument
+  Bytes deferred = 0;   // its largest deferred argument
   Bytes result = 0;
   bool in_graph = false;       // so more tensors like its result are likely to follow
   Bytes planned = kUnlimited;  // the smallest result that the planner wants deferred

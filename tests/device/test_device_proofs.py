@@ -19,11 +19,11 @@ def push_out():
 @pytest.mark.parametrize("in_place", [False, True])
 def test_a_kernel_that_does_not_repeat_is_swapped_and_named(in_place):
     name = "aten::sinh_" if in_place else "aten::sinh"
-    source = rig.pattern(0.1)
+    source = rig.pattern(0.1).to(DEVICE)
     with tight_session() as session:
         sim.set_quirk(name, "every other call")
         for _ in range(3):
-            start = source.to(DEVICE).cos()
+            start = source.cos()
             odd = start.sinh_() if in_place else start.sinh()
             sound = odd.tanh()
             expected = odd.cpu(), sound.cpu()
@@ -53,7 +53,9 @@ def largest_of_rows():
     return rows.log_softmax(-1).amax(-1).detach()
 
 
-@pytest.mark.parametrize(("when", "size"), [("larger than", 6 * MiB), ("not aligned to", 1024 * MiB)])
+@pytest.mark.parametrize(
+    ("when", "size"), [("larger than", 6 * MiB), ("not aligned to", 1024 * MiB)]
+)
 def test_a_kernel_that_depends_on_its_blocks_size_or_address_runs_whole_and_is_named(when, size):
     def program():
         sim.set_quirk("aten::_log_softmax", when, size)

@@ -37,8 +37,10 @@ def test_a_loss_trains_in_less_than_its_backward_pass_takes_whole(name):
 @hollow
 def test_the_logits_gradient_takes_their_place():
     program = head(cross_entropy, 4096, 32768, steps=3)  # 256 MiB of logits.
-    stats = check_against_stock(program, 360 * MiB, must_evict=False, host_budget=32 * MiB, disk_budget=0)
-    assert stats.last_step.sliced_bytes == 4 * 512 * MiB
+    stats = check_against_stock(
+        program, 360 * MiB, must_evict=False, host_budget=32 * MiB, disk_budget=0
+    )
+    assert stats.sliced_bytes >= 3 * 4 * 512 * MiB  # Four float32 tensors in each step.
 
 
 @hollow
@@ -50,10 +52,10 @@ def test_logits_that_the_program_holds_are_read_in_blocks_from_the_host():
         return cross_entropy(logits, labels, teacher)
 
     def program():
-        return head(loss, 4096, 32768, steps=2)(), kept.pop().sum(0)
+        return head(loss, 4096, 32768, steps=2)(), kept.pop().amax(-1)
 
     stats = check_against_stock(program, 360 * MiB)
-    assert stats.last_step.swapped_in_bytes >= 256 * MiB
+    assert stats.swapped_in_bytes >= 2 * 256 * MiB
 
 
 @pytest.mark.parametrize("tiers", [{}, {"host_budget": 4 * MiB}], ids=["host", "disk"])

@@ -70,7 +70,9 @@ def stretched(sample, chance):
         if tensor.dim() == 0 or tensor.layout != torch.strided or tensor.numel() == 0:
             return tensor
         times = [1] * tensor.dim()
-        if tensor.size(0) == shape[0] and (tensor.dim() == len(shape) or not tensor.is_floating_point()):
+        if tensor.size(0) == shape[0] and (
+            tensor.dim() == len(shape) or not tensor.is_floating_point()
+        ):
             times[0] = first
         if tensor.size(-1) == shape[-1] and tensor.is_floating_point() and len(shape) > 1:
             times[-1] *= last
@@ -96,12 +98,16 @@ def outcome(program):
         if "ebbtide" in str(error):
             raise
         return type(error)
-    return [(each, each.stride()) if isinstance(each, torch.Tensor) else repr(each) for each in leaves]
+    return [
+        (each, each.stride()) if isinstance(each, torch.Tensor) else repr(each) for each in leaves
+    ]
 
 
 def alike_nans(value):
     """Vector and scalar code give them other payloads, so stock's depend on its thread count."""
-    canonical = lambda x: x.detach().masked_fill(x.isnan(), torch.nan) if x.is_floating_point() else x  # noqa: E731
+    canonical = lambda x: (
+        x.detach().masked_fill(x.isnan(), torch.nan) if x.is_floating_point() else x
+    )  # noqa: E731
     return tree_map_only(torch.Tensor, canonical, value)
 
 
@@ -116,7 +122,10 @@ def check_in_blocks(op, dtype, tmp_path):
     samples = with_rows if everything else chance.sample(with_rows, min(len(with_rows), SAMPLES))
     ended = set()
     for sample in samples:
-        for variant, block in ((sample, 64), (stretched(sample, chance), chance.choice([50_000, 190_000]))):
+        for variant, block in (
+            (sample, 64),
+            (stretched(sample, chance), chance.choice([50_000, 190_000])),
+        ):
             torch.set_num_threads(threads := chance.choice([1, 2, 3, 5]))
             forms = [functional] + [in_place] * bool(op.inplace_variant)
             programs = [functools.partial(form, op, variant) for form in forms]

@@ -326,7 +326,8 @@ void CpuBackend::finish(const Operation& operation) noexcept {
   } catch (const std::exception& error) {
     log_debug("could not learn the scratch of ", operation.info.name, ": ", error.what());
   }
-  for_each_pinned(storages_, operation, [&](Storage& storage) { oversized_.close_window(storage); });
+  for_each_pinned(storages_, operation,
+                  [&](Storage& storage) { oversized_.close_window(storage); });
   if (operation.replay) return;
   for_each_pinned(storages_, operation, [&](Storage& storage) {
     if (storage.unmovable == UnmovableReason::kMapped) {

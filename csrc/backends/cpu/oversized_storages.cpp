@@ -40,7 +40,8 @@ Storage* OversizedStorages::allocate(Operation& operation, Bytes size) {
   if (admission_.find_room(operation, rounded) || !has_space()) return nullptr;
   std::unique_ptr<PageBlock> block;
   try {
-    block = PageBlock::allocate_swapped_out(context_.memory(), rounded, *context_.session->disk.file());
+    block =
+        PageBlock::allocate_swapped_out(context_.memory(), rounded, *context_.session->disk.file());
   } catch (const SpillError&) {
     return nullptr;
   }
@@ -55,7 +56,8 @@ Storage* OversizedStorages::allocate(Operation& operation, Bytes size) {
 void OversizedStorages::reconsider(Operation& operation) {
   StorageTable& storages = context_.storages();
   const auto must_stay = [&](const Storage& storage) {
-    return storage.must_load() && storage.traced() && !storage.retained && is_too_large(storage.size());
+    return storage.must_load() && storage.traced() && !storage.retained &&
+           is_too_large(storage.size());
   };
   bool any = false;
   for_each_pinned(storages, operation, [&](Storage& storage) {

@@ -77,7 +77,8 @@ bool Defragmenter::make_hole(Bytes size) noexcept try {
 }
 
 bool Defragmenter::make_hole_among_arguments(const Operation& operation, Bytes size) {
-  if (!has_segment() || operation.in_kernel || operation.replay || size > segment_.size) return false;
+  if (!has_segment() || operation.in_kernel || operation.replay || size > segment_.size)
+    return false;
   const auto make = [&] {
     const LiftedPins lifted(context_.storages(), operation);
     doubt();

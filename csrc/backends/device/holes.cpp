@@ -24,7 +24,8 @@ bool can_be_cleared(std::span<const Occupant> occupants, Bytes length, const Win
   std::multiset<Bytes> holes;
   for (std::size_t i = 0; i <= occupants.size(); ++i) {
     const Bytes end = hole_end(occupants, i, length);
-    const Bytes size = (i == window.first ? std::min(end, window.from) : end) - hole_start(occupants, i);
+    const Bytes size =
+        (i == window.first ? std::min(end, window.from) : end) - hole_start(occupants, i);
     if (size > 0 && (i <= window.first || i > window.last)) holes.insert(size);
   }
   std::vector<Bytes> sizes;

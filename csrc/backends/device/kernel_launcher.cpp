@@ -73,7 +73,8 @@ void KernelLauncher::reserve_for_kernel(Operation& operation, const Launch& laun
     operation.peak_allocated = room;
     throw refusal_of(engine_.session(), operation, true);
   }
-  if (!defragmenter_.make_hole(room) && room > budget.ceiling() / 8 && !operation.in_kernel && !operation.replay) {
+  if (!defragmenter_.make_hole(room) && room > budget.ceiling() / 8 && !operation.in_kernel &&
+      !operation.replay) {
     defragmenter_.make_hole_among_arguments(operation, room);
     oom_.retry_on_oom(operation, [&] { restore_arguments(operation); });
   }

@@ -16,8 +16,8 @@ struct Launch {
 
   Hash signature = 0;  // of the operator and all that decides its sizes
   Risk risk = Risk::kNone;
-  Bytes touched = 0;  // by its arguments
-  Bytes guess = 0;    // at what it allocates, for its first run
+  Bytes touched = 0;      // by its arguments
+  Bytes guess = 0;        // at what it allocates, for its first run
   bool is_block = false;  // one of a chain's, whose `guess` is better than what it allocates in all
   std::function<void()> kernel;
 };

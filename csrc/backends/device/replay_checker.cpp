@@ -49,9 +49,10 @@ std::runtime_error ReplayChecker::Replayed::error() const {
       claim == Claim::kRepeats
           ? "a tensor that was dropped cannot be recomputed: " + std::string(name) +
                 " gave another result than in the forward pass"
-      : claim == Claim::kSameInBlocks
-          ? "the chain that ends in " + std::string(name) + " gave other bits in other blocks of rows"
-          : "native code has changed a tensor outside any operator, which this torch does not report";
+      : claim == Claim::kSameInBlocks ? "the chain that ends in " + std::string(name) +
+                                            " gave other bits in other blocks of rows"
+                                      : "native code has changed a tensor outside any operator, "
+                                        "which this torch does not report";
   return std::runtime_error(
       "ebbtide: " + cause + ". That was in step " + std::to_string(step) +
       " of the session, and the device has used the result, so gradients and weights from that "

@@ -95,7 +95,9 @@ bool RecipeRecorder::prove(Operation& operation, Hash signature, const Recipe& r
   if (failure) std::rethrow_exception(failure);
 
   // The lock was released, so another thread may have changed an argument or taken an address.
-  const auto is_unchanged = [](const Storage* result) { return result->watched() && !result->version; };
+  const auto is_unchanged = [](const Storage* result) {
+    return result->watched() && !result->version;
+  };
   if (!same || met_another_write(operation) || !std::ranges::all_of(results, is_unchanged)) {
     return false;
   }

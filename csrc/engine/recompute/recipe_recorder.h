@@ -32,7 +32,7 @@ class RecipeRecorder {
   Inputs examine_inputs(const Recording& recording, const OperatorInfo& info, Bytes results);
   bool watch_all(const Recipe& recipe, std::span<Storage* const> results);
   bool prove(Operation& operation, Hash signature, const Recipe& recipe,
- std::span<Storage* const> results);
+             std::span<Storage* const> results);
   bool make_space(const Recording& recording, Inputs inputs);
   std::optional<Recipe::Input> read(const Recording::Input& input);
   // Null if there is no room for it.

@@ -129,8 +129,8 @@ void RecipeBook::forget_unused_foreign() {
 void RecipeBook::clear_wanted() {
   for (const auto& [serial, recipe] : all_) {
     for (const Recipe::Input& input : recipe->inputs) {
- input.version->wanted = input.version->awaited_by_rows = 0;
-}
+      input.version->wanted = input.version->awaited_by_rows = 0;
+    }
     for (const auto& weak : recipe->results) {
       if (const auto result = weak.lock()) result->wanted = 0;
     }

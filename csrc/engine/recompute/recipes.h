@@ -18,11 +18,11 @@ struct Version {
   os::Span foreign{};  // where it is, if the engine does not manage it
   std::shared_ptr<Recipe> recipe{};
   std::unordered_set<Recipe*> readers{};
-  bool defined = true;    // false while any of it may be uninitialised
-  int wanted = 0;         // by the rebuild in progress
+  bool defined = true;      // false while any of it may be uninitialised
+  int wanted = 0;           // by the rebuild in progress
   int awaited_by_rows = 0;  // chains that are about to read it
-  Hash sample = 0;        // taken when it was dropped from RAM; of a snapshot, its checksum
-  bool snapshot = false;  // a copy of bytes that could change unseen, kept while recipes read it
+  Hash sample = 0;          // taken when it was dropped from RAM; of a snapshot, its checksum
+  bool snapshot = false;    // a copy of bytes that could change unseen, kept while recipes read it
   std::exception_ptr failure{};  // of a rebuild that another thread asked for
 
   os::Span bytes() const { return holder != nullptr ? holder->bytes : foreign; }

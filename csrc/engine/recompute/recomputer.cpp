@@ -119,7 +119,8 @@ bool Recomputer::is_needed(const Storage& storage) {
   if (version == nullptr || version->dropped()) return false;
   if (version->wanted > 0 || (version->snapshot && !version->readers.empty())) return true;
   // Its chain runs soon, and the operator that made it is often a large product.
-  if (storage.feeds_rows && std::ranges::any_of(version->readers, &Recipe::is_deferred)) return true;
+  if (storage.feeds_rows && std::ranges::any_of(version->readers, &Recipe::is_deferred))
+    return true;
   return !version->recipe && RecipeBook::has_dependents(*version);
 }
 

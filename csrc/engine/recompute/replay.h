@@ -58,7 +58,7 @@ struct Recording {
   std::vector<Input> inputs{};
   std::vector<os::Span> results{};  // the overwritten input, or else new storages
   Defines defines = Defines::kAll;
-  Hash signature = 0;  // see Prover; 0 if its results have no bits to compare
+  Hash signature = 0;     // see Prover; 0 if its results have no bits to compare
   bool in_graph = false;  // whether the results are activations
 };
 

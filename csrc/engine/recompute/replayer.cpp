@@ -172,8 +172,8 @@ Hash Replayer::digest_of_run(const Operation& first, const Recipe& recipe, Stora
     Storage* stand_in = nullptr;
     if (changed != nullptr) {
       engine_.backend().reserve_and_load(operation, changed->size(), {});
-      stand_in = &engine_.backend().copy(&operation,
-                                         {.size = changed->bytes.size, .holder = changed});
+      stand_in =
+          &engine_.backend().copy(&operation, {.size = changed->bytes.size, .holder = changed});
       engine_.recomputer().retain(*stand_in);
     }
     digest = digest_of(operation, run_whole(operation, recipe, stand_in));
@@ -186,8 +186,8 @@ Hash Replayer::digest_of(Operation& operation, std::span<Storage* const> storage
   Backend& backend = engine_.backend();
   Hash digest = 0;
   for (const Storage* storage : storages) {
-    digest = mix(digest,
-                 backend.digest(operation, {backend.address_of(*storage), storage->bytes.size}));
+    digest =
+        mix(digest, backend.digest(operation, {backend.address_of(*storage), storage->bytes.size}));
   }
   return digest;
 }

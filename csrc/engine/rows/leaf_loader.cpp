@@ -38,7 +38,8 @@ LeafLoader::Layout LeafLoader::lay_out(Versions leaves, const RowChain& chain,
                                        std::shared_ptr<Version> overwritten) const {
   Layout layout{.extra = chain.scratch_bytes() + (overwritten ? 0 : chain.result_bytes())};
   // With a margin for the allocator's gaps.
-  Bytes room = engine_.slicer().room() / 32 * 31 - layout.extra - (overwritten ? overwritten->size : 0);
+  Bytes room =
+      engine_.slicer().room() / 32 * 31 - layout.extra - (overwritten ? overwritten->size : 0);
   std::vector<std::shared_ptr<Version>> by_size(leaves.begin(), leaves.end());
   std::ranges::stable_sort(by_size, {}, &Version::size);
   for (const auto& leaf : by_size) {

@@ -66,7 +66,8 @@ Slicer::Arguments Slicer::examine(const Request& request, std::span<const Operan
   Arguments arguments;
   if (request.unread) {
     arguments.size = request.unread->bytes.size;
-    if (is_deferred_with_recipe(engine_.resolve(*request.unread))) arguments.deferred = arguments.size;
+    if (is_deferred_with_recipe(engine_.resolve(*request.unread)))
+      arguments.deferred = arguments.size;
   }
   for (const Operand& operand : operands) {
     Storage* storage = engine_.resolve(operand);

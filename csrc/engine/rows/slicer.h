@@ -18,22 +18,22 @@ class Slicer {
   struct Request {
     const OperatorInfo& info;
     Hash whole_kind = 0;  // of the operator, if it runs whole
-    Hash key = 0;  // of the operator and its rows, but not their number
+    Hash key = 0;         // of the operator and its rows, but not their number
     Context context{};
     Bytes result = 0;
-    Bytes scratch = 0;  // if it runs whole
+    Bytes scratch = 0;                // if it runs whole
     std::optional<Operand> unread{};  // an argument that gives only its shape, in blocks
-    bool deferrable = false;  // it has one result, and the engine could manage that
-    bool in_graph = false;    // of a forward or a backward pass
-    bool in_place = false;    // on its first operand
-    bool forced = false;      // by a test
+    bool deferrable = false;          // it has one result, and the engine could manage that
+    bool in_graph = false;            // of a forward or a backward pass
+    bool in_place = false;            // on its first operand
+    bool forced = false;              // by a test
   };
   enum class Way {
- kWhole,
- kDeferred,
- kBuilt,  // deferred, and built at once, which leaves it a recipe
- kInBlocks,
- };
+    kWhole,
+    kDeferred,
+    kBuilt,  // deferred, and built at once, which leaves it a recipe
+    kInBlocks,
+  };
 
   explicit Slicer(Engine& engine) : engine_(engine) {}
 

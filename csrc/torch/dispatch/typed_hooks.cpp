@@ -63,7 +63,8 @@ class TypedHook<Result(Arguments...)> final : public c10::OperatorKernel {
     if (!cpu_engine().has_work()) return run(keys, std::forward<Arguments>(arguments)...);
     if (traits_.rows) {
       const Bytes smallest = smallest_sliced_on(cpu_engine());
-      if ((is_large(arguments, smallest) || ...) && !Call::any()) return run_boxed(keys, arguments...);
+      if ((is_large(arguments, smallest) || ...) && !Call::any())
+        return run_boxed(keys, arguments...);
     }
     hook_new_operators();
     Strategy strategy{*this, keys, {arguments...}};

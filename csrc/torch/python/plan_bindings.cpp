@@ -152,7 +152,7 @@ py::tuple as_fields(const Trace& trace) {
                               "reads"_a = py::tuple(reads), "writes"_a = py::tuple(writes),
                               "creates"_a = py::tuple(creates), "scratch_bytes"_a = op.scratch,
                               "fixed_bytes"_a = op.fixed, "replay_seconds"_a = op.replay_seconds,
- "row_wise"_a = op.row_key != 0, "in_blocks"_a = op.in_blocks));
+                              "row_wise"_a = op.row_key != 0, "in_blocks"_a = op.in_blocks));
   }
   for (const Slot& slot : trace.slots) {
     storages.append(py::dict("size"_a = slot.size(), "born"_a = unless(kBeforeStep, slot.born),
@@ -192,7 +192,8 @@ py::dict as_fields(const Prediction& prediction) {
       "roomy_seconds"_a = prediction.roomy(), "stall_seconds"_a = prediction.stall,
       "replay_seconds"_a = prediction.replay, "swapped_out_bytes"_a = prediction.swapped_out,
       "swapped_in_bytes"_a = prediction.swapped_in, "recomputed_bytes"_a = prediction.recomputed,
-      "far_written_bytes"_a = prediction.disk_written, "far_read_bytes"_a = prediction.disk_read, "sliced_bytes"_a = prediction.sliced);
+      "far_written_bytes"_a = prediction.disk_written, "far_read_bytes"_a = prediction.disk_read,
+      "sliced_bytes"_a = prediction.sliced);
 }
 
 Plan plan_from(py::handle source) {

@@ -51,10 +51,11 @@ auto ask(Session& session, std::size_t device, Function function) {
 
 py::tuple stats_of(Session& session, std::size_t device) {
   const Stats stats = without_gil([&] { return session.stats(device); });
-  const py::dict present("resident_bytes"_a = stats.resident_bytes,
-                         "spilled_bytes"_a = stats.spilled_bytes, "host_bytes"_a = stats.host_bytes,
-                         "pageable_bytes"_a = stats.pageable_bytes,
- "unproved"_a = py::tuple(py::cast(std::vector(stats.unproved.begin(), stats.unproved.end()))));
+  const py::dict present(
+      "resident_bytes"_a = stats.resident_bytes, "spilled_bytes"_a = stats.spilled_bytes,
+      "host_bytes"_a = stats.host_bytes, "pageable_bytes"_a = stats.pageable_bytes,
+      "unproved"_a =
+          py::tuple(py::cast(std::vector(stats.unproved.begin(), stats.unproved.end()))));
   return py::make_tuple(as_fields(stats.total), as_fields(stats.last_step), present,
                         stats.prediction ? py::object(as_fields(*stats.prediction)) : py::none());
 }

@@ -14,8 +14,8 @@ bool in_forward_pass();
 // Whether this thread is inside torch.func.grad or vjp.
 bool in_functional_grad();
 
-// While one lives, this thread is in an extension's function, which may pass any tensor that it makes
-// to a system call with no notice. So none of them gets a recipe.
+// While one lives, this thread is in an extension's function, which may pass any tensor that it
+// makes to a system call with no notice. So none of them gets a recipe.
 class UnwatchedExtension : public ThreadFlag<UnwatchedExtension> {};
 
 // Empty if the call cannot be replayed. `results` are its large ones, on `device` or else in RAM.

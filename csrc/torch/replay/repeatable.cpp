@@ -67,7 +67,9 @@ bool add_generator(Repeatable& repeatable, std::string_view name) {
 }  // namespace
 
 bool among(std::string_view list, std::string_view name) {
-  const auto padded = [](std::string_view words) { return std::string(1, ' ').append(words) += ' '; };
+  const auto padded = [](std::string_view words) {
+    return std::string(1, ' ').append(words) += ' ';
+  };
   return padded(list).find(padded(name)) != std::string::npos;
 }
 

@@ -88,7 +88,8 @@ BlockEvaluator::Part BlockEvaluator::compute_bytes(const RowNode& node, ByteRang
 
 BlockEvaluator::Part BlockEvaluator::read_leaf(const Version& leaf, ByteRange bytes) {
   Engine& engine = place_.engine();
-  std::byte* const resident = engine.with_lock([&] { return engine.leaves().address_of(operation_, leaf); });
+  std::byte* const resident =
+      engine.with_lock([&] { return engine.leaves().address_of(operation_, leaf); });
   if (resident != nullptr) return {place_.borrow({resident, leaf.size}), {0, leaf.size}};
   bytes.begin = round_down(bytes.begin, kKernelAlignment);
   const at::Tensor copy = allocate(bytes.size(), caffe2::TypeMeta::Make<std::uint8_t>());

@@ -22,7 +22,8 @@ bool reads_only_from(const RowNode& node, RowCall::Rows rows, const Version& lea
     const ByteRange bytes = part->bytes();
     if (const auto* read = std::get_if<const Version*>(&node.sources[i])) {
       only = *read != &leaf || bytes.begin >= start;
-    } else if (const auto* earlier = std::get_if<std::shared_ptr<const RowNode>>(&node.sources[i])) {
+    } else if (const auto* earlier =
+                   std::get_if<std::shared_ptr<const RowNode>>(&node.sources[i])) {
       if (!seen.emplace(earlier->get(), bytes.begin, bytes.end).second) continue;
       for_each_run((*earlier)->call, bytes, [&](RowCall::Rows needed) {
         only = only && reads_only_from(**earlier, needed, leaf, start, seen);
@@ -42,10 +43,12 @@ BlockSchedule::BlockSchedule(std::shared_ptr<const RowNode> root, Bytes block)
   const std::int64_t length = call.run_length();
   const std::int64_t least = round_up(least_elements_, span) / span;
   const std::int64_t most = std::max(block / widest_item_ / span, least);
-  const std::int64_t count = std::max<std::int64_t>(std::min(round_up(length, most) / most, length / least), 1);
+  const std::int64_t count =
+      std::max<std::int64_t>(std::min(round_up(length, most) / most, length / least), 1);
   step_ = std::min(round_up(round_up(length, count) / count, call.row_multiple()), length);
 
-  const auto shared = std::ranges::count_if(readers_, [](const auto& each) { return each.second > 1; });
+  const auto shared =
+      std::ranges::count_if(readers_, [](const auto& each) { return each.second > 1; });
   const auto tensors = std::min<std::int64_t>(nodes_ + 1, kTensorsAtOnce) +
                        std::min<std::int64_t>(shared, kMostSharedTensors);
   scratch_ = tensors * std::max(step_ * span, least_elements_) * widest_item_;
@@ -82,7 +85,8 @@ Bytes BlockSchedule::result_bytes() const {
   const RowCall& call = root_->call;
   Bytes size = 0;
   for (std::size_t i = 0; i < call.results.size(); ++i) {
-    size += call.rows() * call.row_elements(i) * static_cast<Bytes>(call.results[i].dtype.itemsize());
+    size +=
+        call.rows() * call.row_elements(i) * static_cast<Bytes>(call.results[i].dtype.itemsize());
   }
   return size;
 }
@@ -91,7 +95,8 @@ bool BlockSchedule::can_overwrite(const Version& leaf) const {
   const RowCall& call = root_->call;
   for (std::int64_t first = 0; first < call.rows(); first = block_at(first).end()) {
     SeenReads seen;
-    if (!reads_only_from(*root_, block_at(first), leaf, first * call.row_bytes(), seen)) return false;
+    if (!reads_only_from(*root_, block_at(first), leaf, first * call.row_bytes(), seen))
+      return false;
   }
   return true;
 }

@@ -44,7 +44,8 @@ template <typename Visit>
 void for_each_run(const RowCall& call, ByteRange bytes, Visit visit) {
   const std::int64_t end = round_up(bytes.end, call.row_bytes()) / call.row_bytes();
   for (std::int64_t first = bytes.begin / call.row_bytes(); first < end;) {
-    const std::int64_t next = std::min(end, round_down(first, call.run_length()) + call.run_length());
+    const std::int64_t next =
+        std::min(end, round_down(first, call.run_length()) + call.run_length());
     visit(RowCall::Rows{first, next - first});
     first = next;
   }

@@ -39,10 +39,12 @@ class SampleCheck {
   void compare(const at::Tensor& result) const {
     if (size_ == 0) return;
     const os::Span bytes = span_of(result).part(offset_, size_);
-    if (on_device_) return place_.accelerator()->backend.confirm(operation_, on_device_, bytes.data);
+    if (on_device_)
+      return place_.accelerator()->backend.confirm(operation_, on_device_, bytes.data);
     if (checksum(bytes) == in_ram_) return;
     Engine& engine = place_.engine();
-    engine.with_lock([&] { engine.session().prover().note(call_.key, operation_.info.name, false); });
+    engine.with_lock(
+        [&] { engine.session().prover().note(call_.key, operation_.info.name, false); });
     throw std::runtime_error("ebbtide: the chain that ends in " + operation_.info.name +
                              " gave other bits in other blocks of rows. Discard this step's graph, "
                              "and use recompute=False or --no-recompute.");
@@ -82,14 +84,10 @@ Tensors allocate_results(const Place& place, Operation& operation, const BlockSc
   return results;
 }
 
-}  // namespace
-
-Tensors run_chain(const Place& place, Operation& operation, const BlockSchedule& schedule,
-                  os::Span into) {
+void run_blocks(const Place& place, Operation& operation, const BlockSchedule& schedule,
+                const Tensors& results) {
   const RowNode& root = *schedule.root();
   const RowCall& call = root.call;
-  Tensors results = allocate_results(place, operation, schedule, into);
-  const SampleCheck sample(place, operation, schedule);
   for (std::int64_t first = 0; first < call.rows(); first = schedule.block_at(first).end()) {
     const RowCall::Rows rows = schedule.block_at(first);
     place.launch(operation, mix(schedule.signature(), rows.count), schedule.scratch_bytes(), [&] {
@@ -99,7 +97,13 @@ Tensors run_chain(const Place& place, Operation& operation, const BlockSchedule&
       }
     });
   }
-  sample.compare(results.front());
+}
+
+// The blocks of a loss give each row's term, which is still to be reduced.
+Tensors finish(const Place& place, Operation& operation, const BlockSchedule& schedule,
+               Tensors results) {
+  const RowNode& root = *schedule.root();
+  const RowCall& call = root.call;
   if (call.traits->kind != RowTraits::Kind::kLoss) return results;
 
   const at::Tensor terms = results.front();
@@ -109,6 +113,24 @@ Tensors run_chain(const Place& place, Operation& operation, const BlockSchedule&
     results = finish_loss(call, terms, evaluator.argument(root, 1, {0, call.rows()}));
   });
   return results;
+}
+
+}  // namespace
+
+Tensors run_chain(const Place& place, Operation& operation, const BlockSchedule& schedule,
+                  os::Span into) {
+  Tensors results = allocate_results(place, operation, schedule, into);
+  const SampleCheck sample(place, operation, schedule);
+  run_blocks(place, operation, schedule, results);
+  sample.compare(results.front());
+  return finish(place, operation, schedule, std::move(results));
+}
+
+Tensors run_chain_unchecked(const Place& place, Operation& operation,
+                            const BlockSchedule& schedule) {
+  Tensors results = allocate_results(place, operation, schedule, {});
+  run_blocks(place, operation, schedule, results);
+  return finish(place, operation, schedule, std::move(results));
 }
 
 Bytes RowReplay::footprint() const {
@@ -127,12 +149,14 @@ void RowReplay::run(std::span<const os::Span> inputs, Operation& operation,
   os::Span into;
   if (!inputs.empty()) {
     const os::Span leaf = inputs.front();
-    into = {place_.accelerator() != nullptr ? DeviceBlock::named(leaf.data).data() : leaf.data, leaf.size};
+    into = {place_.accelerator() != nullptr ? DeviceBlock::named(leaf.data).data() : leaf.data,
+            leaf.size};
   }
   const at::Tensor result = run_chain(place_, operation, schedule_, into).front();
   call.rethrow_failure();
   if (!inputs.empty()) return results(inputs);
-  const std::optional<Operand> made = place_.operand(result.storage().unsafeGetStorageImpl(), &operation);
+  const std::optional<Operand> made =
+      place_.operand(result.storage().unsafeGetStorageImpl(), &operation);
   if (made) results({&made->bytes, 1});
 }
 

@@ -10,6 +10,9 @@ namespace ebbtide {
 // Now and then it also computes a sample in a block that starts elsewhere, and compares the two.
 Tensors run_chain(const Place& place, Operation& operation, const BlockSchedule& schedule,
                   os::Span into = {});
+// The same with no sample, for a proof, which compares all of the result.
+Tensors run_chain_unchecked(const Place& place, Operation& operation,
+                            const BlockSchedule& schedule);
 
 // A chain as the recipe of a deferred storage.
 class RowReplay final : public Replay, private RowChain {

@@ -24,8 +24,8 @@ constexpr Bytes kWidestReducedLine = kMiB;
 bool is_row_major(const at::Tensor& tensor, c10::IntArrayRef sizes = {}) {
   std::int64_t extent = 1;
   for (std::int64_t back = 1; back <= tensor.dim(); ++back) {
-    const bool counts = tensor.size(-back) > 1 ||
-                        (back <= std::ssize(sizes) && sizes[sizes.size() - back] == 1);
+    const bool counts =
+        tensor.size(-back) > 1 || (back <= std::ssize(sizes) && sizes[sizes.size() - back] == 1);
     if (!counts || tensor.stride(-back) == 0) continue;
     if (tensor.stride(-back) < extent) return false;
     extent = tensor.stride(-back) * tensor.size(-back);
@@ -70,9 +70,10 @@ class Describer {
       for (const c10::IValue& item : each.isTensorList() ? each.toListRef() : c10::ArrayRef(each)) {
         if (!item.isTensor() || !item.toTensor().defined()) continue;
         const at::Tensor& tensor = item.toTensor();
-        const bool here = tensor.device() == device_ ||
-                          (tensor.is_cpu() && tensor.dim() == 0 && !traits_.copies);
-        if (!here || !TensorLayout::describes(tensor) || tensor.numel() == 0 || tensor.is_complex()) {
+        const bool here =
+            tensor.device() == device_ || (tensor.is_cpu() && tensor.dim() == 0 && !traits_.copies);
+        if (!here || !TensorLayout::describes(tensor) || tensor.numel() == 0 ||
+            tensor.is_complex()) {
           return false;
         }
         tensors_.push_back(tensor);
@@ -136,7 +137,8 @@ class Describer {
       if (!at::are_expandable(sizes, tensor.sizes())) return false;
       sizes = at::infer_size_dimvector(sizes, tensor.sizes());
     }
-    if (sizes.empty() || (traits_.in_place && tensors_.front().sizes() != c10::IntArrayRef(sizes))) {
+    if (sizes.empty() ||
+        (traits_.in_place && tensors_.front().sizes() != c10::IntArrayRef(sizes))) {
       return false;
     }
     const std::int64_t count = c10::multiply_integers(sizes);
@@ -164,7 +166,8 @@ class Describer {
   bool keeps_strides(const at::Tensor& tensor) {
     if (!tensor.is_contiguous() || has_usual_strides(tensor) || traits_.in_place) return true;
     const c10::IValue format = value("memory_format");
-    if (traits_.copies && (format.isNone() || format.toMemoryFormat() == c10::MemoryFormat::Preserve)) {
+    if (traits_.copies &&
+        (format.isNone() || format.toMemoryFormat() == c10::MemoryFormat::Preserve)) {
       call_.result_strides.assign(tensor.strides().begin(), tensor.strides().end());
     }
     return traits_.rounds_once;
@@ -211,7 +214,8 @@ class Describer {
     }
     call_.results.front().width = 1;
     return call_.width > 1 && self.stride(-1) == 1 && std::ranges::count(self.strides(), 0) == 0 &&
-           (call_.on_cpu || call_.width * static_cast<Bytes>(self.itemsize()) <= kWidestReducedLine);
+           (call_.on_cpu ||
+            call_.width * static_cast<Bytes>(self.itemsize()) <= kWidestReducedLine);
   }
 
   bool describe_loss() {
@@ -247,8 +251,8 @@ class Describer {
 
   bool set_placed(c10::IntArrayRef sizes, c10::ScalarType dtype) {
     if (sizes.empty() || std::ranges::min(sizes) <= 0 || c10::isComplexType(dtype)) return false;
-    set_sizes(sizes, sizes.back() < c10::multiply_integers(sizes) &&
-                         sizes.back() <= kWidestPointwiseLine);
+    set_sizes(sizes,
+              sizes.back() < c10::multiply_integers(sizes) && sizes.back() <= kWidestPointwiseLine);
     set_result(dtype, call_.width);
     const auto fits = [&](const RowArgument& piece) {
       Dims own(piece.layout.sizes().begin(), piece.layout.sizes().end());
@@ -337,13 +341,17 @@ class Describer {
     const std::string& name = traits_.info.name;
     Bytes scratch = 0;
     for (const at::Tensor& tensor : tensors_) {
-      const bool needs_contiguous = kind == RowTraits::Kind::kSoftmax || kind == RowTraits::Kind::kLoss;
-      const bool casts = call_.on_cpu && !traits_.copies && tensor.is_floating_point() &&
-                         (kind == RowTraits::Kind::kPointwise || kind == RowTraits::Kind::kReduction);
+      const bool needs_contiguous =
+          kind == RowTraits::Kind::kSoftmax || kind == RowTraits::Kind::kLoss;
+      const bool casts =
+          call_.on_cpu && !traits_.copies && tensor.is_floating_point() &&
+          (kind == RowTraits::Kind::kPointwise || kind == RowTraits::Kind::kReduction);
       if (name == "aten::logsumexp" || (needs_contiguous && !tensor.is_contiguous())) {
         scratch += static_cast<Bytes>(tensor.nbytes());
-      } else if (casts && (tensor.scalar_type() != result || (name == "aten::mean" && tensor.itemsize() < 4))) {
-        scratch += tensor.numel() * std::max<Bytes>(static_cast<Bytes>(c10::elementSize(result)), 4);
+      } else if (casts && (tensor.scalar_type() != result ||
+                           (name == "aten::mean" && tensor.itemsize() < 4))) {
+        scratch +=
+            tensor.numel() * std::max<Bytes>(static_cast<Bytes>(c10::elementSize(result)), 4);
       }
     }
     return scratch;
@@ -359,7 +367,8 @@ class Describer {
       const TensorLayout& layout = argument.layout;
       key = mix(mix(key, argument.index), static_cast<Hash>(argument.role));
       key = mix(mix(key, static_cast<Hash>(layout.dtype().toScalarType())), layout.kind());
-      const bool has_line = argument.role != Role::kWhole && layout.sizes().size() > call_.shape.size();
+      const bool has_line =
+          argument.role != Role::kWhole && layout.sizes().size() > call_.shape.size();
       if (has_line) key = mix(mix(key, layout.sizes().back()), layout.strides().back());
     }
     const std::vector<c10::Argument>& declared = traits_.op.schema().arguments();
@@ -367,8 +376,10 @@ class Describer {
       const c10::IValue& other = call_.others[i];
       const c10::TypePtr& type = declared[i].type();
       const auto optional = type->cast<c10::OptionalType>();
-      const bool scalar = (optional ? optional->getElementType() : type)->kind() == c10::TypeKind::NumberType;
-      key = mix(key, std::hash<std::string>()(other.isString() ? other.toStringRef() : other.tagKind()));
+      const bool scalar =
+          (optional ? optional->getElementType() : type)->kind() == c10::TypeKind::NumberType;
+      key = mix(key,
+                std::hash<std::string>()(other.isString() ? other.toStringRef() : other.tagKind()));
       if (other.isBool()) key = mix(key, other.toBool() ? 1 : 0);
       if (other.isInt() && !scalar) key = mix(key, other.toInt());
     }

@@ -14,7 +14,8 @@
 namespace ebbtide {
 namespace {
 
-// A chain this long is built at once, which bounds the stack and what each later reader computes again.
+// A chain this long is built at once, which bounds the stack and what each later reader computes
+// again.
 constexpr int kDeepestChain = 32;
 
 bool has_large_value(c10::ArrayRef<c10::IValue> values, Bytes smallest) {
@@ -48,7 +49,8 @@ struct ChainStrategy {
   void load(Call& call, bool /*outermost*/) const {
     call.operation().context = place.context();
     Engine& engine = place.engine();
-    engine.with_lock([&] { engine.leaves().use(call.operation(), inputs.leaves(), *chain.rows()); });
+    engine.with_lock(
+        [&] { engine.leaves().use(call.operation(), inputs.leaves(), *chain.rows()); });
   }
   void run(Call& call, bool /*outermost*/) {
     results = run_chain(place, call.operation(), chain.schedule());
@@ -136,7 +138,8 @@ class SlicedCall {
     }
     if (request_.in_place && !changes_all_of_its_storage()) return Slicer::Way::kWhole;
     return engine_.with_lock([&] {
-      block_ = request_.forced ? forced_block_size.load() : place_.block_size(engine_.slicer().room());
+      block_ =
+          request_.forced ? forced_block_size.load() : place_.block_size(engine_.slicer().room());
       return engine_.slicer().choose(request_, operands_, inputs_);
     });
   }
@@ -144,7 +147,8 @@ class SlicedCall {
   bool changes_all_of_its_storage() const {
     const at::Tensor& self = described_.tensors.front();
     const auto shares_it = [&](const at::Tensor& other) { return other.is_alias_of(self); };
-    return !operands_.empty() && operands_.front().handle == self.storage().unsafeGetStorageImpl() &&
+    return !operands_.empty() &&
+           operands_.front().handle == self.storage().unsafeGetStorageImpl() &&
            self.is_contiguous() && self.nbytes() == self.storage().nbytes() &&
            std::ranges::count_if(described_.tensors, shares_it) == 1;
   }
@@ -153,7 +157,8 @@ class SlicedCall {
   RowNode::Source source_of(std::size_t argument, bool lasts) const {
     if (call_.arguments[argument].role == RowArgument::Role::kShape) return {};
     const c10::Storage& storage = described_.tensors[argument].storage();
-    const auto* operand = std::ranges::find(operands_, storage.unsafeGetStorageImpl(), &Operand::handle);
+    const auto* operand =
+        std::ranges::find(operands_, storage.unsafeGetStorageImpl(), &Operand::handle);
     if (operand != operands_.end()) {
       const RowInputs::Source& source = inputs_.source(operand - operands_.begin());
       if (source.chain) return source.chain;
@@ -168,7 +173,8 @@ class SlicedCall {
     return snapshot;
   }
 
-  std::unique_ptr<RowReplay> make_chain(bool lasts, int depth, const RecordedSettings& settings) const {
+  std::unique_ptr<RowReplay> make_chain(bool lasts, int depth,
+                                        const RecordedSettings& settings) const {
     auto node = std::make_shared<RowNode>(RowNode{call_, {}, settings, depth});
     for (std::size_t i = 0; i < call_.arguments.size(); ++i) {
       node->sources.push_back(source_of(i, lasts));
@@ -186,7 +192,8 @@ class SlicedCall {
     }
     Slicer& slicer = engine_.slicer();
     if (request_.in_place) {
-      const bool done = engine_.with_lock([&] { return slicer.defer_in_place(operands_.front(), inputs_, chain); });
+      const bool done = engine_.with_lock(
+          [&] { return slicer.defer_in_place(operands_.front(), inputs_, chain); });
       return done ? described_.tensors.front() : at::Tensor();
     }
     at::Tensor result = new_result(described_, call_.results.front().dtype);
@@ -235,10 +242,13 @@ class SlicedCall {
 }  // namespace
 
 bool try_in_blocks(const RowTraits& traits, c10::Stack& stack) {
-  if (Call::any() || EngineWork::active() || UnwatchedExtension::active() || at::in_parallel_region()) return false;
+  if (Call::any() || EngineWork::active() || UnwatchedExtension::active() ||
+      at::in_parallel_region())
+    return false;
   const std::size_t count = traits.op.schema().arguments().size();
   const c10::ArrayRef<c10::IValue> arguments = torch::jit::last(stack, count);
-  const std::optional<Place> place = Place::of(accelerator_of_result(arguments).value_or(c10::Device(c10::kCPU)));
+  const std::optional<Place> place =
+      Place::of(accelerator_of_result(arguments).value_or(c10::Device(c10::kCPU)));
   if (!place || !place->engine().recomputes() ||
       !has_large_value(arguments, smallest_sliced_on(place->engine())) ||
       (place->accelerator() != nullptr && place->torch_device()->capturing())) {

@@ -41,7 +41,8 @@ void Place::attach(c10::StorageImpl* storage, os::Span bytes) const {
 // In RAM a block should stay in the caches from one operator to the next. On an accelerator it must
 // fill the device, and take longer than its launch.
 Bytes Place::block_size(Bytes room) const {
-  const auto share = static_cast<Bytes>(std::bit_floor<std::uint64_t>(std::max<Bytes>(room / 40, 1)));
+  const auto share =
+      static_cast<Bytes>(std::bit_floor<std::uint64_t>(std::max<Bytes>(room / 40, 1)));
   return accelerator_ != nullptr ? std::clamp(share, 8 * kMiB, 256 * kMiB)
                                  : std::clamp(share, 256 * kKiB, 2 * kMiB * at::get_num_threads());
 }

@@ -15,8 +15,12 @@ class Place {
 
   Engine& engine() const { return accelerator_ != nullptr ? accelerator_->engine() : cpu_engine(); }
   Accelerator* accelerator() const { return accelerator_; }
-  TorchDevice* torch_device() const { return accelerator_ != nullptr ? &accelerator_->device : nullptr; }
-  c10::Device device() const { return accelerator_ != nullptr ? accelerator_->device.id() : c10::kCPU; }
+  TorchDevice* torch_device() const {
+    return accelerator_ != nullptr ? &accelerator_->device : nullptr;
+  }
+  c10::Device device() const {
+    return accelerator_ != nullptr ? accelerator_->device.id() : c10::kCPU;
+  }
   Context context() const;
 
   // Empty unless the engine manages the storage, or in RAM may come to.

@@ -63,7 +63,8 @@ std::int64_t RowCall::least_rows() const {
 RowCall::Rows RowCall::widen(Rows wanted) const {
   const std::int64_t run = round_down(wanted.first, run_length());
   const std::int64_t start = round_down(wanted.first - run, row_multiple());
-  const std::int64_t end = std::min(run_length(), std::max(wanted.end() - run, start + least_rows()));
+  const std::int64_t end =
+      std::min(run_length(), std::max(wanted.end() - run, start + least_rows()));
   const std::int64_t first =
       std::min(start, round_down(std::max<std::int64_t>(end - least_rows(), 0), row_multiple()));
   return {run + first, end - first};
@@ -72,7 +73,8 @@ RowCall::Rows RowCall::widen(Rows wanted) const {
 void RowCall::cut_for(Bytes block) {
   split = 0;
   while (split + 1 < std::ssize(shape) && row_span() * widest_item() > block) ++split;
-  const bool sums = traits->kind == RowTraits::Kind::kSoftmax || traits->kind == RowTraits::Kind::kReduction;
+  const bool sums =
+      traits->kind == RowTraits::Kind::kSoftmax || traits->kind == RowTraits::Kind::kReduction;
   const auto is_misaligned = [&] { return !on_cpu && sums && run_length() % row_multiple() != 0; };
   while (split > 0 && (run_length() < least_rows() || is_misaligned())) --split;
 }

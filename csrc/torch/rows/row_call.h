@@ -29,8 +29,8 @@ struct RowResult {
 // One call of a row-wise operator, without its tensors' bytes.
 //
 // Its *leading* dimensions are those along which it can be cut. A block has one index in each
-// before `split`, a range in that one, and all of the rest. So here a *row* is one index in `split`,
-// and a *run* is the rows that share the indices before it. Every result is contiguous.
+// before `split`, a range in that one, and all of the rest. So here a *row* is one index in
+// `split`, and a *run* is the rows that share the indices before it. Every result is contiguous.
 struct RowCall {
   struct Rows {
     std::int64_t first = 0;

@@ -13,8 +13,8 @@ Tensors run_rows(const RowCall& call, RowCall::Rows rows, const Tensors& parts, 
 // One ordinary call of the operator, which leaves `parts` unchanged.
 Tensors run_stock_kernel(const RowCall& call, const Tensors& parts);
 
-// nll_loss runs in blocks with no reduction. This gives its results from all those terms, by running
-// its kernel on them as one column, so that they are summed in the same order.
+// nll_loss runs in blocks with no reduction. This gives its results from all those terms, by
+// running its kernel on them as one column, so that they are summed in the same order.
 Tensors finish_loss(const RowCall& call, const at::Tensor& terms, const at::Tensor& target);
 
 }  // namespace ebbtide

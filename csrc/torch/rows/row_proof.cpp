@@ -93,7 +93,7 @@ class RowProof {
     const Hash whole = digest(std::move(expected));
     // At least two blocks.
     const BlockSchedule schedule(node, std::min(block_, tensor / 2));
-    return digest(run_chain(place_, operation_, schedule)) == whole;
+    return digest(run_chain_unchecked(place_, operation_, schedule)) == whole;
   }
 
  private:
@@ -116,7 +116,8 @@ class RowProof {
     const Bytes spare = free / 2 / tensor_count();
     const Bytes size = std::max(call.on_cpu ? std::min(spare, kMostProvedInRam) : spare, block_);
     const std::int64_t least = 2 * round_up(call.least_rows(), call.row_multiple());
-    return rows_ = std::min(std::max(size / call.widest_item() / call.row_span(), least), call.run_length());
+    return rows_ = std::min(std::max(size / call.widest_item() / call.row_span(), least),
+                            call.run_length());
   }
 
   // The first rows of the first run.
@@ -153,11 +154,11 @@ class RowProof {
       const bool pointwise = call.traits->kind == RowTraits::Kind::kPointwise;
       const bool integer = at::isIntegralType(result.scalar_type(), /*includeBool=*/false);
       if (!result.is_contiguous() || result.is_complex() || (pointwise && integer)) return false;
-      call.results.push_back(
-          {.dtype = result.dtype(),
-           .width = result.numel() / call.rows() / call.lines_per_row(),
-           .has_last_dimension =
-               pointwise ? call.has_last_dimension : result.dim() > std::ssize(call.shape)});
+      call.results.push_back({.dtype = result.dtype(),
+                              .width = result.numel() / call.rows() / call.lines_per_row(),
+                              .has_last_dimension = pointwise
+                                                        ? call.has_last_dimension
+                                                        : result.dim() > std::ssize(call.shape)});
     }
     return true;
   }
@@ -176,7 +177,8 @@ class RowProof {
         });
       }
       Engine& engine = place_.engine();
-      all = mix(all, engine.with_lock([&] { return engine.backend().digest(operation_, span_of(result)); }));
+      all = mix(all, engine.with_lock(
+                         [&] { return engine.backend().digest(operation_, span_of(result)); }));
     }
     return all;
   }

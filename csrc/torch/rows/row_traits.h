@@ -23,7 +23,7 @@ struct RowTraits {
   };
 
   c10::OperatorHandle op;
-  OperatorInfo info;  // of a chain that ends in it
+  OperatorInfo info;    // of a chain that ends in it
   Hash whole_kind = 0;  // that of its own OperatorInfo
   Kind kind = Kind::kPointwise;
   bool in_place = false;

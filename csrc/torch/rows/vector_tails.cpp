@@ -16,7 +16,9 @@ struct Stretch {
 
   Stretch tail() const { return {to - (to - from) % kVectorPeriod, to}; }
   Stretch body() const { return {from, tail().from}; }
-  Stretch within(Stretch other) const { return {std::max(from, other.from), std::min(to, other.to)}; }
+  Stretch within(Stretch other) const {
+    return {std::max(from, other.from), std::min(to, other.to)};
+  }
   std::int64_t size() const { return to - from; }
   bool operator==(const Stretch&) const = default;
 };
@@ -29,7 +31,8 @@ std::vector<Stretch> threads_stretches(const RowCall& call, Stretch all) {
   const std::int64_t most = gelu && all.size() >= kLeastSharedByGelu
                                 ? all.size()
                                 : at::divup(all.size(), at::internal::GRAIN_SIZE);
-  const std::int64_t each = at::divup(all.size(), std::min<std::int64_t>(at::get_num_threads(), most));
+  const std::int64_t each =
+      at::divup(all.size(), std::min<std::int64_t>(at::get_num_threads(), most));
   std::vector<Stretch> stretches;
   for (std::int64_t from = all.from; from < all.to; from += each) {
     stretches.push_back({from, std::min(from + each, all.to)});
@@ -67,10 +70,12 @@ void match_vector_tails(const RowCall& call, RowCall::Rows rows, const Tensors& 
   for (const Stretch whole : of_whole) {
     if (whole.within(block).size() <= 0) continue;
     for (const Stretch own : of_block) {
-      compute_again(call, parts, result, in_block(own.tail().within(whole.body())), 0, kVectorPeriod);
+      compute_again(call, parts, result, in_block(own.tail().within(whole.body())), 0,
+                    kVectorPeriod);
     }
     const Stretch tail = whole.tail().within(block);
-    compute_again(call, parts, result, in_block(tail), kVectorPeriod + tail.from - whole.tail().from,
+    compute_again(call, parts, result, in_block(tail),
+                  kVectorPeriod + tail.from - whole.tail().from,
                   kVectorPeriod + whole.tail().size());
   }
 }

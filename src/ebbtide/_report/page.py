@@ -59,7 +59,13 @@ def _describe(saved: planning.SavedTrace) -> dict[str, Any]:
         "device": saved.device,
         "budget": saved.budget_bytes,
         "roomyPeak": forecaster.roomy_peak,
-        "run": run and {"step": run.step, "seconds": run.seconds, "peak": run.peak_bytes, "sliced": run.sliced_bytes},
+        "run": run
+        and {
+            "step": run.step,
+            "seconds": run.seconds,
+            "peak": run.peak_bytes,
+            "sliced": run.sliced_bytes,
+        },
         "unmanaged": dict(run.unmanaged_bytes) if run else {},
         "sizes": sizes,
         "seconds": seconds,

@@ -120,7 +120,10 @@ def _table(result: dict[str, Any]) -> str:
     for row in result["predictions"]:
         if link != (link := (row["write_speed"], row["read_speed"])):
             write, read = (f"{speed / 1e9:.3g} GB/s" for speed in link)
-            lines += [f"Simulated, with writes at {write} and reads at {read}:", _row(*_HEADINGS, *_SIZES)]
+            lines += [
+                f"Simulated, with writes at {write} and reads at {read}:",
+                _row(*_HEADINGS, *_SIZES),
+            ]
         if not row["fits"]:
             lines.append(_row(format_size(row["budget_bytes"]), "too small"))
             continue

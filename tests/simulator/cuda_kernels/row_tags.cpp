@@ -54,9 +54,9 @@ bool compute_loss(const Call& call, Results results, double term) {
   Aliases aliases(call.device, call.stream);
   const at::Tensor ignored = aliases.of(target).eq(call.named()["ignore_index"].toInt());
   const at::Tensor loss = aliases.of(results[0].toTensor());
-  const auto [value, count] =
-      at::nll_loss_forward(at::full({target.size(0), 1}, -term, loss.options()),
-                           ignored.to(at::kLong), std::nullopt, call.named()["reduction"].toInt(), 1);
+  const auto [value, count] = at::nll_loss_forward(
+      at::full({target.size(0), 1}, -term, loss.options()), ignored.to(at::kLong), std::nullopt,
+      call.named()["reduction"].toInt(), 1);
   loss.copy_(value);
   aliases.of(results[1].toTensor()).copy_(count);
   return true;

@@ -132,8 +132,9 @@ void tag_whole(const Call& call, Results results) {
   }
   for (size_t at = 0; at < results.size(); ++at) {
     if (!call.is_new(at)) continue;
-    each_tensor(results[at],
-                [&](const at::Tensor& tensor) { write_tag(call, tensor, tag = mix(tag, 1), by_rows); });
+    each_tensor(results[at], [&](const at::Tensor& tensor) {
+      write_tag(call, tensor, tag = mix(tag, 1), by_rows);
+    });
   }
   for (size_t at = 0; at < call.arguments.size(); ++at) {
     // What all the indices share, such as the scaler's flag for an overflow, stays as it is.

@@ -10,9 +10,11 @@ Signature::Signature(const c10::OperatorHandle& op)
                      op.hasTag(at::Tag::dynamic_output_shape)) {
   name.remove_prefix(name.rfind(':') + 1);
   const std::string_view functional = name.substr(0, name.size() - (name.ends_with('_') ? 1 : 0));
-  constexpr std::array kUntagged = {"_to_copy", "copy", "where", "masked_fill", "gelu", "silu",
-                                    "gelu_backward", "silu_backward", "softplus", "rsub"};
-  pointwise = !random && (op.hasTag(at::Tag::pointwise) || std::ranges::count(kUntagged, functional) > 0);
+  constexpr std::array kUntagged = {"_to_copy", "copy", "where",         "masked_fill",
+                                    "gelu",     "silu", "gelu_backward", "silu_backward",
+                                    "softplus", "rsub"};
+  pointwise =
+      !random && (op.hasTag(at::Tag::pointwise) || std::ranges::count(kUntagged, functional) > 0);
   listwise = name.starts_with("_foreach_") || name.starts_with("_amp_foreach_") ||
              is({"_fused_adam_", "_fused_adamw_", "_fused_sgd_", "_fused_adagrad_"});
   const bool fills = is({"copy_", "fill_", "zero_", "_foreach_zero_", "_foreach_copy_", "normal_",

@@ -19,7 +19,9 @@ class HostTier final : public Tier {
   DeviceLink& link() { return link_; }
   const std::shared_ptr<HostStore>& store() const { return store_; }
   // It is told of each storage that is about to leave.
-  void before_swap_out(std::function<void(const Storage&)> observer) { observer_ = std::move(observer); }
+  void before_swap_out(std::function<void(const Storage&)> observer) {
+    observer_ = std::move(observer);
+  }
 
   CompletionPtr swap_out(const Storage& storage, Destination destination) override;
   CompletionPtr swap_in(const Storage& storage, WorkQueue::Urgency urgency) override;

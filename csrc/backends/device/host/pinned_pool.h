@@ -52,8 +52,8 @@ class PinnedPool {
   void trim();
 
   Bytes held() const;
-  Bytes in_use() const;    // acquired and not released, with padding
-  Bytes pageable() const;  // held but not pinned, although there is a source
+  Bytes in_use() const;                         // acquired and not released, with padding
+  Bytes pageable() const;                       // held but not pinned, although there is a source
   bool is_pinned(const std::byte* data) const;  // of a block in use
   std::int64_t system_allocations() const;
 
