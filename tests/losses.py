@@ -1,4 +1,4 @@
-"""What people compute from a language model's logits, as they write it, and a head that makes them."""
+"""What people compute from a language model's logits, as they write it, and a head to train."""
 
 import torch
 from torch.nn import functional as F

@@ -1,6 +1,5 @@
 """Seeded random training programs, and bad planners to run them under."""
 
-import contextlib
 import ctypes
 import dataclasses
 import itertools
@@ -11,9 +10,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import torch
+from support import blocks_forced
 from torch.nn import functional
 
-from ebbtide import PlanError, _adapter, planning
+from ebbtide import PlanError, planning
 
 SIDE = 384
 
@@ -164,15 +164,8 @@ def _run_step(chance, weights, length, outcomes):
     outcomes += [loss.detach() for loss in losses]
 
 
-@contextlib.contextmanager
-def blocks_forced(chance):
-    """Half of the time, every operator that can runs in blocks."""
-    stress = _adapter.load().stress
-    stress.force_blocks(chance.choice([0, 0, 70_000, 200_000]))
-    try:
-        yield
-    finally:
-        stress.force_blocks(0)
+def blocks_perhaps_forced(chance):
+    return blocks_forced(chance.choice([0, 0, 70_000, 200_000]))
 
 
 def random_plan(trace, limits, chance):

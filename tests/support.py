@@ -63,6 +63,17 @@ def tight_session(room=ROOM, *, must_evict=True, **options):
         assert evicted_bytes(session.stats()) > 0 or not must_evict
 
 
+@contextlib.contextmanager
+def blocks_forced(size=200_000):
+    """Every operator that can runs in blocks of about that many bytes, unless that is 0."""
+    stress = _adapter.load().stress
+    stress.force_blocks(size)
+    try:
+        yield
+    finally:
+        stress.force_blocks(0)
+
+
 def evicted_bytes(counters):
     return counters.swapped_out_bytes + counters.dropped_bytes
 

@@ -1,6 +1,7 @@
 """A tensor that is larger than the budget's room stays on disk, and is used where it lies."""
 
 import hashlib
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -60,6 +61,30 @@ def test_a_table_from_before_the_session_is_used_on_disk_and_comes_back_after_it
         assert is_swapped(table)
     assert not is_swapped(table)
     assert_bit_identical(table[picks], expected)
+
+
+@pytest.mark.parametrize("then", ["its address is taken", "it is freed"])
+def test_a_dropped_lookup_comes_back_without_a_copy_of_the_table(then):
+    def program():
+        table = torch.rand(ROWS, WIDTH)
+        rows = table[:40_000] * torch.ones(WIDTH, requires_grad=True)
+        if ebbtide.Session.get_active():
+            ebbtide._engine.stress.push_out(drop=True)
+        table.data_ptr() if then == "its address is taken" else table.set_()
+        return rows.detach().clone()
+
+    check_against_stock(program, ROOM)
+
+
+def test_another_thread_can_save_it_while_operators_read_it(tmp_path):
+    with tight_session(ROOM, must_evict=False), ThreadPoolExecutor() as pool:
+        table = torch.rand(ROWS, WIDTH)
+        saved = pool.submit(torch.save, table, tmp_path / "table.pt")
+        while not saved.done():
+            table[torch.randint(ROWS, (64,))]
+        saved.result()
+        expected = digest(table)
+    assert digest(torch.load(tmp_path / "table.pt")) == expected
 
 
 def test_a_product_with_all_of_it_is_refused():

@@ -5,7 +5,7 @@ import os
 import random
 
 import pytest
-from programs import bad_planner, blocks_forced, run_program
+from programs import bad_planner, blocks_perhaps_forced, run_program
 from support import MiB, assert_bit_identical, tight_session
 
 import ebbtide
@@ -30,7 +30,7 @@ def run_at_random(seed):
     }
     with contextlib.suppress(ebbtide.BudgetError):
         with tight_session(chance.randint(6, 48) * MiB, must_evict=False, **options) as session:
-            with blocks_forced(chance):
+            with blocks_perhaps_forced(chance):
                 actual = run_program(seed)
             ebbtide._engine.stress.check_invariants()
         assert_bit_identical(actual, expected)

@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import functools
 import hashlib
+import os
 import threading
 
 import pytest
@@ -13,6 +14,7 @@ from support import (
     MiB,
     array_at,
     assert_bit_identical,
+    blocks_forced,
     check_against_stock,
     is_dropped,
     pattern,
@@ -156,6 +158,84 @@ def test_a_deferred_tensor_keeps_its_value_when_its_inputs_change(change):
         return result.amax(-1), result.sum()
 
     check_against_stock(program, ROOM, must_evict=False)
+
+
+def spent_leaf():
+    """A deferred tensor, whose input has no recipe and no other holder, and another result."""
+    leaf = torch.rand(1024, 8192, generator=torch.Generator().manual_seed(0))
+    bias = torch.ones(1, requires_grad=True)
+    return leaf + bias, leaf[:, :4608] + bias
+
+
+def test_what_was_made_from_an_input_survives_its_being_overwritten():
+    def program():
+        large, earlier = spent_leaf()
+        return (large @ torch.ones(8192, 8)).detach(), earlier.sum(0).detach()
+
+    assert check_against_stock(program, ROOM).sliced_bytes > 0
+
+
+def test_a_build_that_is_refused_leaves_the_input_that_it_would_have_overwritten():
+    expected = spent_leaf()[0].amax(-1)
+    with tight_session(ROOM, must_evict=False, disk_budget=0):
+        large = spent_leaf()[0].detach()
+        assert is_dropped(large)
+        ballast = torch.ones(19 * MiB, dtype=torch.uint8)
+        with contextlib.suppress(ebbtide.BudgetError):
+            large.sum()
+        del ballast
+        assert_bit_identical(large.amax(-1), expected)
+
+
+def test_labels_with_a_numpy_view_from_before_the_session():
+    labels = torch.randint(512, (16384,))
+    view = labels.numpy()
+
+    def program():
+        return F.nll_loss(pattern(32).view(16384, -1).mul(2).log_softmax(-1), labels), view[-1]
+
+    with tight_session(ROOM, must_evict=False) as session:
+        actual = program()
+    assert_bit_identical(actual, program())
+    assert session.stats().sliced_bytes > 0
+
+
+def test_a_forked_child_recomputes_an_input_that_has_changed():
+    def program():
+        leaf = source().requires_grad_().sin()
+        result = deferred(leaf.detach())
+        leaf.add_(1)
+        return result
+
+    expected = program().amax(-1)
+    with tight_session(4 * ROOM, must_evict=False) as session, blocks_forced():
+        result = program()
+    if (child := os.fork()) == 0:
+        try:
+            torch.set_num_threads(1)
+            with tight_session(4 * ROOM, must_evict=False), blocks_forced():
+                assert_bit_identical(result.amax(-1), expected)
+            os._exit(0)
+        finally:
+            os._exit(1)
+    assert os.waitpid(child, 0)[1] == 0
+    assert session.stats().sliced_bytes > 0
+
+
+def test_many_older_tensors_are_not_copied_past_the_budget_to_defer_their_join():
+    parts = [pattern(2, seed).view(-1, 8) for seed in range(20)]
+    with tight_session(ROOM - 40 * MiB, must_evict=False), pytest.raises(ebbtide.BudgetError):
+        torch.cat(parts, 1)
+
+
+def test_recipes_do_not_pile_up_without_gradients():
+    older = pattern(1).view(256, -1)
+    with tight_session(must_evict=False), blocks_forced(), torch.no_grad():
+        first = result = torch.zeros_like(older)
+        for _ in range(200):  # Each keeps a copy of `older`.
+            result = result + older
+            result.sum()
+        assert not first.any()
 
 
 def test_a_chain_keeps_the_thread_count_that_it_was_made_with():

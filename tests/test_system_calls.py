@@ -129,8 +129,6 @@ def test_stores_to_swapped_tensors_after_a_fork_do_not_stay_in_ram(child, store)
 
 
 def test_a_fork_does_not_make_unchanged_tensors_be_written_again():
-    if torch.__version__ < "2.13":
-        pytest.skip("this torch writes them at every eviction")
     with tight_session(recompute=False) as session:
 
         def lap():

@@ -46,13 +46,14 @@ def fill_on_a_thread(tensor, value):
 def test_a_result_that_was_filled_does_not_come_back_as_its_operator_made_it(before, write):
     def program():
         weight = pattern().requires_grad_()
-        out = torch.zeros_like(weight)
+        out = weight.mul(0).detach()
         if before is not None:
             push_out(drop=before == "dropped")
+        assert is_dropped(out) == (before == "dropped" and bool(ebbtide.Session.get_active()))
         if before == "loaded":
             out.sum()
         write(out, 2.5)
-        loss = (weight * out).sin().sum()
+        loss = (weight * out).sin().cos().sum()
         push_out(drop=True)
         loss.backward()
         return weight.grad
@@ -67,6 +68,7 @@ def test_a_dropped_result_keeps_its_value_when_its_input_is_filled(swapped):
         result = (batch + weight).sin()
         if swapped:
             push_out(drop=False)
+            result.sum()  # It must be resident to be dropped, and the batch stays on disk.
         push_out(drop=True)
         fill(batch, 7)
         return result.detach().clone(), batch

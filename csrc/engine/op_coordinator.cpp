@@ -62,6 +62,7 @@ void OpCoordinator::wait_for_transfers(const Operation& operation) {
 }
 
 void OpCoordinator::check_for_interrupt(const Operation& operation) {
+  if (operation.overwrites_leaf) return;
   // Closing a session swallows its rebuilds' errors.
   if (!may_wait_for_program(operation) || (operation.replay && !operation.bound)) return;
   if (now_() - last_interrupt_check_ < kInterruptPeriod || !os::on_main_thread()) return;

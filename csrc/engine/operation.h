@@ -86,6 +86,8 @@ struct Operation {
   bool refused = false;  // it runs on from disk, to learn its need, and then fails
   bool replay = false;
   bool recomputes = false;  // it is a replay, and neither a proof nor a chain's first run
+  // A chain has begun to write its result over a leaf, and would lose both if it stopped.
+  bool overwrites_leaf = false;
   // Its kernel holds addresses that a move would spoil.
   bool in_kernel = false;
   std::shared_ptr<Timing> timing;         // if the work clock does not tell how long it runs

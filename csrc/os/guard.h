@@ -12,9 +12,8 @@ namespace ebbtide {
 //   armed  read-only. The first store opens it, so an armed span is known to be unchanged
 //          If it is *watched*, it is armed in place of open, and a store waits for `unwatch`
 //   held   read-only or inaccessible. A thread that faults waits until the holder lets go
-//   window inaccessible but for the few chunks that were touched last. The others' pages are
-//   dropped absent held, with no bytes behind it. A thread that faults also demands that they be
-//   rebuilt
+//   window inaccessible but for the few chunks that were touched last, which alone have pages
+//   absent held, with no bytes behind it. A thread that faults also demands that they be rebuilt
 //
 // The kernel does not fault: a system call that stores to an armed or held span gets EFAULT.
 //
@@ -34,8 +33,11 @@ class Guard {
   bool hold(os::Access access = os::Access::kRead);
   // From held; the span must be read-only.
   void arm() noexcept;
-  // From held, after the holder has mapped the span writable.
+  // From held, after the holder has mapped the span with `open_access`.
   void mark_open() noexcept;
+  os::Access open_access() const noexcept {
+    return watched() ? os::Access::kRead : os::Access::kReadWrite;
+  }
   // From any state. If the kernel refuses, it stays armed and the result is false.
   bool open() noexcept;
   bool armed() const noexcept;

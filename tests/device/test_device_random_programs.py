@@ -5,7 +5,7 @@ import os
 import random
 
 import rig
-from programs import bad_planner, blocks_forced, run_program
+from programs import bad_planner, blocks_perhaps_forced, run_program
 from support import MiB, assert_bit_identical
 
 import ebbtide
@@ -32,7 +32,7 @@ def run_at_random(seed):
     room = chance.randint(22, 42) * MiB  # A sort's temporaries take a segment of 20.
     with contextlib.suppress(ebbtide.BudgetError):
         with rig.tight_session(room, must_evict=False, **options) as session:
-            with blocks_forced(chance):
+            with blocks_perhaps_forced(chance):
                 actual = rig.run(program)
             ebbtide._engine.stress.check_invariants()
         assert_bit_identical(actual, expected)

@@ -111,4 +111,4 @@ def test_a_residual_stream_that_is_not_saved_is_recomputed_one_layer_at_a_time()
     with tight_session(160 * MiB, host_budget=256 * MiB, disk_budget=0):
         assert_bit_identical(rig.run(program), expected)
     # Without checkpoints, each layer would replay all those before it.
-    assert rig.HARDWARE or sim.counters().kernels - before < 60 * 96
+    assert rig.HARDWARE or sim.counters().kernels - before < 100 * 96

@@ -50,7 +50,9 @@ def test_a_result_that_was_filled_does_not_come_back_as_its_operator_made_it(the
         return gradients
 
     stats = check_against_stock(program)
-    assert stats.unproved == ("aten::zeros_like",)
+    # Until the first eviction, an operator leaves no recipe to name it by.
+    assert stats.unproved
+    assert set(stats.unproved) <= {"aten::zeros_like", "native code outside any operator"}
     assert stats.last_step.recomputed_bytes > 0
 
 
@@ -85,13 +87,14 @@ def test_a_first_write_after_the_proof_is_an_error():
 
 @before_2_13
 def test_a_write_to_the_input_of_a_dropped_tensor_is_an_error():
-    with tight_session(), pytest.raises(RuntimeError, match="native code has changed one of its"):
+    with pytest.raises(RuntimeError, match="aten::sin gave another result"), tight_session():
         batch = rig.pattern(0.25).to(DEVICE)
         result = batch.sin()
         push_out(drop=True)
         batch.sum()
         fill(batch, 7)
-        result.cpu()
+        with pytest.raises(RuntimeError, match="native code has changed one of its inputs"):
+            result.cpu()
 
 
 @simulated

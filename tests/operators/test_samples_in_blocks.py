@@ -1,7 +1,7 @@
 """PyTorch's own samples of the operators that can run in blocks, with blocks forced.
 
-Each sample is also stretched to odd sizes that several threads share. EBBTIDE_TEST_SHARE=1 runs them
-all. The default is a seeded share, and always the operators of a language model's loss.
+Each sample is also stretched to odd sizes that several threads share. EBBTIDE_TEST_SHARE=1 runs
+them all. The default is a seeded share, and always the operators of a language model's loss.
 """
 
 import contextlib
@@ -14,7 +14,7 @@ import pytest
 import torch
 from forcing import stress, tensors_in
 from samples import functional, in_place
-from support import assert_bit_identical, seeded_share
+from support import assert_bit_identical, blocks_forced, seeded_share
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.testing._internal.opinfo.core import BinaryUfuncInfo, ReductionOpInfo, UnaryUfuncInfo
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -39,10 +39,10 @@ OF_A_LOSS = {
     "cat": "cat",
 }
 OTHERS = """
-    addcdiv addcmul clamp clone contiguous double float half bfloat16 lerp masked_fill max min narrow
-    nn.functional.kl_div nn.functional.leaky_relu nn.functional.hardswish nn.functional.normalize
-    nn.functional.rms_norm nn.functional.softmin scatter scatter_add select slice stack to unbind
-    where _softmax_backward_data
+    addcdiv addcmul clamp clone contiguous double float half bfloat16 lerp masked_fill max min
+    narrow nn.functional.kl_div nn.functional.leaky_relu nn.functional.hardswish
+    nn.functional.normalize nn.functional.rms_norm nn.functional.softmin scatter scatter_add select
+    slice stack to unbind where _softmax_backward_data
 """.split()  # noqa: SIM905
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -55,7 +55,6 @@ def every_storage_is_managed():
     gc.freeze()  # Each session searches the heap for tensors.
     yield
     gc.unfreeze()
-    stress.force_blocks(0)
     torch.set_num_threads(threads)
 
 
@@ -88,7 +87,7 @@ def stretched(sample, chance):
 
 
 def outcome(program):
-    """What the program returns, with its strides, or the kind of error with which torch refuses it."""
+    """What the program returns, with its strides, or the kind of error that torch raises."""
     torch.manual_seed(0)
     try:
         leaves = tree_leaves(program())
@@ -105,9 +104,10 @@ def outcome(program):
 
 def alike_nans(value):
     """Vector and scalar code give them other payloads, so stock's depend on its thread count."""
-    canonical = lambda x: (
-        x.detach().masked_fill(x.isnan(), torch.nan) if x.is_floating_point() else x
-    )  # noqa: E731
+
+    def canonical(x):
+        return x.detach().masked_fill(x.isnan(), torch.nan) if x.is_floating_point() else x
+
     return tree_map_only(torch.Tensor, canonical, value)
 
 
@@ -132,11 +132,8 @@ def check_in_blocks(op, dtype, tmp_path):
             expected = [outcome(program) for program in programs]
             session = ebbtide.Session("64GiB", device="cpu")
             with contextlib.closing(session), session:
-                stress.force_blocks(block)
-                try:
+                with blocks_forced(block):
                     actual = [outcome(program) for program in programs]
-                finally:
-                    stress.force_blocks(0)
                 session.step()
                 with contextlib.suppress(RuntimeError):  # No operator touched a tensor.
                     session.save_trace(tmp_path / "step.json")

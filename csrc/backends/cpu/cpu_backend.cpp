@@ -334,7 +334,8 @@ void CpuBackend::finish(const Operation& operation) noexcept {
       pages_.memory().views.drop_pages(pages_.block_of(storage).span());
     }
     // Nobody watched its address meanwhile, and a kernel from outside the framework may keep it.
-    if (storage.state != State::kDropped && !storage.address_taken &&
+    // A chain still holds its leaves, so that is left to their next operator.
+    if (storage.state != State::kDropped && !storage.address_taken && !operation.info.in_blocks &&
         (!operation.info.builtin || storage.has_external_view())) {
       // It still has its pins, so it must not keep other threads waiting.
       engine_.recomputer().before_exposing(storage, operation.context, /*patience=*/0);

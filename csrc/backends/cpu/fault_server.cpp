@@ -34,10 +34,15 @@ bool FaultServer::must_serve(const Operation& asker) const {
 }
 
 void FaultServer::request_and_wait(const Operation& asker, Versions targets) {
-  while (std::ranges::any_of(targets, &Version::dropped)) {
+  while (std::ranges::any_of(targets, &Version::missing)) {
     for (const auto& target : targets) target->throw_if_failed();
     for (const auto& target : targets) {
-      if (!target->dropped()) continue;
+      if (!target->missing()) continue;
+      if (target->holder == nullptr) {
+        homeless_.push_back(target);
+        Guard::wake();
+        continue;
+      }
       target->holder->activation = false;  // whoever wants it this way may want it again
       context_.pages.block_of(*target->holder).demand();
     }
@@ -52,7 +57,7 @@ void FaultServer::run() {
     Guard::await_demand();
     const std::lock_guard held(context_.engine.lock());
     if (stopping_) return;
-    std::vector<std::shared_ptr<Version>> demanded;
+    std::vector<std::shared_ptr<Version>> demanded = std::exchange(homeless_, {});
     for (Storage& storage : context_.storages().all()) {
       if (storage.state != State::kDropped || !context_.pages.block_of(storage).demanded())
         continue;
@@ -89,7 +94,7 @@ void FaultServer::expose_stored_to() noexcept {
 // A thread at a page fault cannot be given an error, so a shortage gets a few seconds to pass.
 void FaultServer::serve(const std::shared_ptr<Version>& version) noexcept {
   constexpr int kAttempts = 300;
-  for (int attempt = 1; version->dropped(); ++attempt) {
+  for (int attempt = 1; version->missing(); ++attempt) {
     try {
       version->failure = nullptr;
       context_.engine.recomputer().rebuild_even_past_budget(version, {.worker_thread = true});
@@ -97,9 +102,10 @@ void FaultServer::serve(const std::shared_ptr<Version>& version) noexcept {
       log_debug("could not rebuild: ", error.what());
       if (attempt < kAttempts) {
         context_.engine.lock().wait_for(0.01);
-      } else if (version->dropped()) {
+      } else if (version->missing()) {
         version->failure = std::current_exception();
-        return context_.pages.block_of(*version->holder).mark_lost();
+        if (version->dropped()) context_.pages.block_of(*version->holder).mark_lost();
+        return;
       }
     }
   }

@@ -29,6 +29,8 @@ class FaultServer {
 
   CpuContext& context_;
   const bool in_forked_child_;
+  std::vector<std::shared_ptr<Version>>
+      homeless_;  // chains' leaves, with no page to demand them by
   bool stopping_ = false;
   std::thread thread_;
 };

@@ -99,11 +99,14 @@ void OversizedStorages::admit(Operation& operation) {
   operation.scratch.most = std::max(operation.scratch.most, mapped);
 }
 
-// A system call on a page outside the window would fail, so the watchdog alone serves a storage
-// whose address the program holds.
+// A system call on a page outside the window would fail. So the watchdog alone serves a storage
+// whose address another thread may be passing to one, as torch.save does.
 void OversizedStorages::open_window(Storage& storage, const Operation& operation) {
-  if (storage.oversized && streams(operation.info) && !operation.info.peeks &&
-      !storage.has_external_view()) {
+  if (!storage.oversized || !streams(operation.info) || operation.info.peeks ||
+      storage.has_external_view())
+    return;
+  const bool address_is_out = storage.address_taken || storage.held > 0;
+  if (!address_is_out || context_.engine.framework().program().single_threaded()) {
     context_.pages.block_of(storage).open_window(context_.session->threads);
   }
 }

@@ -7,9 +7,6 @@
 namespace ebbtide {
 namespace {
 
-constexpr Bytes kLeastForRecipes = 4 * kMiB;
-constexpr Bytes kMostForRecipes = 64 * kMiB;
-
 // A checksum reads all of an input. That must not cost much more time than the operator took, nor
 // bring in pages of a mapped file that it left alone.
 bool is_worth_a_checksum(const Recording::Input& input, const Recording& recording,
@@ -173,9 +170,7 @@ bool RecipeRecorder::make_space(const Recording& recording, Inputs inputs) {
   };
   if (std::ranges::any_of(recording.inputs, is_new_foreign)) recipes_.forget_unused_foreign();
   if (inputs == Inputs::kCopied) engine_.recomputer().discard_unneeded();
-  const Bytes total = engine_.session().budget().total();
-  return recipes_.make_space(
-      std::clamp(total / 64, std::min(kLeastForRecipes, total / 16), kMostForRecipes));
+  return recipes_.make_space(engine_.session().budget().total());
 }
 
 std::optional<Recipe::Input> RecipeRecorder::read(const Recording::Input& input) {

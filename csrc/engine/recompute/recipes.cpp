@@ -7,6 +7,8 @@ namespace ebbtide {
 namespace {
 
 constexpr Bytes kRecipeOverhead = 640;
+constexpr Bytes kLeastForRecipes = 4 * kMiB;
+constexpr Bytes kMostForRecipes = 64 * kMiB;
 constexpr std::size_t kMostSearched = 96;
 
 // Adds the recipes behind those in `found`, as far as their inputs are not `enough`. Returns false
@@ -137,7 +139,9 @@ void RecipeBook::clear_wanted() {
   }
 }
 
-bool RecipeBook::make_space(Bytes most) {
+bool RecipeBook::make_space(Bytes budget) {
+  const Bytes most =
+      std::clamp(budget / 64, std::min(kLeastForRecipes, budget / 16), kMostForRecipes);
   if (footprint_ < most) return true;
   // After a trim that found too little, the next waits, so that recording stays linear.
   if (++last_serial_ < next_trim_) return false;
@@ -204,6 +208,22 @@ bool RecipeBook::has_dependents(const Version& version) {
     found = made.dropped();
     return !found;
   });
+  return found;
+}
+
+std::vector<std::shared_ptr<Version>> RecipeBook::durable_descendants(const Version& version) {
+  std::vector<std::shared_ptr<Version>> found;
+  const auto add_results_of_readers = [&](const Version& input) {
+    for (const Recipe* reader : input.readers) {
+      for (const auto& weak : reader->results) {
+        if (auto result = weak.lock(); result && result->durable())
+          found.push_back(std::move(result));
+      }
+    }
+    return true;
+  };
+  add_results_of_readers(version);
+  for_each_descendant(version, SIZE_MAX, add_results_of_readers);
   return found;
 }
 

@@ -79,7 +79,7 @@ class RecipeBook {
 
   // Whether a recipe may be added. Recipes take memory too, so it first forgets old ones that no
   // dropped storage needs.
-  bool make_space(Bytes most);
+  bool make_space(Bytes budget);
   static void attach(Storage& storage, std::shared_ptr<Version> version);
   // Takes the version from its bytes. Unless it has a recipe, or gets other bytes, `abandon` it.
   void detach(Version& version);
@@ -89,6 +89,8 @@ class RecipeBook {
   // The dropped storages whose rebuilding would read it.
   static std::vector<Storage*> dependents(const Version& version);
   static bool has_dependents(const Version& version);
+  // The durable versions that would become its dependents if they were dropped.
+  static std::vector<std::shared_ptr<Version>> durable_descendants(const Version& version);
   // The recipes to run, in order, for the targets to be present. Empty if one is missing.
   static Recipes replays_for(Versions targets);
   // What dropping it would add to all rebuilds, as far as a bounded search sees.

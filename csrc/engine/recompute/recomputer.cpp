@@ -89,6 +89,10 @@ void Recomputer::before_exposing(Storage& storage, const Context& context,
     if (version->recipe || !RecipeBook::has_dependents(*version))
       return invalidate_version(*version);
     try {
+      if (storage.oversized) {
+        rebuild_dependents(*version, context);  // since a copy could never fit
+        continue;
+      }
       const bool fits =
           !engine_.session().watching() || engine_.evictor().make_room(storage.size());
       if (fits || !engine_.ops().wait_for_room(waiting, deadline))
@@ -98,6 +102,15 @@ void Recomputer::before_exposing(Storage& storage, const Context& context,
       return invalidate_version(*version);
     }
   }
+}
+
+void Recomputer::rebuild_dependents(const Version& version, const Context& context) {
+  std::vector<std::shared_ptr<Version>> dropped;
+  for (Storage* storage : RecipeBook::dependents(version)) {
+    storage->activation = false;
+    dropped.push_back(storage->version);
+  }
+  for (const auto& each : dropped) rebuild_even_past_budget(each, context);
 }
 
 void Recomputer::preserve(Operation* operation, const std::shared_ptr<Version>& version) {
@@ -126,7 +139,10 @@ bool Recomputer::is_needed(const Storage& storage) {
 
 void Recomputer::retain(Storage& storage) {
   storage.retained = true;
-  engine_.storages().set_unmovable(storage, UnmovableReason::kNone);
+  // Those that can never be loaded stay where they are.
+  if (!storage.oversized && storage.unmovable != UnmovableReason::kInPlace) {
+    engine_.storages().set_unmovable(storage, UnmovableReason::kNone);
+  }
   retained_.push_back(&storage);
 }
 
@@ -260,7 +276,7 @@ void Recomputer::rebuild_for_reader(const std::shared_ptr<Version>& version,
 
 void Recomputer::rebuild_even_past_budget(const std::shared_ptr<Version>& version,
                                           const Context& context) {
-  if (!version || !version->dropped()) return;
+  if (!version || !version->missing()) return;
   const std::array targets{version};  // the caller's may be its storage's, which may lose it
   Operation asker(reading());
   asker.context = context;

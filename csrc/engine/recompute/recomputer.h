@@ -55,6 +55,7 @@ class Recomputer {
 
  private:
   void release_version(Operation& operation, const std::shared_ptr<Version>& version);
+  void rebuild_dependents(const Version& version, const Context& context);
   void preserve(Operation* operation, const std::shared_ptr<Version>& version);
 
   std::unique_ptr<Pause> await_turn(const Operation& asker, Versions targets);

@@ -57,6 +57,12 @@ Replayer::Results Replayer::run_whole(Operation& operation, const Recipe& recipe
   backend.reserve_and_load(operation, 0, {});
   engine_.ops().wait_for_transfers(operation);
   engine_.await_loads(operation);
+  for (const Recipe::Input& input : recipe.inputs) {
+    // Another thread's chain may be reading it.
+    if (input.overwritten && stand_in == nullptr && input.version->awaited_by_rows > 0) {
+      stand_in = &copy_of(operation, *input.version->holder);
+    }
+  }
 
   std::vector<os::Span> inputs;
   for (const Recipe::Input& input : recipe.inputs) {
@@ -72,15 +78,29 @@ Replayer::Results Replayer::run_whole(Operation& operation, const Recipe& recipe
   for (const Recipe::Input& input : recipe.inputs) {
     if (!input.overwritten) continue;
     backend.prepare(*holder_of(input), operation, true);
-    recipes_.detach(*input.version);
+    if (stand_in == nullptr) recipes_.detach(*input.version);
   }
   return call(operation, recipe, inputs, nullptr);
 }
 
+Storage& Replayer::copy_of(Operation& operation, Storage& storage) {
+  engine_.backend().reserve_and_load(operation, storage.size(), {});
+  Storage& copy =
+      engine_.backend().copy(&operation, {.size = storage.bytes.size, .holder = &storage});
+  engine_.recomputer().retain(copy);
+  pin_argument(operation, copy);
+  return copy;
+}
+
 void Replayer::run_chain(Operation& operation, const Recipe& recipe) {
   const LeafLoader::Layout layout = engine_.leaves().lay_out(recipe, /*own_holds=*/1);
-  engine_.leaves().load(operation, layout);
   const std::shared_ptr<Version>& leaf = layout.overwritten;
+  // What is dropped to make room must not need the bytes that are about to go.
+  Wanted spared;
+  if (leaf) {
+    for (const auto& version : RecipeBook::durable_descendants(*leaf)) spared.add(version);
+  }
+  engine_.leaves().load(operation, layout);
   if (!leaf) return hand_over(operation, recipe, call(operation, recipe, {}, nullptr));
 
   const os::Span bytes = leaf->bytes();
@@ -91,7 +111,7 @@ void Replayer::run_chain(Operation& operation, const Recipe& recipe) {
   } catch (...) {
     failure = std::current_exception();
   }
-  engine_.recomputer().invalidate_version(*leaf);
+  if (operation.overwrites_leaf) engine_.recomputer().invalidate_version(*leaf);
   if (failure) std::rethrow_exception(failure);
 }
 
@@ -169,13 +189,7 @@ std::optional<bool> Replayer::repeats(const Operation& first, const Recipe& reci
 Hash Replayer::digest_of_run(const Operation& first, const Recipe& recipe, Storage* changed) {
   Hash digest = 0;
   as_replay(first, recipe, false, [&](Operation& operation) {
-    Storage* stand_in = nullptr;
-    if (changed != nullptr) {
-      engine_.backend().reserve_and_load(operation, changed->size(), {});
-      stand_in =
-          &engine_.backend().copy(&operation, {.size = changed->bytes.size, .holder = changed});
-      engine_.recomputer().retain(*stand_in);
-    }
+    Storage* stand_in = changed != nullptr ? &copy_of(operation, *changed) : nullptr;
     digest = digest_of(operation, run_whole(operation, recipe, stand_in));
   });
   engine_.recomputer().discard_unneeded();

@@ -31,6 +31,7 @@ class Replayer {
   void as_replay(const Operation& asker, const Recipe& recipe, bool repeated, Work work);
   // `stand_in` takes the place of the input that the operator changes.
   Results run_whole(Operation& operation, const Recipe& recipe, Storage* stand_in);
+  Storage& copy_of(Operation& operation, Storage& storage);
   void run_chain(Operation& operation, const Recipe& recipe);
   Results call(Operation& operation, const Recipe& recipe, std::span<const os::Span> inputs,
                Version* overwritten);

@@ -10,6 +10,9 @@ namespace {
 
 // Until a chain has run, it is taken to make its result at this speed.
 constexpr double kGuessedChainSpeed = 20e9;
+// A deferred call keeps copies of the arguments whose changes the engine cannot see, up to this
+// much. No room is made for them in RAM, so they must fit the headroom.
+constexpr Bytes kMostCopied = 8 * kMiB;
 
 bool is_deferred_with_recipe(const Storage* storage) {
   return storage != nullptr && storage->deferred && storage->version->recipe;
@@ -64,6 +67,7 @@ Slicer::Way Slicer::choose(const Request& request, std::span<const Operand> oper
 
 Slicer::Arguments Slicer::examine(const Request& request, std::span<const Operand> operands) {
   Arguments arguments;
+  Bytes copied = request.copied;
   if (request.unread) {
     arguments.size = request.unread->bytes.size;
     if (is_deferred_with_recipe(engine_.resolve(*request.unread)))
@@ -78,10 +82,11 @@ Slicer::Arguments Slicer::examine(const Request& request, std::span<const Operan
     if (is_deferred_with_recipe(storage)) {
       arguments.deferred = std::max(arguments.deferred, storage->size());
     } else if (storage == nullptr || !sees_every_write(*storage)) {
-      const bool readable = storage == nullptr || storage->addressable;
-      arguments.deferrable &= readable && operand.bytes.size <= kLargestCopied;
+      arguments.deferrable &= storage == nullptr || storage->addressable;
+      copied += operand.bytes.size;
     }
   }
+  arguments.deferrable &= copied <= kMostCopied;
   return arguments;
 }
 
@@ -138,6 +143,9 @@ bool Slicer::defer_in_place(const Operand& target, const RowInputs& inputs,
 bool Slicer::attach_recipe(Storage& storage, const RowInputs& inputs,
                            std::unique_ptr<Replay>& chain) {
   Backend& backend = engine_.backend();
+  // The operator may fit in no other way, so it gets its recipe even if no others could be
+  // forgotten.
+  engine_.recipes().make_space(engine_.session().budget().total());
   std::vector<Recipe::Input> reads;
   for (const auto& leaf : inputs.leaves()) {
     if (leaf->holder != nullptr && !backend.watch(*leaf->holder)) return false;

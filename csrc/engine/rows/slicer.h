@@ -12,9 +12,6 @@ namespace ebbtide {
 // Not thread-safe: the engine's lock covers it.
 class Slicer {
  public:
-  // The framework copies an argument up to this size, if the engine cannot see its changes.
-  static constexpr Bytes kLargestCopied = 8 * kMiB;
-
   struct Request {
     const OperatorInfo& info;
     Hash whole_kind = 0;  // of the operator, if it runs whole
@@ -22,6 +19,7 @@ class Slicer {
     Context context{};
     Bytes result = 0;
     Bytes scratch = 0;                // if it runs whole
+    Bytes copied = 0;                 // its arguments that are no operands, for a chain that lasts
     std::optional<Operand> unread{};  // an argument that gives only its shape, in blocks
     bool deferrable = false;          // it has one result, and the engine could manage that
     bool in_graph = false;            // of a forward or a backward pass

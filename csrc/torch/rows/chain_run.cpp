@@ -85,13 +85,14 @@ Tensors allocate_results(const Place& place, Operation& operation, const BlockSc
 }
 
 void run_blocks(const Place& place, Operation& operation, const BlockSchedule& schedule,
-                const Tensors& results) {
+                const Tensors& results, bool over_a_leaf) {
   const RowNode& root = *schedule.root();
   const RowCall& call = root.call;
   for (std::int64_t first = 0; first < call.rows(); first = schedule.block_at(first).end()) {
     const RowCall::Rows rows = schedule.block_at(first);
     place.launch(operation, mix(schedule.signature(), rows.count), schedule.scratch_bytes(), [&] {
       const Tensors block = BlockEvaluator(place, operation, schedule).compute(root, rows);
+      operation.overwrites_leaf = over_a_leaf;
       for (std::size_t i = 0; i < results.size(); ++i) {
         results[i].narrow(0, first * call.row_elements(i), block[i].numel()).copy_(block[i]);
       }
@@ -121,7 +122,7 @@ Tensors run_chain(const Place& place, Operation& operation, const BlockSchedule&
                   os::Span into) {
   Tensors results = allocate_results(place, operation, schedule, into);
   const SampleCheck sample(place, operation, schedule);
-  run_blocks(place, operation, schedule, results);
+  run_blocks(place, operation, schedule, results, into.data != nullptr);
   sample.compare(results.front());
   return finish(place, operation, schedule, std::move(results));
 }
@@ -129,7 +130,7 @@ Tensors run_chain(const Place& place, Operation& operation, const BlockSchedule&
 Tensors run_chain_unchecked(const Place& place, Operation& operation,
                             const BlockSchedule& schedule) {
   Tensors results = allocate_results(place, operation, schedule, {});
-  run_blocks(place, operation, schedule, results);
+  run_blocks(place, operation, schedule, results, false);
   return finish(place, operation, schedule, std::move(results));
 }
 

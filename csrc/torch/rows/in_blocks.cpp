@@ -133,7 +133,7 @@ class SlicedCall {
       } else if (operand) {
         operands_.push_back(*operand);
       } else {
-        request_.deferrable &= bytes_of(*storage).size <= Slicer::kLargestCopied;
+        request_.copied += bytes_of(*storage).size;
       }
     }
     if (request_.in_place && !changes_all_of_its_storage()) return Slicer::Way::kWhole;

@@ -129,7 +129,7 @@ void PageBlock::replace_frames_with_view() {
   // Between the move and the mapping the span would read as zeros, so readers must wait too.
   if (recycle) os::protect(span_, Access::kNone);
   const Sharing sharing = extent_->seen_by_child() ? Sharing::kPrivate : Sharing::kShared;
-  give_up_frames(recycle, [&] { map_view(*extent_, sharing, Access::kReadWrite); });
+  give_up_frames(recycle, [&] { map_view(*extent_, sharing, guard_.open_access()); });
 }
 
 void PageBlock::drop() {
@@ -149,7 +149,11 @@ void PageBlock::drop() {
 void PageBlock::refill(PageBlock& from) {
   from.unwatch();
   from.prepare_write();
+  // Watched pages arrive read-only, or a store could land before the guard is armed.
+  if (guard_.watched()) os::protect(from.span_, Access::kRead);
   if (from.guard_.armed() || !from.frames_.try_move_over(span_)) {
+    std::ignore =
+        os::try_protect(from.span_, from.guard_.armed() ? Access::kRead : Access::kReadWrite);
     throw os::Error("mremap", ENOMEM);
   }
   frames_ = std::move(from.frames_);
@@ -259,6 +263,7 @@ void PageBlock::prepare_write() noexcept {
 }
 
 void PageBlock::expose() noexcept {
+  guard_.close_window();
   unwatch();
   // Until now no system call had the address, or else it met the armed guard anyway.
   const bool may_protect = !std::exchange(exposed_, true) || guard_.armed();
@@ -340,7 +345,7 @@ void PageBlock::prepare_fork(bool must_stay_writable) noexcept {
   // RLIMIT_DATA counts a private view once it is writable, so under one that waits for a store.
   const bool writable = must_stay_writable || !os::data_limit();
   if (view_is_private()) return;
-  const os::Access access = writable ? os::Access::kReadWrite : os::Access::kRead;
+  const os::Access access = writable ? guard_.open_access() : os::Access::kRead;
   memory_.views.remove(span_);  // or the new view's stores could be dropped as a shared one's pages
   try {
     // No protection is needed: a store goes either to the file or to the new view's own pages.
@@ -366,7 +371,7 @@ void PageBlock::share_view() noexcept {
     std::optional<Extent> copy;
     if (extent_->seen_by_child() || !os::matches_its_file(span_)) copy.emplace(copy_of_view());
     memory_.views.remove(span_);
-    map_view(copy ? *copy : *extent_, os::Sharing::kShared, os::Access::kReadWrite);
+    map_view(copy ? *copy : *extent_, os::Sharing::kShared, guard_.open_access());
     if (copy) extent_.emplace(std::move(*copy));
     guard_.mark_open();
   } catch (const std::exception&) {
