@@ -29,9 +29,9 @@ from support import (
 import ebbtide
 
 
-def attempt(budget, program):
+def attempt(budget, program, **options):
     """The program's result or its BudgetError. Either way the budget must have held."""
-    with contextlib.closing(ebbtide.Session(budget)) as session, session:
+    with contextlib.closing(ebbtide.Session(budget, **options)) as session, session:
         reset_kernel_peak()
         try:
             result = program()
@@ -285,16 +285,17 @@ def step_of_an_optimizer():
 @pytest.mark.parametrize(
     ("program", "has_batch"),
     [
-        (lambda: torch.nn.init.orthogonal_(torch.empty(4096, 2048)), False),
-        (lambda: torch.nn.Linear(2048, 4096).weight.data.t().double(), False),
+        (lambda: torch.nn.Linear(8192, 4096), False),
+        (lambda: torch.nn.Linear(2048, 4096).double(), False),
         (step_of_an_optimizer, False),
-        (lambda: torch.nn.AvgPool1d(3, 1)(pattern(32).view(1, 1, -1)), True),
+        (lambda: torch.nn.GELU()(pattern(32)), True),
         (torch.no_grad()(lambda: torch.nn.Linear(16, 1024)(pattern(1).view(-1, 16))), True),
     ],
     ids=["building", "converting", "optimizer", "training", "inference"],
 )
 def test_a_smaller_batch_is_advised_only_where_there_is_one(program, has_batch):
     torch.optim.Adam([torch.ones(1, requires_grad=True)]).step()  # Its imports take memory.
-    error = attempt(budget_with_room(ROOM), program)
+    # Or they would run in blocks, or on disk.
+    error = attempt(budget_with_room(ROOM), program, recompute=False, disk_budget=100 * MiB)
     assert isinstance(error, ebbtide.BudgetError)
     assert ("smaller batch" in str(error)) == has_batch

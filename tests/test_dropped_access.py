@@ -56,7 +56,7 @@ READERS = {
     "numpy": lambda x: x.numpy().sum(),
     "dlpack": lambda x: np.from_dlpack(x).sum(),
     "data_ptr": lambda x: array_at(x.data_ptr(), x).sum(),
-    "const_data_ptr": lambda x: array_at(x.const_data_ptr(), x).sum(),
+    "const_data_ptr": lambda x: array_at(getattr(x, "const_data_ptr", x.data_ptr)(), x).sum(),
     "tolist": lambda x: x[::1000].tolist(),
     "print": repr,
     "deepcopy": copy.deepcopy,

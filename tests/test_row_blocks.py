@@ -160,30 +160,38 @@ def test_a_deferred_tensor_keeps_its_value_when_its_inputs_change(change):
     check_against_stock(program, ROOM, must_evict=False)
 
 
-def spent_leaf():
-    """A deferred tensor, whose input has no recipe and no other holder, and another result."""
+def spent_leaf(others=0):
+    """A deferred tensor, whose input has no recipe and no other holder, and other results of it."""
     leaf = torch.rand(1024, 8192, generator=torch.Generator().manual_seed(0))
     bias = torch.ones(1, requires_grad=True)
-    return leaf + bias, leaf[:, :4608] + bias
+    return [(leaf[:, :width] + bias).detach() for width in (8192, *[3072] * others)]
 
 
 def test_what_was_made_from_an_input_survives_its_being_overwritten():
     def program():
-        large, earlier = spent_leaf()
-        return (large @ torch.ones(8192, 8)).detach(), earlier.sum(0).detach()
+        large, *others = spent_leaf(others=1)
+        if ebbtide.Session.get_active():
+            ebbtide._engine.stress.push_out(drop=False)
+            assert is_dropped(large)
+        # So that loading the input needs the room of the other result, which is cheap to drop.
+        others += [others[0].sum(0), pattern(12), pattern(12)]
+        return large @ torch.ones(8192, 8), [each.sum(0) for each in others]
 
-    assert check_against_stock(program, ROOM).sliced_bytes > 0
+    check_against_stock(program, ROOM, disk_bandwidth="400MB/s")
 
 
 def test_a_build_that_is_refused_leaves_the_input_that_it_would_have_overwritten():
     expected = spent_leaf()[0].amax(-1)
     with tight_session(ROOM, must_evict=False, disk_budget=0):
-        large = spent_leaf()[0].detach()
+        [large] = spent_leaf()
         assert is_dropped(large)
-        ballast = torch.ones(19 * MiB, dtype=torch.uint8)
+        ballast = []
         with contextlib.suppress(ebbtide.BudgetError):
+            while True:
+                ballast.append(torch.ones(MiB // 2, dtype=torch.uint8))
+        with pytest.raises(ebbtide.BudgetError):
             large.sum()
-        del ballast
+        ballast.clear()
         assert_bit_identical(large.amax(-1), expected)
 
 

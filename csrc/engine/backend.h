@@ -50,6 +50,7 @@ class Backend {
   virtual bool refill(Operation& replay, Storage& dropped, Storage& result) = 0;
   // Recipes rely on its bytes from now on. Returns false if they could change unseen.
   virtual bool watch(Storage& /*storage*/) { return true; }
+  virtual bool watching_takes_time() const { return false; }
   // Of all these bytes in the top tier, for a proof. It waits for them, and may release the lock.
   virtual Hash digest(Operation& operation, os::Span bytes) = 0;
   // Where the places of resident storages matter: moves them out of the way, and returns true.

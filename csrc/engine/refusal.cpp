@@ -48,7 +48,8 @@ BudgetError refusal_of(EngineSession& session, const Operation& operation, bool 
   std::vector<Bytes> holders;
   for (const Pin& pin : operation.pinned) {
     const Storage* storage = session.storages().find(pin.storage);
-    if (storage != nullptr && (pin.allocated || storage->unmovable == UnmovableReason::kNone)) {
+    if (storage != nullptr && !storage->oversized &&
+        (pin.allocated || storage->unmovable == UnmovableReason::kNone)) {
       holders.push_back(storage->size());
     }
   }

@@ -287,11 +287,7 @@ bool Guard::hold(os::Access access) {
 
 void Guard::arm() noexcept { entry_->state = State::kArmed; }
 
-void Guard::mark_open() noexcept {
-  const bool armed = watched() && os::try_protect(span_, os::Access::kRead);
-  entry_->state = armed ? State::kArmed : State::kOpen;
-  if (watched() && !armed) announce_store(*entry_);  // since one would not be seen
-}
+void Guard::mark_open() noexcept { entry_->state = watched() ? State::kArmed : State::kOpen; }
 
 void Guard::watch() noexcept { entry_->watched = true; }
 
@@ -306,11 +302,10 @@ bool Guard::store_waits() const noexcept { return watched() && entry_->store_wai
 bool Guard::open() noexcept {
   if (entry_ == nullptr || entry_->state == State::kOpen) return true;
   if (watched()) {
-    if (seize(*entry_) == State::kArmed) {
-      arm();
-    } else {
-      mark_open();
-    }
+    const bool read_only =
+        seize(*entry_) == State::kArmed || os::try_protect(span_, os::Access::kRead);
+    arm();
+    if (!read_only) announce_store(*entry_);  // since one might not be seen
     return true;
   }
   const bool opened =

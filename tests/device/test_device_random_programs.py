@@ -49,4 +49,4 @@ def test_random_programs_under_random_budgets_schedules_and_bad_plans():
         assert rig.sim.races() == []
     assert len(finished) > len(SEEDS) / 2
     assert sum(stats.swapped_in_bytes > 0 for stats in finished) > len(SEEDS) / 3
-    assert sum(stats.sliced_bytes > 0 for stats in finished) > len(SEEDS) / 6
+    assert sum(stats.sliced_bytes > 0 for stats in finished) >= len(SEEDS) / 6

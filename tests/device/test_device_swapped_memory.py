@@ -100,7 +100,8 @@ def test_allocation_and_release_in_a_loop_with_work_still_queued(session):
         counters.append(sim and sim.counters())
     assert torch.cat(sums).tolist() == list(range(1, 201))
     assert rig.HARDWARE or counters[-1].pinned_mallocs == counters[3].pinned_mallocs
-    assert rig.HARDWARE or counters[-1].host_waits == counters[3].host_waits
+    waits_for_checksums = session is not None and torch.__version__ < "2.13"  # In a first step.
+    assert rig.HARDWARE or waits_for_checksums or counters[-1].host_waits == counters[3].host_waits
     del sums
     assert torch.accelerator.memory_allocated() == before
     assert session is None or session.stats().written_bytes == 0

@@ -42,7 +42,7 @@ def test_a_result_that_was_filled_does_not_come_back_as_its_operator_made_it(the
             if then == "dropped":
                 push_out(drop=True)
             out = {"changed": out.mul_, "freed": out.mul}.get(then, lambda _, same=out: same)(2)
-            loss = (weight * out).sin().sum()
+            loss = (weight * out).sin().cos().sum()
             push_out(drop=True)
             loss.backward()
             gradients.append(weight.grad.cpu())

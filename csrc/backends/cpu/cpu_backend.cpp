@@ -212,6 +212,7 @@ std::byte* CpuBackend::allocate(Bytes size, Operation& operation) {
   if (operation.bound) storages_.note_peak();
   operation.allocated += rounded;
   pin_result(operation, storage);
+  oversized_.open_window(storage, operation);
   return bytes.data;
 }
 
@@ -327,7 +328,7 @@ void CpuBackend::finish(const Operation& operation) noexcept {
     log_debug("could not learn the scratch of ", operation.info.name, ": ", error.what());
   }
   for_each_pinned(storages_, operation,
-                  [&](Storage& storage) { oversized_.close_window(storage); });
+                  [&](Storage& storage) { oversized_.close_window(storage, operation); });
   if (operation.replay) return;
   for_each_pinned(storages_, operation, [&](Storage& storage) {
     if (storage.unmovable == UnmovableReason::kMapped) {

@@ -87,6 +87,7 @@ class CpuBackend final : private Backend {
   void rebuild(Operation& asker, Versions targets) override;
   bool refill(Operation& replay, Storage& dropped, Storage& result) override;
   bool watch(Storage& storage) override;
+  bool watching_takes_time() const override { return !framework_.reports_addresses(); }
   Hash digest(Operation& operation, os::Span bytes) override;
   Storage* reserve(Bytes size) override;
   std::byte* address_of(const Storage& storage) override { return storage.bytes.data; }

@@ -11,6 +11,12 @@ constexpr Bytes kSmallestOversized = 16 * kMiB;
 // Whether it passes over its memory once, or only picks from it.
 bool streams(const OperatorInfo& info) { return info.builtin && (info.sparing || !info.rereads); }
 
+bool needs_window(const Storage& storage, const Operation& operation) {
+  const bool on_disk =
+      storage.oversized || (operation.refused && storage.size() >= kSmallestOversized);
+  return on_disk && streams(operation.info) && !operation.info.peeks;
+}
+
 }  // namespace
 
 bool OversizedStorages::is_too_large(Bytes size) const {
@@ -102,17 +108,17 @@ void OversizedStorages::admit(Operation& operation) {
 // A system call on a page outside the window would fail. So the watchdog alone serves a storage
 // whose address another thread may be passing to one, as torch.save does.
 void OversizedStorages::open_window(Storage& storage, const Operation& operation) {
-  if (!storage.oversized || !streams(operation.info) || operation.info.peeks ||
-      storage.has_external_view())
-    return;
+  if (!needs_window(storage, operation) || storage.has_external_view()) return;
   const bool address_is_out = storage.address_taken || storage.held > 0;
   if (!address_is_out || context_.engine.framework().program().single_threaded()) {
     context_.pages.block_of(storage).open_window(context_.session->threads);
   }
 }
 
-void OversizedStorages::close_window(Storage& storage) noexcept {
-  if (storage.oversized && storage.pins == 1) context_.pages.block_of(storage).close_window();
+void OversizedStorages::close_window(Storage& storage, const Operation& operation) noexcept {
+  // Another thread's operator may still be using an oversized one.
+  if (storage.oversized ? storage.pins == 1 : operation.refused)
+    context_.pages.block_of(storage).close_window();
 }
 
 void OversizedStorages::release_all() {

@@ -17,9 +17,10 @@ class OversizedStorages {
   // Before the operation's storages are loaded. Throws BudgetError if it would pass over too much
   // of an oversized one many times, as a matrix product does.
   void admit(Operation& operation);
-  // Of a pinned one, before the kernel runs and once it has.
+  // Of a pinned one, before the kernel runs and once it has. They also serve the large storages of
+  // a refused operator, which runs on from disk.
   void open_window(Storage& storage, const Operation& operation);
-  void close_window(Storage& storage) noexcept;
+  void close_window(Storage& storage, const Operation& operation) noexcept;
   // They become ordinary swapped storages, for a session with another budget.
   void release_all();
 

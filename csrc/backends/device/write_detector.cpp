@@ -49,9 +49,8 @@ void WriteDetector::before_drop(Storage& storage) {
 void WriteDetector::before_swap_out(Storage& storage) {
   if (!needed_) return;
   DeviceBlock& block = context_.blocks.of(storage);
-  if (block.has_clean_copy() && is_active() && block.seal && verify(storage)) {
-    return;
-  }
+  if (!is_active()) block.seal.reset();
+  if (block.has_clean_copy() && block.seal && verify(storage)) return;
   block.forget_copy();
   // The copy is of the bytes as they are now, whatever an older seal says.
   if (block.seal && is_proving()) verify(storage);

@@ -44,7 +44,7 @@ bool RecipeRecorder::record(Operation& operation, Recording& recording, Seconds 
   // Checksums, copies and proofs take time, which a step that drops nothing need not spend.
   const bool untried = verdict == Prover::Verdict::kUntried;
   const bool takes_time = cost != Inputs::kWatched || recording.replay->owes_copies() || untried ||
-                          !engine_.framework().reports_addresses();
+                          engine_.backend().watching_takes_time();
   if (takes_time && !engine_.session().may_drop()) return true;
   if (!make_space(recording, cost) || (in_place && !before->recipe)) return false;
   if (!recording.replay->make_copies()) return false;
