@@ -45,8 +45,8 @@ class Backend {
   // Calls Recomputer::rebuild, on a thread and with retries that suit the back end.
   virtual void rebuild(Operation& asker, Versions targets) = 0;
   // Moves a replay's pinned result into the dropped storage's block, unless its digest differs. A
-  // deferred storage has none. If
-  // that cannot be told yet, it returns true, and reports a mismatch through Engine::fail_later.
+  // deferred storage has none. If that cannot be told yet, it returns true, and reports a mismatch
+  // through Engine::fail_later.
   virtual bool refill(Operation& replay, Storage& dropped, Storage& result) = 0;
   // Recipes rely on its bytes from now on. Returns false if they could change unseen.
   virtual bool watch(Storage& /*storage*/) { return true; }
@@ -60,6 +60,8 @@ class Backend {
 
   // A new storage that is dropped, and has never had bytes. Null if there can be no more.
   virtual Storage* reserve(Bytes size) = 0;
+  // A deferred result will be computed from its bytes as they are now.
+  virtual void on_new_leaf(Storage& /*storage*/) {}
   // Of a pinned storage.
   virtual std::byte* address_of(const Storage& storage) = 0;
   // Copies a part of a resident or swapped storage into the top tier.

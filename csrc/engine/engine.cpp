@@ -279,7 +279,8 @@ Engine::Freed Engine::on_free(const std::byte* data, Operation* operation) noexc
     --storage->pins;
   }
   // They take memory, which a session that has never been short of it need not spend.
-  if (recomputes() && session_->has_evicted() && state_.checkpoints.try_keep(*storage)) {
+  if (phase() == Phase::kEntered && recomputes() && session_->has_evicted() &&
+      state_.checkpoints.try_keep(*storage)) {
     storage->owner.reset();
     return Freed::kDone;
   }

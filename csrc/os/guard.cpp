@@ -31,9 +31,10 @@ struct Guard::Entry {
   const os::File* file = nullptr;  // these two change only while it is held
   Bytes offset = 0;
   std::atomic<int> retries{0};  // of accesses that got SIGBUS before the mapping last changed
-  // These two change only while it is held or opening.
+  // These three change only while it is held or opening.
   std::vector<os::Span> window;  // its open chunks
-  std::size_t oldest = 0;
+  Bytes moves = 0;
+  Bytes most_moves = 0;
   Entry* next = nullptr;
   Entry* next_unused = nullptr;
 };
@@ -116,12 +117,14 @@ std::size_t chunks_for(int threads) { return 2 * static_cast<std::size_t>(thread
 State move_window(Guard::Entry& entry, const std::byte* address) {
   const os::Span span = span_of(entry);
   const Bytes offset = round_down(address - span.data, kChunk);
-  os::Span& slot = entry.window[entry.oldest++ % entry.window.size()];
+  os::Span& slot = entry.window[entry.moves++ % std::ssize(entry.window)];
   if (slot.size > 0 && os::try_protect(slot, os::Access::kNone)) {
     os::drop_pages(slot, os::Sharing::kShared);
   }
   slot = span.part(offset, std::min(kChunk, span.size - offset));
-  if (os::try_protect(slot, os::Access::kReadWrite)) return State::kWindow;
+  if (entry.moves <= entry.most_moves && os::try_protect(slot, os::Access::kReadWrite)) {
+    return State::kWindow;
+  }
   return try_hard_to_open(span) ? State::kOpen : State::kLost;
 }
 
@@ -324,11 +327,13 @@ void Guard::demand() noexcept {
 
 Bytes Guard::window_size(int threads) { return static_cast<Bytes>(chunks_for(threads)) * kChunk; }
 
-void Guard::open_window(int threads) noexcept try {
+void Guard::open_window(int threads, std::optional<int> most_passes) noexcept try {
   if (entry_ == nullptr || entry_->state != State::kOpen) return;
   hold(os::Access::kNone);
   if (turned_private()) return void(open());
   entry_->window.assign(chunks_for(threads), {});
+  entry_->moves = 0;
+  entry_->most_moves = most_passes ? *most_passes * (span_.size / kChunk + threads) : kUnlimited;
   os::drop_pages(span_, os::Sharing::kShared);
   entry_->state = State::kWindow;
 } catch (const std::exception&) {

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <optional>
+
 #include "os/os.h"
 
 namespace ebbtide {
@@ -61,8 +63,9 @@ class Guard {
   static void wake() noexcept;
 
   // From open, for a shared mapping of a file. However fast that many threads pass over it, no more
-  // than `window_size` of it is mapped. If the kernel refuses, it stays open.
-  void open_window(int threads) noexcept;
+  // than `window_size` of it is mapped. If the kernel refuses, it stays open. It also opens once
+  // the window has moved as often as `most_passes` passes in order would make it.
+  void open_window(int threads, std::optional<int> most_passes) noexcept;
   void close_window() noexcept;
   static Bytes window_size(int threads);
 

@@ -30,7 +30,8 @@ class TraceSlicer {
  private:
   struct Chain {
     std::set<SlotIndex> leaves;
-    Seconds seconds = 0;
+    std::set<OpIndex> ops;
+    int depth = 1;
   };
 
   void add(const Op& op) {
@@ -42,14 +43,15 @@ class TraceSlicer {
       return append(op);
     }
 
-    Chain chain{.leaves = {}, .seconds = op.seconds};
+    Chain chain{.leaves = {}, .ops = {now_}};
     for (const Use& use : arguments) {
       const auto earlier = deferred_.find(use.slot);
       if (earlier == deferred_.end()) {
         chain.leaves.insert(use.slot);
       } else {
         chain.leaves.insert(earlier->second.leaves.begin(), earlier->second.leaves.end());
-        chain.seconds += earlier->second.seconds;
+        chain.ops.insert(earlier->second.ops.begin(), earlier->second.ops.end());
+        chain.depth = std::max(chain.depth, earlier->second.depth + 1);
       }
     }
     const bool in_place = std::ranges::any_of(arguments, &Use::writes);
@@ -59,7 +61,9 @@ class TraceSlicer {
     }
     const SlotIndex result =
         in_place ? std::ranges::find_if(arguments, &Use::writes)->slot : results.front().slot;
+    const bool too_deep = chain.depth >= kDeepestChain;
     deferred_[result] = std::move(chain);
+    if (too_deep) build(result, op);
   }
 
   RowChoice choose(const Op& op) const {
@@ -71,6 +75,7 @@ class TraceSlicer {
     for (int i = 0; i < std::ssize(op.uses); ++i) {
       const auto [slot, writes] = op.uses[i];
       const bool deferred = deferred_.contains(slot);
+      if (i < op.arguments && slots_[slot].born == now_) return RowChoice::kWhole;
       if (i < op.arguments && writes) return deferred ? RowChoice::kDefer : RowChoice::kWhole;
       (i < op.arguments ? call.arguments : call.result) += slots_[slot].size();
       if (deferred) call.deferred = std::max(call.deferred, slots_[slot].size());
@@ -97,7 +102,8 @@ class TraceSlicer {
 
   void run(const Chain& chain, const Op& last, std::span<const Use> results,
            SlotIndex overwritten) {
-    Op op{.name = last.name, .uses = {}, .seconds = chain.seconds, .fixed = last.fixed};
+    Op op{.name = last.name, .uses = {}, .seconds = 0, .fixed = last.fixed};
+    for (const OpIndex each : chain.ops) op.seconds += old_.ops[each].seconds;
     op.in_blocks = true;
     op.scratch = limits_.memory / kScratchShare;
     Bytes room = limits_.memory - op.fixed - op.scratch;

@@ -8,6 +8,10 @@
 
 namespace ebbtide {
 
+// A chain this long is built at once, which bounds the stack and what each later reader computes
+// again.
+constexpr int kDeepestChain = 32;
+
 // One call of a row-wise operator.
 struct RowWiseCall {
   Bytes arguments = 0;  // and its scratch

@@ -61,11 +61,37 @@ TEST(RowBlocks, ALossThatFitsIsDeferredOnlyIfTheLinkIsSlower) {
   Trace trace = loss_step();
   trace.slots.push_back({.storage = {.size = 8 * kLogits}});
   for (const auto& [speed, deferred] : {std::pair(1e9, true), std::pair(1e13, false)}) {
-    const Limits limits = loss_limits(12 * kLogits, speed);
+    Limits limits = loss_limits(12 * kLogits, speed);
+    limits.machine.cost_per_byte = 0;
     Deferrals deferrals;
     add_deferrals(trace, limits, deferrals);
     EXPECT_EQ(slice_trace(trace, limits, deferrals).sliced > 0, deferred) << speed;
   }
+}
+
+TEST(RowBlocks, AnOperatorThatAChainReadsTwiceTakesItsTimeOnce) {
+  Trace trace;
+  trace.slots.push_back({.storage = {.size = kLogits}});
+  for (OpIndex at = 0; at < 100; ++at) {
+    const std::vector<Use> uses{{.slot = at}, {.slot = at}, {.slot = at + 1, .writes = true}};
+    trace.ops.push_back({.name = "mul", .uses = uses, .seconds = 0.01, .row_key = 1});
+    trace.ops.back().arguments = 2;
+    trace.slots.push_back({.storage = {.size = kLogits}, .born = at, .end = at + 2});
+  }
+  trace.ops.push_back({.name = "mm", .uses = {{.slot = 100}}, .seconds = 0.01});
+  trace.ops.back().arguments = 1;
+
+  const SlicedTrace sliced = slice_trace(trace, loss_limits(3 * kLogits, 1e9), {});
+  EXPECT_EQ(sliced.trace.slots.size(), 2U + 100 / kDeepestChain);
+  EXPECT_NEAR(TraceIndex(sliced.trace).start.back(), 1.01, 1e-6);
+}
+
+TEST(RowBlocks, AnOperatorThatReadsItsOwnResultRunsWhole) {
+  Trace trace = loss_step();
+  trace.ops[1].uses.front().slot = 1;
+  const SlicedTrace sliced = slice_trace(trace, loss_limits(3 * kLogits / 2, 1e9), {});
+  EXPECT_FALSE(sliced.trace.ops[1].in_blocks);
+  EXPECT_GE(TraceIndex(sliced.trace).peak(), 2 * kLogits);
 }
 
 TEST(RowBlocks, ASumOfManyTermsIsBuiltBeforeItsLeavesOutweighIt) {

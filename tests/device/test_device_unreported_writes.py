@@ -79,6 +79,33 @@ def test_a_weight_that_was_filled_is_written_again(written_in):
     assert len(check_against_stock(lambda: frozen_weight(6, written_in)).unproved) == 1
 
 
+def test_an_operator_that_reads_what_it_writes_is_not_taken_for_native_code():
+    def program():
+        x = rig.pattern(0.25).to(DEVICE).view(2, -1)
+        for _ in range(3):
+            x.mul_(x).sin_()
+            x[0].copy_(x[1])
+            push_out(drop=False)
+            end_step()
+        return x
+
+    assert check_against_stock(program).unproved == ()
+
+
+@before_2_13
+def test_a_write_to_the_input_of_a_deferred_tensor_is_an_error():
+    column, row = torch.rand(32768, 1, device=DEVICE), torch.rand(1024, device=DEVICE)
+    with pytest.raises(RuntimeError, match="native code has changed"), tight_session():
+        for step in range(5):
+            factors = column.add(1)
+            product = factors.expand(-1, 1024) * row
+            if step == 4:
+                fill(factors, 7)
+            product.amax(-1).cpu()
+            del product, factors
+            end_step()
+
+
 @before_2_13
 def test_a_first_write_after_the_proof_is_an_error():
     with tight_session(), pytest.raises(RuntimeError, match="native code has changed a tensor"):

@@ -94,6 +94,14 @@ def test_deterministic_mode_fills_it_as_in_stock(monkeypatch, dtype, read_after_
     assert_bit_identical(tensor.cpu(), allocate("cpu"))
 
 
+def test_its_deterministic_filling_is_not_skipped_by_running_in_blocks(monkeypatch):
+    monkeypatch.setattr(torch.utils.deterministic, "fill_uninitialized_memory", True)
+    with tight_session(must_evict=False):
+        untouched = torch.empty(2 * ROOM // 4096, 1024, device=DEVICE)
+        with pytest.raises(ebbtide.BudgetError):
+            untouched.amax(-1)
+
+
 def test_a_bare_storage_of_that_size_gets_its_room():
     with tight_session():
         others = [pattern(seed=seed).to(DEVICE) for seed in range(8)]

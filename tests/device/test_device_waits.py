@@ -6,7 +6,7 @@ import pytest
 import rig
 import torch
 from rig import DEVICE, ROOM, UNIT, pattern, sim, simulated, squeeze, tight_session
-from support import assert_bit_identical
+from support import MiB, assert_bit_identical
 
 import ebbtide
 
@@ -17,6 +17,33 @@ def test_copies_wait_for_kernels_and_the_disk_waits_for_copies(host_budget):
         tensor = pattern().to(DEVICE).mul_(2)
         squeeze()
         assert_bit_identical(tensor.cpu(), pattern() * 2)
+
+
+def test_a_block_of_rows_is_read_between_the_kernels_that_use_its_memory():
+    def program():
+        x, y = (pattern(2.5, seed).view(1024, -1).to(DEVICE) for seed in range(2))
+        return (x * y).amax(-1)
+
+    assert rig.check_against_stock(program, 84 * MiB).sliced_bytes > 0
+
+
+def test_a_proof_waits_for_its_checksums():
+    with tight_session() as session:
+        squeeze()
+        result = pattern().to(DEVICE).mul(2)
+        ebbtide._engine.stress.push_out(drop=True)
+        assert_bit_identical(result.cpu(), pattern() * 2)
+    assert session.stats().recomputed_bytes > 0
+
+
+def test_pinned_memory_that_kernels_use_in_place_is_reused_only_after_them():
+    with tight_session():
+        table = ebbtide.empty_with_swapped_memory(2 * ROOM // 4).fill_(1)
+        table.mul_(2)
+        del table
+        tensor = pattern().to(DEVICE)
+        squeeze()
+        assert_bit_identical(tensor.cpu(), pattern())
 
 
 def test_a_block_that_another_stream_used_last_is_not_reused_early():

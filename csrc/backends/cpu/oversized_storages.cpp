@@ -7,6 +7,8 @@ namespace {
 
 // Below this, the room is too small for a window too.
 constexpr Bytes kSmallestOversized = 16 * kMiB;
+// An operator that jumps about would take minutes in a window, only to be refused.
+constexpr int kMostPassesIfRefused = 16;
 
 // Whether it passes over its memory once, or only picks from it.
 bool streams(const OperatorInfo& info) { return info.builtin && (info.sparing || !info.rereads); }
@@ -111,7 +113,9 @@ void OversizedStorages::open_window(Storage& storage, const Operation& operation
   if (!needs_window(storage, operation) || storage.has_external_view()) return;
   const bool address_is_out = storage.address_taken || storage.held > 0;
   if (!address_is_out || context_.engine.framework().program().single_threaded()) {
-    context_.pages.block_of(storage).open_window(context_.session->threads);
+    context_.pages.block_of(storage).open_window(
+        context_.session->threads,
+        storage.oversized ? std::nullopt : std::optional(kMostPassesIfRefused));
   }
 }
 

@@ -299,7 +299,7 @@ void DeviceBackend::reserve_and_load(Operation& operation, Bytes extra,
 
 void DeviceBackend::prepare(Storage& storage, const Operation& operation, bool writes) {
   lazy_.initialize_if_due(storage);
-  writes_.before_use(storage);
+  if (!operation.overwrites_leaf) writes_.before_use(storage);
   DeviceBlock& block = context_.blocks.of(storage);
   // A kernel from outside the framework may write whatever its own operators have pinned.
   writes || !operation.info.builtin ? block.prepare_write() : block.prepare_read();

@@ -102,6 +102,7 @@ class DeviceBackend final : private Backend {
   Hash digest(Operation& operation, os::Span bytes) override;
   bool compact() override;
   Storage* reserve(Bytes size) override;
+  void on_new_leaf(Storage& storage) override { writes_.on_new_leaf(storage); }
   std::byte* address_of(const Storage& storage) override;
   void read(const Storage& storage, Bytes offset, os::Span to) override;
 

@@ -33,7 +33,15 @@ void WriteDetector::restart() {
 
 void WriteDetector::before_use(Storage& storage) {
   if (!is_active() || !(is_proving() || storage.feeds_rows)) return;
-  context_.blocks.of(storage).seal ? verify(storage) : seal(storage);
+  if (context_.blocks.of(storage).seal) {
+    verify(storage);
+  } else if (storage.writers == 0) {  // an operator may read and write one storage
+    seal(storage);
+  }
+}
+
+void WriteDetector::on_new_leaf(Storage& storage) {
+  if (is_active() && storage.state == State::kResident) seal(storage);
 }
 
 void WriteDetector::after_use(Storage& storage) {

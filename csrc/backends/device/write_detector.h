@@ -23,6 +23,7 @@ class WriteDetector {
   WriteDetector(DeviceContext& context, ReplayChecker& checker, bool needed)
       : context_(context), checker_(checker), needed_(needed) {}
 
+  void on_new_leaf(Storage& storage);
   // Of resident storages.
   void before_use(Storage& storage);
   void after_use(Storage& storage);

@@ -91,6 +91,11 @@ Slicer::Arguments Slicer::examine(const Request& request, std::span<const Operan
 }
 
 Slicer::Way Slicer::way_for(const Request& request, const Arguments& arguments) const {
+  // It has no bytes to read in blocks, and may be due to be filled when it is loaded.
+  const auto is_untouched = [](const Storage* storage) {
+    return storage != nullptr && storage->untouched;
+  };
+  if (std::ranges::any_of(arguments.storages, is_untouched)) return Way::kWhole;
   const bool deferrable = request.deferrable && arguments.deferrable;
   if (request.in_place) {
     const bool on_deferred = is_deferred_with_recipe(arguments.storages.front());
@@ -153,7 +158,9 @@ bool Slicer::attach_recipe(Storage& storage, const RowInputs& inputs,
   }
   if (!backend.watch(storage) || !chain->make_copies()) return false;
   for (const auto& leaf : inputs.leaves()) {
-    if (leaf->holder != nullptr && !leaf->holder->retained) leaf->holder->feeds_rows = true;
+    if (leaf->holder == nullptr || leaf->holder->retained) continue;
+    leaf->holder->feeds_rows = true;
+    backend.on_new_leaf(*leaf->holder);
   }
 
   const Seconds guess = static_cast<double>(storage.size()) / kGuessedChainSpeed;

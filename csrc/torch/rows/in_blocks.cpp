@@ -7,16 +7,13 @@
 #include "device/device_addresses.h"
 #include "device/device_call.h"
 #include "dispatch/interceptor.h"
+#include "plan/row_blocks.h"
 #include "python/python_errors.h"
 #include "rows/chain_run.h"
 #include "rows/row_proof.h"
 
 namespace ebbtide {
 namespace {
-
-// A chain this long is built at once, which bounds the stack and what each later reader computes
-// again.
-constexpr int kDeepestChain = 32;
 
 bool has_large_value(c10::ArrayRef<c10::IValue> values, Bytes smallest) {
   return std::ranges::any_of(values, [&](const c10::IValue& value) {

@@ -242,8 +242,10 @@ void PageBlock::unwatch() noexcept {
   if (!resident_ && !dropped_) guard_.open();
 }
 
-void PageBlock::open_window(int threads) noexcept {
-  if (!resident_ && extent_ && !view_is_private() && !guard_.watched()) guard_.open_window(threads);
+void PageBlock::open_window(int threads, std::optional<int> most_passes) noexcept {
+  if (!resident_ && extent_ && !view_is_private() && !guard_.watched()) {
+    guard_.open_window(threads, most_passes);
+  }
 }
 
 void PageBlock::populate() {

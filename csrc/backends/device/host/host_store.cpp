@@ -121,6 +121,8 @@ std::shared_ptr<Piece> HostStore::new_piece(Client& client, Bytes size,
 
 os::Span HostStore::set_aside(Bytes size) {
   const auto held = lock();
+  // Otherwise every piece would be moved out of its way in vain.
+  if (size > cap_ - set_aside_bytes_) throw NoRoom(kUsedUp, size);
   admit(size);
   const os::Span host = acquire(size, For::kWrite);
   try {
