@@ -103,7 +103,7 @@ def test_storage_that_is_filled_after_it_is_adopted_is_made_room_for():
 
 def test_a_refusal_in_backward_keeps_its_class():
     with tight_session(must_evict=False):
-        loss = pattern(20).requires_grad_().cumprod(0).sum()
+        loss = torch.ones(1, requires_grad=True).expand(64 * MiB)[torch.tensor([0])].sum()
         with pytest.raises(ebbtide.BudgetError):
             loss.backward()
 

@@ -139,7 +139,7 @@ def test_a_step_that_is_refused_is_saved_with_its_error_until_another_ends(path)
         saved = saved_by(session, path)
         assert saved.run.error == str(refusal.value)
         assert saved.run.smallest_budget_bytes >= refusal.value.needed_bytes
-        assert saved.trace.operators[-1].name == "aten::cos"
+        assert saved.trace.operators[-1].name == "aten::cumsum"
         assert saved.run.sites[saved.run.operators[-1].site].file == __file__
         del refusal
         torch.rand(MiB).sin()

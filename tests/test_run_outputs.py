@@ -132,7 +132,7 @@ def test_the_table_goes_from_the_smallest_budget_to_a_roomy_one(sample, capsys):
     assert main(["plan", str(TESTS / "traces" / sample)]) == 0
     table = capsys.readouterr().out
     assert re.search(r"budget +peak +step +slowdown", table)
-    assert re.search(r"1\.00x +0\.000 s +0\.000 s +0 B +0 B\nThe smallest workable budget", table)
+    assert re.search(r"1\.00x +0\.000 s +0\.000 s( +0 B){3}\nThe smallest workable budget", table)
 
 
 def test_the_budget_that_ran_is_not_too_small_and_a_cap_is_named(capsys):

@@ -33,8 +33,8 @@ struct Guard::Entry {
   std::atomic<int> retries{0};  // of accesses that got SIGBUS before the mapping last changed
   // These three change only while it is held or opening.
   std::vector<os::Span> window;  // its open chunks
-  Bytes moves = 0;
-  Bytes most_moves = 0;
+  std::int64_t moves = 0;
+  std::int64_t most_moves = 0;
   Entry* next = nullptr;
   Entry* next_unused = nullptr;
 };
@@ -327,13 +327,13 @@ void Guard::demand() noexcept {
 
 Bytes Guard::window_size(int threads) { return static_cast<Bytes>(chunks_for(threads)) * kChunk; }
 
-void Guard::open_window(int threads, std::optional<int> most_passes) noexcept try {
+void Guard::open_window(int threads, std::int64_t most_moves) noexcept try {
   if (entry_ == nullptr || entry_->state != State::kOpen) return;
   hold(os::Access::kNone);
   if (turned_private()) return void(open());
   entry_->window.assign(chunks_for(threads), {});
   entry_->moves = 0;
-  entry_->most_moves = most_passes ? *most_passes * (span_.size / kChunk + threads) : kUnlimited;
+  entry_->most_moves = most_moves;
   os::drop_pages(span_, os::Sharing::kShared);
   entry_->state = State::kWindow;
 } catch (const std::exception&) {

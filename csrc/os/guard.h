@@ -1,7 +1,5 @@
 #pragma once
 
-#include <optional>
-
 #include "os/os.h"
 
 namespace ebbtide {
@@ -64,8 +62,8 @@ class Guard {
 
   // From open, for a shared mapping of a file. However fast that many threads pass over it, no more
   // than `window_size` of it is mapped. If the kernel refuses, it stays open. It also opens once
-  // the window has moved as often as `most_passes` passes in order would make it.
-  void open_window(int threads, std::optional<int> most_passes) noexcept;
+  // the window has moved `most_moves` times.
+  void open_window(int threads, std::int64_t most_moves) noexcept;
   void close_window() noexcept;
   static Bytes window_size(int threads);
 

@@ -10,7 +10,7 @@ constexpr Bytes kLogits = 100 * kMiB;
 // A product makes 16-bit logits. A loss casts them, and its gradient goes to another product.
 Trace loss_step() {
   Trace trace;
-  const auto add = [&](std::string_view name, bool row_wise, std::vector<SlotIndex> reads,
+  const auto add = [&](std::string_view name, bool row_wise, const std::vector<SlotIndex>& reads,
                        Bytes result, OpIndex end) {
     Op op{
         .name = name, .uses = {}, .seconds = 0.01, .row_key = row_wise ? 1 + trace.ops.size() : 0};

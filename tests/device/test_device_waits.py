@@ -28,9 +28,10 @@ def test_a_block_of_rows_is_read_between_the_kernels_that_use_its_memory():
 
 
 def test_a_proof_waits_for_its_checksums():
+    source = pattern().to(DEVICE)
     with tight_session() as session:
         squeeze()
-        result = pattern().to(DEVICE).mul(2)
+        result = source.mul(2)
         ebbtide._engine.stress.push_out(drop=True)
         assert_bit_identical(result.cpu(), pattern() * 2)
     assert session.stats().recomputed_bytes > 0

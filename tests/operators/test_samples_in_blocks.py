@@ -111,13 +111,17 @@ def alike_nans(value):
     return tree_map_only(torch.Tensor, canonical, value)
 
 
+def has_rows(tensor):
+    return tensor.dim() > 1 and tensor.numel() > 0
+
+
 def check_in_blocks(op, dtype, tmp_path):
     """Returns the names of the operators that ended a chain."""
     chance = random.Random(f"{op.full_name} {dtype}")
     gradients = op.supports_autograd and dtype in op.supported_backward_dtypes("cpu")
     samples = list(itertools.islice(op.sample_inputs("cpu", dtype, requires_grad=gradients), 200))
     samples = [each for each in samples if tensors_in(each.input)]
-    with_rows = [each for each in samples if tensors_in(each.input)[0].dim() > 1] or samples
+    with_rows = [each for each in samples if has_rows(tensors_in(each.input)[0])] or samples
     everything = op.name in OF_A_LOSS
     samples = with_rows if everything else chance.sample(with_rows, min(len(with_rows), SAMPLES))
     ended = set()

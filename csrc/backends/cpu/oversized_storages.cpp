@@ -8,7 +8,7 @@ namespace {
 // Below this, the room is too small for a window too.
 constexpr Bytes kSmallestOversized = 16 * kMiB;
 // An operator that jumps about would take minutes in a window, only to be refused.
-constexpr int kMostPassesIfRefused = 16;
+constexpr std::int64_t kMostMovesIfRefused = 50'000;
 
 // Whether it passes over its memory once, or only picks from it.
 bool streams(const OperatorInfo& info) { return info.builtin && (info.sparing || !info.rereads); }
@@ -114,8 +114,7 @@ void OversizedStorages::open_window(Storage& storage, const Operation& operation
   const bool address_is_out = storage.address_taken || storage.held > 0;
   if (!address_is_out || context_.engine.framework().program().single_threaded()) {
     context_.pages.block_of(storage).open_window(
-        context_.session->threads,
-        storage.oversized ? std::nullopt : std::optional(kMostPassesIfRefused));
+        context_.session->threads, storage.oversized ? kUnlimited : kMostMovesIfRefused);
   }
 }
 

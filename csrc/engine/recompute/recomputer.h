@@ -29,7 +29,7 @@ class Recomputer {
   static bool is_needed(const Storage& storage);
   // Keeps a storage whose tensor has died, until `discard_unneeded` finds that no rebuild needs it.
   void retain(Storage& storage);
-  void discard(Storage& retained);
+  void discard(Storage& storage);
   void discard_unneeded();
   // Frees the snapshots that no dropped storage needs, with the recipes that read them.
   void discard_snapshots();

@@ -242,9 +242,9 @@ void PageBlock::unwatch() noexcept {
   if (!resident_ && !dropped_) guard_.open();
 }
 
-void PageBlock::open_window(int threads, std::optional<int> most_passes) noexcept {
+void PageBlock::open_window(int threads, std::int64_t most_moves) noexcept {
   if (!resident_ && extent_ && !view_is_private() && !guard_.watched()) {
-    guard_.open_window(threads, most_passes);
+    guard_.open_window(threads, most_moves);
   }
 }
 

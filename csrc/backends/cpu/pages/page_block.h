@@ -79,7 +79,7 @@ class PageBlock final : public Block {
   bool store_waits() const { return guard_.store_waits(); }
 
   // Of a swapped block: see Guard::open_window. It does nothing to a private or a watched view.
-  void open_window(int threads, std::optional<int> most_passes) noexcept;
+  void open_window(int threads, std::int64_t most_moves) noexcept;
   void close_window() noexcept { guard_.close_window(); }
 
   // Makes the untouched pages of adopted memory resident, so that the accounts expect them.
