@@ -14,6 +14,8 @@ from benchmarks.text import duration, mebibytes
 from benchmarks.workloads import workloads
 
 OTHER = "the other version"
+_ON_LARGE_CARD = "stock on a larger card"
+_LARGE_CARD = 2 << 40
 _MOVED = ("swapped_out_bytes", "swapped_in_bytes", "dropped_bytes")
 # A heap that is never returned fragments. This only decides which runs fit in memory together.
 _TUNED_PEAK_OVER_PLAIN = 1.4
@@ -132,9 +134,18 @@ class Bench:
         return peak * _TUNED_PEAK_OVER_PLAIN if spec.tuned_malloc else peak
 
     def _reference(self) -> Run | None:
-        """The run whose bits are right: stock's, or checkpointing's where stock does not fit."""
-        names = ("stock", "checkpoint") if self._workload.compares_bits else ()
-        return next((run for run in map(self._plain_run, names) if not run.error), None)
+        """The run whose bits are right: stock's. Where that does not fit, it is stock's on a larger
+        emulated card, or checkpointing's on a real one."""
+        if not self._workload.compares_bits:
+            return None
+        run = self._plain_run("stock")
+        if run.error and self.template.profile is not None:
+            run = self.alone({_ON_LARGE_CARD: replace(run.spec, capacity=_LARGE_CARD)})[
+                _ON_LARGE_CARD
+            ]
+        elif run.error:
+            run = self._plain_run("checkpoint")
+        return None if run.error else run
 
     def _row(self, case: Case, runs: Mapping[str, Run], *, took_turns: bool) -> Row:
         run, reference = runs[case.name], self._reference()
@@ -167,6 +178,7 @@ def _command(spec: Spec) -> Command:
     arguments = [spec.python or sys.executable, "-m", "benchmarks.worker", spec.to_json()]
     if spec.profile is not None:
         emulator = ["-m", "simulator", "--profile", spec.profile, "--hollow", "--host-time"]
+        emulator += [f"--capacity={spec.capacity}"] if spec.capacity else []
         arguments = [sys.executable, *emulator, *arguments]
     return Command(arguments=arguments, tuned_malloc=spec.tuned_malloc)
 

@@ -30,6 +30,7 @@ class Spec:
     python: str | None = None  # In place of this interpreter.
     tuned_malloc: bool = False
     profile: str | None = None  # The card to emulate.
+    capacity: int | None = None  # In place of that card's own.
 
     def to_json(self) -> str:
         return json.dumps(asdict(self))

@@ -299,6 +299,18 @@ def test_checkpointing_is_the_reference_where_stock_does_not_fit_on_the_card(wor
     assert failures == ["checkpoint-peak: changed the bits of: losses"]
 
 
+def test_on_the_emulator_stock_gets_a_larger_card_to_be_the_reference(workers):
+    def change(spec: Spec) -> dict[str, Any]:
+        if spec.budget:
+            return {"digests": {"losses": "c", "weights": "b"}}
+        return {} if spec.capacity or spec.technique else NO_ROOM
+
+    workers.change = change
+    [row] = measure("checkpoint-peak", template=replace(ON_DEVICE, profile="pcie4"))
+    assert row.failures == ["checkpoint-peak: changed the bits of: losses"]
+    assert workers.alone[-1].capacity and workers.alone[-1].technique is None
+
+
 def test_emulated_figures_stand_beside_the_real_ones_that_have_them(workers):
     real = measure("stock", "half", template=ON_DEVICE)
     workers.change = lambda spec: {"seconds": [0.9] * 4}

@@ -31,7 +31,7 @@ class Budget {
   virtual void measure_fully() = 0;
   // Frees what it can of the overhead, before an operator is refused.
   virtual void release_overhead() {}
-  // Measures, and learns from the step. `planned` says that it followed a plan throughout.
+  // Measures, and learns from the step. `planned` says that it followed a plan that fits.
   virtual void end_step(bool planned) = 0;
   // Forgets the peaks so far.
   virtual void restart() = 0;

@@ -215,9 +215,12 @@ void EngineSession::finish_trace(StepRecord* record) {
     tracker_.recorder().retime(op, timings_[op] ? timings_[op]->settled_seconds() : 0);
   }
   timings_.clear();
-  budget_.end_step(tracker_.on_track() && tracker_.compiled() != nullptr);
+  // A plan that does not fit leaves the tier cramped, whatever the headroom.
+  const CompiledPlan* compiled = tracker_.compiled();
+  budget_.end_step(tracker_.on_track() && compiled != nullptr &&
+                   compiled->prediction.peak <= compiled->limits.memory);
   prediction_.reset();
-  if (const CompiledPlan* compiled = tracker_.compiled()) {
+  if (compiled != nullptr) {
     prediction_ = compiled->prediction;
     prediction_->peak += budget_.overhead();
   }

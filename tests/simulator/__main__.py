@@ -8,6 +8,7 @@ from simulator import PROFILES, SCHEDULES, environment
 parser = argparse.ArgumentParser(prog="python -m simulator", description=__doc__)
 parser.add_argument("--devices", type=int, choices=range(1, 9), default=1)
 parser.add_argument("--profile", choices=PROFILES, default="h100")
+parser.add_argument("--capacity", type=int, metavar="BYTES", help="in place of the card's own")
 parser.add_argument("--schedule", choices=SCHEDULES, default="timed")
 parser.add_argument("--seed", type=int, default=0, help="of the random schedule")
 parser.add_argument("--hollow", action="store_true", help="large tensors hold tags, not values")

@@ -87,8 +87,8 @@ class Controls:
         tensors and unread races stay, but large ones lose their values if `hollow` changes.
 
         The options are `schedule` and its `seed`; `hollow`; `host_time`; `capacity`, the bytes of
-        each device that no other process holds; `host_memory`, the bytes that can be pinned; and
-        the speeds listed above.
+        each device that no other process holds, which may exceed the card's; `host_memory`, the
+        bytes that can be pinned; and the speeds listed above.
         """
         import torch
 
@@ -125,7 +125,7 @@ class Controls:
         config = _Config(
             devices=self._devices,
             card=profile.card,
-            total=profile.total,
+            total=max(profile.total, capacity or 0),
             capacity=capacity or profile.total,
             host_memory=host_memory or profile.host_memory,
             schedule=SCHEDULES.index(schedule),

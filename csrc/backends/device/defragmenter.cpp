@@ -87,8 +87,11 @@ bool Defragmenter::make_hole_among_arguments(const Operation& operation, Bytes s
   if (make()) return true;
   // For one that takes most of the segment, the rest cannot be packed tightly enough.
   if (size < segment_.size / 2) return false;
-  context_.engine.evictor().evict_all();
-  return make();
+  for (Bytes part = segment_.size / 64; part < 2 * segment_.size; part *= 2) {
+    context_.engine.evictor().shed(part);
+    if (make()) return true;
+  }
+  return false;
 }
 
 Defragmenter::Survey Defragmenter::survey(os::Span spared) const {
