@@ -25,9 +25,10 @@ VIEWS = {
     "numpy": lambda x: x.detach().numpy(),
     "dlpack": lambda x: np.from_dlpack(x.detach()),
     "data_ptr": lambda x: array_at(x.data_ptr(), x),
-    "const_data_ptr": lambda x: array_at(x.const_data_ptr(), x),
     "storage": lambda x: array_at(x.untyped_storage().data_ptr(), x),
 }
+if hasattr(torch.Tensor, "const_data_ptr"):
+    VIEWS["const_data_ptr"] = lambda x: array_at(x.const_data_ptr(), x)
 
 
 def train_on_refills(staging, view):

@@ -44,6 +44,7 @@ void OpCoordinator::wait_for_others(const Operation& operation) {
 bool OpCoordinator::wait_for_room(const Operation& operation, Seconds deadline) {
   // A worker thread's parent is waiting for it, and so gives up nothing.
   if (!runs_on_other_thread() || operation.context.worker_thread || now() >= deadline) return false;
+  if (operation.proves) return false;
   wait_for_others(operation);
   return true;
 }

@@ -86,6 +86,8 @@ struct Operation {
   bool refused = false;  // it runs on from disk, to learn its need, and then fails
   bool replay = false;
   bool recomputes = false;  // it is a replay, and neither a proof nor a chain's first run
+  // It holds the first run's room, so it does not wait for other threads to give up theirs.
+  bool proves = false;
   // A chain has begun to write its result over a leaf, and would lose both if it stopped.
   bool overwrites_leaf = false;
   // Its kernel holds addresses that a move would spoil.

@@ -178,16 +178,21 @@ Deferrals candidates_at_peak(const Trace& trace, const TraceIndex& index, Bytes 
   const auto peak = std::ranges::max_element(index.demand) - index.demand.begin();
   const auto is_row_wise = [&](OpIndex op) { return trace.ops[op].row_key != 0; };
   Deferrals found;
+  // All the calls with a key are deferred, and one whose result is then built only loses by it.
+  std::set<Hash> needed_whole;
   for (SlotIndex number = 0; number < std::ssize(trace.slots); ++number) {
     const Slot& slot = trace.slots[number];
-    if (slot.carried() || slot.survives() || slot.born > peak || slot.end <= peak ||
-        slot.size() < limit / kLeastPlannedShare || !is_row_wise(slot.born) ||
-        !std::ranges::all_of(index.uses[number], is_row_wise)) {
+    if (slot.carried() || slot.size() < limit / kLeastPlannedShare || !is_row_wise(slot.born)) {
       continue;
     }
-    // With a margin, for batches of another length.
-    found.try_emplace(trace.ops[slot.born].row_key, slot.size() / 2);
+    const Hash key = trace.ops[slot.born].row_key;
+    if (slot.survives() || !std::ranges::all_of(index.uses[number], is_row_wise)) {
+      needed_whole.insert(key);
+    } else if (slot.born <= peak && peak < slot.end) {
+      found.try_emplace(key, slot.size() / 2);  // with a margin, for batches of another length
+    }
   }
+  for (const Hash key : needed_whole) found.erase(key);
   return found;
 }
 

@@ -69,6 +69,15 @@ TEST(RowBlocks, ALossThatFitsIsDeferredOnlyIfTheLinkIsSlower) {
   }
 }
 
+TEST(RowBlocks, AKindOfCallIsNotDeferredIfAnotherOfItsResultsIsNeededWhole) {
+  Trace trace = loss_step();
+  trace.slots.push_back({.storage = {.size = 8 * kLogits}});
+  trace.ops[6].row_key = trace.ops[2].row_key;
+  Deferrals deferrals;
+  add_deferrals(trace, loss_limits(12 * kLogits, 1e9), deferrals);
+  EXPECT_FALSE(deferrals.contains(trace.ops[2].row_key));
+}
+
 TEST(RowBlocks, AnOperatorThatAChainReadsTwiceTakesItsTimeOnce) {
   Trace trace;
   trace.slots.push_back({.storage = {.size = kLogits}});

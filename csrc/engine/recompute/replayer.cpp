@@ -189,6 +189,7 @@ std::optional<bool> Replayer::repeats(const Operation& first, const Recipe& reci
 Hash Replayer::digest_of_run(const Operation& first, const Recipe& recipe, Storage* changed) {
   Hash digest = 0;
   as_replay(first, recipe, false, [&](Operation& operation) {
+    operation.proves = true;
     Storage* stand_in = changed != nullptr ? &copy_of(operation, *changed) : nullptr;
     digest = digest_of(operation, run_whole(operation, recipe, stand_in));
   });
