@@ -38,11 +38,13 @@ def test_a_proof_waits_for_its_checksums():
 
 
 def test_pinned_memory_that_kernels_use_in_place_is_reused_only_after_them():
+    side = torch.Stream(DEVICE)
     with tight_session():
-        table = ebbtide.empty_with_swapped_memory(2 * ROOM // 4).fill_(1)
-        table.mul_(2)
-        del table
         tensor = pattern().to(DEVICE)
+        table = ebbtide.empty_with_swapped_memory(2 * ROOM // 4).fill_(1)
+        with side:
+            table.mul_(2)
+        del table
         squeeze()
         assert_bit_identical(tensor.cpu(), pattern())
 

@@ -40,16 +40,11 @@ void LazyStorages::move_to_mapped_memory(Storage& storage) {
   DeviceBlock& block = context_.blocks.of(storage);
   const Bytes length = storage.bytes.size;
   auto mapped = std::make_unique<MappedBuffer>(device, context_.session->host.store(), length);
-  try {
-    for (Bytes done = 0; block.has_copy() && done < length; done += kPart) {
-      const std::unique_ptr<Buffer> part = device.allocate(kPart);
-      const Bytes size = std::min(kPart, length - done);
-      context_.link().read(block, done, {part->data(), size});
-      device.copy_to_host({mapped->data() + done, part->data(), size}, device.current_stream());
-    }
-  } catch (...) {
-    mapped->share_with(device.current_stream());
-    throw;
+  for (Bytes done = 0; block.has_copy() && done < length; done += kPart) {
+    const std::unique_ptr<Buffer> part = device.allocate(kPart);
+    const Bytes size = std::min(kPart, length - done);
+    context_.link().read(block, done, {part->data(), size});
+    device.copy_to_host({mapped->data() + done, part->data(), size}, device.current_stream());
   }
   block.settle_in(std::move(mapped));
   context_.storages().note_in_place(storage);

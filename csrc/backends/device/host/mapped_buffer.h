@@ -11,14 +11,15 @@ class MappedBuffer final : public Buffer {
   MappedBuffer(Device& device, std::shared_ptr<HostStore> store, Bytes size);
   MappedBuffer(const MappedBuffer&) = delete;
   MappedBuffer& operator=(const MappedBuffer&) = delete;
-  ~MappedBuffer() override { store_->put_back(host_); }
+  // The store knows nothing of the program's streams, so this waits for the one that used it last.
+  ~MappedBuffer() override;
 
   std::byte* data() const override { return host_.data; }
-  // The store knows nothing of the program's streams, so this waits for the stream.
-  void share_with(StreamId stream) override { device_.record_event(stream)->synchronize(); }
+  void share_with(StreamId stream) override { user_ = stream; }
 
  private:
   Device& device_;
+  StreamId user_;
   const std::shared_ptr<HostStore> store_;
   const os::Span host_;
 };
