@@ -175,7 +175,7 @@ def _model_class(workload: Workload) -> Any:
 
 def _batch_size(spec: Spec, workload: Workload) -> int:
     own = workload.batch
-    if workload.h100_batch is not None and card.profile() == "h100":
+    if workload.h100_batch is not None and (spec.profile or card.profile()) == "h100":
         own = workload.h100_batch
     return spec.batch or (max(own // 2, 1) if spec.half_batch else own)
 
