@@ -372,6 +372,7 @@ def test_the_plot_sorts_rows_into_curves_and_is_the_same_every_time(workers, tmp
     assert "gradient checkpointing" in pictures[0].read_text()
 
 
+@pytest.mark.long
 def test_a_real_session_has_the_bits_of_a_real_stock_run():
     [row] = Bench(template=ON_CPU).measure([replace(CASES["auto"], versus=())])
     assert (row.identical, row.failures) == (True, [])

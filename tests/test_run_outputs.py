@@ -80,6 +80,7 @@ def test_a_place_that_cannot_be_written_is_refused_before_the_program_runs():
         assert reason in result.stderr
 
 
+@pytest.mark.long
 def test_a_long_wait_is_announced_on_a_terminal_above_the_programs_bar(budget):
     write("""
         import torch._dynamo, tqdm

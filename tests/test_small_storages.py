@@ -67,6 +67,7 @@ def train_apart(room=None):
 
 
 @pytest.mark.skipif(not os.path.exists("/proc/self/io"), reason="the kernel counts no I/O")
+@pytest.mark.long
 def test_an_unrolled_lstm_trains_identically_at_a_quarter_and_its_storages_share_copies():
     stock = train_apart()
     room = stock["growth"] // 4

@@ -8,10 +8,9 @@ import rig
 SCRIPT = Path(__file__).with_name("scripts") / "plain_loops.py"
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
-    ("name", "expandable"),
-    [pytest.param("eager_attention", True, marks=pytest.mark.long), ("compiled", False)],
-    ids=str,
+    ("name", "expandable"), [("eager_attention", True), ("compiled", False)], ids=str
 )
 def test_a_script_gives_stocks_losses_in_half_the_memory(name, expandable):
     def run(*before):
