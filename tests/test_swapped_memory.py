@@ -1,5 +1,6 @@
 """Tensors of the CPU that live on disk."""
 
+import collections
 import contextlib
 import copy
 import io
@@ -26,12 +27,13 @@ def swapped(values):
 
 
 def disk_bytes():
-    """In this process's unnamed files."""
-    total = 0
+    """In each of this process's unnamed files."""
+    sizes = collections.Counter()
     for link in Path("/proc/self/fd").iterdir():
         with contextlib.suppress(OSError):
-            total += link.stat().st_blocks * 512 if os.readlink(link).endswith("(deleted)") else 0
-    return total
+            if os.readlink(link).endswith("(deleted)"):
+                sizes[link] = link.stat().st_blocks * 512
+    return sizes
 
 
 def test_it_takes_no_memory_while_idle():
@@ -91,13 +93,17 @@ def test_it_trains_as_a_parameter():
     assert is_swapped(trained)
 
 
-def test_in_a_loop_its_weak_reference_dies_and_its_bytes_return():
-    before = disk_bytes()
+@pytest.mark.parametrize("neighbours", [0, 2])
+def test_in_a_loop_its_weak_reference_dies_and_its_bytes_return(neighbours):
+    others = [swapped(pattern(1, number)) for number in range(neighbours)]
     for number in range(100):
         tensor = ebbtide.empty_with_swapped_memory([MiB], device="cpu").fill_(number)
         assert tensor[-1] == number
-        assert disk_bytes() >= before + 4 * MiB
+        before = disk_bytes()
         reference = weakref.ref(tensor)
         del tensor
         assert reference() is None
-    assert disk_bytes() <= before + MiB
+        # Only files that shrank count, since the session may be writing to its own.
+        assert (before - disk_bytes()).total() >= 4 * MiB
+    for number, other in enumerate(others):
+        assert_bit_identical(other, pattern(1, number))

@@ -70,11 +70,12 @@ bool Extent::seen_by_child() const noexcept {
   return seen = seen && file_->held_by_child(offset_, size_);
 }
 
-SpillFile::SpillFile(std::string folder, const DiskCaps& caps)
+SpillFile::SpillFile(std::string folder, const DiskCaps& caps, FreedSpace freed_space)
     : folder_(std::move(folder)),
       file_(create(folder_)),
       direct_(probe_direct()),
       space_(caps.space),
+      freed_space_(freed_space),
       throttle_(caps.bandwidth) {}
 
 Bytes SpillFile::chunk() const {
@@ -218,7 +219,12 @@ void SpillFile::free_if_last(Bytes offset, Bytes size) {
     const auto next = extents.lower_bound(start);
     return next != extents.end() && next->first < start + stride();
   };
-  if (!occupies(live_) && !occupies(left_to_children_)) free_.add(start, round_up(size, stride()));
+  if (occupies(live_) || occupies(left_to_children_)) return;
+  const Bytes length = round_up(size, stride());
+  free_.add(start, length);
+  if (freed_space_ == FreedSpace::kReturned && !inherited_ && backed_.remove(start, length) > 0) {
+    file_.punch(start, length);
+  }
 }
 
 bool SpillFile::held_by_child(Bytes offset, Bytes size) const noexcept {

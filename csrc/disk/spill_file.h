@@ -78,7 +78,11 @@ constexpr Bytes largest_folio(Bytes page) { return page * std::min<Bytes>(page /
 // else is written there until all of them have died.
 class SpillFile : public std::enable_shared_from_this<SpillFile> {
  public:
-  explicit SpillFile(std::string folder, const DiskCaps& caps = {});
+  // What becomes of a dead extent's disk space. Keeping it makes the next extent cheaper.
+  enum class FreedSpace { kKept, kReturned };
+
+  explicit SpillFile(std::string folder, const DiskCaps& caps = {},
+                     FreedSpace freed_space = FreedSpace::kKept);
 
   // kWrittenFirst promises a `write` before any `map`. Otherwise the space must be reserved here,
   // because a full disk answers a store to a mapped hole with SIGBUS.
@@ -134,6 +138,7 @@ class SpillFile : public std::enable_shared_from_this<SpillFile> {
   const os::File file_;
   const bool direct_;
   const Bytes space_;
+  const FreedSpace freed_space_;
   Throttle throttle_;
   BusyClock io_clock_;
   std::atomic<std::int64_t> writes_ = 0;

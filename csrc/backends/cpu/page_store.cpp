@@ -51,7 +51,9 @@ void PageStore::track(const std::shared_ptr<SpillFile>& file) {
 std::shared_ptr<SpillFile> PageStore::file_in(const std::string& folder) {
   std::shared_ptr<SpillFile> file = own_file_.lock();
   if (file && own_folder_ == folder && !file->inherited()) return file;
-  own_file_ = file = std::make_shared<SpillFile>(folder);
+  // No session shrinks this file, and any other tensor or a helper thread may keep it open.
+  own_file_ = file =
+      std::make_shared<SpillFile>(folder, DiskCaps{}, SpillFile::FreedSpace::kReturned);
   own_folder_ = folder;
   track(file);
   return file;
