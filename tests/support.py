@@ -74,6 +74,12 @@ def blocks_forced(size=200_000):
         stress.force_blocks(0)
 
 
+def evict_all(*, drop):
+    """Drops or swaps out every idle tensor. With no session, it does nothing."""
+    if ebbtide.Session.get_active():
+        _adapter.load().stress.push_out(drop=drop)
+
+
 def evicted_bytes(counters):
     return counters.swapped_out_bytes + counters.dropped_bytes
 

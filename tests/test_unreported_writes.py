@@ -9,6 +9,7 @@ from support import (
     MiB,
     array_at,
     check_against_stock,
+    evict_all,
     is_dropped,
     is_swapped,
     pattern,
@@ -18,7 +19,6 @@ from support import (
 )
 
 import ebbtide
-from ebbtide import _adapter
 
 pytestmark = pytest.mark.skipif(
     torch.__version__ >= "2.13", reason="this torch reports the addresses that C++ takes"
@@ -28,11 +28,6 @@ pytestmark = pytest.mark.skipif(
 def fill(tensor, value):
     """As an extension does through `data_ptr()`."""
     array_at(unannounced_address(tensor), tensor)[::3] = value
-
-
-def push_out(drop):
-    if ebbtide.Session.get_active():
-        _adapter.load().stress.push_out(drop=drop)
 
 
 def fill_on_a_thread(tensor, value):
@@ -48,13 +43,13 @@ def test_a_result_that_was_filled_does_not_come_back_as_its_operator_made_it(bef
         weight = pattern().requires_grad_()
         out = weight.mul(0).detach()
         if before is not None:
-            push_out(drop=before == "dropped")
+            evict_all(drop=before == "dropped")
         assert is_dropped(out) == (before == "dropped" and bool(ebbtide.Session.get_active()))
         if before == "loaded":
             out.sum()
         write(out, 2.5)
         loss = (weight * out).sin().cos().sum()
-        push_out(drop=True)
+        evict_all(drop=True)
         loss.backward()
         return weight.grad
 
@@ -67,9 +62,9 @@ def test_a_dropped_result_keeps_its_value_when_its_input_is_filled(swapped):
         weight, batch = pattern().requires_grad_(), pattern(seed=1).logcumsumexp(0)
         result = (batch + weight).sin()
         if swapped:
-            push_out(drop=False)
+            evict_all(drop=False)
             result.sum()  # It must be resident to be dropped, and the batch stays on disk.
-        push_out(drop=True)
+        evict_all(drop=True)
         fill(batch, 7)
         return result.detach().clone(), batch
 
@@ -96,7 +91,7 @@ def test_a_weight_is_written_again_only_after_a_store():
             if changes:
                 fill(weight, 3)
             before = session.stats().written_bytes
-            push_out(drop=False)
+            evict_all(drop=False)
             assert is_swapped(weight)
             written.append(session.stats().written_bytes - before)
         assert written == [weight.nbytes, 0, weight.nbytes]

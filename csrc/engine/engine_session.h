@@ -26,6 +26,8 @@ class EngineSession {
   EngineSession(const SessionOptions& options, const Parts& parts, Budget& budget, Tier& tier);
 
   Budget& budget() const { return budget_; }
+  // What is left for one operator, if all else that can move is evicted.
+  Bytes room() const { return budget_.limit() - storages_.unmovable_bytes(); }
   StepTracker& tracker() { return tracker_; }
   Tier& tier() const { return tier_; }
   StorageTable& storages() const { return storages_; }

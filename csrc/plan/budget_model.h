@@ -31,6 +31,9 @@ struct BudgetModel {
   Bytes with_margin(Bytes enough) const;
 };
 
+// The most that one operator's tensors should take of the room that is left for it. The rest is a
+// margin for the allocator's gaps.
+inline Bytes operator_share(Bytes room) { return room / 4 * 3; }
 // How far a limit may move from step to step without needing a new plan.
 Bytes drift(Bytes limit);
 // What to plan a step for: a little under the limit, unless the step fits without moving anything.

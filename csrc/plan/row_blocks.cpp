@@ -1,5 +1,7 @@
 #include "plan/row_blocks.h"
 
+#include "plan/budget_model.h"
+
 #include <set>
 
 namespace ebbtide {
@@ -204,8 +206,7 @@ RowChoice choose_for_rows(const RowWiseCall& call, Bytes room) {
     return call.result >= std::min(call.deferred / 8, room / 16) ? RowChoice::kDefer
                                                                  : RowChoice::kInBlocks;
   }
-  // The rest is a margin for the allocator's gaps.
-  if (call.arguments + call.result > room / 4 * 3) {
+  if (call.arguments + call.result > operator_share(room)) {
     return call.result >= room / 16 ? RowChoice::kDefer : RowChoice::kInBlocks;
   }
   const bool chain_is_too_large = call.in_graph && kResultsInChain * call.result > room;

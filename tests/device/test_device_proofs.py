@@ -4,16 +4,9 @@ import pytest
 import rig
 import torch
 from rig import DEVICE, check_against_stock, sim, simulated, tight_session
-from support import MiB, assert_bit_identical
-
-import ebbtide
+from support import MiB, assert_bit_identical, evict_all
 
 pytestmark = simulated
-
-
-def push_out():
-    if ebbtide.Session.get_active():
-        ebbtide._engine.stress.push_out(drop=True)
 
 
 @pytest.mark.parametrize("in_place", [False, True])
@@ -27,7 +20,7 @@ def test_a_kernel_that_does_not_repeat_is_swapped_and_named(in_place):
             odd = start.sinh_() if in_place else start.sinh()
             sound = odd.tanh()
             expected = odd.cpu(), sound.cpu()
-            push_out()
+            evict_all(drop=True)
             assert_bit_identical((odd.cpu(), sound.cpu()), expected)
     stats = session.stats()
     assert stats.unproved == (name,)

@@ -5,7 +5,7 @@ import rig
 import torch
 from addresses import tensor_at
 from rig import DEVICE, check_against_stock, sim, simulated, tight_session
-from support import MiB, unannounced_address
+from support import MiB, evict_all, unannounced_address
 
 import ebbtide
 
@@ -18,11 +18,6 @@ SIZE = MiB // 2
 def fill(tensor, value):
     """As an extension's kernel does, through an address that it took in C++."""
     tensor_at(unannounced_address(tensor), tensor)[1000:1003].fill_(value)
-
-
-def push_out(drop):
-    if ebbtide.Session.get_active():
-        ebbtide._engine.stress.push_out(drop=drop)
 
 
 def end_step():
@@ -40,10 +35,10 @@ def test_a_result_that_was_filled_does_not_come_back_as_its_operator_made_it(the
             out = torch.zeros_like(weight)
             fill(out, 2.5 + step)
             if then == "dropped":
-                push_out(drop=True)
+                evict_all(drop=True)
             out = {"changed": out.mul_, "freed": out.mul}.get(then, lambda _, same=out: same)(2)
             loss = (weight * out).sin().cos().sum()
-            push_out(drop=True)
+            evict_all(drop=True)
             loss.backward()
             gradients.append(weight.grad.cpu())
             end_step()
@@ -63,7 +58,7 @@ def frozen_weight(steps, written_in):
         sums.append(weight.sum())
         if step in written_in:
             fill(weight, step)
-        push_out(drop=False)
+        evict_all(drop=False)
         end_step()
     return sums, weight.cpu()
 
@@ -85,7 +80,7 @@ def test_an_operator_that_reads_what_it_writes_is_not_taken_for_native_code():
         for _ in range(3):
             x.mul_(x).sin_()
             x[0].copy_(x[1])
-            push_out(drop=False)
+            evict_all(drop=False)
             end_step()
         return x
 
@@ -117,7 +112,7 @@ def test_a_write_to_the_input_of_a_dropped_tensor_is_an_error():
     with pytest.raises(RuntimeError, match="aten::sin gave another result"), tight_session():
         batch = rig.pattern(0.25).to(DEVICE)
         result = batch.sin()
-        push_out(drop=True)
+        evict_all(drop=True)
         batch.sum()
         fill(batch, 7)
         with pytest.raises(RuntimeError, match="native code has changed one of its inputs"):
@@ -132,6 +127,6 @@ def test_checking_a_weight_does_not_make_the_host_wait_in_a_settled_step():
             if step == 4:
                 before = sim.counters().host_waits
             weight.sum()
-            push_out(drop=False)
+            evict_all(drop=False)
             session.step()
         assert sim.counters().host_waits == before

@@ -22,7 +22,7 @@ bool needs_window(const Storage& storage, const Operation& operation) {
 }  // namespace
 
 bool OversizedStorages::is_too_large(Bytes size) const {
-  return size >= kSmallestOversized && size > context_.engine.slicer().room() &&
+  return size >= kSmallestOversized && size > context_.engine.session().room() &&
          context_.budget().binds_whole_process() && context_.budget().storage_cap() == kUnlimited;
 }
 
@@ -70,7 +70,7 @@ void OversizedStorages::reconsider(Operation& operation) {
   bool any = false;
   for_each_pinned(storages, operation, [&](Storage& storage) {
     if (storage.oversized && storage.pins == 1 && !operation.pin_of(storage)->allocated &&
-        storage.size() < context_.engine.slicer().room() / 4 * 3) {
+        storage.size() < operator_share(context_.engine.session().room())) {
       set_oversized(storage, false);
       operation.argument_bytes += storage.size();
     }
@@ -95,7 +95,7 @@ void OversizedStorages::admit(Operation& operation) {
     const Bytes touched = pin.touched > 0 ? pin.touched : storage->size();
     if (streams(operation.info)) {
       mapped += Guard::window_size(context_.session->threads);
-    } else if ((mapped += touched) > context_.engine.slicer().room()) {
+    } else if ((mapped += touched) > context_.engine.session().room()) {
       operation.argument_bytes += mapped;
       throw refusal_of(context_.engine.session(), operation, false);
     }

@@ -43,8 +43,8 @@ class Defragmenter {
     std::vector<Storage*> storages;  // in it, the largest first
   };
 
-  // These leave the part that is `spared` as it is.
   bool has_segment() const { return segment_.data != nullptr && one_stream_; }
+  // These leave the part that is `spared` as it is.
   Survey survey(os::Span spared) const;
   bool open_hole(Bytes size, os::Span spared);
   void move_out(const Clearing& clearing, os::Span spared);

@@ -35,8 +35,7 @@ std::shared_ptr<DeviceSession> DeviceBackend::make_session(const SessionOptions&
 }
 
 void DeviceBackend::switch_to(const std::shared_ptr<DeviceSession>& session, Engine::Phase phase) {
-  checker_.close();
-  note_mismatch();
+  verifier_.close();
   engine_.switch_to({session, &session->state}, phase);
   context_.session = session;
   streams_.clear();
@@ -45,7 +44,7 @@ void DeviceBackend::switch_to(const std::shared_ptr<DeviceSession>& session, Eng
   writes_.restart();
   if (!engine_.has_session()) return;
   try {
-    if (session->state.recomputes()) checker_.open(session->host.store());
+    if (session->state.recomputes()) verifier_.checker();
   } catch (const NoRoom&) {
     // The device is full. The first drop tries again.
   }
@@ -63,7 +62,7 @@ void DeviceBackend::select(const std::shared_ptr<DeviceSession>& session) {
 void DeviceBackend::enter(const std::shared_ptr<DeviceSession>& session) {
   const std::lock_guard held(engine_.lock());
   if (session != context_.session) switch_to(session, Engine::Phase::kOpen);
-  collect_checks();  // those from the last block are still open
+  verifier_.collect();  // those from the last block are still open
   session->state.stop_watching();
   session->budget.reset_overhead();
   session->budget.measure_fully();
@@ -88,8 +87,7 @@ void DeviceBackend::enter(const std::shared_ptr<DeviceSession>& session) {
 void DeviceBackend::close(DeviceSession& session, Bytes room) {
   const std::lock_guard held(engine_.lock());
   if (&session != context_.session.get() || context_.on_standby()) return;
-  checker_.close();
-  note_mismatch();
+  verifier_.close();
   // Held back, or a replay below would throw it.
   const std::exception_ptr wrong_replay = engine_.take_failure();
   engine_.set_phase(Engine::Phase::kStandby);
@@ -205,8 +203,7 @@ DeviceBlock* DeviceBackend::allocate_untouched(Bytes length, const Context& cont
                                                LazyStorages::Initializer initializer) {
   const std::lock_guard held(engine_.lock());
   if (!takes_over() || length < Engine::kSmallest || !engine_.bind(context)) return nullptr;
-  // The rest is a margin for the allocator's gaps.
-  if (length <= (context_.budget().limit() - storages_.unmovable_bytes()) / 4 * 3) return nullptr;
+  if (length <= operator_share(engine_.session().room())) return nullptr;
   Storage& storage = add(std::make_unique<DeviceBlock>(device_, length), State::kSwapped);
   storage.facts.born = 0;
   storages_.set_untouched(storage);
@@ -274,10 +271,9 @@ bool DeviceBackend::on_free(Storage& storage) {
 
 void DeviceBackend::reserve_and_load(Operation& operation, Bytes extra,
                                      std::span<const Operand> /*unmanaged*/) {
-  // The rest is a margin for the allocator's gaps.
-  lazy_.use_in_place(operation, engine_.slicer().room() / 4 * 3);
+  lazy_.use_in_place(operation, operator_share(engine_.session().room()));
   bool fits = !operation.bound || engine_.make_room(operation, extra);
-  if (!fits && lazy_.use_in_place(operation, engine_.slicer().room() / 8)) {
+  if (!fits && lazy_.use_in_place(operation, engine_.session().room() / 8)) {
     fits = engine_.make_room(operation, extra);
   }
   while (!fits && loans_.revoke()) fits = engine_.make_room(operation, extra);
@@ -342,12 +338,12 @@ void DeviceBackend::finish(const Operation& operation) noexcept try {
 }
 
 void DeviceBackend::after_unpinning() {
-  note_mismatch();
+  verifier_.note_mismatch();
   lazy_.send_back_idle();
   end_standby_if_idle();
 }
 
-// Recomputing, and checking each replay against the dropped original.
+// Recomputing.
 
 Storage& DeviceBackend::copy(Operation* operation, const Version& version) {
   std::unique_ptr<DeviceBlock> copy;
@@ -360,13 +356,9 @@ Storage& DeviceBackend::copy(Operation* operation, const Version& version) {
 }
 
 void DeviceBackend::drop(Storage& storage) {
-  DeviceBlock& block = context_.blocks.of(storage);
   writes_.before_drop(storage);
-  checker_.open(context_.session->host.store());
-  // An allocation that failed in here would be taken for one that a running kernel had swallowed.
-  checker_.note_original(block, storage.version->recipe->replay->info().kind,
-                         /*may_allocate=*/context_.running_kernels == 0);
-  block.drop();
+  verifier_.before_drop(storage);
+  context_.blocks.of(storage).drop();
 }
 
 void DeviceBackend::rebuild(Operation& asker, Versions targets) {
@@ -374,64 +366,17 @@ void DeviceBackend::rebuild(Operation& asker, Versions targets) {
 }
 
 bool DeviceBackend::refill(Operation& replay, Storage& dropped, Storage& result) {
-  if (!dropped.deferred) {
-    with_checker(replay, [&] {
-      checker_.compare(context_.blocks.of(dropped), context_.blocks.of(result),
-                       {.name = replay.info.name, .step = engine_.session().ended_steps() + 1});
-    });
-  }
-  // Once the session is closed, there may be no later chance to report a mismatch.
-  if (context_.on_standby()) {
-    checker_.close();
-    if (checker_.take_mismatch()) return false;
-  }
+  if (!verifier_.check_replay(replay, dropped, result)) return false;
   if (const std::exception_ptr error = storages_.finish(result)) std::rethrow_exception(error);
   if (result.state == State::kSwapped) load_now(result);
   context_.blocks.of(dropped).refill(context_.blocks.of(result));
   return true;
 }
 
-// The digest is of bytes that are in place, so the operation's pins must hold.
-void DeviceBackend::with_checker(Operation& operation, const std::function<void()>& work) {
-  const bool replay = std::exchange(operation.replay, true);
-  std::exception_ptr failure;
-  try {
-    oom_.retry_on_oom(operation, [&] {
-      checker_.open(context_.session->host.store());
-      work();
-    });
-  } catch (...) {
-    failure = std::current_exception();
-  }
-  operation.replay = replay;
-  if (failure) std::rethrow_exception(failure);
-}
-
-Hash DeviceBackend::digest(Operation& operation, os::Span bytes) {
-  std::shared_ptr<Digest> digest;
-  with_checker(operation, [&] { digest = checker_.note_whole(bytes); });
-  const DeviceEventPtr arrival = checker_.send_all();
-  engine_.lock().unlocked([&] { arrival->synchronize(); });
-  checker_.poll();
-  return digest->value.value();  // NOLINT(bugprone-unchecked-optional-access): it has arrived
-}
-
-std::shared_ptr<Digest> DeviceBackend::expect(Operation& operation, os::Span bytes) {
+void DeviceBackend::confirm_replays() {
   const std::lock_guard held(engine_.lock());
-  std::shared_ptr<Digest> digest;
-  with_checker(operation, [&] { digest = checker_.note_whole(bytes); });
-  return digest;
-}
-
-void DeviceBackend::confirm(Operation& operation, const std::shared_ptr<Digest>& expected,
-                            std::byte* data) {
-  const std::lock_guard held(engine_.lock());
-  with_checker(operation, [&] {
-    checker_.compare(expected, data,
-                     {.claim = ReplayChecker::Claim::kSameInBlocks,
-                      .name = operation.info.name,
-                      .step = engine_.session().ended_steps() + 1});
-  });
+  verifier_.await_all();
+  if (const std::exception_ptr failure = engine_.take_failure()) std::rethrow_exception(failure);
 }
 
 // Chains.
@@ -464,32 +409,7 @@ bool DeviceBackend::compact() {
 
 void DeviceBackend::after_step() {
   writes_.end_step();
-  collect_checks();
-}
-
-void DeviceBackend::collect_checks() {
-  checker_.send();
-  checker_.poll();
-  note_mismatch();
-}
-
-void DeviceBackend::confirm_replays() {
-  const std::lock_guard held(engine_.lock());
-  if (const DeviceEventPtr arrival = checker_.send()) {
-    engine_.lock().unlocked([&] {
-      if (!arrival->reached()) arrival->synchronize();
-    });
-    checker_.poll();
-  }
-  note_mismatch();
-  if (const std::exception_ptr failure = engine_.take_failure()) std::rethrow_exception(failure);
-}
-
-void DeviceBackend::note_mismatch() {
-  const std::optional<ReplayChecker::Replayed> wrong = checker_.take_mismatch();
-  if (!wrong) return;
-  engine_.session().prover().note_unproved(wrong->name);
-  engine_.fail_later(std::make_exception_ptr(wrong->error()));
+  verifier_.collect();
 }
 
 // Loans.

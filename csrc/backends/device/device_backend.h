@@ -70,10 +70,10 @@ class DeviceBackend final : private Backend {
   // Waits until every replay so far has been checked, and throws if one gave another result. Call
   // it before the program sees values from the device. Otherwise a later operator throws.
   void confirm_replays();
-  // For a chain's sample: `expect` notes some bytes, and `confirm` compares others with them later,
-  // as a replay's are. They are as for ReplayChecker::note_whole.
-  std::shared_ptr<Digest> expect(Operation& operation, os::Span bytes);
-  void confirm(Operation& operation, const std::shared_ptr<Digest>& expected, std::byte* data);
+  template <typename Function>
+  auto with_verifier(Function function) {
+    return engine_.with_lock([&] { return function(verifier_); });
+  }
 
   // Addresses in the hands of code that no hook sees.
 
@@ -99,7 +99,9 @@ class DeviceBackend final : private Backend {
   void drop(Storage& storage) override;
   void rebuild(Operation& asker, Versions targets) override;
   bool refill(Operation& replay, Storage& dropped, Storage& result) override;
-  Hash digest(Operation& operation, os::Span bytes) override;
+  Hash digest(Operation& operation, os::Span bytes) override {
+    return verifier_.digest(operation, bytes);
+  }
   bool compact() override;
   Storage* reserve(Bytes size) override;
   void on_new_leaf(Storage& storage) override { writes_.on_new_leaf(storage); }
@@ -119,10 +121,6 @@ class DeviceBackend final : private Backend {
   void give_back(Storage& storage);
   void load_now(Storage& storage);
   void follow_hints(const Operation& operation);
-  // Retries `work` if a digest finds no room.
-  void with_checker(Operation& operation, const std::function<void()>& work);
-  void collect_checks();
-  void note_mismatch();
 
   DeviceFramework& framework_;
   Device& device_;
@@ -132,12 +130,12 @@ class DeviceBackend final : private Backend {
   DeviceContext context_{engine_, device_};
   const std::shared_ptr<DeviceSession> placeholder_;
   Engine engine_;
-  ReplayChecker checker_{device_};
-  WriteDetector writes_{context_, checker_, !framework_.reports_addresses()};
   Defragmenter defragmenter_{context_};
   Loans loans_{context_};
   LazyStorages lazy_{context_};
   OomHandler oom_{context_, loans_, defragmenter_};
+  Verifier verifier_{context_, oom_};
+  WriteDetector writes_{context_, verifier_, !framework_.reports_addresses()};
   KernelLauncher launcher_{context_, loans_, defragmenter_, oom_};
   // These two are for a session on standby.
   Seconds last_needed_ = 0;

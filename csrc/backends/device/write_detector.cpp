@@ -70,10 +70,10 @@ bool WriteDetector::seal(Storage& storage) {
   if (block.seal) return true;
   if (storage.held > 0 || block.exposed() || context_.running_kernels > 0) return false;
   try {
-    checker_.open(context_.session->host.store());
+    ReplayChecker& checker = verifier_.checker();
     // It may have changed since that copy was made.
     if (block.has_clean_copy()) block.forget_copy();
-    block.seal = checker_.note_whole(block);
+    block.seal = checker.note_whole(block);
   } catch (const NoRoom&) {
     return false;
   }
@@ -85,16 +85,16 @@ bool WriteDetector::verify(Storage& storage) {
   if (context_.running_kernels > 0) return false;
   DeviceBlock& block = context_.blocks.of(storage);
   try {
-    checker_.open(context_.session->host.store());
+    ReplayChecker& checker = verifier_.checker();
     if (!is_proving()) {
-      checker_.compare(block.seal, block,
-                       {.claim = ReplayChecker::Claim::kUnchanged,
-                        .name = kNativeCode,
-                        .step = context_.engine.session().ended_steps() + 1});
+      checker.compare(block.seal, block,
+                      {.claim = ReplayChecker::Claim::kUnchanged,
+                       .name = kNativeCode,
+                       .step = context_.engine.session().ended_steps() + 1});
       return true;
     }
-    const std::shared_ptr<Digest> now = checker_.note_whole(block);
-    checker_.await_all();
+    const std::shared_ptr<Digest> now = checker.note_whole(block);
+    checker.await_all();
     if (now->value == block.seal->value) return true;
   } catch (const NoRoom&) {
     return false;

@@ -1,7 +1,6 @@
 #pragma once
 
-#include "backends/device/device_context.h"
-#include "backends/device/replay_checker.h"
+#include "backends/device/verifier.h"
 
 namespace ebbtide {
 
@@ -20,8 +19,8 @@ class WriteDetector {
   // Stands in `unproved` for a write to a storage that has no recipe.
   static constexpr const char* kNativeCode = "native code outside any operator";
 
-  WriteDetector(DeviceContext& context, ReplayChecker& checker, bool needed)
-      : context_(context), checker_(checker), needed_(needed) {}
+  WriteDetector(DeviceContext& context, Verifier& verifier, bool needed)
+      : context_(context), verifier_(verifier), needed_(needed) {}
 
   void on_new_leaf(Storage& storage);
   // Of resident storages.
@@ -43,7 +42,7 @@ class WriteDetector {
   void note_write(Storage& storage);
 
   DeviceContext& context_;
-  ReplayChecker& checker_;
+  Verifier& verifier_;
   const bool needed_;
   int proved_steps_ = 0;
   bool seen_write_ = false;

@@ -160,7 +160,7 @@ std::optional<bool> Replayer::repeats(const Operation& first, const Recipe& reci
                                       std::span<Storage* const> results) {
   Bytes again = 0;
   for (const Storage* result : results) again += result->size();
-  if (first.need() + again > engine_.slicer().room()) return std::nullopt;
+  if (first.need() + again > engine_.session().room()) return std::nullopt;
 
   Wanted inputs;
   for (const Recipe::Input& input : recipe.inputs) inputs.add(input.version);

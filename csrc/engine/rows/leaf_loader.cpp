@@ -39,7 +39,7 @@ LeafLoader::Layout LeafLoader::lay_out(Versions leaves, const RowChain& chain,
   Layout layout{.extra = chain.scratch_bytes() + (overwritten ? 0 : chain.result_bytes())};
   // With a margin for the allocator's gaps.
   Bytes room =
-      engine_.slicer().room() / 32 * 31 - layout.extra - (overwritten ? overwritten->size : 0);
+      engine_.session().room() / 32 * 31 - layout.extra - (overwritten ? overwritten->size : 0);
   std::vector<std::shared_ptr<Version>> by_size(leaves.begin(), leaves.end());
   std::ranges::stable_sort(by_size, {}, &Version::size);
   for (const auto& leaf : by_size) {

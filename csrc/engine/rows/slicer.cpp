@@ -25,10 +25,6 @@ bool sees_every_write(const Storage& storage) {
 
 }  // namespace
 
-Bytes Slicer::room() const {
-  return engine_.session().budget().limit() - engine_.storages().unmovable_bytes();
-}
-
 Slicer::Way Slicer::choose(const Request& request, std::span<const Operand> operands,
                            RowInputs& inputs) {
   // A build may be overwriting one of the leaves.
@@ -62,7 +58,7 @@ Slicer::Way Slicer::choose(const Request& request, std::span<const Operand> oper
   if (way == Way::kInBlocks || request.in_place || request.forced) return way;
   std::vector<Bytes> leaves;
   for (const auto& leaf : inputs.leaves()) leaves.push_back(leaf->size);
-  return is_too_heavy(leaves, request.result, room()) ? Way::kBuilt : way;
+  return is_too_heavy(leaves, request.result, engine_.session().room()) ? Way::kBuilt : way;
 }
 
 Slicer::Arguments Slicer::examine(const Request& request, std::span<const Operand> operands) {
@@ -114,7 +110,7 @@ Slicer::Way Slicer::way_for(const Request& request, const Arguments& arguments) 
                                             .result = request.result,
                                             .in_graph = request.in_graph,
                                             .planned = engine_.session().defers(request.key)},
-                                           room());
+                                           engine_.session().room());
   if (choice == RowChoice::kWhole) return Way::kWhole;
   if (choice == RowChoice::kInBlocks) return Way::kInBlocks;
   if (deferrable) return Way::kDeferred;

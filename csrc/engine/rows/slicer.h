@@ -35,9 +35,6 @@ class Slicer {
 
   explicit Slicer(Engine& engine) : engine_(engine) {}
 
-  // What is left for one operator.
-  Bytes room() const;
-
   // Unless it answers kWhole, it fills in `inputs`. It may release the lock.
   Way choose(const Request& request, std::span<const Operand> operands, RowInputs& inputs);
   // These two make `chain` the recipe of a new storage, or of a deferred one that it changes. They

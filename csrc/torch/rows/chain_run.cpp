@@ -30,7 +30,8 @@ class SampleCheck {
     });
     const os::Span bytes = span_of(sample).part(0, size_ = size);
     if (Accelerator* accelerator = place.accelerator()) {
-      on_device_ = accelerator->backend.expect(operation, bytes);
+      on_device_ = accelerator->backend.with_verifier(
+          [&](Verifier& verifier) { return verifier.expect(operation, bytes); });
     } else {
       in_ram_ = checksum(bytes);
     }
@@ -40,7 +41,8 @@ class SampleCheck {
     if (size_ == 0) return;
     const os::Span bytes = span_of(result).part(offset_, size_);
     if (on_device_)
-      return place_.accelerator()->backend.confirm(operation_, on_device_, bytes.data);
+      return place_.accelerator()->backend.with_verifier(
+          [&](Verifier& verifier) { verifier.confirm(operation_, on_device_, bytes.data); });
     if (checksum(bytes) == in_ram_) return;
     Engine& engine = place_.engine();
     engine.with_lock(

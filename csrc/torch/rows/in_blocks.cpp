@@ -136,7 +136,7 @@ class SlicedCall {
     if (request_.in_place && !changes_all_of_its_storage()) return Slicer::Way::kWhole;
     return engine_.with_lock([&] {
       block_ =
-          request_.forced ? forced_block_size.load() : place_.block_size(engine_.slicer().room());
+          request_.forced ? forced_block_size.load() : place_.block_size(engine_.session().room());
       return engine_.slicer().choose(request_, operands_, inputs_);
     });
   }
