@@ -124,8 +124,12 @@ def test_in_a_planned_step_the_host_never_waits_and_nothing_is_rescued(schedule)
     with tight_session(12 * UNIT) as session:
         steps, plans = [], []
         for last in steady_training(session, mlp(24), 100):
-            steps.append((sim.counters(), last))
             plans.append(session.stats().plans_built)
+            # Nothing else makes the device run. A host that is many steps ahead of it fills the
+            # ring of digests, and must then wait.
+            if plans.count(plans[-1]) == 7:
+                torch.cuda.synchronize()
+            steps.append((sim.counters(), last))
             # Plans are made on a thread, so on a busy machine they take more steps to settle.
             if plans.count(plans[-1]) == 10:
                 break
