@@ -7,7 +7,7 @@ import rig
 import torch
 from networks import convolutional, mlp, rows, trainer, transformer
 from rig import DEVICE, ROOM, UNIT, check_against_stock, pattern, sim, simulated, tight_session
-from support import assert_bit_identical
+from support import MiB, assert_bit_identical
 
 import ebbtide
 
@@ -40,6 +40,43 @@ def test_blocks_are_moved_aside_in_later_steps_and_keep_their_values():
     stats = check_against_stock(program, 15 * UNIT, must_evict=False)
     assert stats.last_step.compacted_bytes > 0
     assert stats.last_step.swapped_out_bytes == 0
+
+
+@contextlib.contextmanager
+def cached_blocks_taken():
+    """Meanwhile, a large tensor needs a new segment."""
+    sizes = [
+        block["size"]
+        for segment in torch.cuda.memory_snapshot()
+        for block in segment["blocks"]
+        if segment["segment_type"] == "large" and block["state"] == "inactive"
+    ]
+    taken = [torch.cuda.caching_allocator_alloc(size) for size in sorted(sizes) if size > MiB]
+    yield
+    for address in taken:
+        torch.cuda.caching_allocator_delete(address)
+
+
+@rig.hollow
+@simulated
+def test_a_large_tensor_gives_way_to_small_ones_beside_the_merged_segment():
+    def program():
+        session = ebbtide.Session.get_active()
+        for size in (700 * MiB, 800 * MiB, 900 * MiB):  # Together they meet the cap.
+            torch.ones(size // 4, device=DEVICE)
+        if session:
+            session.step()
+        idle = torch.rand(4 * MiB, device=DEVICE)
+        with cached_blocks_taken():
+            storage = torch.UntypedStorage(16 * MiB, device=DEVICE)
+        beside = idle.new_empty(0).set_(storage).uniform_()
+        del storage
+        small = [torch.rand(MiB // 4, device=DEVICE) for _ in range(12)]
+        return [tensor[::10_000].clone() for tensor in (idle, beside, *small)]
+
+    stats = check_against_stock(program, 2048 * MiB, must_evict=False)
+    assert stats.compacted_bytes == 16 * MiB
+    assert stats.swapped_out_bytes == 0
 
 
 @rig.hollow

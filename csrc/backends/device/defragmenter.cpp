@@ -6,6 +6,10 @@
 namespace ebbtide {
 namespace {
 
+// The allocator serves blocks up to the first size from segments of the second.
+constexpr Bytes kLargestSmall = kMiB;
+constexpr Bytes kSmallSegment = 2 * kMiB;
+
 bool holds(os::Span range, const std::byte* address) {
   return !std::less()(address, range.data) && std::less()(address, range.end());
 }
@@ -19,8 +23,7 @@ void Defragmenter::merge_if_due() {
   if (!budget.take_cramped() || !one_stream_) return;
 
   const bool first = segment_.data == nullptr;
-  const Bytes released = budget.memory().ever_released - released_before_;
-  if (!first && released >= 0 && released < segment_.size) return;  // so it is still there
+  if (!first && !may_have_lost_segment()) return;
   context_.link().narrow();
   device_.empty_cache();
   // Storages that outlive steps lie scattered over the old segments, and keep them.
@@ -44,6 +47,11 @@ void Defragmenter::merge_if_due() {
   released_before_ = budget.memory().ever_released;
   log_debug("merged the allocator's cache into one segment of ", format_size(size));
   if (first) budget.reset_headroom();
+}
+
+bool Defragmenter::may_have_lost_segment() const {
+  const Bytes released = context_.budget().memory().ever_released - released_before_;
+  return released < 0 || released >= segment_.size;
 }
 
 bool Defragmenter::make_hole(Bytes size) noexcept try {
@@ -94,6 +102,24 @@ bool Defragmenter::make_hole_among_arguments(const Operation& operation, Bytes s
   return false;
 }
 
+bool Defragmenter::make_room_for_small(Bytes size) {
+  if (size > kSmallSegment || !has_segment() || may_have_lost_segment()) return false;
+  doubt();
+  const auto is_inside = [&](const std::byte* data) { return holds(segment_, data); };
+  bool moved = false;
+  Plugs plugs;
+  for (Storage& storage : context_.storages().all()) {
+    if (storage.state != State::kResident || !storage.movable() ||
+        storage.size() <= kLargestSmall || is_inside(context_.blocks.of(storage).data()) ||
+        !open_hole(storage.size(), {})) {
+      continue;
+    }
+    move(storage, is_inside, plugs);
+    moved = true;
+  }
+  return moved;
+}
+
 Defragmenter::Survey Defragmenter::survey(os::Span spared) const {
   std::vector<std::pair<Occupant, Storage*>> found;
   if (spared.size > 0) found.push_back({{spared.data - segment_.data, spared.size}, nullptr});
@@ -134,18 +160,25 @@ bool Defragmenter::open_hole(Bytes size, os::Span spared) {
 }
 
 void Defragmenter::move_out(const Clearing& clearing, os::Span spared) {
-  // The allocator picks the place, so what it offers inside a window is held until the end.
-  std::vector<std::unique_ptr<Buffer>> plugs;
+  Plugs plugs;
   for (Storage* storage : clearing.storages) {
-    std::unique_ptr<Buffer> place = device_.allocate(storage->size());
-    while (holds(clearing.window, place->data()) || holds(spared, place->data()) ||
-           holds(clearing.window, place->data() + storage->size() - 1)) {
-      plugs.push_back(std::move(place));
-      place = device_.allocate(storage->size());
-    }
-    context_.blocks.of(*storage).move_to(std::move(place));
-    context_.storages().note_moved(*storage);
+    const auto is_clear = [&](const std::byte* data) {
+      return !holds(clearing.window, data) && !holds(spared, data) &&
+             !holds(clearing.window, data + storage->size() - 1);
+    };
+    move(*storage, is_clear, plugs);
   }
+}
+
+void Defragmenter::move(Storage& storage,
+                        const std::function<bool(const std::byte*)>& is_good_place, Plugs& plugs) {
+  std::unique_ptr<Buffer> place = device_.allocate(storage.size());
+  while (!is_good_place(place->data())) {
+    plugs.push_back(std::move(place));
+    place = device_.allocate(storage.size());
+  }
+  context_.blocks.of(storage).move_to(std::move(place));
+  context_.storages().note_moved(storage);
 }
 
 void Defragmenter::dissolve() {

@@ -26,6 +26,10 @@ class Defragmenter {
   // Where that fails: it may also move the operation's own storages, which must then be prepared
   // again.
   bool make_hole_among_arguments(const Operation& operation, Bytes size);
+  // After the allocator found no room for `size`. Small blocks cannot use the segment, and large
+  // ones may have taken the room beside it. Those then move in. Returns whether any did.
+  // Throws NoRoom.
+  bool make_room_for_small(Bytes size);
   // The allocator found none, so look again.
   void doubt() { known_hole_ = 0; }
   // Evicts all that can move, and empties the cache. The segment may have been in the way, so the
@@ -34,6 +38,8 @@ class Defragmenter {
   void restart();
 
  private:
+  // The allocator picks a block's place, so those that it should not have offered are held.
+  using Plugs = std::vector<std::unique_ptr<Buffer>>;
   struct Survey {
     std::vector<Occupant> occupants;
     std::vector<Storage*> storages;  // one for each
@@ -44,10 +50,14 @@ class Defragmenter {
   };
 
   bool has_segment() const { return segment_.data != nullptr && one_stream_; }
+  bool may_have_lost_segment() const;
   // These leave the part that is `spared` as it is.
   Survey survey(os::Span spared) const;
   bool open_hole(Bytes size, os::Span spared);
   void move_out(const Clearing& clearing, os::Span spared);
+
+  void move(Storage& storage, const std::function<bool(const std::byte*)>& is_good_place,
+            Plugs& plugs);
   std::optional<Clearing> choose(const Survey& survey, Bytes size, Fit fit) const;
 
   DeviceContext& context_;

@@ -26,6 +26,7 @@ bool OomHandler::evict_more(Operation& operation, Progress& progress, Bytes requ
   const StorageTable& storages = context_.storages();
   Evictor& evictor = context_.engine.evictor();
   context_.budget().measure_fully();
+  if (progress.attempts == 0 && make_room_for_small(requested)) return true;
   const Bytes before = storages.resident();
   // The bytes in flight may be enough. After that, each attempt frees twice as much as the last.
   const bool pending = storages.leaving() > 0;
@@ -49,6 +50,13 @@ bool OomHandler::evict_more(Operation& operation, Progress& progress, Bytes requ
   const LiftedPins lifted(storages, operation);
   defragmenter_.dissolve();
   return true;
+}
+
+bool OomHandler::make_room_for_small(Bytes requested) try {
+  return defragmenter_.make_room_for_small(requested);
+} catch (const NoRoom&) {
+  ++failures_seen;  // or it would be taken for one that a running kernel had swallowed
+  return false;
 }
 
 BudgetError OomHandler::out_of_memory(Operation& operation, Bytes requested) {

@@ -30,6 +30,7 @@ class OomHandler {
   };
 
   bool evict_more(Operation& operation, Progress& progress, Bytes requested);
+  bool make_room_for_small(Bytes requested);
 
   DeviceContext& context_;
   Loans& loans_;
