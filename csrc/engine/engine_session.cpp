@@ -231,7 +231,8 @@ void EngineSession::finish_trace(StepRecord* record) {
                       .disk = tier_.capacity().space,
                       .host = tier_.capacity().host,
                       .recompute = recompute_,
-                      .machine = tier_.machine()};
+                      .machine = tier_.machine(),
+                      .pinned = tier_.capacity().pinned};
   if (plans_itself_) add_deferrals(tracker_.recorder().trace(), limits, deferrals_);
   if (spare_budget_.matters()) {
     spare_budget_.end_step(limits.memory - TraceIndex(tracker_.recorder().trace()).peak(),
@@ -315,8 +316,8 @@ Stats EngineSession::stats() {
 
 std::optional<std::pair<Trace, Limits>> EngineSession::unplanned_step() {
   PlanCache& cache = tracker_.plan_cache();
-  if (cache.empty() || !cache.steps().front().plans.empty()) return std::nullopt;
-  return std::pair(cache.steps().front().trace, cache.steps().front().limits);
+  if (cache.empty() || cache.steps().front().plans.only_plan()) return std::nullopt;
+  return std::pair(cache.steps().front().trace, cache.steps().front().plans.limits());
 }
 
 BytesByReason EngineSession::unmanaged() const {

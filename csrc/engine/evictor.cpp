@@ -50,8 +50,12 @@ Evictor::Room Evictor::try_make_room(Bytes size, std::optional<Seconds> patience
     }
     if (storages_.resident() + size <= budget_.limit()) break;
     if (patience && !storages_.await_oldest_write(deadline - now())) return Room::kComing;
-    if (const std::exception_ptr error = storages_.finish_oldest_write()) {
-      std::rethrow_exception(error);
+    try {
+      if (const std::exception_ptr error = storages_.finish_oldest_write()) {
+        std::rethrow_exception(error);
+      }
+    } catch (const NoRoom&) {
+      // The tier below was full after all. It refuses at once from now on.
     }
   }
   return Room::kMade;
@@ -86,10 +90,11 @@ Bytes Evictor::stranded() const {
   return idle - victims().total();
 }
 
-std::exception_ptr Evictor::shed(Bytes size) noexcept {
+std::exception_ptr Evictor::shed(Bytes size, Bytes largest) noexcept {
+  rescued_ = true;
   std::exception_ptr failure;
   try {
-    evict(victims(), size - excess(0), Reason::kRescue);
+    evict({storages_, tracker_, tier_, -1, largest}, size - excess(0), Reason::kRescue);
   } catch (const std::exception& error) {
     log_debug("could not evict: ", error.what());
     failure = std::current_exception();
@@ -215,7 +220,10 @@ void Evictor::reconsider_loads() {
 void Evictor::follow_plan(Seconds patience) { start_evictions(tracker_.take_up_plan(patience)); }
 
 void Evictor::start_evictions(bool overdue) {
-  if (overdue) reconsider_loads();
+  if (overdue) {
+    reconsider_loads();
+    if (const CompiledPlan* compiled = tracker_.compiled()) tier_.expect(compiled->host_wanted);
+  }
   for (const auto& [id, drop, to_disk, lasts] : tracker_.due_out(overdue)) {
     Storage* storage = storages_.find(id);
     if (storage == nullptr || travels_in_packs(*storage)) continue;
@@ -233,9 +241,10 @@ void Evictor::look_ahead() {
     if (storage == nullptr || !storage->away() || load.needed_at < here) continue;
     if (load.start_at > here || !try_load(load, *storage)) break;
   }
-  // A drop takes no time, so only writes need a head start.
-  if (!rescued_ || tracker_.on_track() || tier_.capacity().cap == 0) return;
-  const Bytes slack = std::min(budget_.limit() / 8, 128 * kMiB);
+
+  if (!rescued_ || (tracker_.on_track() && tracker_.compiled() != nullptr)) return;
+  const Bytes slack = std::min(budget_.limit() / 8, tier_.capacity().slack);
+  if (slack == 0) return;
   // Evicting in batches keeps the ranking of victims off most operators.
   if (excess(slack / 2) > 0) evict_ahead(slack, kNearby);
 }
@@ -254,6 +263,7 @@ bool Evictor::try_load(const Load& load, Storage& storage) {
   const Bytes needed =
       storage.size() + tracker_.growth_until(load.planned ? here + 1 : load.needed_at);
   if (storages_.resident() + needed <= budget_.limit()) {
+    if (!tier_.has_place_for(storage)) return false;
     try {
       storages_.start_in(storage, load.planned ? Reason::kPlan : Reason::kAhead);
     } catch (const NoRoom& error) {

@@ -39,8 +39,8 @@ class Evictor {
   // Idle storages that can be neither dropped nor, for want of disk space, swapped.
   Bytes stranded() const;
   // Evicts `size` bytes, or all that can move, whatever the limit. It waits for them, and returns
-  // what went wrong, if anything.
-  std::exception_ptr shed(Bytes size) noexcept;
+  // what went wrong, if anything. It spares storages that are larger than `largest`.
+  std::exception_ptr shed(Bytes size, Bytes largest = kUnlimited) noexcept;
   void evict_all() noexcept { shed(storages_.resident()); }
   void push_out(bool drop);  // see Engine
   // Starts evictions until `room` is left under the limit, and does not wait.
@@ -50,6 +50,8 @@ class Evictor {
   void reconsider_loads();
   // Takes up a new plan, if one is ready within `patience`, and starts the evictions that are due.
   void follow_plan(Seconds patience = 0);
+  // After transfers were withdrawn: starts those of the plan again.
+  void resume_plan() { start_evictions(true); }
   // Starts the loads that are due and fit. Once a step has needed a rescue, the plan is no guide,
   // so it also keeps some room free ahead of need.
   void look_ahead();

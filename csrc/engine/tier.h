@@ -40,6 +40,10 @@ class Tier {
     Bytes host = kUnlimited;  // the part of that which is host memory, if a disk may lie beyond it
     // The bytes that keep the link busy. With no plan, more are not worth having on their way.
     Bytes window = kUnlimited;
+    // The most of the top tier that is worth keeping free in a step with no plan.
+    Bytes slack = 0;
+    // The part of the host that needs no more pinning.
+    Bytes pinned = kUnlimited;
   };
 
   struct Accounts {
@@ -58,10 +62,14 @@ class Tier {
   // Whether the storage's write may find space. Copies of resident storages make way for it.
   virtual bool make_room(const Storage& storage, StorageTable& storages) = 0;
 
+  // Whether its load would find a free block now, where the top tier may be fragmented.
+  virtual bool has_place_for(const Storage& /*storage*/) { return true; }
   virtual Capacity capacity() const = 0;
   virtual Machine machine() const = 0;
   virtual Accounts accounts() = 0;
 
+  // A plan wants that much of the host, which may be pinned ahead of need.
+  virtual void expect(Bytes /*size*/) {}
   // Where the program's work has got to.
   virtual Seconds clock() const { return now(); }
   // How long computing has waited since the last call, where the waiting thread did not.

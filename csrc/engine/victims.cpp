@@ -8,6 +8,8 @@ namespace {
 // Some of a transfer's time is hidden behind computing, even with no plan.
 constexpr double kExposedShare = 0.5;
 constexpr double kPriceOfFullDisk = 1e6;
+// Pinned memory is kept for good, so it has a price even where pinning is fast.
+constexpr double kFastestPinning = 4e9;
 
 // What the program keeps goes last, since only the budget outranks it. What it swaps goes first.
 double markup(SavePolicy policy) {
@@ -38,11 +40,12 @@ bool can_drop(const Storage& storage) {
 }
 
 Victims::Victims(StorageTable& storages, const StepTracker& tracker, const Tier& tier,
-                 std::int64_t nearest)
+                 std::int64_t nearest, Bytes largest)
     : storages_(storages), capacity_(tier.capacity()), machine_(tier.machine()) {
   Bytes swappable = 0;
   for (Storage& storage : storages.all()) {
-    if (!storage.movable() || !storage.takes_memory() || storage.away()) continue;
+    if (!storage.movable() || !storage.takes_memory() || storage.away() || storage.size() > largest)
+      continue;
     const auto use = tracker.next_use(storage.id(), storage.size());
     const std::int64_t distance = use ? use->distance : storages.clock() - storage.last_use;
     if (distance <= nearest) continue;
@@ -65,6 +68,8 @@ std::optional<Victims::Victim> Victims::priced(Storage& storage, std::int64_t di
     const bool clean = storage.state == State::kArriving || storage.block->has_clean_copy();
     const Seconds on_link = machine_.write_time(clean ? 0 : size) + machine_.read_time(size);
     swap = (2 * machine_.cost(size) + kExposedShare * on_link) * scarcity(on_disk, capacity_.space);
+    if (!clean && on_disk > capacity_.pinned)
+      *swap += static_cast<double>(size) / std::min(machine_.pin_speed, kFastestPinning);
   }
   std::optional<Seconds> drop;
   // The search is not worth its time where the operator alone costs more.

@@ -20,9 +20,9 @@ class Victims {
     double price = 0;
   };
 
-  // Only those that are farther than `nearest`.
+  // Only those that are farther than `nearest`, and no larger than `largest`.
   Victims(StorageTable& storages, const StepTracker& tracker, const Tier& tier,
-          std::int64_t nearest = -1);
+          std::int64_t nearest = -1, Bytes largest = kUnlimited);
 
   // The most that evicting them could free.
   Bytes total() const { return total_; }

@@ -74,11 +74,11 @@ class Improver {
           choose_swaps(step.trace, step.index, find_gaps(step.trace, step.index, choice.spared),
                        limits_, {.slack = choice.slack});
     }
-    const auto [peak, seconds] = best_.score(plan, step);
-    best_.offer(std::move(plan), {peak, seconds});
-    const double over = static_cast<double>(peak - limits_.memory) /
+    const BestPlan::Score score = best_.score(plan, step);
+    best_.offer(std::move(plan), score);
+    const double over = static_cast<double>(score.peak - limits_.memory) /
                         static_cast<double>(std::max<Bytes>(std::abs(limits_.memory), 1));
-    return seconds * (over > 0 ? 1.03 + 2 * over : 1);
+    return score.seconds * (over > 0 ? 1.03 + 2 * over : 1);
   }
 
   BestPlan& best_;

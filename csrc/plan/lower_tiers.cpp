@@ -66,6 +66,7 @@ void LowerTiers::discard(SlotIndex slot) {
 void LowerTiers::keep_on_host(SlotIndex slot) {
   copies_[slot] = {.tier = Tier::kHost, .arrival = ++arrived_};
   on_host_ += size(slot);
+  host_peak_ = std::max(host_peak_, on_host_);
   if (has_disk_behind_host_) arrivals_.emplace_back(slot, arrived_);
 }
 

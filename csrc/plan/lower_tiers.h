@@ -23,6 +23,7 @@ class LowerTiers {
   Seconds load(SlotIndex slot, Seconds now);
   void discard(SlotIndex slot);
 
+  Bytes host_peak() const { return host_peak_; }
   // Each counts from its last call.
   Bytes take_disk_written() { return std::exchange(disk_written_, 0); }
   Bytes take_disk_read() { return std::exchange(disk_read_, 0); }
@@ -67,6 +68,7 @@ class LowerTiers {
   std::deque<std::pair<SlotIndex, int>> arrivals_;  // oldest first; some have left since
   int arrived_ = 0;
   Bytes on_host_ = 0;
+  Bytes host_peak_ = 0;
   Bytes disk_written_ = 0;
   Bytes disk_read_ = 0;
 };

@@ -19,7 +19,8 @@ class Placement {
         on_host_(std::vector<Bytes>(trace.size() + 1)),
         to_disk_(copies_.all.size()),
         order_(to_disk_.size()) {
-    // A copy is written once, but read after each of its gaps.
+    // A copy is written once, but read after each of its gaps. One that never changes is written
+    // once for all steps, which spares the disk.
     std::vector<Seconds> away(to_disk_.size());
     std::vector<int> reads(to_disk_.size());
     for (std::size_t i = 0; i < gaps.size(); ++i) {
@@ -27,8 +28,9 @@ class Placement {
       reads[copies_.of_gap[i]] += gaps[i].ends_in_use ? 1 : 0;
     }
     std::iota(order_.begin(), order_.end(), 0);
-    std::ranges::stable_sort(order_, std::greater(),
-                             [&](int id) { return away[id] / std::max(reads[id], 1); });
+    std::ranges::stable_sort(order_, std::greater(), [&](int id) {
+      return std::pair(copies_.all[id].constant, away[id] / std::max(reads[id], 1));
+    });
     for (const int id : order_) hold(id, size(id));
   }
 
@@ -81,7 +83,7 @@ class Placement {
   const Copies copies_;
   Profile on_host_;
   std::vector<bool> to_disk_;  // for each copy
-  std::vector<int> order_;     // of copies, the longest away first
+  std::vector<int> order_;     // of copies, the first for the disk first
 };
 
 }  // namespace

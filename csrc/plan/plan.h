@@ -22,6 +22,7 @@ struct Machine {
   double disk_write_speed = 1e9;
   double disk_read_speed = 1e9;
   double disk_bandwidth = std::numeric_limits<double>::infinity();
+  double pin_speed = 2e9;
   // Links and operators vary from step to step. So a load is timed to arrive `margin` early, over a
   // top link with only the share `trust` of its speed.
   Seconds margin = 0.01;
@@ -66,6 +67,7 @@ struct Limits {
   Bytes host = kUnlimited;  // the middle tier; kUnlimited if there is only one lower tier
   bool recompute = true;
   Machine machine{};
+  Bytes pinned = kUnlimited;  // the part of the host that is ready; see plan/interim.h
 
   bool has_disk_behind_host() const { return host < disk; }
   // The part of the host that swaps to disk pass through, in a plan that has any.

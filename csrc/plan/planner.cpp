@@ -53,13 +53,11 @@ class Search {
       vary_drops();
       if (limits_.disk > 0 && settings_.dropped_share > 0) vary_swaps();
     }
-    if (limits_.disk > 0 && limits_.machine.steady()) {
-      search_reservations(best_, replays_, drops_ ? &*drops_ : nullptr, settings_.drops, limits_,
-                          stop_);
-    }
+    reserve_the_link(effort);
     const std::vector<Drop> options = drops_ ? drops_->options() : std::vector<Drop>();
     improve(best_, replays_, options, settings_.swaps, limits_, stop_);
-    return best_.plan();
+    spare_the_disk();
+    return best_.most_sparing();
   }
 
  private:
@@ -72,7 +70,14 @@ class Search {
   Plan sketch() {
     if (limits_.disk > 0) try_drops({0, settings_.drops, {}});
     if (drops_) try_drops({1, settings_.drops, {}});
-    return best_.plan();
+    reserve_the_link(Effort::kSketch);
+    return best_.most_sparing();
+  }
+
+  void reserve_the_link(Effort effort) {
+    if (limits_.disk == 0 || !limits_.machine.steady()) return;
+    search_reservations(best_, replays_, drops_ ? &*drops_ : nullptr, settings_.drops, limits_,
+                        stop_, effort);
   }
 
   void vary_share() {
@@ -89,6 +94,18 @@ class Search {
         next.dropped_share = share;
         if (share > 0 && share < 1) try_drops(next);
       }
+    }
+  }
+
+  // Finds how much more can be recomputed, in place of written, at a price that is allowed.
+  void spare_the_disk() {
+    if (!drops_ || !best_.fits() || best_.score().written == 0) return;
+    Settings next = settings_;
+    double affordable = next.dropped_share;
+    double too_slow = 1;
+    for (int round = 0; round <= kHalvings && affordable < 1; ++round) {
+      next.dropped_share = round == 0 ? 1 : (affordable + too_slow) / 2;
+      (best_.is_affordable(try_drops(next)) ? affordable : too_slow) = next.dropped_share;
     }
   }
 
@@ -126,29 +143,31 @@ class Search {
     }
   }
 
-  void try_drops(const Settings& settings) {
-    if (stop_.stop_requested()) return;
+  BestPlan::Score try_drops(const Settings& settings) {
+    if (stop_.stop_requested()) return {};
     const Bytes target = peak_ - share_of(peak_ - limits_.memory, settings.dropped_share);
     std::vector<Drop> drops;
     if (drops_ && settings.dropped_share > 0) drops = drops_->choose(target, settings.drops);
     const Folded step = replays_.fold(drops);
     const bool swap = has_swaps(step, limits_);
     const std::vector<Gap> gaps = swap ? find_gaps(step.trace, step.index) : std::vector<Gap>();
-    try_swaps(settings, drops, step, gaps);
+    const BestPlan::Score score = try_swaps(settings, drops, step, gaps);
+    if (!swap || settings.swaps.slack == 0) return score;
     // On a link that is full, slack only adds to the queue.
-    if (swap && settings.swaps.slack > 0) {
-      try_swaps({settings.dropped_share, settings.drops, {}}, drops, step, gaps);
-    }
+    return std::min(score,
+                    try_swaps({settings.dropped_share, settings.drops, {}}, drops, step, gaps));
   }
 
-  void try_swaps(const Settings& settings, const std::vector<Drop>& drops, const Folded& step,
-                 const std::vector<Gap>& gaps) {
-    if (stop_.stop_requested()) return;
+  BestPlan::Score try_swaps(const Settings& settings, const std::vector<Drop>& drops,
+                            const Folded& step, const std::vector<Gap>& gaps) {
+    if (stop_.stop_requested()) return {};
     Plan plan{.drops = drops};
     if (!gaps.empty()) {
       plan.swaps = choose_swaps(step.trace, step.index, gaps, limits_, settings.swaps);
     }
-    if (best_.offer(std::move(plan), step)) settings_ = settings;
+    const BestPlan::Score score = best_.score(plan, step);
+    if (best_.offer(std::move(plan), score)) settings_ = settings;
+    return score;
   }
 
   const Limits& limits_;

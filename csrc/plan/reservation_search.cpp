@@ -26,8 +26,9 @@ class BookingSearch {
         gaps_(find_gaps(plain_.trace, plain_.index)),
         negligible_(kNegligible * plain_.index.start.back()) {}
 
-  void run() {
+  void run(Effort effort) {
     attempt(settings_);
+    if (effort == Effort::kSketch) return;
     if (limits_.has_disk_behind_host()) vary(&Settings::to_disk, {true});
     for (int round = 0; round < kMostRepacings; ++round) {
       if (!repace()) break;
@@ -71,7 +72,7 @@ class BookingSearch {
 
   bool done() const {
     return stop_.stop_requested() ||
-           (best_.fits() && best_.score().second < plain_.index.start.back() + negligible_);
+           (best_.fits() && best_.score().seconds < plain_.index.start.back() + negligible_);
   }
 
   static OpStartTimes pace_of(const TraceIndex& index, const Settings& settings) {
@@ -133,15 +134,15 @@ class BookingSearch {
   const std::vector<Gap> gaps_;
   const Seconds negligible_;
   Settings settings_;  // of the best attempt, which need not be the best plan
-  BestPlan::Score score_{kUnlimited, 0};
+  BestPlan::Score score_;
 };
 
 }  // namespace
 
 void search_reservations(BestPlan& best, const Replays& replays, const DropPlanner* drops,
                          const DropPlanner::Style& style, const Limits& limits,
-                         const std::stop_token& stop) {
-  BookingSearch(best, replays, drops, style, limits, stop).run();
+                         const std::stop_token& stop, Effort effort) {
+  BookingSearch(best, replays, drops, style, limits, stop).run(effort);
 }
 
 }  // namespace ebbtide

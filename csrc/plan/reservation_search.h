@@ -4,6 +4,7 @@
 
 #include "plan/best_plan.h"
 #include "plan/drops.h"
+#include "plan/planner.h"
 
 namespace ebbtide {
 
@@ -11,6 +12,6 @@ namespace ebbtide {
 // drops take what is left over. `drops` is null if there may be none.
 void search_reservations(BestPlan& best, const Replays& replays, const DropPlanner* drops,
                          const DropPlanner::Style& style, const Limits& limits,
-                         const std::stop_token& stop);
+                         const std::stop_token& stop, Effort effort);
 
 }  // namespace ebbtide

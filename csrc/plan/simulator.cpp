@@ -68,6 +68,7 @@ class Simulation {
     result_.seconds = time_ - start;
     result_.disk_written = below_.take_disk_written();
     result_.disk_read = below_.take_disk_read();
+    result_.host_peak = below_.host_peak();
     for (SlotIndex slot = 0; slot < std::ssize(slots_); ++slot) {
       if (!trace_.slots[slot].carried()) forget(slot);
     }
@@ -107,6 +108,7 @@ class Simulation {
       pay_for_transfer(written);
       leaving_.push_back(slot);
       result_.swapped_out += size(slot);
+      result_.written += written;
     }
   }
 

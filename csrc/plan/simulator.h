@@ -15,7 +15,9 @@ struct Prediction {
   Bytes recomputed = 0;
   Bytes disk_written = 0;  // from the host on to the disk, planned or spilled
   Bytes disk_read = 0;
-  Bytes sliced = 0;  // by a forecast, beyond what its trace had in blocks already
+  Bytes written = 0;    // the part of `swapped_out` that had no copy yet
+  Bytes host_peak = 0;  // of the copies in the first tier below
+  Bytes sliced = 0;     // by a forecast, beyond what its trace had in blocks already
 
   Seconds roomy() const { return seconds - stall - replay - interference_seconds; }
 };

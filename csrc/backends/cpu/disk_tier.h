@@ -33,7 +33,11 @@ class DiskTier final : public Tier {
   }
   bool make_room(const Storage& storage, StorageTable& storages) override;
   Capacity capacity() const override {
-    return {.cap = cap(), .space = std::min(cap(), options_.comfortable), .window = 64 * kMiB};
+    // A drop takes no time, so only writes need a head start.
+    return {.cap = cap(),
+            .space = std::min(cap(), options_.comfortable),
+            .window = 64 * kMiB,
+            .slack = cap() > 0 ? 128 * kMiB : 0};
   }
   Machine machine() const override;
   Seconds io_seconds() const override { return file_ ? file_->io_seconds() : 0; }

@@ -9,10 +9,7 @@ namespace {
 // The allocator serves blocks up to the first size from segments of the second.
 constexpr Bytes kLargestSmall = kMiB;
 constexpr Bytes kSmallSegment = 2 * kMiB;
-
-bool holds(os::Span range, const std::byte* address) {
-  return !std::less()(address, range.data) && std::less()(address, range.end());
-}
+constexpr std::size_t kMostSegments = 16;
 
 }  // namespace
 
@@ -22,36 +19,143 @@ void Defragmenter::merge_if_due() {
   one_stream_ = one_stream_ && std::exchange(stream_, stream).value_or(stream) == stream;
   if (!budget.take_cramped() || !one_stream_) return;
 
-  const bool first = segment_.data == nullptr;
-  if (!first && !may_have_lost_segment()) return;
+  if (!segments_.empty() && !may_have_lost_segment()) return;
+
+  // What is on its way would keep its old segment.
+  StorageTable& storages = context_.storages();
+  storages.finish_if([](const Storage& storage) { return storage.reason == Reason::kHint; });
+  storages.interrupt_all();
+  anchors_.clear();
   context_.link().narrow();
   device_.empty_cache();
-  // Storages that outlive steps lie scattered over the old segments, and keep them.
-  const DeviceMemory scattered = device_.memory();
-  if (first && scattered.reserved - scattered.allocated > budget.ceiling() / 32) {
-    context_.engine.evictor().evict_all();
-    device_.empty_cache();
-  }
-  budget.measure_fully();
-  // Small blocks have segments of their own.
-  const Bytes spare = budget.most_small() - budget.memory().small_reserved +
-                      (budget.ceiling() / 128 << std::min(dissolved_, 7));
-  const Bytes size = budget.ceiling() - budget.memory().reserved - spare;
-  if (size < budget.ceiling() / 4) return;
+  segments_.remove_if([&](os::Span segment) {
+    return std::ranges::none_of(storages.all(), [&](const Storage& storage) {
+      return Segments::holds(segment, context_.blocks.of(storage).data());
+    });
+  });
   try {
-    segment_ = {device_.allocate(size)->data(), size};
-  } catch (const NoRoom&) {
-    return;
+    gather();
+    reserve_small_segments();
+    if (const Bytes size = unreserved(); size >= budget.ceiling() / 16) add_segment(size);
+  } catch (const NoRoom& error) {
+    log_debug("could not merge the allocator's cache: ", error.what());
   }
   doubt();
-  released_before_ = budget.memory().ever_released;
-  log_debug("merged the allocator's cache into one segment of ", format_size(size));
-  if (first) budget.reset_headroom();
+  released_before_ = device_.memory().ever_released;
+  if (!std::exchange(merged_, true)) budget.reset_headroom();
+  context_.engine.evictor().resume_plan();
+}
+
+// Small blocks have segments of their own. A large block that found no hole would take any room
+// that was left for those, so they are made now.
+void Defragmenter::reserve_small_segments() {
+  constexpr Bytes kAnchor = 3584;  // a size that few other holes have
+  const Bytes goal = device_.memory().small_reserved + spare_for_small();
+  Plugs plugs;
+  for (Bytes reserved = device_.memory().small_reserved; reserved < goal;) {
+    plugs.push_back(device_.allocate(kLargestSmall));
+    const Bytes after = device_.memory().small_reserved;
+    if (after == 0) return;  // this allocator has no such segments
+    if (std::exchange(reserved, after) == after) continue;
+    plugs.push_back(device_.allocate(kLargestSmall - kAnchor));
+    anchors_.push_back(device_.allocate(kAnchor));
+  }
+}
+
+Bytes Defragmenter::spare_for_small() const {
+  const DeviceBudget& budget = context_.budget();
+  return std::max<Bytes>(budget.most_small() - device_.memory().small_reserved, 0) +
+         budget.ceiling() / 256;
+}
+
+// It leaves some for the allocations of other streams, and more after each `dissolve`.
+Bytes Defragmenter::unreserved() {
+  DeviceBudget& budget = context_.budget();
+  budget.measure_fully();
+  const Bytes spare = (budget.ceiling() / 256 << std::min(dissolved_, 8));
+  return round_down(std::max<Bytes>(budget.ceiling() - budget.memory().reserved - spare, 0),
+                    kSmallSegment);
+}
+
+// The allocator first offers the holes in its old segments.
+os::Span Defragmenter::add_segment(Bytes size) {
+  const Bytes reserved = device_.memory().reserved;
+  Plugs plugs;
+  do {
+    plugs.push_back(device_.allocate(size));
+  } while (device_.memory().reserved == reserved);
+  const os::Span segment{plugs.back()->data(), size};
+  segments_.add(segment);
+  log_debug("merged the allocator's cache into a segment of ", format_size(size));
+  return segment;
+}
+
+std::vector<Storage*> Defragmenter::strays() const {
+  std::vector<Storage*> found;
+  for (Storage& storage : context_.storages().all()) {
+    if (storage.state == State::kResident && storage.movable() && storage.size() > kLargestSmall &&
+        !segments_.hold(context_.blocks.of(storage).data())) {
+      found.push_back(&storage);
+    }
+  }
+  std::ranges::sort(found, std::less(),
+                    [&](const Storage* storage) { return context_.blocks.of(*storage).data(); });
+  return found;
+}
+
+// Storages that outlive steps lie scattered over the old segments, and keep them. They move into
+// a few new ones, each of which frees the room for the next. Only those that would leave the last
+// segment too small for the largest tensors go to the host.
+void Defragmenter::gather() {
+  Evictor& evictor = context_.engine.evictor();
+  const Bytes ceiling = context_.budget().ceiling();
+  const auto total = [](const std::vector<Storage*>& storages) {
+    Bytes size = 0;
+    for (const Storage* storage : storages) size += storage->size();
+    return size;
+  };
+  const Bytes wanted = std::max(2 * largest_block_, ceiling / 8);
+  const bool first = segments_.empty();
+  for (Bytes part = ceiling / 16; first && !strays().empty() && part < 2 * ceiling; part *= 2) {
+    const Bytes lacking = device_.memory().allocated + wanted - ceiling;
+    if (lacking <= 0 && unreserved() >= ceiling / 8) break;
+    evictor.shed(std::max(lacking, part));
+    device_.empty_cache();
+  }
+  for (std::vector<Storage*> rest = strays(); !rest.empty(); rest = strays()) {
+    const Bytes room = unreserved();
+    const Bytes rounds = round_up(total(rest), std::max<Bytes>(room, 1)) / std::max<Bytes>(room, 1);
+    std::vector<Storage*> batch;
+    Bytes size = 0;
+    for (Storage* storage : rest) {
+      if (size >= total(rest) / rounds || size + storage->size() > room - kSmallSegment) break;
+      batch.push_back(storage);
+      size += storage->size();
+    }
+    // A segment that small would only split the room.
+    if (size < ceiling / 32 || segments_.count() >= kMostSegments) {
+      break;
+    }
+    const os::Span segment = add_segment(round_up(size + kLargestSmall, kSmallSegment));
+    Plugs plugs;
+    for (Storage* storage : batch) {
+      move(
+          *storage, [&](const std::byte* data) { return Segments::holds(segment, data); }, plugs);
+    }
+    plugs.clear();
+    device_.empty_cache();
+  }
+  if (const DeviceMemory memory = device_.memory();
+      first && memory.reserved - memory.allocated > ceiling / 8) {
+    evictor.evict_all();
+    device_.empty_cache();
+    segments_ = {};
+  }
 }
 
 bool Defragmenter::may_have_lost_segment() const {
   const Bytes released = context_.budget().memory().ever_released - released_before_;
-  return released < 0 || released >= segment_.size;
+  return released < 0 || released >= segments_.smallest();
 }
 
 bool Defragmenter::make_hole(Bytes size) noexcept try {
@@ -61,10 +165,11 @@ bool Defragmenter::make_hole(Bytes size) noexcept try {
     return false;
   }
   if (!has_segment() || size <= 0) return false;
+  if (size <= kLargestSmall) return true;
   if (std::exchange(known_hole_, known_hole_ - size) >= size) return true;
 
   const Survey now = survey({});
-  known_hole_ = largest_hole(now.occupants, segment_.size) - size;
+  known_hole_ = largest_hole(now.occupants, segments_.range().size) - size;
   if (known_hole_ >= 0) return true;
   if (const auto at_once = choose(now, size, Fit::kAtOnce)) {
     move_out(*at_once, {});
@@ -84,8 +189,13 @@ bool Defragmenter::make_hole(Bytes size) noexcept try {
   return false;
 }
 
+bool Defragmenter::lacks_hole(Bytes size) noexcept {
+  return !make_hole(size) && has_segment() && context_.running_kernels == 0 && size > 0 &&
+         size <= segments_.largest();
+}
+
 bool Defragmenter::make_hole_among_arguments(const Operation& operation, Bytes size) {
-  if (!has_segment() || operation.in_kernel || operation.replay || size > segment_.size)
+  if (!has_segment() || operation.in_kernel || operation.replay || size > segments_.largest())
     return false;
   const auto make = [&] {
     const LiftedPins lifted(context_.storages(), operation);
@@ -94,42 +204,45 @@ bool Defragmenter::make_hole_among_arguments(const Operation& operation, Bytes s
   };
   if (make()) return true;
   // For one that takes most of the segment, the rest cannot be packed tightly enough.
-  if (size < segment_.size / 2) return false;
-  for (Bytes part = segment_.size / 64; part < 2 * segment_.size; part *= 2) {
+  if (size < segments_.largest() / 2) return false;
+  const Bytes ceiling = context_.budget().ceiling();
+  for (Bytes part = ceiling / 64; part < 2 * ceiling; part *= 2) {
     context_.engine.evictor().shed(part);
     if (make()) return true;
   }
   return false;
 }
 
-bool Defragmenter::make_room_for_small(Bytes size) {
+bool Defragmenter::make_room_for_small(Bytes size, int attempts) {
   if (size > kSmallSegment || !has_segment() || may_have_lost_segment()) return false;
   doubt();
-  const auto is_inside = [&](const std::byte* data) { return holds(segment_, data); };
+  const auto is_inside = [&](const std::byte* data) { return segments_.hold(data); };
   bool moved = false;
   Plugs plugs;
-  for (Storage& storage : context_.storages().all()) {
-    if (storage.state != State::kResident || !storage.movable() ||
-        storage.size() <= kLargestSmall || is_inside(context_.blocks.of(storage).data()) ||
-        !open_hole(storage.size(), {})) {
-      continue;
-    }
-    move(storage, is_inside, plugs);
+  for (Storage* storage : strays()) {
+    if (!open_hole(storage->size(), {})) continue;
+    move(*storage, is_inside, plugs);
     moved = true;
   }
-  return moved;
+  if (moved) return true;
+  const Bytes before = context_.storages().resident();
+  context_.engine.evictor().shed(2 * kSmallSegment << attempts, kLargestSmall);
+  return context_.storages().resident() < before;
 }
 
 Defragmenter::Survey Defragmenter::survey(os::Span spared) const {
   std::vector<std::pair<Occupant, Storage*>> found;
-  if (spared.size > 0) found.push_back({{spared.data - segment_.data, spared.size}, nullptr});
+  const os::Span range = segments_.range();
+  for (const Occupant& wall : segments_.walls()) found.emplace_back(wall, nullptr);
+  if (spared.size > 0) found.push_back({{spared.data - range.data, spared.size}, nullptr});
   for (Storage& storage : context_.storages().all()) {
     const std::byte* data = context_.blocks.of(storage).data();
-    if (!holds(segment_, data) || holds(spared, data)) continue;
+    if (!segments_.hold(data) || Segments::holds(spared, data)) continue;
     const bool movable = storage.movable() && storage.state == State::kResident;
-    found.push_back({{data - segment_.data, storage.size(), movable}, &storage});
+    found.push_back({{data - range.data, storage.size(), movable}, &storage});
   }
-  std::ranges::sort(found, {}, [](const auto& entry) { return entry.first.offset; });
+  std::ranges::sort(
+      found, {}, [](const auto& entry) { return std::pair(entry.first.offset, entry.first.size); });
   Survey survey;
   for (const auto& [occupant, storage] : found) {
     survey.occupants.push_back(occupant);
@@ -142,9 +255,9 @@ std::optional<Defragmenter::Clearing> Defragmenter::choose(const Survey& survey,
                                                            Fit fit) const {
   // The block before the window may be up to 1 MiB longer than was asked for.
   const Bytes wanted = size + std::min(size / 4, kMiB);
-  const auto window = cheapest_window(survey.occupants, segment_.size, wanted, fit);
+  const auto window = cheapest_window(survey.occupants, segments_.range().size, wanted, fit);
   if (!window) return std::nullopt;
-  Clearing clearing{segment_.part(window->from, window->to - window->from), {}};
+  Clearing clearing{segments_.range().part(window->from, window->to - window->from), {}};
   clearing.storages.assign(survey.storages.begin() + window->first,
                            survey.storages.begin() + window->last);
   std::ranges::stable_sort(clearing.storages, std::greater(), &Storage::size);
@@ -153,7 +266,7 @@ std::optional<Defragmenter::Clearing> Defragmenter::choose(const Survey& survey,
 
 bool Defragmenter::open_hole(Bytes size, os::Span spared) {
   const Survey now = survey(spared);
-  if (largest_hole(now.occupants, segment_.size) >= size) return true;
+  if (largest_hole(now.occupants, segments_.range().size) >= size) return true;
   const std::optional<Clearing> clearing = choose(now, size, Fit::kAtOnce);
   if (clearing) move_out(*clearing, spared);
   return clearing.has_value();
@@ -163,8 +276,8 @@ void Defragmenter::move_out(const Clearing& clearing, os::Span spared) {
   Plugs plugs;
   for (Storage* storage : clearing.storages) {
     const auto is_clear = [&](const std::byte* data) {
-      return !holds(clearing.window, data) && !holds(spared, data) &&
-             !holds(clearing.window, data + storage->size() - 1);
+      return !Segments::holds(clearing.window, data) && !Segments::holds(spared, data) &&
+             !Segments::holds(clearing.window, data + storage->size() - 1);
     };
     move(*storage, is_clear, plugs);
   }
@@ -182,15 +295,19 @@ void Defragmenter::move(Storage& storage,
 }
 
 void Defragmenter::dissolve() {
+  anchors_.clear();
   context_.engine.evictor().evict_all();
   context_.link().narrow();
   device_.empty_cache();
   doubt();
-  if (segment_.data != nullptr) ++dissolved_;
+  if (!segments_.empty()) ++dissolved_;
 }
 
 void Defragmenter::restart() {
-  segment_ = {};
+  anchors_.clear();
+  segments_ = {};
+  merged_ = false;
+  largest_block_ = 0;
   stream_.reset();
   one_stream_ = true;
   dissolved_ = 0;

@@ -1,35 +1,39 @@
 #pragma once
 
 #include "backends/device/device_context.h"
-#include "backends/device/holes.h"
+#include "backends/device/segments.h"
 
 namespace ebbtide {
 
 // Keeps the free bytes of a caching allocator usable under a cap.
 //
 // Such an allocator never joins two segments, and one live block keeps a whole segment. So after a
-// step that met the cap, this replaces the cache by one segment of nearly all the room, in which
+// step that met the cap, this replaces the cache by a few segments of nearly all the room, in which
 // free neighbours join. From then on it knows where the holes are, and before an allocation that
 // would find none, it moves a few storages aside on the device. That is some fifty times faster
 // than evicting them.
 //
 // What it knows is only a hint: the allocator may hold blocks that it cannot see, or may have given
-// the segment back. Not thread-safe.
+// a segment back. Not thread-safe.
 class Defragmenter {
  public:
   explicit Defragmenter(DeviceContext& context) : context_(context), device_(context.device) {}
 
   // Before an operator's kernel, with its arguments in place.
   void merge_if_due();
+  void note_block(Bytes size) { largest_block_ = std::max(largest_block_, size); }
   // Before `size` bytes are allocated on the current stream. It may fail to, and evicts nothing.
   bool make_hole(Bytes size) noexcept;
+  // The same, but it returns true only if it knows that the allocator would find none.
+  bool lacks_hole(Bytes size) noexcept;
   // Where that fails: it may also move the operation's own storages, which must then be prepared
   // again.
   bool make_hole_among_arguments(const Operation& operation, Bytes size);
-  // After the allocator found no room for `size`. Small blocks cannot use the segment, and large
-  // ones may have taken the room beside it. Those then move in. Returns whether any did.
+  // After the allocator found no room for `size`. Small blocks cannot use the segments. So the
+  // large
+  // ones that lie beside those move in, or else small storages leave. Returns whether any did.
   // Throws NoRoom.
-  bool make_room_for_small(Bytes size);
+  bool make_room_for_small(Bytes size, int attempts);
   // The allocator found none, so look again.
   void doubt() { known_hole_ = 0; }
   // Evicts all that can move, and empties the cache. The segment may have been in the way, so the
@@ -49,8 +53,15 @@ class Defragmenter {
     std::vector<Storage*> storages;  // in it, the largest first
   };
 
-  bool has_segment() const { return segment_.data != nullptr && one_stream_; }
+  bool has_segment() const { return !segments_.empty() && one_stream_; }
   bool may_have_lost_segment() const;
+  void reserve_small_segments();
+  Bytes spare_for_small() const;
+  Bytes unreserved();
+  os::Span add_segment(Bytes size);
+  // The large storages that could move, and lie in no segment, by address.
+  std::vector<Storage*> strays() const;
+  void gather();
   // These leave the part that is `spared` as it is.
   Survey survey(os::Span spared) const;
   bool open_hole(Bytes size, os::Span spared);
@@ -62,8 +73,12 @@ class Defragmenter {
 
   DeviceContext& context_;
   Device& device_;
-  os::Span segment_;
-  Bytes released_before_ = 0;  // by the allocator, when the segment was made
+  Segments segments_;
+  // One tiny block in each spare segment for small blocks, so that the allocator cannot release it.
+  Plugs anchors_;
+  bool merged_ = false;
+  Bytes largest_block_ = 0;
+  Bytes released_before_ = 0;  // by the allocator, when the segments were made
   Bytes known_hole_ = 0;       // there is one of at least this size
   std::optional<StreamId> stream_;
   bool one_stream_ = true;  // a segment serves only the stream that it was made on

@@ -44,12 +44,12 @@ void DeviceBackend::switch_to(const std::shared_ptr<DeviceSession>& session, Eng
   writes_.restart();
   if (!engine_.has_session()) return;
   try {
-    if (session->state.recomputes()) verifier_.checker();
+    if (session->state.recomputes()) verifier_.open();
   } catch (const NoRoom&) {
     // The device is full. The first drop tries again.
   }
   session->budget.measure_fully();
-  context_.link().before_allocating([this](Bytes size) { defragmenter_.make_hole(size); });
+  session->host.before_load([this](Bytes size) { return !defragmenter_.lacks_hole(size); });
   session->host.before_swap_out(
       [this](const Storage& storage) { writes_.before_swap_out(*storages_.find(storage.id())); });
 }
@@ -187,6 +187,7 @@ Storage& DeviceBackend::add(std::unique_ptr<DeviceBlock> block, State state) {
   DeviceBlock& owned = context_.blocks.add(std::move(block));
   Storage& storage = engine_.add(owned, owned.size(), owned.name(), state);
   storage.addressable = false;
+  if (state == State::kResident) defragmenter_.note_block(storage.size());
   return storage;
 }
 

@@ -52,6 +52,12 @@ void DeviceBlock::precede(StreamId stream) {
   if (stream != user_) device_.record_event(user_)->block(stream);
 }
 
+std::vector<DeviceEventPtr> DeviceBlock::last_uses() const {
+  std::vector<DeviceEventPtr> events{device_.record_event(user_)};
+  if (arrival_) events.push_back(arrival_);
+  return events;
+}
+
 void DeviceBlock::prepare_read() { hand_to(device_.current_stream()); }
 
 void DeviceBlock::hand_to(StreamId stream) {

@@ -69,6 +69,8 @@ class DeviceBlock final : public Block {
 
   // Orders the stream's later work behind all that wrote or used the bytes.
   void precede(StreamId stream);
+  // The ends of that work, for a stream that is to wait for them later.
+  std::vector<DeviceEventPtr> last_uses() const;
   void hand_to(StreamId stream);
   void take_buffer();
   void free_buffer() noexcept;

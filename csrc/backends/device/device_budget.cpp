@@ -1,6 +1,7 @@
 #include "backends/device/device_budget.h"
 
 #include <algorithm>
+#include <numeric>
 #include <utility>
 
 namespace ebbtide {
@@ -10,6 +11,7 @@ constexpr double kFirstGaps = 0.025;
 constexpr double kMoreGaps = 0.02;
 constexpr double kMostGaps = 0.3;
 constexpr int kFewRetries = 2;
+constexpr int kMostPatience = 1024;
 constexpr int kCallsPerMeasurement = 32;
 
 }  // namespace
@@ -64,13 +66,26 @@ void DeviceBudget::end_step(bool planned) {
   measure_fully();
   const std::int64_t retries = memory_.retries - std::exchange(retries_before_, memory_.retries);
   cramped_ = retries > 0 || memory_.reserved > total();
-  const double more = retries > kFewRetries ? 2 * kMoreGaps : kMoreGaps;
-  if (planned && cramped_) gaps_ = std::min(gaps_ + more, kMostGaps);
+  if (planned) adjust_headroom(retries);
   // Only an allocator that cannot be capped gets here.
   if (memory_.reserved > total()) device_.empty_cache();
   most_in_last_step_ = std::exchange(most_in_step_, 0);
   calls_ = 0;
   measure();
+}
+
+// Headroom that was taken back too soon stays twice as long the next time, so a job that needs it
+// pays for few trials.
+void DeviceBudget::adjust_headroom(std::int64_t retries) {
+  if (cramped_) {
+    gaps_ = std::min(gaps_ + (retries > kFewRetries ? 2 * kMoreGaps : kMoreGaps), kMostGaps);
+    if (std::exchange(shrunk_, false)) patience_ = std::min(2 * patience_, kMostPatience);
+    easy_steps_ = 0;
+  } else if (gaps_ > kFirstGaps && ++easy_steps_ >= patience_) {
+    gaps_ = std::max(std::min(gaps_ - kMoreGaps, std::midpoint(gaps_, kFirstGaps)), kFirstGaps);
+    shrunk_ = true;
+    easy_steps_ = 0;
+  }
 }
 
 void DeviceBudget::reset_headroom() { gaps_ = kFirstGaps; }

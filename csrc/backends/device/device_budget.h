@@ -7,7 +7,8 @@ namespace ebbtide {
 
 // A budget for what a device's allocator reserves. Its overhead is the rest of what is allocated,
 // at its highest in this step and the last, so that the limit stands still while steps repeat. Its
-// headroom is for the gaps between blocks, and grows while the allocator finds too little.
+// headroom is for the gaps between blocks. It grows while the allocator finds too little, and
+// shrinks again after some steps in which it found enough.
 class DeviceBudget final : public Budget {
  public:
   // While `kernels` run, their scratch and results are allocated too, but are no lasting overhead.
@@ -34,11 +35,16 @@ class DeviceBudget final : public Budget {
   void reset_overhead() { most_in_step_ = 0; }
 
  private:
+  void adjust_headroom(std::int64_t retries);
+
   Device& device_;
   const int& kernels_;
   DeviceMemory memory_;
   Bytes ceiling_;
-  double gaps_;  // the headroom, as a share of the ceiling
+  double gaps_;          // the headroom, as a share of the ceiling
+  int easy_steps_ = 0;   // in a row
+  int patience_ = 8;     // that many come before it shrinks
+  bool shrunk_ = false;  // since it last grew
   Bytes most_in_step_ = 0;
   Bytes most_in_last_step_ = 0;
   std::int64_t retries_before_;

@@ -3,19 +3,17 @@
 #include "engine/refusal.h"
 
 namespace ebbtide {
+
 namespace {
 
-constexpr std::size_t kMostCosts = 1U << 16U;
-// Until an operator has been timed, it is taken to touch its bytes at this speed.
-constexpr double kGuessedSpeed = 500e9;
-constexpr Seconds kGuessedLaunch = 5e-6;
+constexpr int kMostEvictionsForHole = 4;
 
 }  // namespace
 
 void KernelLauncher::launch(Operation& operation, const Launch& launch) {
   const bool outermost = !operation.in_kernel;
   if (outermost && operation.bound) defragmenter_.merge_if_due();
-  const std::shared_ptr<OperatorCost> cost = cost_of(launch);
+  const std::shared_ptr<OperatorCost> cost = costs_.cost_of(launch);
   if (launch.is_block) cost->growth = launch.guess;
   const bool large =
       operation.begun || cost->growth.value_or(Engine::kSmallest) >= Engine::kSmallest;
@@ -40,28 +38,21 @@ void KernelLauncher::launch(Operation& operation, const Launch& launch) {
     operation.peak_allocated = cost->growth.value_or(0);
   }
   if (operation.recomputes) engine_.session().count_replay(cost->seconds());
-  context_.link().advance(large ? cost->seconds() : 0);
-}
-
-std::shared_ptr<OperatorCost> KernelLauncher::cost_of(const Launch& launch) {
-  if (costs_.size() >= kMostCosts) costs_.clear();
-  std::shared_ptr<OperatorCost>& cost = costs_[launch.signature];
-  if (!cost) {
-    cost = std::make_shared<OperatorCost>(kGuessedLaunch +
-                                          static_cast<double>(launch.touched) / kGuessedSpeed);
-  }
-  return cost;
+  context_.session->host.advance(large ? cost->seconds() : 0);
 }
 
 void KernelLauncher::reserve_for_kernel(Operation& operation, const Launch& launch,
                                         const OperatorCost& cost) {
-  const StorageTable& storages = engine_.storages();
+  StorageTable& storages = engine_.storages();
   DeviceBudget& budget = context_.budget();
   Evictor& evictor = engine_.evictor();
-  Bytes room = cost.growth.value_or(launch.guess);
+  // Too little room is only slow, unless the kernel cannot be retried.
+  const Bytes estimate = cost.estimated_growth().value_or(launch.guess);
+  Bytes room = cost.growth.value_or(
+      launch.risk == Launch::Risk::kNone ? estimate : std::max(estimate, launch.guess));
   if (room == 0) return;
   if (!cost.growth) {
-    room = std::min(room, budget.limit() - storages.unmovable_bytes() - operation.argument_bytes);
+    room = std::min(room, engine_.session().room() - operation.argument_bytes);
   }
 
   bool fits = !operation.bound || evictor.make_room(room);
@@ -73,8 +64,12 @@ void KernelLauncher::reserve_for_kernel(Operation& operation, const Launch& laun
     operation.peak_allocated = room;
     throw refusal_of(engine_.session(), operation, true);
   }
-  if (!defragmenter_.make_hole(room) && room > budget.ceiling() / 8 && !operation.in_kernel &&
-      !operation.replay) {
+  if (room <= budget.ceiling() / 8) {
+    // A failed allocation would make the host wait for the device, and empty the allocator's cache.
+    for (int round = 0; round < kMostEvictionsForHole && defragmenter_.lacks_hole(room); ++round) {
+      storages.leaving() > 0 ? storages.finish_oldest_write() : evictor.shed(room);
+    }
+  } else if (!defragmenter_.make_hole(room) && !operation.in_kernel && !operation.replay) {
     defragmenter_.make_hole_among_arguments(operation, room);
     oom_.retry_on_oom(operation, [&] { restore_arguments(operation); });
   }

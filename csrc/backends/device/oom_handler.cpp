@@ -26,7 +26,12 @@ bool OomHandler::evict_more(Operation& operation, Progress& progress, Bytes requ
   const StorageTable& storages = context_.storages();
   Evictor& evictor = context_.engine.evictor();
   context_.budget().measure_fully();
-  if (progress.attempts == 0 && make_room_for_small(requested)) return true;
+  constexpr int kAttemptsForSmall = 3;
+  if (progress.for_small < kAttemptsForSmall &&
+      make_room_for_small(requested, progress.for_small++)) {
+    --progress.attempts;
+    return true;
+  }
   const Bytes before = storages.resident();
   // The bytes in flight may be enough. After that, each attempt frees twice as much as the last.
   const bool pending = storages.leaving() > 0;
@@ -52,8 +57,8 @@ bool OomHandler::evict_more(Operation& operation, Progress& progress, Bytes requ
   return true;
 }
 
-bool OomHandler::make_room_for_small(Bytes requested) try {
-  return defragmenter_.make_room_for_small(requested);
+bool OomHandler::make_room_for_small(Bytes requested, int attempts) try {
+  return defragmenter_.make_room_for_small(requested, attempts);
 } catch (const NoRoom&) {
   ++failures_seen;  // or it would be taken for one that a running kernel had swallowed
   return false;

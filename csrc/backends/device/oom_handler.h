@@ -25,12 +25,13 @@ class OomHandler {
  private:
   struct Progress {
     int attempts = 0;
+    int for_small = 0;  // those do not count among the attempts
     bool moved_arguments = false;
     bool compacted = false;
   };
 
   bool evict_more(Operation& operation, Progress& progress, Bytes requested);
-  bool make_room_for_small(Bytes requested);
+  bool make_room_for_small(Bytes requested, int attempts);
 
   DeviceContext& context_;
   Loans& loans_;

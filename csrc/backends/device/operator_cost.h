@@ -12,7 +12,20 @@ namespace ebbtide {
 // cost nothing to look up. Not thread-safe.
 class OperatorCost final : public Timing {
  public:
-  explicit OperatorCost(Seconds guess) : seconds_(guess) {}
+  struct Estimate {
+    Seconds seconds = 0;
+    std::optional<Bytes> growth{};
+    bool interpolated = false;  // between two runs, and so about as good as a measurement
+  };
+
+  explicit OperatorCost(const Estimate& estimate)
+      : estimate_(estimate), seconds_(estimate.seconds) {}
+
+  std::optional<Bytes> estimated_growth() const { return estimate_.growth; }
+  bool is_measured() {
+    seconds();
+    return samples_ > 0;
+  }
 
   // All that it allocates, with its scratch. Empty until it has run.
   std::optional<Bytes> growth;
@@ -22,7 +35,7 @@ class OperatorCost final : public Timing {
     pending_.push_back({std::move(start), std::move(end)});
   }
 
-  // The shortest of the samples that have ended, else the guess.
+  // The shortest of the samples that have ended, else the estimate.
   Seconds seconds() override {
     for (; !pending_.empty() && pending_.front().end->reached(); pending_.erase(pending_.begin())) {
       const Seconds sample = pending_.front().end->since(*pending_.front().start);
@@ -32,6 +45,7 @@ class OperatorCost final : public Timing {
   }
 
   Seconds settled_seconds() override {
+    if (estimate_.interpolated) return seconds();
     for (const Sample& sample : pending_) {
       if (!sample.end->reached()) sample.end->synchronize();
     }
@@ -47,6 +61,7 @@ class OperatorCost final : public Timing {
     DeviceEventPtr end;
   };
 
+  const Estimate estimate_;
   Seconds seconds_;
   int samples_ = 0;
   std::vector<Sample> pending_;

@@ -2,8 +2,10 @@
 
 namespace ebbtide {
 
+void Verifier::open() { checker_.open(context_.session->host.store()); }
+
 ReplayChecker& Verifier::checker() {
-  checker_.open(context_.session->host.store());
+  open();
   return checker_;
 }
 

@@ -13,8 +13,11 @@ class Verifier {
  public:
   Verifier(DeviceContext& context, OomHandler& oom) : context_(context), oom_(oom) {}
 
-  // Opens it if need be. Throws NoRoom or SpillError.
+  // These take the checker's memory if need be, and throw NoRoom or SpillError.
+  void open();
   ReplayChecker& checker();
+  // The one that is under way, from 1.
+  std::int64_t step() const { return context_.engine.session().ended_steps() + 1; }
   // Makes the outstanding comparisons, and gives the checker's memory back.
   void close();
 
@@ -40,7 +43,6 @@ class Verifier {
  private:
   // Retries `work` if a digest finds no room.
   void with_room(Operation& operation, const std::function<void()>& work);
-  std::int64_t step() const { return context_.engine.session().ended_steps() + 1; }
 
   DeviceContext& context_;
   OomHandler& oom_;

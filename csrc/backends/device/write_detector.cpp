@@ -90,7 +90,7 @@ bool WriteDetector::verify(Storage& storage) {
       checker.compare(block.seal, block,
                       {.claim = ReplayChecker::Claim::kUnchanged,
                        .name = kNativeCode,
-                       .step = context_.engine.session().ended_steps() + 1});
+                       .step = verifier_.step()});
       return true;
     }
     const std::shared_ptr<Digest> now = checker.note_whole(block);

@@ -4,12 +4,15 @@
 
 namespace ebbtide {
 
-CompiledPlan::CompiledPlan(const Trace& trace, Plan chosen, const Limits& made_for)
+CompiledPlan::CompiledPlan(const Trace& trace, Plan chosen, const Limits& made_for,
+                           Bytes host_to_come)
     : plan(std::move(chosen)),
       limits(made_for),
       roomy_peak(TraceIndex(trace).peak()),
       step(Replays(trace, limits.machine).fold(plan.drops)),
       prediction(simulate(step, plan.swaps, limits)),
+      interim(host_to_come > 0),
+      host_wanted(std::max(prediction.host_peak, host_to_come)),
       by_slot(trace.slots.size()) {
   for (const Hole& hole : step.trace.holes) {
     if (hole.from < hole.to) evictions.push_back({hole.slot, true, hole.from, hole.to});
@@ -28,7 +31,8 @@ CompiledPlan::CompiledPlan(const Trace& trace, Plan chosen, const Limits& made_f
             format_size(static_cast<Bytes>(machine.read_speed)), "/s; predicted peak ",
             format_size(prediction.peak), ", step ", prediction.seconds, " s, of which replays ",
             prediction.replay, " s, stalls ", prediction.stall, " s, transfers' cost ",
-            prediction.interference_seconds, " s, at ", machine.cost_per_byte * kGiB, " s a GiB");
+            prediction.interference_seconds, " s, at ", machine.cost_per_byte * kGiB,
+            " s a GiB; host ", format_size(prediction.host_peak));
 }
 
 std::vector<CompiledPlan::Eviction> CompiledPlan::due(OpIndex position, bool overdue) const {

@@ -14,8 +14,8 @@ struct CompiledPlan {
     bool to_disk = false;
   };
 
-  // The plan must be valid.
-  CompiledPlan(const Trace& trace, Plan chosen, const Limits& made_for);
+  // The plan must be valid. An interim plan is told what the lasting one needs of the host.
+  CompiledPlan(const Trace& trace, Plan chosen, const Limits& made_for, Bytes host_to_come = 0);
   CompiledPlan(const CompiledPlan&) = delete;
   CompiledPlan& operator=(const CompiledPlan&) = delete;
 
@@ -27,6 +27,8 @@ struct CompiledPlan {
   const Bytes roomy_peak;
   const Folded step;
   const Prediction prediction;
+  const bool interim;
+  const Bytes host_wanted;
   std::vector<std::vector<const Swap*>> by_slot;  // each in order of need
   std::vector<Eviction> evictions;                // in order of start
 };

@@ -4,20 +4,15 @@
 
 #include "plan/budget_model.h"
 #include "plan/check.h"
-#include "plan/planner.h"
+#include "trace/setup.h"
 
 namespace ebbtide {
 namespace {
 
 constexpr std::size_t kMostKnownSteps = 8;
-// These bound the memory that long traces take. The newest step and its last plan always stay.
+// This bounds the memory that long traces take. The newest step always stays.
 constexpr OpIndex kMostKnownOps = 100'000;
-constexpr OpIndex kMostPlannedOps = 24'000;  // for each step
-constexpr OpIndex kMostPlans = 16;
-
 constexpr Bytes kTypicalSize = 8 * kMiB;
-
-bool similar(double one, double other) { return one < 2 * other && other < 2 * one; }
 
 bool same_policies(const Trace& one, const Trace& other) {
   return std::ranges::all_of(
@@ -25,108 +20,122 @@ bool same_policies(const Trace& one, const Trace& other) {
       [&](SavePolicy policy) { return one.count(policy) == other.count(policy); });
 }
 
-bool still_good(const KnownStep& known, const CompiledPlan& compiled, Bytes peak,
-                const Limits& limits) {
-  const Bytes limit = limits.memory;
-  if (compiled.plan.empty() && std::max(peak, compiled.roomy_peak) <= limit) return true;
-  const Machine& then = known.limits.machine;
-  // The first sighting's times are those of cold code, and its storages may have been new.
-  return known.sightings > 1 && known.limits.memory - drift(limit) <= limit &&
-         limit <= known.limits.memory + 8 * drift(limit) &&
-         peak <= compiled.roomy_peak + drift(limit) / 2 + peak / 100 &&
-         peak >= compiled.roomy_peak / 10 * 9 &&
-         similar(then.write_speed, limits.machine.write_speed) &&
-         similar(then.read_speed, limits.machine.read_speed) &&
-         (!limits.has_disk_behind_host() || compiled.prediction.disk_written == 0 ||
-          (similar(then.disk_write_speed, limits.machine.disk_write_speed) &&
-           similar(then.disk_read_speed, limits.machine.disk_read_speed))) &&
-         similar(then.cost(kTypicalSize), limits.machine.cost(kTypicalSize));
+// A disk's speed and the limit in RAM vary by much from step to step.
+bool similar_limits(const Limits& then, const Limits& now, bool writes_to_disk) {
+  const auto similar = [&](double Machine::*field, double ratio) {
+    return then.machine.*field < ratio * now.machine.*field &&
+           now.machine.*field < ratio * then.machine.*field;
+  };
+  const bool steady = now.machine.steady();
+  const double link = steady ? 1.1 : 2;
+  const Seconds cost_then = then.machine.cost(kTypicalSize);
+  const Seconds cost_now = now.machine.cost(kTypicalSize);
+  return then.memory - drift(now.memory) <= now.memory &&
+         now.memory <= then.memory + (steady ? 2 : 8) * drift(now.memory) &&
+         then.has_disk_behind_host() == now.has_disk_behind_host() &&
+         similar(&Machine::write_speed, link) && similar(&Machine::read_speed, link) &&
+         (!writes_to_disk ||
+          (similar(&Machine::disk_write_speed, 2) && similar(&Machine::disk_read_speed, 2))) &&
+         cost_then < 2 * cost_now && cost_now < 2 * cost_then;
+}
+
+// Whether it leaves more behind than it started with.
+bool grows(const Trace& trace, Bytes limit) {
+  Bytes growth = 0;
+  for (const Slot& slot : trace.slots) {
+    if (slot.carried() != slot.survives()) growth += slot.survives() ? slot.size() : -slot.size();
+  }
+  return growth > drift(limit);
 }
 
 }  // namespace
 
-FuturePlan::FuturePlan(WorkQueue& planner, Trace trace, const Limits& limits)
-    : compiled_(std::make_shared<std::shared_ptr<const CompiledPlan>>()),
-      made_(planner.submit(
-          [compiled = compiled_, stop = stop_.get_token(), trace = std::move(trace), limits] {
-            *compiled =
-                std::make_shared<CompiledPlan>(trace, make_plan(trace, limits, stop), limits);
-          },
-          WorkQueue::Urgency::kUrgent)) {}
-
-FuturePlan::FuturePlan(std::shared_ptr<const CompiledPlan> compiled)
-    : compiled_(std::make_shared<std::shared_ptr<const CompiledPlan>>(std::move(compiled))) {}
-
-FuturePlan::~FuturePlan() {
-  if (made_ && !made_->cancel()) stop_.request_stop();
-}
-
-std::shared_ptr<const CompiledPlan> FuturePlan::get(Seconds patience) const {
-  if (patience > 0 && pending()) made_->wait_for(patience);
-  return pending() ? nullptr : *compiled_;
-}
-
 void PlanCache::learn(Trace trace, const Limits& limits, const CompiledPlan* followed) {
+  if (steps_.empty() && planning_ != Planning::kByProgram) trace = without_setup(std::move(trace));
   if (!steps_.empty()) steps_.front().successor = trace.structure();
   const auto same = std::ranges::find(
       steps_, trace.structure(), [](const KnownStep& known) { return known.trace.structure(); });
-  if (same != steps_.end()) {
-    const bool surprised = same->scaling.learn(same->trace, trace);
-    if (!surprised && followed != nullptr && same_policies(same->trace, trace) &&
-        still_good(*same, *followed, TraceIndex(trace).peak(), limits)) {
-      steps_.splice(steps_.begin(), steps_, same);
-      return;
-    }
-    // A plan that takes longer to make than a step does must still get its chance.
-    if (followed == nullptr && !same->plans.empty() && same->plans.front().second->pending()) {
-      steps_.splice(steps_.begin(), steps_, same);
-      return;
-    }
+  if (same != steps_.end() && update(*same, trace, limits, followed)) {
+    steps_.splice(steps_.begin(), steps_, same);
+  } else {
+    add(std::move(trace), limits, same);
   }
-  KnownStep& known = steps_.emplace_front(std::move(trace));
-  known.limits = limits;
-  if (same != steps_.end()) {
-    known.sightings = same->sightings + 1;
-    known.successor = same->successor;
-    known.scaling.inherit(known.trace, same->scaling, same->trace);
-    steps_.erase(same);
+}
+
+bool PlanCache::update(KnownStep& known, const Trace& trace, const Limits& limits,
+                       const CompiledPlan* followed) {
+  const bool own_plans = planning_ != Planning::kByProgram;
+  const bool surprised = known.scaling.learn(known.trace, trace);
+  const double scale = own_plans ? known.scaling.scale_of(known.trace, trace) : 0;
+  known.smallest = std::min(known.smallest, scale);
+  known.largest = std::max(known.largest, scale);
+  // A plan that takes longer to make than a step does must still get its chance.
+  if (followed == nullptr && known.plans.has_no_plan_yet()) return true;
+  if (!same_policies(known.trace, trace)) return false;
+
+  const Bytes peak = TraceIndex(trace).peak();
+  if (!surprised && followed != nullptr && followed->plan.empty() &&
+      std::max(peak, followed->roomy_peak) <= limits.memory) {
+    return true;
   }
+  const Bytes expected =
+      scale == 0 ? known.index.peak() : TraceIndex(known.scaling.apply(known.trace, scale)).peak();
+  const Bytes tolerated = drift(limits.memory) / 2 + peak / (scale == 0 ? 100 : 30);
+  if (known.provisional || peak > expected + tolerated || peak < expected / 10 * 9) return false;
+
+  const bool writes_to_disk = followed != nullptr && followed->prediction.disk_written > 0;
+  if (surprised || !similar_limits(known.plans.limits(), limits, writes_to_disk) ||
+      (limits.pinned >= known.plans.host_awaited() && known.plans.host_awaited() < kUnlimited)) {
+    if (!own_plans) return false;
+    known.plans.restart(known.scaling, limits);
+  }
+  plan_ahead(known);
+  return true;
+}
+
+void PlanCache::add(Trace trace, const Limits& limits, std::list<KnownStep>::iterator outdated) {
+  const bool warm = !steps_.empty() && limits.machine.steady() && !grows(trace, limits.memory);
+  KnownStep& known =
+      steps_.emplace_front(std::make_shared<const Trace>(std::move(trace)), planners_);
+  known.provisional = outdated == steps_.end() && !warm;
+  if (outdated != steps_.end()) {
+    const double scale = outdated->scaling.scale_of(outdated->trace, known.trace);
+    known.smallest = std::min(outdated->smallest - scale, 0.0);
+    known.largest = std::max(outdated->largest - scale, 0.0);
+    known.successor = outdated->successor;
+    known.scaling.inherit(known.trace, outdated->scaling, outdated->trace);
+    steps_.erase(outdated);
+  }
+  known.plans.restart(known.scaling, limits);
+
   OpIndex ops = 0;
   for (const KnownStep& step : steps_) ops += step.trace.size();
   for (; steps_.size() > kMostKnownSteps || (steps_.size() > 1 && ops > kMostKnownOps);
        steps_.pop_back()) {
     ops -= steps_.back().trace.size();
   }
+  plan_ahead(known);
+}
+
+void PlanCache::plan_ahead(KnownStep& known) {
+  if (planning_ == Planning::kByProgram) return;
   compiled(known, 0);
+  known.plans.plan_ahead(PlanLadder::notch_for(known.smallest),
+                         PlanLadder::notch_for(known.largest));
 }
 
 std::shared_ptr<FuturePlan> PlanCache::compiled(KnownStep& known, int notch) {
-  auto& plans = known.plans;
   // A user's plan is followed at any size, until the step's end asks for another.
-  if (planning_ == Planning::kByProgram) return plans.empty() ? nullptr : plans.front().second;
-  const auto found = std::ranges::find(plans, notch, [](const auto& entry) { return entry.first; });
-  if (found != plans.end()) {
-    plans.splice(plans.begin(), plans, found);
-    return found->second;
-  }
-  Trace trace = known.scaling.apply(known.trace, notch * kNotch);
-  Limits limits = known.limits;
-  limits.memory = limit_to_plan_for(limits.memory, TraceIndex(trace).peak());
-  plans.emplace_front(notch, std::make_shared<FuturePlan>(planner_, std::move(trace), limits));
-  if (planning_ == Planning::kAtOnce) plans.front().second->wait();
-  ++plans_built_;
-  const OpIndex most = std::clamp(kMostPlannedOps / known.trace.size(), 2, kMostPlans);
-  if (std::ssize(plans) > most) plans.pop_back();
-  return plans.front().second;
+  if (planning_ == Planning::kByProgram) return known.plans.only_plan();
+  return known.plans.plan_for(notch, planning_ == Planning::kAtOnce);
 }
 
 void PlanCache::set_plan(Hash structure, Plan plan) {
   KnownStep* known = find(structure);
   if (known == nullptr) return;
-  auto compiled = std::make_shared<CompiledPlan>(
-      known->trace, checked(std::move(plan), known->trace, known->limits), known->limits);
-  known->plans.assign(1, {0, std::make_shared<FuturePlan>(std::move(compiled))});
-  ++plans_built_;
+  const Limits& limits = known->plans.limits();
+  known->plans.set_only_plan(std::make_shared<CompiledPlan>(
+      known->trace, checked(std::move(plan), known->trace, limits), limits));
 }
 
 KnownStep* PlanCache::find(Hash structure) {

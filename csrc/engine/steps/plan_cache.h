@@ -1,11 +1,8 @@
 #pragma once
 
 #include <list>
-#include <stop_token>
 
-#include "engine/steps/compiled_plan.h"
-#include "os/work_queue.h"
-#include "trace/scaling.h"
+#include "engine/steps/plan_ladder.h"
 
 namespace ebbtide {
 
@@ -15,46 +12,26 @@ enum class Planning {
   kByProgram,  // plans come from `set_plan`
 };
 
-// A plan that another thread may still be making.
-class FuturePlan {
- public:
-  FuturePlan(WorkQueue& planner, Trace trace, const Limits& limits);
-  explicit FuturePlan(std::shared_ptr<const CompiledPlan> compiled);
-  FuturePlan(const FuturePlan&) = delete;
-  FuturePlan& operator=(const FuturePlan&) = delete;
-  ~FuturePlan();
-
-  // Null if it is not ready within `patience`.
-  std::shared_ptr<const CompiledPlan> get(Seconds patience = 0) const;
-  void wait() { made_->wait(); }
-  bool pending() const { return made_ && !made_->done(); }
-
- private:
-  std::shared_ptr<std::shared_ptr<const CompiledPlan>> compiled_;
-  std::stop_source stop_;
-  CompletionPtr made_;
-};
-
 // A kind of step: one sequence of operators, at any size.
 struct KnownStep {
-  explicit KnownStep(Trace recorded) : trace(std::move(recorded)), index(trace), scaling(trace) {}
+  KnownStep(const std::shared_ptr<const Trace>& recorded, Planners& planners)
+      : trace(*recorded), index(trace), scaling(trace), plans(planners, recorded) {}
 
-  const Trace trace;
+  const Trace& trace;  // which `plans` keeps alive
   const TraceIndex index;
   Scaling scaling;
-  Limits limits;
-  // By notch of scale; the most recently used first.
-  std::list<std::pair<int, std::shared_ptr<FuturePlan>>> plans;
-  int sightings = 1;
+  PlanLadder plans;
+  // The scales that it has come in.
+  double smallest = 0;
+  double largest = 0;
+  // Its times are those of cold code, or it made storages that later steps start with.
+  bool provisional = true;
   Hash successor = 0;
 };
 
 // The last few kinds of step, and a bounded set of plans for each. Not thread-safe.
 class PlanCache {
  public:
-  // Plans are made for scales this far apart.
-  static constexpr double kNotch = 0.04;
-
   explicit PlanCache(Planning planning) : planning_(planning) {}
 
   // Takes a finished step. `followed` is the plan that it ended on, if it had one for its kind.
@@ -69,12 +46,17 @@ class PlanCache {
   std::list<KnownStep>& steps() { return steps_; }  // most recently seen first
   bool empty() const { return steps_.empty(); }
   KnownStep* find(Hash structure);
-  std::int64_t plans_built() const { return plans_built_; }
+  std::int64_t plans_built() const { return planners_.built; }
 
  private:
+  // Returns false if the known step no longer describes its kind.
+  bool update(KnownStep& known, const Trace& trace, const Limits& limits,
+              const CompiledPlan* followed);
+  void add(Trace trace, const Limits& limits, std::list<KnownStep>::iterator outdated);
+  void plan_ahead(KnownStep& known);
+
   const Planning planning_;
-  std::int64_t plans_built_ = 0;
-  WorkQueue planner_{"ebbtide-plan"};
+  Planners planners_;
   std::list<KnownStep> steps_;  // dies first, which stops the planner
 };
 

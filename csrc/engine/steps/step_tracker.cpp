@@ -7,13 +7,6 @@
 #include "trace/timing.h"
 
 namespace ebbtide {
-namespace {
-
-// Sizes that differ by less than this are taken to be the same.
-constexpr double kSameScale = 0.01;
-constexpr double kFarthestScale = 8;
-
-}  // namespace
 
 void StepTracker::start_step(std::vector<StorageFacts> live) {
   carried_ = std::move(live);
@@ -59,16 +52,13 @@ bool StepTracker::take_up_plan(Seconds patience) {
   return true;
 }
 
-// The scale is judged at the 2nd, 8th, 32nd... new storage, so a step changes its plan few times.
+// The scale is judged at the 1st, 4th, 16th... new storage, so a step changes its plan few times.
 void StepTracker::note_size(SlotIndex slot, Bytes size) {
   if (!estimate_.add(known_->scaling, known_->trace, slot, size)) return;
   const auto seen = static_cast<unsigned>(++sizes_seen_);
-  if (!std::has_single_bit(seen) || std::countr_zero(seen) % 2 == 0) return;
-  const double scale = std::clamp(estimate_.scale(), -kFarthestScale, kFarthestScale);
-  const double planned = notch_ * PlanCache::kNotch;
-  if (scale <= planned + kSameScale && scale >= planned - PlanCache::kNotch) return;
-  notch_ = static_cast<int>(std::ceil((scale - kSameScale / 2) / PlanCache::kNotch));
-  awaited_ = plan_cache_.compiled(*known_, notch_);
+  if (!std::has_single_bit(seen) || std::countr_zero(seen) % 2 != 0) return;
+  const int notch = PlanLadder::notch_for(estimate_.scale());
+  if (std::exchange(notch_, notch) != notch) awaited_ = plan_cache_.compiled(*known_, notch);
 }
 
 bool StepTracker::begin_op(std::string_view name, Hash kind, std::span<const StorageId> arguments) {
@@ -155,7 +145,8 @@ std::optional<StepTracker::NextUse> StepTracker::next_use(StorageId storage, Byt
     use.planned = swap != swaps.end() && (*swap)->needed_at == next;
     if (use.planned) use.load_at = (*swap)->in_at;
   }
-  if (!use.planned) use.load_at = load_position(index(), next, size, known_->limits.machine);
+  if (!use.planned)
+    use.load_at = load_position(index(), next, size, known_->plans.limits().machine);
   return use;
 }
 

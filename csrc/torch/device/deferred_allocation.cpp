@@ -59,7 +59,7 @@ bool defer_allocation(const OperatorTraits& traits, c10::Stack& stack,
   if (found == nullptr) return false;
   Accelerator& accelerator = *found;
   // The guess may be a few times too low, but this bound is a sixteenth of the budget at most.
-  if (describe_launch(traits, arguments).guess <= accelerator.largest_list ||
+  if (describe_launch(traits, arguments, /*has_result=*/true).guess <= accelerator.largest_list ||
       !accelerator.backend.takes_over() || accelerator.device.capturing()) {
     return false;
   }

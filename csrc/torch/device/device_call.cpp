@@ -13,6 +13,7 @@ namespace {
 // A library may ask for a workspace of many times its arguments.
 constexpr Bytes kWorkspaceShare = 8;
 constexpr Bytes kLeastWorkspace = 256 * kMiB;
+constexpr std::size_t kUsualSizes = 16;
 constexpr Bytes kProductWorkspace = 32 * kMiB;  // cuBLAS's
 
 void add_tensor_storages(const at::Tensor& tensor, c10::Device device, Storages& storages) {
@@ -33,23 +34,24 @@ void add_tensor_storages(const at::Tensor& tensor, c10::Device device, Storages&
 
 // Floating-point scalars are left out: a learning rate changes in every step, and no size with it.
 void digest(const c10::IValue& value, Launch& launch) {
-  Hash& hash = launch.signature;
+  const auto add_kind = [&](Hash kind) { launch.family = mix(launch.family, kind); };
   if (value.isTensor() && value.toTensor().defined()) {
     const at::Tensor& tensor = value.toTensor();
-    hash = mix(hash, static_cast<Hash>(tensor.scalar_type()));
+    add_kind(static_cast<Hash>(tensor.scalar_type()));
     if (!tensor.is_nested() && tensor.layout() == c10::kStrided) {
-      for (const std::int64_t size : tensor.sizes()) hash = mix(hash, size);
-      for (const std::int64_t stride : tensor.strides()) hash = mix(hash, stride);
+      launch.sizes.insert(launch.sizes.end(), tensor.sizes().begin(), tensor.sizes().end());
+      for (const std::int64_t stride : tensor.strides()) {
+        add_kind(std::min<Hash>(stride, 2));  // whether it is broadcast, or innermost
+        launch.signature = mix(launch.signature, stride);
+      }
       launch.touched += static_cast<Bytes>(tensor.nbytes());
     }
   } else if (value.isList()) {
     for (const c10::IValue& item : value.toListRef()) digest(item, launch);
   } else if (value.isInt()) {
-    hash = mix(hash, value.toInt());
+    launch.sizes.push_back(value.toInt());
   } else {
-    hash = mix(hash, value.isBool()   ? 2 + static_cast<Hash>(value.toBool())
-                     : value.isNone() ? 1
-                                      : 0);
+    add_kind(value.isBool() ? 2 + static_cast<Hash>(value.toBool()) : value.isNone() ? 1 : 0);
   }
 }
 
@@ -105,9 +107,13 @@ std::optional<c10::Device> accelerator_of_result(c10::ArrayRef<c10::IValue> argu
   return device.has_index() ? device : c10::impl::getDeviceGuardImpl(device.type())->getDevice();
 }
 
-Launch describe_launch(const OperatorTraits& traits, c10::ArrayRef<c10::IValue> arguments) {
-  Launch launch{.signature = traits.info.kind, .risk = Launch::Risk::kNone, .kernel = {}};
+Launch describe_launch(const OperatorTraits& traits, c10::ArrayRef<c10::IValue> arguments,
+                       bool has_result) {
+  Launch launch{.family = mix(traits.info.kind, has_result ? 1 : 0), .kernel = {}};
+  launch.sizes.reserve(kUsualSizes);
   for (const c10::IValue& value : arguments) digest(value, launch);
+  launch.signature = mix(launch.signature, launch.family);
+  for (const std::int64_t size : launch.sizes) launch.signature = mix(launch.signature, size);
   if (traits.oom_changes_algorithm) {
     // A search for the fastest algorithm runs out of memory on purpose, and is not repeatable.
     if (!at::globalContext().benchmarkCuDNN()) launch.risk = Launch::Risk::kChangesAlgorithm;
@@ -122,6 +128,8 @@ Launch describe_launch(const OperatorTraits& traits, c10::ArrayRef<c10::IValue> 
   launch.guess = item * elements_asked_for(traits, arguments).value_or(0);
   if (!traits.in_place_elementwise) launch.guess = std::max(launch.guess, launch.touched);
   if (traits.writes && traits.multiplies) launch.guess += kProductWorkspace;
+  // The source of a copy to another device seldom needs room, and can make it in a retry.
+  if (!has_result && launch.risk == Launch::Risk::kNone) launch.guess = 0;
   return launch;
 }
 

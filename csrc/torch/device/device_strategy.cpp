@@ -64,10 +64,7 @@ class DeviceStrategy {
     if (capturing_ || callers_part) return run_(stack_);
 
     records_ = outermost && may_record(traits_, accelerator_.engine());
-    Launch launch = describe_launch(traits_, values());
-    // The source of a copy to another device seldom needs room, and can make it in a retry.
-    if (!has_result_ && launch.risk == Launch::Risk::kNone) launch.guess = 0;
-    launch.signature = mix(launch.signature, has_result_ ? 1 : 0);
+    Launch launch = describe_launch(traits_, values(), has_result_);
     if (records_ || launch.risk != Launch::Risk::kChangesArguments) arguments_ = values().vec();
     launch.kernel = [this] { attempt(); };
     accelerator_.backend.launch(operation, launch);

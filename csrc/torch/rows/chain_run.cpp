@@ -24,7 +24,7 @@ class SampleCheck {
     if (offset_ % kWordSize != 0 || size < kLeastSize || !engine.with_lock(is_due)) return;
 
     at::Tensor sample;
-    place.launch(operation, mix(schedule.signature(), rows->count), schedule.scratch_bytes(), [&] {
+    place.launch(operation, schedule.signature(), rows->count, schedule.scratch_bytes(), [&] {
       sample = BlockEvaluator(place, operation, schedule).compute(*schedule.root(), *rows).front();
       if (sample.storage_offset() > 0) sample = sample.clone();
     });
@@ -70,7 +70,7 @@ Tensors allocate_results(const Place& place, Operation& operation, const BlockSc
   const RowCall& call = schedule.root()->call;
   Tensors results;
   const Bytes size = into.data != nullptr ? 0 : schedule.result_bytes();
-  place.launch(operation, mix(call.traits->info.kind, size), size, [&] {
+  place.launch(operation, call.traits->info.kind, size, size, [&] {
     results.clear();
     for (std::size_t i = 0; i < call.results.size(); ++i) {
       const std::int64_t count = call.rows() * call.row_elements(i);
@@ -92,7 +92,7 @@ void run_blocks(const Place& place, Operation& operation, const BlockSchedule& s
   const RowCall& call = root.call;
   for (std::int64_t first = 0; first < call.rows(); first = schedule.block_at(first).end()) {
     const RowCall::Rows rows = schedule.block_at(first);
-    place.launch(operation, mix(schedule.signature(), rows.count), schedule.scratch_bytes(), [&] {
+    place.launch(operation, schedule.signature(), rows.count, schedule.scratch_bytes(), [&] {
       const Tensors block = BlockEvaluator(place, operation, schedule).compute(root, rows);
       operation.overwrites_leaf = over_a_leaf;
       for (std::size_t i = 0; i < results.size(); ++i) {
@@ -111,7 +111,7 @@ Tensors finish(const Place& place, Operation& operation, const BlockSchedule& sc
 
   const at::Tensor terms = results.front();
   constexpr Bytes kScratchForEachRow = 16;
-  place.launch(operation, mix(call.key, call.rows()), kScratchForEachRow * call.rows(), [&] {
+  place.launch(operation, call.key, call.rows(), kScratchForEachRow * call.rows(), [&] {
     BlockEvaluator evaluator(place, operation, schedule);
     results = finish_loss(call, terms, evaluator.argument(root, 1, {0, call.rows()}));
   });

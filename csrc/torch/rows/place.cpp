@@ -47,7 +47,7 @@ Bytes Place::block_size(Bytes room) const {
                                  : std::clamp(share, 256 * kKiB, 2 * kMiB * at::get_num_threads());
 }
 
-void Place::launch(Operation& operation, Hash signature, Bytes scratch,
+void Place::launch(Operation& operation, Hash family, std::int64_t size, Bytes scratch,
                    c10::function_ref<void()> kernels) const {
   if (accelerator_ == nullptr) {
     const Undisturbed direct;
@@ -62,7 +62,9 @@ void Place::launch(Operation& operation, Hash signature, Bytes scratch,
       rethrow_as_no_room(accelerator_->device);
     }
   };
-  accelerator_->backend.launch(operation, {.signature = signature,
+  accelerator_->backend.launch(operation, {.signature = mix(family, size),
+                                           .family = family,
+                                           .sizes = {size},
                                            .touched = scratch,
                                            .guess = scratch,
                                            .is_block = true,

@@ -32,8 +32,8 @@ class Place {
   // The bytes that a block should take in its widest tensor, if there is that much room in all.
   Bytes block_size(Bytes room) const;
   // Runs kernels that take `scratch` at once. On an accelerator they run again if memory runs out.
-  // Work with the same signature takes the same time.
-  void launch(Operation& operation, Hash signature, Bytes scratch,
+  // The time of work of one `family` depends on its `size` alone.
+  void launch(Operation& operation, Hash family, std::int64_t size, Bytes scratch,
               c10::function_ref<void()> kernels) const;
 
  private:

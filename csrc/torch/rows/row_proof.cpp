@@ -79,7 +79,7 @@ class RowProof {
 
     Tensors expected;
     std::shared_ptr<RowNode> node;
-    place_.launch(operation_, mix(call.key, need), need, [&] {
+    place_.launch(operation_, call.key, need, need, [&] {
       node = make_node();
       Tensors parts;
       for (std::size_t i = 0; i < node->sources.size(); ++i) {
@@ -169,7 +169,7 @@ class RowProof {
     for (at::Tensor& result : results) {
       const auto size = static_cast<Bytes>(result.nbytes());
       if (size % kUnit != 0) {
-        place_.launch(operation_, mix(kUnit, size), size + kUnit, [&] {
+        place_.launch(operation_, kUnit, size, size + kUnit, [&] {
           const Bytes count = round_up(size, kUnit) / static_cast<Bytes>(result.itemsize());
           at::Tensor padded = at::zeros({count}, result.options());
           padded.narrow(0, 0, result.numel()).copy_(result.view(-1));

@@ -22,7 +22,7 @@ DeviceLink::DeviceLink(Device& device, std::shared_ptr<HostStore> store, Bytes g
       client_(store_->join(device)),
       largest_pack_(pack) {
   try {
-    if (probe > 0) measure(std::min(probe, store_->largest_piece()));
+    if (probe > 0) meter_.probe(*store_, client_, std::min(probe, store_->largest_piece()));
   } catch (const NoRoom&) {
     // The device is full. The link works with a guess.
   }
@@ -48,35 +48,13 @@ void DeviceLink::widen(Bytes size) {
   }
 }
 
-void DeviceLink::measure(Bytes size) {
-  const auto held = store_->lock();
-  DeviceBlock block(device_, device_.allocate(size), size, true);
-  const std::shared_ptr<Piece> piece = store_->new_piece(client_, size);
-  const auto fastest = [&](StreamId stream, const auto& copy) {
-    block.hand_to(stream);
-    Seconds best = 1;
-    for (int round = 0; round < 3; ++round) {
-      const DeviceEventPtr start = device_.record_event(stream, Device::Timed::kYes);
-      copy();
-      const DeviceEventPtr end = device_.record_event(stream, Device::Timed::kYes);
-      end->synchronize();
-      best = std::min(best, end->since(*start));
-    }
-    return best;
-  };
-  speed_.latency = fastest(device_.out_stream(), [&] { piece->fill(block.data(), 1); });
-  const auto rate = [&](Seconds seconds) {
-    return static_cast<double>(size) / std::max({seconds - speed_.latency, seconds / 4, 1e-9});
-  };
-  speed_.out = rate(fastest(device_.out_stream(), [&] { piece->fill(block.data(), size); }));
-  speed_.in = rate(fastest(device_.in_stream(), [&] { piece->copy(0, block.data(), size); }));
-}
-
 void DeviceLink::advance(Seconds seconds) {
+  clock_before_ = clock_;
   clock_ += seconds;
   store_->reap();
   if (group_piece_ && clock_ >= group_since_ + kLinger) try_send_group();
-  pump();
+  pump_out();
+  pump_in();
 }
 
 void DeviceLink::try_send_group() {
@@ -121,8 +99,16 @@ CompletionPtr DeviceLink::swap_out(DeviceBlock& block, bool to_disk, const Lende
     return departure;
   }
   send_group();
-  copy_out(block, to_disk, lender);
-  departure->end = out_free_;
+  reserve_below(*departure, lender);
+  departure->start();
+  // The program may look at its own pool at any time.
+  const Seconds due = lender ? std::numeric_limits<Seconds>::infinity() : clock_;
+  try {
+    if (!copy_out_until(*departure, due)) departing_.push_back(departure);
+  } catch (...) {
+    departure->cancel();
+    throw;
+  }
   return departure;
 }
 
@@ -138,24 +124,70 @@ bool DeviceLink::claim_clean_copy(DeviceBlock& block) {
   return true;
 }
 
-void DeviceLink::copy_out(DeviceBlock& block, bool to_disk, const Lender& lender) {
-  block.precede(device_.out_stream());
+// Pieces that would push others out of pinned memory are taken only when their turn comes, since
+// that makes the host wait.
+void DeviceLink::reserve_below(Departure& departure, const Lender& lender) {
+  DeviceBlock& block = departure.block;
   block.depend_on_copy(true);
   try {
-    for (Bytes done = 0; done < block.length_;) {
-      const Bytes size = std::min(block.length_ - done, store_->largest_piece(lender.get()));
-      Piece& piece =
-          *block.copy_
-               .emplace_back(DeviceBlock::Part{store_->new_piece(client_, size, lender), 0, size})
-               .piece;
-      block.departure_ = piece.fill(block.data() + done, size);
-      if (to_disk) piece.send_to_disk();
-      occupy(out_free_, outbound_, size, speed_.out);
-      done += size;
+    if (!lender && !promise_broken_ && store_->would_spill(block.length_)) {
+      store_->promise(block.length_);
+      departure.promised = block.length_;
+    } else {
+      while (departure.held < block.length_) add_piece(departure, lender);
     }
   } catch (...) {
     block.forget_copy();
     throw;
+  }
+}
+
+void DeviceLink::add_piece(Departure& departure, const Lender& lender) {
+  DeviceBlock& block = departure.block;
+  const Bytes size = std::min(block.length_ - departure.held, store_->largest_piece(lender.get()));
+  const Bytes promised = std::min(size, departure.promised);
+  departure.promised -= promised;
+  store_->withdraw_promise(promised);
+  try {
+    block.copy_.push_back({store_->new_piece(client_, size, lender), 0, size});
+  } catch (const NoRoom&) {
+    promise_broken_ = promise_broken_ || promised > 0;
+    throw;
+  }
+  departure.held += size;
+}
+
+void DeviceLink::copy_out(Departure& departure) {
+  const auto held = store_->lock();
+  DeviceBlock& block = departure.block;
+  if (departure.sent == departure.held) add_piece(departure, nullptr);
+  const DeviceBlock::Part& part = block.copy_[departure.parts];
+  for (const DeviceEventPtr& event : std::exchange(departure.ready, {})) {
+    event->block(device_.out_stream());
+  }
+  block.departure_ = meter_.time(LinkMeter::kOut, part.size, [&](const Piece::AtStart& at_start) {
+    return part.piece->fill(block.data() + departure.sent, part.size, at_start);
+  });
+  if (departure.to_disk) part.piece->send_to_disk();
+  count(outbound_, part.size, speed().out);
+  departure.next_start += time_of(part.size, speed().out);
+  departure.sent += part.size;
+  ++departure.parts;
+}
+
+bool DeviceLink::copy_out_until(Departure& departure, Seconds time) {
+  while (!departure.queued() && departure.next_start <= time) copy_out(departure);
+  return departure.queued();
+}
+
+void DeviceLink::pump_out() {
+  for (; !departing_.empty(); departing_.pop_front()) {
+    Departure& departure = *departing_.front();
+    try {
+      if (!copy_out_until(departure, clock_)) return;
+    } catch (const std::exception&) {
+      // It is tried again, and reported, when it is waited for.
+    }
   }
 }
 
@@ -211,7 +243,8 @@ void DeviceLink::send_group() {
   if (!alone) device_.copy_within(copies, device_.out_stream());
   const DeviceEventPtr end = alone ? piece->fill(copies.front().from, copies.front().size)
                                    : piece->fill(gathered_->data(), size);
-  occupy(out_free_, outbound_, size, speed_.out);
+  count(outbound_, size, speed().out);
+  out_free_ = std::max(out_free_, clock_) + time_of(size, speed().out);
   for (std::size_t i = 0; i < group_.size(); ++i) {
     DeviceBlock& block = group_[i]->block;
     block.copy_.push_back({piece, copies[i].to - gathered_->data(), copies[i].size});
@@ -227,7 +260,6 @@ void DeviceLink::send_group() {
 }
 
 CompletionPtr DeviceLink::swap_in(DeviceBlock& block, WorkQueue::Urgency urgency) {
-  if (observer_) observer_(block.size());
   block.take_buffer();
   std::shared_ptr<Arrival> arrival;
   try {
@@ -238,7 +270,7 @@ CompletionPtr DeviceLink::swap_in(DeviceBlock& block, WorkQueue::Urgency urgency
   }
   waiting_.insert(urgency == WorkQueue::Urgency::kUrgent ? waiting_.begin() : waiting_.end(),
                   arrival);
-  pump();
+  pump_in();
   return arrival;
 }
 
@@ -253,14 +285,16 @@ void DeviceLink::read(DeviceBlock& block, Bytes offset, os::Span to) {
       const auto held = part.piece->store().lock();
       part.piece->fetch();
       part.piece->copy(part.offset + from - start, to.data + from - offset, size)->block(stream);
-      wait_until(occupy(in_free_, inbound_, size, speed_.in));
+      wait_until(occupy_inbound(size, clock_));
     }
     start += part.size;
   }
 }
 
-void DeviceLink::pump() {
+void DeviceLink::pump_in() {
   for (auto next = waiting_.begin(); next != waiting_.end();) {
+    // Reads from the disk start at once, whatever the link is doing.
+    if (in_free_ > clock_ && !store_->has_spilled()) return;
     Arrival& arrival = **next;
     const auto& copy = arrival.block.copy_;
     const bool lingers =
@@ -289,13 +323,15 @@ bool DeviceLink::copy_in(Arrival& arrival, bool wait) {
       block.copy_[i].piece->prefetch();
     if (wait) {
       part.piece->fetch();
-    } else if (!part.piece->prefetch()) {
+    } else if (!part.piece->prefetch() || in_free_ > clock_) {
       return false;
     }
     if (part.piece.use_count() > 1 && copy_in_with_neighbours(arrival)) break;
     arrival.room->block(device_.in_stream());
-    block.arrival_ = part.piece->copy(part.offset, block.data() + arrival.bytes, part.size);
-    arrival.end = occupy(in_free_, inbound_, part.size, speed_.in);
+    block.arrival_ = meter_.time(LinkMeter::kIn, part.size, [&](const Piece::AtStart& at_start) {
+      return part.piece->copy(part.offset, block.data() + arrival.bytes, part.size, at_start);
+    });
+    arrival.end = occupy_inbound(part.size, arrival.since);
     arrival.bytes += part.size;
     ++arrival.parts;
   }
@@ -305,11 +341,13 @@ bool DeviceLink::copy_in(Arrival& arrival, bool wait) {
 bool DeviceLink::copy_in_with_neighbours(const Arrival& arrival) {
   Piece& piece = *arrival.block.copy_.front().piece;
   std::vector<Arrival*> members;
+  Seconds since = 0;
   Bytes first = kUnlimited;
   Bytes last = 0;
   for (const auto& other : waiting_) {
     if (other->queued() || other->block.copy_.front().piece.get() != &piece) continue;
     const DeviceBlock::Part& part = members.emplace_back(other.get())->block.copy_.front();
+    since = std::max(since, other->since);
     first = std::min(first, part.offset);
     last = std::max(last, part.offset + part.size);
   }
@@ -323,7 +361,7 @@ bool DeviceLink::copy_in_with_neighbours(const Arrival& arrival) {
   }
   device_.copy_within(copies, device_.in_stream());
   const DeviceEventPtr end = device_.record_event(device_.in_stream());
-  occupy(in_free_, inbound_, last - first, speed_.in);
+  occupy_inbound(last - first, since);
   for (Arrival* member : members) {
     member->block.arrival_ = end;
     member->end = in_free_;
@@ -332,17 +370,28 @@ bool DeviceLink::copy_in_with_neighbours(const Arrival& arrival) {
   return true;
 }
 
-Seconds DeviceLink::occupy(Seconds& queue, Traffic& traffic, Bytes size, double speed) const {
-  const Seconds seconds = speed_.latency + static_cast<double>(size) / speed;
+Seconds DeviceLink::time_of(Bytes size, double rate) const {
+  return speed().latency + static_cast<double>(size) / rate;
+}
+
+void DeviceLink::count(Traffic& traffic, Bytes size, double rate) const {
   traffic.bytes += size;
-  traffic.seconds += seconds;
+  traffic.seconds += time_of(size, rate);
   ++traffic.transfers;
-  return queue = std::max(queue, clock_) + seconds;
+}
+
+// A copy that is queued right after a kernel runs beside it.
+Seconds DeviceLink::occupy_inbound(Bytes size, Seconds since) {
+  count(inbound_, size, speed().in);
+  return in_free_ = std::max({in_free_, since, clock_before_}) + time_of(size, speed().in);
 }
 
 void DeviceLink::wait_until(Seconds time) {
-  stall_ += std::max(time - clock_, 0.0);
-  clock_ = std::max(time, clock_);
+  if (time <= clock_) return;
+  stall_ += time - clock_;
+  clock_before_ = std::exchange(clock_, time);
+  pump_out();
+  pump_in();
 }
 
 }  // namespace ebbtide

@@ -1,7 +1,10 @@
 #pragma once
 
 #include <array>
+#include <deque>
+
 #include "backends/device/device_block.h"
+#include "backends/device/host/link_meter.h"
 
 namespace ebbtide {
 
@@ -13,16 +16,14 @@ namespace ebbtide {
 // for one only makes the compute stream wait. So blocks are freed at the same points in every step,
 // and a wrong clock costs time alone.
 //
+// A device runs one copy at a time in each direction, whatever its stream, so a copy of the
+// program's would wait for all that were queued before it. The link therefore queues a piece only
+// when its clock says that the one before has ended.
+//
 // Small blocks that leave together are gathered on the device and share a piece and a copy, and so
 // do those of one piece that come back together. Not thread-safe.
 class DeviceLink {
  public:
-  struct Speed {
-    double out = 12e9;  // bytes a second
-    double in = 12e9;
-    Seconds latency = 10e-6;
-  };
-
   // It takes twice `group` of the device, and measures itself with a copy of up to `probe`. For
   // the program's packs, it widens its groups to at most `pack`.
   DeviceLink(Device& device, std::shared_ptr<HostStore> store, Bytes group, Bytes probe,
@@ -47,34 +48,42 @@ class DeviceLink {
   // These give back what it took of the device: for packs, and all of it.
   void narrow();
   void stop_grouping();
-  // It is told the size of each buffer that a load is about to take.
-  void before_allocating(std::function<void(Bytes)> observer) { observer_ = std::move(observer); }
-  const Speed& speed() const { return speed_; }
+
+  LinkMeter& meter() { return meter_; }
+  const LinkMeter::Speed& speed() const { return meter_.speed(); }
 
  private:
   class Departure;
   class Arrival;
 
-  void measure(Bytes size);
   void widen(Bytes size);
   // Makes the block depend on its copy below, if that is still valid. Throws NoRoom.
   static bool claim_clean_copy(DeviceBlock& block);
-  void copy_out(DeviceBlock& block, bool to_disk, const Lender& lender);
+  void reserve_below(Departure& departure, const Lender& lender);
+  void add_piece(Departure& departure, const Lender& lender);
+  // Queues its next piece.
+  void copy_out(Departure& departure);
+  // Queues those of its pieces that start by `time`. Returns whether that was all of them.
+  bool copy_out_until(Departure& departure, Seconds time);
+  void pump_out();
   bool join_pack(const std::shared_ptr<Departure>& departure, const Lender& lender, Bytes pack);
   bool join_group(const std::shared_ptr<Departure>& departure, const Lender& lender, Bytes room);
   void send_group();
   void try_send_group();
   bool copy_in(Arrival& arrival, bool wait);
   bool copy_in_with_neighbours(const Arrival& arrival);
-  void pump();
-  Seconds occupy(Seconds& queue, Traffic& traffic, Bytes size, double speed) const;
+  void pump_in();
+  Seconds time_of(Bytes size, double rate) const;
+  void count(Traffic& traffic, Bytes size, double rate) const;
+  // Returns when it ends. It was asked for at `since`.
+  Seconds occupy_inbound(Bytes size, Seconds since);
   void wait_until(Seconds time);
 
   Device& device_;
   const std::shared_ptr<HostStore> store_;
   HostStore::Client& client_;
-  std::function<void(Bytes)> observer_;
-  Speed speed_;
+
+  LinkMeter meter_{device_};
   Bytes usual_group_ = 0;
   const Bytes largest_pack_;
   Bytes staged_ = 0;  // the size of each of these two
@@ -89,9 +98,13 @@ class DeviceLink {
   Bytes group_room_ = 0;
   Bytes group_bytes_ = 0;
   Seconds group_since_ = 0;
-  std::list<std::shared_ptr<Arrival>> waiting_;  // for the disk, or for company
+  // Both have pieces that are not queued yet.
+  std::deque<std::shared_ptr<Departure>> departing_;
+  std::list<std::shared_ptr<Arrival>> waiting_;  // for their turn, the disk, or company
 
+  bool promise_broken_ = false;  // the store is too full for its sums to tell what fits
   Seconds clock_ = 0;
+  Seconds clock_before_ = 0;  // at the start of the last operator that was queued
   Seconds out_free_ = 0;
   Seconds in_free_ = 0;
   Seconds stall_ = 0;

@@ -9,6 +9,7 @@ namespace ebbtide {
 namespace {
 
 constexpr Bytes kLargestPiece = 64 * kMiB;
+constexpr Bytes kLeastRing = 8 * kMiB;
 constexpr const char* kUsedUp = "the host budget and the disk budget are used up";
 
 Bytes largest_piece_for(Bytes cap) {
@@ -33,11 +34,12 @@ class CopiesEnded final : public Completion {
 HostStore::HostStore(std::shared_ptr<SlabSource> pinned, Bytes cap, std::shared_ptr<SpillFile> file,
                      Bytes disk_cap)
     : cap_(std::max(cap, kLeastCap)),
-      largest_piece_(largest_piece_for(cap_)),
+
       file_(std::move(file)),
       disk_cap_(disk_cap),
       pool_({.cap = cap_,
              .alignment = os::page_size(),
+             .least_ring = kLeastRing,
              .before_free = [this] { before_unmapping(); }},
             std::move(pinned)) {}
 
@@ -84,13 +86,40 @@ void HostStore::before_unmapping() const noexcept {
 }
 
 Bytes HostStore::largest_piece(const PinnedPool* lender) const {
-  return lender == nullptr ? largest_piece_ : kLargestPiece;
+  return lender == nullptr ? largest_piece_for(pool_.cap()) : kLargestPiece;
+}
+
+Bytes HostStore::pageable() const {
+  const auto held = lock();
+  return pageable_ ? pageable_->held() : 0;
+}
+
+bool HostStore::would_spill(Bytes size) const {
+  const auto held = lock();
+  return can_spill() &&
+         depended_on_ + promised_ + set_aside_bytes_ + size > pool_.cap() - staging();
+}
+
+bool HostStore::pin_more() {
+  const auto held = lock();
+  return pool_.grow(largest_piece());
+}
+
+void HostStore::promise(Bytes size) {
+  const auto held = lock();
+  admit(size);
+  promised_ += size;
+}
+
+void HostStore::withdraw_promise(Bytes size) noexcept {
+  const auto held = lock();
+  promised_ -= size;
 }
 
 void HostStore::admit(Bytes size) const {
   const auto held = lock();
-  if (file_ && size > 0 &&
-      depended_on_ + set_aside_bytes_ + size - (cap_ - staging()) > disk_cap_) {
+  const Bytes on_disk = depended_on_ + promised_ + set_aside_bytes_ + size - (cap_ - staging());
+  if (can_spill() && size > 0 && on_disk > (file_ ? disk_cap_ : 0)) {
     throw NoRoom(kUsedUp, size);
   }
 }
@@ -122,7 +151,7 @@ std::shared_ptr<Piece> HostStore::new_piece(Client& client, Bytes size,
 os::Span HostStore::set_aside(Bytes size) {
   const auto held = lock();
   // Otherwise every piece would be moved out of its way in vain.
-  if (size > cap_ - set_aside_bytes_) throw NoRoom(kUsedUp, size);
+  if (size > pool_.cap() - set_aside_bytes_) throw NoRoom(kUsedUp, size);
   admit(size);
   const os::Span host = acquire(size, For::kWrite);
   try {
@@ -177,7 +206,7 @@ os::Span HostStore::acquire(Bytes size, For purpose) {
 bool HostStore::reclaim(For purpose) {
   const auto idle = [](const Entry& entry) { return !entry.job || entry.job->done(); };
   auto place = std::ranges::find_if(
-      in_host_, [&](const Entry& entry) { return entry.extent && idle(entry) && !entry.awaited; });
+      in_host_, [&](const Entry& entry) { return entry.backing && idle(entry) && !entry.awaited; });
   if (place == in_host_.end()) {
     place = std::ranges::find_if(
         in_host_, [&](const Entry& entry) { return entry.dependents == 0 && idle(entry); });
@@ -191,7 +220,7 @@ bool HostStore::reclaim(For purpose) {
   for (const bool awaited : {false, true}) {
     if (place != in_host_.end()) break;
     place = std::ranges::find_if(
-        in_host_, [&](const Entry& entry) { return entry.extent && entry.awaited == awaited; });
+        in_host_, [&](const Entry& entry) { return entry.backing && entry.awaited == awaited; });
   }
   if (place == in_host_.end()) return false;
   finish_job(place);
@@ -203,43 +232,58 @@ bool HostStore::reclaim(For purpose) {
 // Keeps the staging room's worth on disk or on its way there, so that later requests seldom wait.
 void HostStore::spill_ahead() {
   Bytes lacking = staging();
-  for (const Entry& entry : in_host_) lacking -= entry.extent && !entry.awaited ? entry.size : 0;
+  for (const Entry& entry : in_host_) lacking -= entry.backing && !entry.awaited ? entry.size : 0;
   for (Entry& entry : in_host_) {
     if (lacking <= 0) return;
     if (entry.dependents > 0 && start_write(entry)) lacking -= entry.size;
   }
 }
 
-bool HostStore::start_write(Entry& entry) {
-  if (!file_ || entry.lender || entry.extent || !(entry.filled.event || entry.reading))
-    return false;
-  const auto fits = [&] {
-    return disk_cap_ == kUnlimited || file_->taken() + entry.size <= disk_cap_;
+// Pageable memory comes before the disk. Spare copies make way in both.
+std::unique_ptr<Backing> HostStore::new_backing(Bytes size) {
+  if (!pageable_ && pool_.cap() < cap_) {
+    pageable_.emplace(PoolOptions{.cap = cap_ - pool_.cap(), .alignment = os::page_size()},
+                      nullptr);
+  }
+  const auto take = [&]() -> std::unique_ptr<Backing> {
+    if (auto backing = pageable_ ? pageable_backing(*pageable_, size) : nullptr) return backing;
+    const bool fits = file_ && (disk_cap_ == kUnlimited || file_->taken() + size <= disk_cap_);
+    return fits ? disk_backing(io_, file_->reserve(size)) : nullptr;
   };
+  std::unique_ptr<Backing> backing = take();
   for (std::list<Entry>* entries : {&in_host_, &elsewhere_}) {
-    for (auto spare = entries->begin(); spare != entries->end() && !fits(); ++spare) {
-      if (spare->dependents == 0 && !spare->job) spare->extent.reset();
+    for (auto spare = entries->begin(); spare != entries->end() && !backing; ++spare) {
+      if (spare->dependents > 0 || spare->job || !spare->backing) continue;
+      spare->backing.reset();
+      backing = take();
     }
   }
-  if (!fits()) return false;
-  entry.extent.emplace(file_->reserve(entry.size));
+  return backing;
+}
+
+bool HostStore::start_write(Entry& entry) {
+  if (!can_spill() || entry.lender || entry.backing || !(entry.filled.event || entry.reading)) {
+    return false;
+  }
+  entry.backing = new_backing(entry.size);
+  if (!entry.backing) return false;
   try {
-    entry.job = writer_.submit([this, &extent = *entry.extent, host = entry.host,
+    entry.job = writer_.submit([this, &backing = *entry.backing, host = entry.host,
                                 filled = entry.filled.event, client = entry.client] {
       if (filled) filled->synchronize();
-      count(written_, host.size, [&] { io_.write(extent, host); });
-      client->written += host.size;
+      count(written_, host.size, [&] { client->written += backing.write(host); });
     });
   } catch (...) {
-    entry.extent.reset();
+    entry.backing.reset();
     throw;
   }
+  has_spilled_ = true;
   entry.reading = false;
   return true;
 }
 
 void HostStore::start_read(Place place, For purpose) {
-  // Even if nothing depends on it yet, making room must not take its extent.
+  // Even if nothing depends on it yet, making room must not take its backing.
   ++place->dependents;
   try {
     place->host = acquire(place->size, purpose);
@@ -252,11 +296,10 @@ void HostStore::start_read(Place place, For purpose) {
   place->reading = place->awaited = true;
   awaited_ += place->size;
   try {
-    // NOLINTNEXTLINE(bugprone-unchecked-optional-access): it is not lost
     place->job = reader_.submit(
-        [this, &extent = *place->extent, host = place->host, earlier = copies_on_freed_memory()] {
+        [this, &backing = *place->backing, host = place->host, earlier = copies_on_freed_memory()] {
           for (const DeviceEventPtr& event : earlier) event->synchronize();
-          count(read_, host.size, [&] { io_.read(extent, host); });
+          count(read_, host.size, [&] { backing.read(host); });
         });
   } catch (...) {
     leave_host(place);
@@ -271,7 +314,7 @@ void HostStore::finish_job(Place place) {
     if (job) job->wait();
   } catch (...) {
     if (place->dead) return;
-    place->reading ? leave_host(place) : place->extent.reset();
+    place->reading ? leave_host(place) : place->backing.reset();
     throw;
   }
 }
@@ -336,13 +379,14 @@ Traffic HostStore::read() const {
   return read_;
 }
 
-DeviceEventPtr Piece::fill(std::byte* from, Bytes size) {
+DeviceEventPtr Piece::fill(std::byte* from, Bytes size, const AtStart& at_start) {
   const auto held = store_->lock();
   Device& device = place_->client->device;
   for (const DeviceEventPtr& earlier : store_->copies_on_freed_memory()) {
     // The stream follows its own last copy anyway.
     if (earlier != place_->client->freed_filled.event) earlier->block(device.out_stream());
   }
+  if (at_start) at_start();
   device.copy_to_host({.to = place_->host.data, .from = from, .size = size}, device.out_stream());
   place_->filled = {device.record_event(device.out_stream()), ++store_->last_serial_};
   return place_->filled.event;
@@ -379,10 +423,11 @@ void Piece::fetch() {
   if (place_->reading) store_->finish_job(place_);
 }
 
-DeviceEventPtr Piece::copy(Bytes offset, std::byte* to, Bytes size) {
+DeviceEventPtr Piece::copy(Bytes offset, std::byte* to, Bytes size, const AtStart& at_start) {
   const auto held = store_->lock();
   Device& device = place_->client->device;
   if (const DeviceEventPtr& filled = place_->filled.event) filled->block(device.in_stream());
+  if (at_start) at_start();
   device.copy_from_host({.to = to, .from = place_->host.data + offset, .size = size},
                         device.in_stream());
   DeviceEventPtr end = device.record_event(device.in_stream());

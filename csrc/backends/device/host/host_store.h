@@ -3,8 +3,7 @@
 #include <list>
 
 #include "backends/device/device.h"
-#include "backends/device/host/pinned_io.h"
-#include "backends/device/host/pinned_pool.h"
+#include "backends/device/host/backing.h"
 #include "disk/traffic.h"
 #include "os/frames.h"
 #include "os/work_queue.h"
@@ -15,6 +14,9 @@ class Piece;
 
 // The two tiers below the devices: pinned memory up to a cap, and a spill file for the rest. Bytes
 // are kept in pieces, so a storage of any size passes through a small pool.
+//
+// Where the system pins less than the cap, the rest of the cap is pageable memory. That is filled
+// before the disk and in the same way, so the pinned part serves as a ring for both.
 //
 // Pinned memory is reused in stream order, so the host waits only for the disk. The disk's threads
 // in turn wait for the copies that they depend on.
@@ -65,14 +67,24 @@ class HostStore : public std::enable_shared_from_this<HostStore> {
   Bytes cap() const { return cap_; }
   const SpillFile* file() const { return file_.get(); }
   Bytes largest_piece(const PinnedPool* lender = nullptr) const;
-  // What passes to and from the disk goes through this much of the cap.
-  Bytes staging() const { return file_ ? cap_ / 4 : 0; }
+  // What passes to and from the disk or pageable memory goes through this much of the pinned
+  // memory.
+  Bytes staging() const { return can_spill() ? pool_.cap() / 4 : 0; }
+  Bytes pageable() const;  // beside the pool
+  // Whether that much more would push other pieces out of pinned memory.
+  bool would_spill(Bytes size) const;
+  bool has_spilled() const { return has_spilled_; }
+  // Adds a slab to the pool ahead of need. False if it cannot.
+  bool pin_more();
   const PinnedPool& pool() const { return pool_; }
   Traffic written() const;  // to the disk
   Traffic read() const;
 
   // Throws NoRoom if that much more, which storages depend on, would take the staging room.
   void admit(Bytes size) const;
+  // Admits that much for pieces that are yet to be made. Withdraw it just before they are.
+  void promise(Bytes size);
+  void withdraw_promise(Bytes size) noexcept;
   // Throws NoRoom or SpillError. With a `lender`, the program's own pool, the piece lies there,
   // outside the cap, and never goes to disk.
   std::shared_ptr<Piece> new_piece(Client& client, Bytes size,
@@ -97,8 +109,8 @@ class HostStore : public std::enable_shared_from_this<HostStore> {
     Client* client = nullptr;
     Bytes size = 0;
     os::Span host{};
-    std::optional<Extent> extent{};
-    CompletionPtr job{};  // a write of the extent, or a read
+    std::unique_ptr<Backing> backing{};
+    CompletionPtr job{};  // a write of the backing, or a read
     bool reading = false;
     bool awaited = false;  // it was read for a load that has yet to copy it
     bool dead = false;     // but its job still runs
@@ -118,6 +130,8 @@ class HostStore : public std::enable_shared_from_this<HostStore> {
   os::Span acquire(Bytes size, For purpose);
   bool reclaim(For purpose);
   void spill_ahead();
+  bool can_spill() const { return file_ || pool_.cap() < cap_; }
+  std::unique_ptr<Backing> new_backing(Bytes size);
   bool start_write(Entry& entry);
   void start_read(Place place, For purpose);
   void finish_job(Place place);
@@ -130,12 +144,14 @@ class HostStore : public std::enable_shared_from_this<HostStore> {
 
   mutable std::recursive_mutex mutex_;
   const Bytes cap_;
-  const Bytes largest_piece_;
+
   const std::shared_ptr<SpillFile> file_;
   const Bytes disk_cap_;
   std::uint64_t last_serial_ = 0;
   std::list<Client> clients_;
   PinnedPool pool_;
+  std::optional<PinnedPool> pageable_;
+  PinnedIo io_;
   // With the disk full, the pool's free room may be all in small holes, and stay so. A piece that
   // must be read then passes through this ordinary memory, which lasts until its copy has ended.
   Frames overflow_;
@@ -145,11 +161,12 @@ class HostStore : public std::enable_shared_from_this<HostStore> {
   std::atomic<Bytes> set_aside_bytes_ = 0;
   Bytes awaited_ = 0;
   Bytes depended_on_ = 0;
+  Bytes promised_ = 0;
+  std::atomic<bool> has_spilled_ = false;
   std::atomic<bool> any_dead_ = false;
   mutable std::mutex traffic_mutex_;
   Traffic written_;
   Traffic read_;
-  PinnedIo io_;
   // Last, so that their work ends before the rest dies.
   WorkQueue writer_{"ebbtide-out"};
   WorkQueue reader_{"ebbtide-in"};
@@ -183,11 +200,13 @@ class Piece {
   bool borrowed() const { return place_->lender != nullptr; }
   bool lost() const {
     const auto held = store_->lock();
-    return place_->host.data == nullptr && !place_->extent;
+    return place_->host.data == nullptr && !place_->backing;
   }
 
+  // Is called when the stream has nothing more to wait for before the copy.
+  using AtStart = std::function<void()>;
   // On the out stream, which must already wait for the bytes. Returns the copy's end.
-  DeviceEventPtr fill(std::byte* from, Bytes size);
+  DeviceEventPtr fill(std::byte* from, Bytes size, const AtStart& at_start = {});
   // Starts its write, so that its pinned memory is the first to be reused.
   void send_to_disk();
 
@@ -197,7 +216,7 @@ class Piece {
   void fetch();
   // On the in stream, right after one of those and under the same hold of the lock. Returns the
   // copy's end.
-  DeviceEventPtr copy(Bytes offset, std::byte* to, Bytes size);
+  DeviceEventPtr copy(Bytes offset, std::byte* to, Bytes size, const AtStart& at_start = {});
 
  private:
   std::shared_ptr<HostStore> store_;

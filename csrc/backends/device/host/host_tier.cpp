@@ -5,6 +5,9 @@
 namespace ebbtide {
 namespace {
 
+// This much takes so little time to pin that it counts as pinned.
+constexpr Bytes kPinnedAtOnce = 256 * kMiB;
+
 Bytes group_size(Bytes budget, Bytes most) {
   return round_down(std::clamp(budget / 32, 256 * kKiB, most), 64 * kKiB);
 }
@@ -26,7 +29,8 @@ HostTier::HostTier(Device& device, const BlockMap<DeviceBlock>& blocks,
       disk_(options.disk),
       store_(std::move(store)),
       link_(device, store_, tuned ? group_size(options.budget, 4 * kMiB) : 0,
-            tuned ? probe_size(options.budget) : 0, group_size(options.budget, 64 * kMiB)) {}
+            tuned ? probe_size(options.budget) : 0, group_size(options.budget, 64 * kMiB)),
+      pinner_(device, *store_) {}
 
 CompletionPtr HostTier::swap_out(const Storage& storage, Destination destination) {
   if (observer_) observer_(storage);
@@ -35,6 +39,7 @@ CompletionPtr HostTier::swap_out(const Storage& storage, Destination destination
 }
 
 CompletionPtr HostTier::swap_in(const Storage& storage, WorkQueue::Urgency urgency) {
+  has_place_for(storage);
   return link_.swap_in(blocks_.of(storage), urgency);
 }
 
@@ -52,7 +57,24 @@ Tier::Capacity HostTier::capacity() const {
   return {
       .cap = with_borrowed(store_->left_for(own, pinned + disk)),
       .space = with_borrowed(store_->share_for(own, pinned + std::min(disk, disk_.comfortable))),
-      .host = store_->share_for(own, store_->cap())};
+      .host = store_->share_for(own, store_->pool().cap()),
+      .slack = kUnlimited,  // also for the allocator's gaps
+      .pinned = pinned_so_far()};
+}
+
+Bytes HostTier::pinned_so_far() const {
+  const Bytes size = std::max(store_->pool().held(), kPinnedAtOnce);
+  return size + store_->largest_piece() > store_->pool().cap() ? kUnlimited : size;
+}
+
+void HostTier::advance(Seconds seconds) {
+  link_.advance(seconds);
+  pinner_.advance(link_.clock());
+}
+
+Seconds HostTier::end_step(const Trace& /*trace*/, bool /*cold*/) {
+  link_.meter().end_step();
+  return 0;
 }
 
 Machine HostTier::machine() const {
@@ -64,6 +86,7 @@ Machine HostTier::machine() const {
   machine.cost_per_transfer = 5e-6;
   machine.cost_per_byte = 0;
   machine.cost_per_drop = 10e-6;  // mostly its two digests
+  machine.pin_speed = link_.speed().pin;
   machine.margin = 200e-6;
   machine.trust = 0.9;
   machine.disk_write_speed = store_->written().speed_or(machine.disk_write_speed);
@@ -78,8 +101,8 @@ Tier::Accounts HostTier::accounts() {
           .host_written = link_.outbound().bytes,
           .copies = link_.outbound().transfers + link_.inbound().transfers,
           .spilled = store_->file() != nullptr ? store_->file()->in_use() : 0,
-          .host = store_->pool().held(),
-          .pageable = store_->pool().pageable()};
+          .host = store_->pool().held() + store_->pageable(),
+          .pageable = store_->pool().pageable() + store_->pageable()};
 }
 
 }  // namespace ebbtide

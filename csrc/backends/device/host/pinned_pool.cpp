@@ -50,7 +50,7 @@ void PinnedPool::drain() noexcept {
 
 std::optional<os::Span> PinnedPool::try_acquire(Bytes size, Completions events) {
   if (size <= 0) throw std::invalid_argument("ebbtide: a host block needs at least one byte.");
-  if (size > options_.cap) return std::nullopt;
+  if (size > cap()) return std::nullopt;
   {
     const std::lock_guard lock(mutex_);
     if (const auto span = take(size)) return span;
@@ -134,18 +134,32 @@ std::optional<os::Span> PinnedPool::take_or_grow(Bytes size) {
   if (!in_the_way) return std::nullopt;
   lock.unlock();
   give_back(std::move(*in_the_way));
-  Slab slab = make_slab(size, options_.cap - held());
+  Slab slab = make_slab(size, cap() - held());
   if (!slab.memory) return std::nullopt;
   lock.lock();
-  slab.serial = ++system_allocations_;
-  slab.largest_so_far = largest_so_far_ = std::max(largest_so_far_, size);
-  held_ += slab.size;
-  if (slab.fallback) pageable_ += slab.size;
-  attach(std::make_shared<const Slab>(std::move(slab)));
+  add(std::move(slab), size);
   return take(size);
 }
 
-PinnedPool::Slab PinnedPool::make_slab(Bytes size, Bytes room) {
+bool PinnedPool::grow(Bytes size) {
+  const std::lock_guard slab_lock(slab_mutex_);
+  if (size > cap() - held()) return false;
+  Slab slab = pin_slab(size - padding_, size);
+  if (!slab.memory) return false;
+  const std::lock_guard lock(mutex_);
+  add(std::move(slab), size);
+  return true;
+}
+
+void PinnedPool::add(Slab slab, Bytes asked) {
+  slab.serial = ++system_allocations_;
+  slab.largest_so_far = largest_so_far_ = std::max(largest_so_far_, asked);
+  held_ += slab.size;
+  if (slab.fallback) pageable_ += slab.size;
+  attach(std::make_shared<const Slab>(std::move(slab)));
+}
+
+PinnedPool::Slab PinnedPool::pin_slab(Bytes size, Bytes room) {
   const Bytes alignment = options_.alignment;
   const Bytes block = round_up(size, alignment);
   for (Bytes asked = pinned_size(size, room); asked >= block + padding_; asked /= 2) {
@@ -157,11 +171,22 @@ PinnedPool::Slab PinnedPool::make_slab(Bytes size, Bytes room) {
     // The first misaligned slab may be too short. No work has touched it, so it can simply go.
     if (asked < block + padding_) {
       memory.reset();
-      return make_slab(size, room);
+      return pin_slab(size, room);
     }
     const os::Span usable{memory.get() + skipped, round_down(asked - skipped, alignment)};
     return {.memory = std::move(memory), .size = asked, .usable = usable};
   }
+  return {};
+}
+
+PinnedPool::Slab PinnedPool::make_slab(Bytes size, Bytes room) {
+  if (Slab slab = pin_slab(size, room); slab.memory) return slab;
+  const Bytes pinned = held() - pageable();
+  if (pinned_size(size, room) > 0 && pinned >= std::max(options_.least_ring, 4 * size)) {
+    cap_ = held();
+    return {};
+  }
+  const Bytes block = round_up(size, options_.alignment);
   // Where the cap ends within a page, the rest of that page is neither counted nor handed out.
   const Bytes length =
       std::min(pageable_slab_size(block, std::min(options_.largest_slab, room)), room);
@@ -218,7 +243,7 @@ bool PinnedPool::wait_for_oldest(Bytes size, Completions events) {
   std::unique_lock lock(mutex_);
   const auto oldest =
       std::ranges::find_if(pending_, [&](const auto& entry) { return entry.second.among(events); });
-  if (oldest == pending_.end() || size > options_.cap - in_use_) return false;
+  if (oldest == pending_.end() || size > cap() - in_use_) return false;
   const Ticket ticket = oldest->first;
   const CompletionPtr event = oldest->second.event;
   lock.unlock();
@@ -249,11 +274,11 @@ void PinnedPool::retire(Ticket ticket) {
 std::string PinnedPool::refusal(Bytes size) const {
   const std::lock_guard lock(mutex_);
   const char* advice = "Release some blocks, or raise the maximum.";
-  if (size > options_.cap) advice = "Raise the maximum.";
-  if (size <= options_.cap - held_) advice = "The system refused the memory; free some RAM.";
+  if (size > cap()) advice = "Raise the maximum.";
+  if (size <= cap() - held_) advice = "The system refused the memory; free some RAM.";
   return "ebbtide: the pinned host pool has no room. Requested: " + exactly(size) +
          ". Held: " + exactly(held_) + ", with " + format_size(in_use_) +
-         " in use. Maximum: " + exactly(options_.cap) + ". " + advice;
+         " in use. Maximum: " + exactly(cap()) + ". " + advice;
 }
 
 std::optional<os::Span> PinnedPool::take(Bytes size) {
@@ -276,7 +301,7 @@ std::optional<os::Span> PinnedPool::take(Bytes size) {
 
 // The idle slabs that must go before a new one is made. Nothing if even all would not do.
 std::optional<std::vector<PinnedPool::SlabPtr>> PinnedPool::make_room(Bytes size) {
-  const Bytes room = options_.cap - held_;
+  const Bytes room = cap() - held_;
   if (size > room + idle_bytes_) return std::nullopt;
   if (pinned_size(size, room) > 0) return std::vector<SlabPtr>();
   std::vector<SlabPtr> slabs =

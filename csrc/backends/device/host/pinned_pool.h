@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <functional>
 #include <map>
 #include <mutex>
@@ -19,6 +20,8 @@ struct PoolOptions {
   Bytes cap = 0;
   Bytes largest_slab = 2 * kGiB;  // a larger request gets a slab of its own
   Bytes alignment = 512;          // a power of two, up to a page
+  // Once this much is pinned, a refusal to pin more lowers the cap, and adds no pageable slab.
+  Bytes least_ring = kUnlimited;
   // Called before slabs are given back, in the destructor too. It may not acquire or trim.
   std::function<void()> before_free{};
 };
@@ -51,6 +54,10 @@ class PinnedPool {
   // Gives back the slabs that have no block in use or pending.
   void trim();
 
+  // Pins one more slab of that size, a power of two. False if the cap or the source refuses.
+  bool grow(Bytes size);
+
+  Bytes cap() const { return cap_; }
   Bytes held() const;
   Bytes in_use() const;                         // acquired and not released, with padding
   Bytes pageable() const;                       // held but not pinned, although there is a source
@@ -92,6 +99,7 @@ class PinnedPool {
 
   // These are called without mutex_.
   std::optional<os::Span> take_or_grow(Bytes size);
+  Slab pin_slab(Bytes size, Bytes room);
   Slab make_slab(Bytes size, Bytes room);
   void give_back(std::vector<SlabPtr> slabs);
   std::vector<std::pair<Ticket, CompletionPtr>> pending(Completions events) const;
@@ -104,6 +112,7 @@ class PinnedPool {
   std::optional<std::vector<SlabPtr>> make_room(Bytes size);
   std::vector<SlabPtr> detach_idle(Bytes size);
   SlabPtr detach(SlabPtr idle);
+  void add(Slab slab, Bytes asked);
   void attach(const SlabPtr& slab);
   Blocks::iterator block_in_use(const std::byte* data);
   void merge_and_list(Blocks::iterator block);
@@ -113,6 +122,7 @@ class PinnedPool {
 
   const PoolOptions options_;
   const std::shared_ptr<SlabSource> source_;
+  std::atomic<Bytes> cap_ = options_.cap;
 
   // Held while slabs come and go, and taken before mutex_.
   std::mutex slab_mutex_;
