@@ -11,6 +11,9 @@ class Technique(StrEnum):
 
     CHECKPOINTING = auto()
     CHUNKED_LOSS = auto()  # With checkpointing.
+    # These two keep each layer's input in pinned memory.
+    CHECKPOINTING_OFFLOADED = auto()
+    CHUNKED_LOSS_OFFLOADED = auto()
     COMPILE = auto()  # With an activation memory budget of a quarter.
     SAVE_ON_CPU = auto()
     CHECKPOINT_WRAPPER = auto()
@@ -99,6 +102,7 @@ _ALL = (
     Case(name="swap-wrapper", technique=Technique.SWAP_WRAPPER),
     Case(name="3GiB", budget="3GiB", versus=()),
     Case(name="8GiB", budget="8GiB", options=_LARGE_HOST, versus=("chunked-loss",)),
+    Case(name="11GiB", budget="11GiB", versus=("checkpoint",)),
     Case(name="22.5GiB", budget="22.5GiB", options=_LARGE_HOST, versus=("chunked-loss",)),
     Case(name="hook", budget="auto", versus=("stock",)),
 )

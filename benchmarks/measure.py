@@ -179,6 +179,7 @@ def _command(spec: Spec) -> Command:
     if spec.profile is not None:
         emulator = ["-m", "simulator", "--profile", spec.profile, "--hollow", "--host-time"]
         emulator += [f"--capacity={spec.capacity}"] if spec.capacity else []
+        emulator += [f"--link-bandwidth={spec.link_bandwidth}"] if spec.link_bandwidth else []
         arguments = [sys.executable, *emulator, *arguments]
     return Command(arguments=arguments, tuned_malloc=spec.tuned_malloc)
 

@@ -31,6 +31,7 @@ class Spec:
     tuned_malloc: bool = False
     profile: str | None = None  # The card to emulate.
     capacity: int | None = None  # In place of that card's own.
+    link_bandwidth: float | None = None  # Likewise.
 
     def to_json(self) -> str:
         return json.dumps(asdict(self))

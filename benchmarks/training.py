@@ -5,7 +5,7 @@ import hashlib
 import importlib
 import logging
 import random
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -14,15 +14,18 @@ import transformers
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
-from benchmarks import lstm, ranks
-from benchmarks.accelerator import card
+from benchmarks import diffusion, lstm, ranks
+from benchmarks.accelerator import card, stacks
 from benchmarks.cases import WRAPPERS, Technique
 from benchmarks.results import Spec
-from benchmarks.workloads import Images, Tokens, Workload
+from benchmarks.workloads import Images, Latents, Tokens, Workload
 
 _SEED = 0
 _IGNORED = -100
 _CHUNK_TOKENS = 1024
+_OFFLOADED = (Technique.CHECKPOINTING_OFFLOADED, Technique.CHUNKED_LOSS_OFFLOADED)
+_CHUNKED = (Technique.CHUNKED_LOSS, Technique.CHUNKED_LOSS_OFFLOADED)
+_CHECKPOINTED = (Technique.CHECKPOINTING, *_CHUNKED, *_OFFLOADED)
 
 
 def import_dependencies(workload: Workload) -> None:
@@ -85,7 +88,9 @@ class Loop:
         self._losses.append(loss.detach().cpu())
 
     def _loss(self, batch: dict[str, torch.Tensor]) -> torch.Tensor:
-        if self._technique == Technique.CHUNKED_LOSS:
+        if "img_ids" in batch:
+            return diffusion.loss(self._model, batch)
+        if self._technique in _CHUNKED:
             return chunked_loss(self._model, batch["input_ids"])
         saving: contextlib.AbstractContextManager[Any] = contextlib.nullcontext()
         if self._technique == Technique.SAVE_ON_CPU:
@@ -98,16 +103,21 @@ def build_model(workload: Workload, technique: str | None, device: torch.device)
     model_class = _model_class(workload)
     if workload.pretrained is not None:
         model = model_class.from_pretrained(workload.pretrained)
+    elif isinstance(workload.inputs, Latents):
+        model = diffusion.build(model_class, workload.config, device)
     elif workload.on_device:
         config = model_class.config_class(**workload.config)
-        with device:
+        with torch.device("meta") if workload.four_bits or workload.shards > 1 else device:
             model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+        if workload.four_bits:
+            stacks.quantize(model, device)
+        if workload.shards > 1:
+            stacks.shard(model, workload.shards, device)
     else:
         model = model_class(model_class.config_class(**workload.config))
 
-    if technique in (Technique.CHECKPOINTING, Technique.CHUNKED_LOSS):
-        # transformers is renaming this method. By either name it is non-reentrant.
-        getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)()
+    if technique in _CHECKPOINTED:
+        _enable_checkpointing(model, offload=technique in _OFFLOADED)
     elif technique in WRAPPERS:
         _wrap_layers(model, technique)
     if workload.lora is not None:
@@ -128,16 +138,23 @@ def batches(workload: Workload, config: Any, size: int) -> Iterator[dict[str, to
             while True:
                 pixels = torch.rand(size, 3, side, side, generator=generator)
                 yield {"pixel_values": pixels, "labels": draw(config.num_labels, size)}
+        case Latents(lengths=lengths) as inputs:
+            yield from diffusion.batches(inputs, _longest_second(lengths), config, size, generator)
         case Tokens(lengths=lengths) if workload.on_device:
-            # The longest comes second, so that even a short run has the workload's peak.
-            shorter, pick = lengths[:-1] or lengths, random.Random(_SEED).choices
-            yield {"input_ids": draw(config.vocab_size, size, *pick(shorter))}
-            yield {"input_ids": draw(config.vocab_size, size, lengths[-1])}
-            while True:
-                yield {"input_ids": draw(config.vocab_size, size, *pick(shorter))}
+            for length in _longest_second(lengths):
+                yield {"input_ids": draw(config.vocab_size, size, length)}
         case Tokens(lengths=lengths):
             while True:
                 yield {"input_ids": draw(config.vocab_size, size, lengths[int(draw(len(lengths)))])}
+
+
+def _longest_second(lengths: Sequence[int]) -> Iterator[int]:
+    """So that even a short run has the workload's peak."""
+    shorter, pick = lengths[:-1] or lengths, random.Random(_SEED).choices
+    yield from pick(shorter)
+    yield lengths[-1]
+    while True:
+        yield from pick(shorter)
 
 
 def chunked_loss(model: Any, tokens: torch.Tensor) -> torch.Tensor:
@@ -170,7 +187,24 @@ def digest(tensors: Iterable[torch.Tensor | None]) -> str:
 
 def _model_class(workload: Workload) -> Any:
     assert workload.model_class is not None
+    if isinstance(workload.inputs, Latents):
+        return getattr(importlib.import_module("diffusers"), workload.model_class)
     return getattr(lstm, workload.model_class, None) or getattr(transformers, workload.model_class)
+
+
+def _enable_checkpointing(model: Any, *, offload: bool) -> None:
+    """Non-reentrant, by each of these names."""
+    if isinstance(model, transformers.PreTrainedModel):
+        # transformers is renaming this method.
+        enable = getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)
+        enable(**{"offload": True} if offload else {})
+    else:
+        model.enable_gradient_checkpointing(_checkpoint_offloaded if offload else None)
+
+
+def _checkpoint_offloaded(layer: torch.nn.Module, *inputs: Any) -> Any:
+    with torch.autograd.graph.save_on_cpu(pin_memory=True):
+        return checkpoint(layer, *inputs, use_reentrant=False)
 
 
 def _batch_size(spec: Spec, workload: Workload) -> int:
@@ -181,11 +215,7 @@ def _batch_size(spec: Spec, workload: Workload) -> int:
 
 
 def _wrap_layers(model: Any, wrapper: str) -> None:
-    layers = [
-        (name, module)
-        for name, module in model.named_modules()
-        if isinstance(module, transformers.GradientCheckpointingLayer)
-    ]
+    layers = stacks.layers_of(model)
     if not layers:
         raise ValueError(f"{type(model).__name__} has no layers for {wrapper} to go around")
     wrap = getattr(importlib.import_module("ebbtide"), wrapper)

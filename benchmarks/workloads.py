@@ -22,16 +22,27 @@ class Images:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Latents:
+    """A diffusion transformer's image tokens, with a prompt. Each step draws one of `lengths`."""
+
+    lengths: range | tuple[int, ...]
+    prompt_length: int = 512
+
+
+@dataclass(frozen=True, kw_only=True)
 class Workload:
     name: str
-    # A class in `transformers` or `benchmarks.lstm`. Without one, the steps are tiny operators.
+    # A class in `transformers`, `benchmarks.lstm` or, for `Latents`, `diffusers`. Without one, the
+    # steps are tiny operators.
     model_class: str | None
     config: Mapping[str, Any] = field(default_factory=dict)
     pretrained: str | None = None  # A name on Hugging Face, in place of `config`.
     lora: Mapping[str, Any] | None = None  # For peft's LoraConfig. Only the adapters then train.
-    inputs: Tokens | Images | None = None
+    four_bits: bool = False  # bitsandbytes holds the frozen linear layers.
+    inputs: Tokens | Images | Latents | None = None
     batch: int = 1
     ranks: int = 1  # With DDP, and one thread each.
+    shards: int = 1  # It is one of that many ranks under FSDP2, whose collectives do nothing.
 
     # On a device it trains in bfloat16, with fused AdamW and clipping. `batch` is for 24 GB.
     on_device: bool = False
@@ -211,6 +222,31 @@ _LLAMA_8B_JOB = _job(
     "llama-8b-lora", "LlamaForCausalLM", _LLAMA_8B, lora=_LORA, batch=1, h100_batch=2
 )
 
+
+def _against_checkpointing(
+    name: str, job: Workload, batch: int, lengths: range | tuple[int, ...], **others: Any
+) -> Workload:
+    """One of `benchmarks.accelerator.rivals`, which times the steps 4 to 16."""
+    assert isinstance(job.inputs, Tokens | Latents)
+    usual: dict[str, Any] = {"h100_batch": None, "warmup": 3, "steps": 13, "by_default": False}
+    inputs = replace(job.inputs, lengths=lengths)
+    return replace(job, name=name, inputs=inputs, batch=batch, **{**usual, **others})
+
+
+_TINY_LLAMA_JOB = replace(
+    _QWEN3_JOB,
+    model_class="LlamaForCausalLM",
+    config=_shape(22, 2048, 5632, 32, vocab_size=32000, num_key_value_heads=4, use_cache=False),
+)
+_FLUX_JOB = replace(
+    _QWEN3_JOB,
+    model_class="FluxTransformer2DModel",
+    config={},
+    lora={"r": 16, "target_modules": ["to_q", "to_k", "to_v"]},
+    inputs=Latents(lengths=()),
+    cases=("checkpoint", "11GiB"),
+)
+
 _ON_DEVICE = (
     _QWEN3_JOB,
     _job("llama-1b", "LlamaForCausalLM", _LLAMA_1B, by_default=False),
@@ -221,6 +257,15 @@ _ON_DEVICE = (
     _long_job("qwen3-0.6b-8x2048", _QWEN3_JOB, 8, 2048, "8GiB"),
     _long_job("qwen3-0.6b-65536", _QWEN3_JOB, 1, 65536, "22.5GiB"),
     _long_job("llama-8b-lora-80000", _LLAMA_8B_JOB, 1, 80000, "22.5GiB"),
+    _against_checkpointing("llama-1.1b", _TINY_LLAMA_JOB, 8, (2048,)),
+    _against_checkpointing("llama-1.1b-changing", _TINY_LLAMA_JOB, 8, range(1024, 2049)),
+    _against_checkpointing("qwen3-0.6b-8192", _QWEN3_JOB, 1, (8192,)),
+    _against_checkpointing("llama-8b-lora-4096", _LLAMA_8B_JOB, 1, (4096,)),
+    _against_checkpointing("llama-8b-lora-changing", _LLAMA_8B_JOB, 1, range(2048, 4097)),
+    _against_checkpointing("llama-8b-qlora", _LLAMA_8B_JOB, 1, (4096,), four_bits=True),
+    _against_checkpointing("flux-lora", _FLUX_JOB, 1, (4096,)),
+    _against_checkpointing("flux-lora-changing", _FLUX_JOB, 1, range(2048, 4097, 16)),
+    _against_checkpointing("llama-8b-fsdp", _LLAMA_8B_JOB, 1, (8192,), lora=None, shards=8),
     # Checks the runner. A CPU can compute it, and it dwarfs cuBLAS's workspaces.
     _job(
         "toy",

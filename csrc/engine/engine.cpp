@@ -77,6 +77,8 @@ void Engine::use(Operation& operation, std::span<const Operand> operands) {
       continue;
     }
     pin_argument(operation, *storage);
+    if (!operation.begun && !operation.info.builtin && !operand.writes)
+      operation.pin_of(*storage)->only_read = true;
     if (storage->oversized || storage->state == State::kSwapped) {
       operation.pin_of(*storage)->touched =
           operand.touched.size > 0 ? operand.touched.size : operand.bytes.size;
@@ -102,8 +104,9 @@ void Engine::use(Operation& operation, std::span<const Operand> operands) {
     backend_.rebuild(operation, dropped);
   }
   for (const Operand& operand : operands) {
-    // A kernel from outside the framework may write whatever its own operators have pinned.
-    const bool writes = operand.writes || !operation.info.builtin;
+    const Storage* storage = operation.info.builtin ? nullptr : storages().find(operand.bytes.data);
+    const bool writes = operand.writes || (storage != nullptr ? operation.may_write_unseen(*storage)
+                                                              : !operation.info.builtin);
     if (writes && !operation.replay) recomputer_.before_write(operation, operand);
   }
 

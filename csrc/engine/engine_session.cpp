@@ -77,7 +77,13 @@ void EngineSession::note_made_whole(Storage& deferred) {
   deferred.facts.born = clock();
 }
 
-Bytes EngineSession::defers(Hash key) const {
+// A first step has no trace to go by. A large result of a new kind that comes once a device is full
+// is taken for a loss, whose tensors would push the weights out.
+Bytes EngineSession::defers(Hash key, Bytes result) {
+  if (plans_itself_ && tracker_.plan_cache().empty() && first_keys_.insert(key).second &&
+      has_evicted() && is_worth_deferring(result, room()) && tier_.machine().steady()) {
+    deferrals_.try_emplace(key, result / 2);
+  }
   const auto entry = deferrals_.find(key);
   return entry != deferrals_.end() ? entry->second : kUnlimited;
 }
@@ -134,7 +140,7 @@ void EngineSession::trace_begin(Operation& operation, std::span<Storage* const> 
   const bool roles_changed = tracker_.begin_op(operation.info.name, operation.info.kind, ids);
   for (std::size_t i = 0; i < arguments.size(); ++i) {
     if (arguments[i] == nullptr || !arguments[i]->traced()) continue;
-    recorder.add_use(arguments[i]->facts, operands[i].writes);
+    recorder.add_use(arguments[i]->facts, operands[i].writes, operands[i].overwrites);
   }
   const auto [kind, key] = std::exchange(row_wise_, {});
   recorder.note_rows(kind == operation.info.kind ? key : 0, operation.info.in_blocks);
@@ -184,8 +190,21 @@ void EngineSession::end_timeline_operator() {
   timeline_.end_operator(allocated, std::max(budget_.reserved(), allocated));
 }
 
-void EngineSession::trace_origin(const Operation& operation, const Origin& origin) {
-  if (operation.traced_in == step_serial_) timeline_.set_origin(operation.traced_as, origin);
+bool EngineSession::trace_known_origin(const Operation& operation, std::int64_t node) {
+  if (operation.traced_in != step_serial_) return true;
+  const OpIndex op = operation.traced_as;
+  std::optional<Origin> origin = origins_.find(op, tracker_.recorder().trace().ops[op].prefix);
+  if (!origin) return false;
+  origin->node = node;
+  timeline_.set_origin(op, *origin);
+  return true;
+}
+
+void EngineSession::trace_origin(const Operation& operation, const Origin& origin, bool lasting) {
+  if (operation.traced_in != step_serial_) return;
+  const OpIndex op = operation.traced_as;
+  const Hash prefix = tracker_.recorder().trace().ops[op].prefix;
+  timeline_.set_origin(op, lasting ? origins_.add(op, prefix, origin) : origin);
 }
 
 void EngineSession::trace_droppable(const Storage& storage) {

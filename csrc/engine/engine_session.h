@@ -1,11 +1,13 @@
 #pragma once
 
 #include <thread>
+#include <unordered_set>
 
 #include "engine/evictor.h"
 #include "engine/hints/spare_budget.h"
 #include "engine/operation.h"
 #include "engine/prover.h"
+#include "engine/steps/known_origins.h"
 #include "engine/steps/step_record.h"
 #include "plan/row_blocks.h"
 
@@ -58,8 +60,9 @@ class EngineSession {
   // Returns the step's serial number.
   std::uint64_t count_sliced(Bytes size);
   void note_made_whole(Storage& deferred);
-  // The smallest result that the planner wants deferred, for operators with that key.
-  Bytes defers(Hash key) const;
+  // The smallest result that the planner wants deferred, for operators with that key. `result` is
+  // that of the one at hand, if it is in a graph.
+  Bytes defers(Hash key, Bytes result);
 
   // Takes over the storages from another session, or from none.
   void connect();
@@ -79,7 +82,10 @@ class EngineSession {
   // The next operator of that kind could run in blocks, and has that key.
   void expect_row_wise(Hash kind, Hash key) { row_wise_ = {kind, key}; }
   void trace_end(const Operation& operation, std::span<Storage* const> created);
-  void trace_origin(const Operation& operation, const Origin& origin);
+  // For an operator outside a backward pass: false if no earlier step tells where it comes from.
+  bool trace_known_origin(const Operation& operation, std::int64_t node);
+  // `lasting` says that later steps may reuse it.
+  void trace_origin(const Operation& operation, const Origin& origin, bool lasting);
   void trace_droppable(const Storage& storage);
   void trace_policy(const Storage& storage, SavePolicy policy);
   void trace_free(const Storage& storage);
@@ -113,11 +119,13 @@ class EngineSession {
   Tier& tier_;
   Budget& budget_;
   StepTimeline timeline_;
+  KnownOrigins origins_;
   StepTracker tracker_;
   Evictor evictor_;
   SpareBudget spare_budget_;
   Prover prover_;
   Deferrals deferrals_;
+  std::unordered_set<Hash> first_keys_;  // met in the first step
   std::pair<Hash, Hash> row_wise_;
 
   bool watching_ = false;

@@ -103,6 +103,12 @@ std::exception_ptr Evictor::shed(Bytes size, Bytes largest) noexcept {
   return failure;
 }
 
+void Evictor::free_some(Bytes size) noexcept {
+  if (storages_.leaving() == 0) return void(shed(size));
+  const Bytes left = std::max<Bytes>(storages_.leaving() - size, 0);
+  while (storages_.leaving() > left) storages_.finish_oldest_write();
+}
+
 void Evictor::push_out(bool drop) {
   for (Storage& storage : storages_.all()) {
     storage.activation = storage.activation || drop;
@@ -205,8 +211,8 @@ bool Evictor::will_load(const Storage& storage) const {
 void Evictor::expect_load(const Storage& storage) {
   if (travels_in_packs(storage)) return;
   const auto use = tracker_.next_use(storage.id(), storage.size());
-  if (!use || !use->in_this_step) return;
-  loads_.insert({use->position, storage.id(), use->load_at, use->planned});
+  if (!use || !(use->in_this_step || use->opens_next_step)) return;
+  loads_.insert({use->position, storage.id(), use->load_at, use->planned, use->opens_next_step});
 }
 
 void Evictor::reconsider_loads() {
@@ -228,8 +234,22 @@ void Evictor::start_evictions(bool overdue) {
     Storage* storage = storages_.find(id);
     if (storage == nullptr || travels_in_packs(*storage)) continue;
     timeline_.intend(id, drop, to_disk, lasts);
-    try_evict(*storage, drop, Reason::kPlan, to_disk);
+    if (drop || !would_pin_in_vain(*storage)) try_evict(*storage, drop, Reason::kPlan, to_disk);
   }
+}
+
+// A plan that has just taken over finds the last one's copies still on the host. It needs no more
+// than is pinned once those are gone, and until then they make up for the swaps that it leaves out.
+bool Evictor::would_pin_in_vain(const Storage& storage) {
+  const CompiledPlan& compiled = *tracker_.compiled();
+  if (compiled.limits.machine.pin_speed > compiled.limits.machine.write_speed ||
+      compiled.prediction.host_peak > compiled.limits.pinned || storage.block->has_clean_copy()) {
+    return false;
+  }
+  const Tier::Capacity capacity = tier_.capacity();
+  if (storage.size() <= capacity.pinned_free) return false;
+  tier_.expect(capacity.pinned + storage.size());
+  return true;
 }
 
 void Evictor::look_ahead() {
@@ -243,7 +263,7 @@ void Evictor::look_ahead() {
   }
 
   if (!rescued_ || (tracker_.on_track() && tracker_.compiled() != nullptr)) return;
-  const Bytes slack = std::min(budget_.limit() / 8, tier_.capacity().slack);
+  const Bytes slack = tier_.capacity().slack(budget_.limit());
   if (slack == 0) return;
   // Evicting in batches keeps the ranking of victims off most operators.
   if (excess(slack / 2) > 0) evict_ahead(slack, kNearby);
@@ -271,7 +291,8 @@ bool Evictor::try_load(const Load& load, Storage& storage) {
     }
     return true;
   }
-  if (excess(needed) > 0) evict_ahead(needed, load.needed_at - here + kNearby);
+  if (excess(needed) > 0 && !load.for_next_step)
+    evict_ahead(needed, load.needed_at - here + kNearby);
   return false;
 }
 

@@ -41,6 +41,8 @@ class Evictor {
   // Evicts `size` bytes, or all that can move, whatever the limit. It waits for them, and returns
   // what went wrong, if anything. It spares storages that are larger than `largest`.
   std::exception_ptr shed(Bytes size, Bytes largest = kUnlimited) noexcept;
+  // Frees about `size` bytes in the way that waits least: from writes under way, if there are any.
+  void free_some(Bytes size) noexcept;
   void evict_all() noexcept { shed(storages_.resident()); }
   void push_out(bool drop);  // see Engine
   // Starts evictions until `room` is left under the limit, and does not wait.
@@ -70,6 +72,7 @@ class Evictor {
     StorageId storage;
     OpIndex start_at;
     bool planned;
+    bool for_next_step;
 
     bool operator<(const Load& other) const {
       return std::pair(needed_at, storage) < std::pair(other.needed_at, other.storage);
@@ -84,6 +87,7 @@ class Evictor {
   bool try_evict(Storage& storage, bool drop, Reason reason, bool to_disk = false);
   bool try_swap_out(Storage& storage, Reason reason, bool to_disk);
   void start_evictions(bool overdue);
+  bool would_pin_in_vain(const Storage& storage);
   void expect_load(const Storage& storage);
   bool try_load(const Load& load, Storage& storage);
 

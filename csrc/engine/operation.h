@@ -20,6 +20,8 @@ struct OperatorInfo {
   Hash kind = kUntraced;
   const char* advice = kSmallerBatch;  // what else helps when it is refused
   bool builtin = true;                 // its kernels keep no address after they return
+  // It is a library's, but is known to be one plain kernel, which keeps no address either.
+  bool self_contained = false;
   bool allocates = false;
   // It changes no argument and draws no random number, so it can be run just to be measured.
   bool pure = false;
@@ -37,7 +39,8 @@ struct Operand {
   os::Span bytes;
   void* handle = nullptr;  // the framework's
   bool writes = false;
-  os::Span touched{};  // a part that the tensor covers without gaps, if it has one
+  os::Span touched{};       // a part that the tensor covers without gaps, if it has one
+  bool overwrites = false;  // without reading, so a replay does not need its bytes
 };
 
 // Autograd numbers its nodes as it makes them.
@@ -65,6 +68,7 @@ struct Pin {
   StorageId storage = StorageId::kNone;
   bool allocated = false;  // by the operation
   bool written = false;
+  bool only_read = false;   // as an operator that is not built in has declared
   Bytes touched = 0;        // by the operator, at most
   bool sliced = false;      // it is counted as such
   bool met_writer = false;  // another operation was writing the storage when this one pinned it
@@ -110,6 +114,12 @@ struct Operation {
   }
   bool pins(const Storage& storage) const {
     return std::ranges::count(pinned, storage.id(), &Pin::storage) > 0;
+  }
+  // A kernel from outside the framework may write whatever its own operators have pinned.
+  bool may_write_unseen(const Storage& storage) const {
+    if (info.builtin || replay) return false;
+    const auto pin = std::ranges::find(pinned, storage.id(), &Pin::storage);
+    return pin == pinned.end() || !pin->only_read;
   }
   Bytes need() const { return argument_bytes + peak_allocated; }
 };

@@ -40,10 +40,16 @@ class Tier {
     Bytes host = kUnlimited;  // the part of that which is host memory, if a disk may lie beyond it
     // The bytes that keep the link busy. With no plan, more are not worth having on their way.
     Bytes window = kUnlimited;
-    // The most of the top tier that is worth keeping free in a step with no plan.
-    Bytes slack = 0;
-    // The part of the host that needs no more pinning.
+    // How much of the top tier is worth keeping free in a step with no plan.
+    double slack_share = 0;
+    Bytes most_slack = kUnlimited;
+    // The part of the host that needs no more pinning, and how much of that is free.
     Bytes pinned = kUnlimited;
+    Bytes pinned_free = kUnlimited;
+
+    Bytes slack(Bytes limit) const {
+      return std::min(static_cast<Bytes>(slack_share * static_cast<double>(limit)), most_slack);
+    }
   };
 
   struct Accounts {

@@ -41,7 +41,10 @@ bool can_drop(const Storage& storage) {
 
 Victims::Victims(StorageTable& storages, const StepTracker& tracker, const Tier& tier,
                  std::int64_t nearest, Bytes largest)
-    : storages_(storages), capacity_(tier.capacity()), machine_(tier.machine()) {
+    : storages_(storages),
+      capacity_(tier.capacity()),
+      machine_(tier.machine()),
+      below_at_first_(storages.swapped() + storages.leaving()) {
   Bytes swappable = 0;
   for (Storage& storage : storages.all()) {
     if (!storage.movable() || !storage.takes_memory() || storage.away() || storage.size() > largest)
@@ -64,12 +67,15 @@ std::optional<Victims::Victim> Victims::priced(Storage& storage, std::int64_t di
   const Bytes size = storage.size();
   const Bytes on_disk = storages_.swapped() + storages_.leaving() + size;
   std::optional<Seconds> swap;
+  Seconds pinning = 0;
   if (on_disk <= capacity_.cap) {
     const bool clean = storage.state == State::kArriving || storage.block->has_clean_copy();
     const Seconds on_link = machine_.write_time(clean ? 0 : size) + machine_.read_time(size);
     swap = (2 * machine_.cost(size) + kExposedShare * on_link) * scarcity(on_disk, capacity_.space);
-    if (!clean && on_disk > capacity_.pinned)
-      *swap += static_cast<double>(size) / std::min(machine_.pin_speed, kFastestPinning);
+    if (!clean && on_disk - below_at_first_ > capacity_.pinned_free) {
+      pinning = static_cast<double>(size) / std::min(machine_.pin_speed, kFastestPinning);
+      *swap += pinning;
+    }
   }
   std::optional<Seconds> drop;
   // The search is not worth its time where the operator alone costs more.
@@ -81,7 +87,10 @@ std::optional<Victims::Victim> Victims::priced(Storage& storage, std::int64_t di
   }
   if (!swap && !drop) return std::nullopt;
   const bool dropping = !swap || (drop && *drop < *swap);
-  const double freed = static_cast<double>(size) * static_cast<double>(distance + 1);
+  // A long idle time is little reason to pin, or a first step would push out all the weights.
+  const auto idle = static_cast<double>(distance + 1);
+  const double freed =
+      static_cast<double>(size) * (!dropping && pinning > 0 ? std::sqrt(idle) : idle);
   return Victim{&storage, distance, dropping,
                 markup(storage.policy) * (dropping ? *drop : *swap) / freed};
 }

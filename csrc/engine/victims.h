@@ -35,6 +35,7 @@ class Victims {
   const StorageTable& storages_;
   const Tier::Capacity capacity_;
   const Machine machine_;
+  const Bytes below_at_first_;
   std::vector<Victim> heap_;
   Bytes total_ = 0;
 };

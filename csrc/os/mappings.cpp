@@ -32,15 +32,18 @@ std::optional<FileMapping> parse_mapping(const std::string& line) {
   std::uintptr_t from = 0;
   std::uintptr_t to = 0;
   std::array<char, 5> access{};
+  std::uint64_t offset = 0;
   std::uint64_t inode = 0;
   // NOLINTNEXTLINE(cert-err34-c): the kernel wrote these numbers
-  const int fields = std::sscanf(line.c_str(), "%" SCNxPTR "-%" SCNxPTR " %4s %*s %*s %" SCNu64,
-                                 &from, &to, access.data(), &inode);
-  if (fields != 4 || inode == 0 || access[0] != 'r') return std::nullopt;
+  const int fields =
+      std::sscanf(line.c_str(), "%" SCNxPTR "-%" SCNxPTR " %4s %" SCNx64 " %*s %" SCNu64, &from,
+                  &to, access.data(), &offset, &inode);
+  if (fields != 5 || inode == 0 || access[0] != 'r') return std::nullopt;
   // NOLINTNEXTLINE(performance-no-int-to-ptr)
   return FileMapping{.span = {reinterpret_cast<std::byte*>(from), static_cast<Bytes>(to - from)},
                      .path = line.substr(path),
                      .inode = inode,
+                     .offset = static_cast<Bytes>(offset),
                      .shared = access[3] == 's',
                      .writable = access[1] == 'w',
                      .executable = access[2] == 'x'};

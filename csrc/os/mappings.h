@@ -12,6 +12,7 @@ struct FileMapping {
   Span span;
   std::string path;  // with " (deleted)" after it, if it is
   std::uint64_t inode = 0;
+  Bytes offset = 0;
   bool shared = false;
   bool writable = false;
   bool executable = false;

@@ -16,6 +16,7 @@
 #include <atomic>
 #include <cerrno>
 #include <climits>
+#include <csignal>
 #include <cstdlib>
 #include <fstream>
 #include <string_view>
@@ -339,6 +340,17 @@ bool File::locked_by_another(Bytes offset, Bytes size) const noexcept {
   if (fcntl(fd_, F_OFD_GETLK, &request) == 0) return request.l_type != F_UNLCK;
   return errno != EINVAL || flock(fd_, LOCK_EX | LOCK_NB) != 0 || flock(fd_, LOCK_UN) != 0;
 }
+
+// The kernel's notice is a signal, by default one that ends the process. SIGURG is ignored by
+// default, and with no owner even that is not sent.
+bool File::try_lease() const noexcept {
+  return fcntl(fd_, F_SETSIG, SIGURG) == 0 && fcntl(fd_, F_SETLEASE, F_RDLCK) == 0 &&
+         fcntl(fd_, F_SETOWN, 0) == 0;
+}
+
+bool File::is_lease_undisturbed() const noexcept { return fcntl(fd_, F_GETLEASE) == F_RDLCK; }
+
+void File::release_lease() const noexcept { fcntl(fd_, F_SETLEASE, F_UNLCK); }
 
 std::optional<Bytes> data_limit() {
   rlimit limit{};

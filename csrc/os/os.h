@@ -132,6 +132,12 @@ class File {
   // gVisor has no such locks on ranges, so there these two take the whole file.
   void lock_shared(Bytes offset, Bytes size) const;
   bool locked_by_another(Bytes offset, Bytes size) const noexcept;
+  // Under a lease, whoever opens the file for writing waits until it is released, or for 45 s. It
+  // fails for another user's file, for one that is open for writing, and on some file systems.
+  [[nodiscard]] bool try_lease() const noexcept;
+  // False once somebody is waiting.
+  bool is_lease_undisturbed() const noexcept;
+  void release_lease() const noexcept;
 
  private:
   explicit File(int fd) : fd_(fd) {}

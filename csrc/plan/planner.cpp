@@ -41,8 +41,8 @@ class Search {
 
   bool fits() const { return best_.fits(); }
 
-  Plan run(Effort effort) {
-    if (effort == Effort::kSketch) return sketch();
+  Plan run(Effort effort, const std::vector<Drop>& hint) {
+    if (effort == Effort::kSketch) return sketch(hint);
     if (limits_.disk > 0) {
       try_drops(settings_);
       vary_swaps();
@@ -67,8 +67,17 @@ class Search {
     SwapStyle swaps;
   };
 
-  Plan sketch() {
+  Plan sketch(const std::vector<Drop>& hint) {
+    if (limits_.disk > 0 && !hint.empty()) {
+      Plan plan{.drops = hint};
+      const Folded step = replays_.fold(hint);
+      plan.swaps = reserve_swaps(step, limits_);
+      const BestPlan::Score score = best_.score(plan, step);
+      best_.offer(std::move(plan), score);
+    }
     if (limits_.disk > 0) try_drops({0, settings_.drops, {}});
+    if (limits_.disk > 0 && drops_ && limits_.machine.steady())
+      try_drops({0.25, settings_.drops, {}});
     if (drops_) try_drops({1, settings_.drops, {}});
     reserve_the_link(Effort::kSketch);
     return best_.most_sparing();
@@ -181,8 +190,8 @@ class Search {
 
 }  // namespace
 
-Plan make_plan(const Trace& trace, const Limits& limits, const std::stop_token& stop,
-               Effort effort) {
+Plan make_plan(const Trace& trace, const Limits& limits, const std::stop_token& stop, Effort effort,
+               const std::vector<Drop>& hint) {
   const TraceIndex index(trace);
   if (trace.ops.empty() || (index.peak() <= limits.memory && trace.count(SavePolicy::kSwap) == 0)) {
     return {};
@@ -193,9 +202,9 @@ Plan make_plan(const Trace& trace, const Limits& limits, const std::stop_token& 
     for (Slot& slot : bound.slots)
       slot.plannable = slot.plannable && slot.policy != SavePolicy::kKeep;
     Search search(bound, index, limits, stop);
-    if (Plan plan = search.run(effort); search.fits()) return plan;
+    if (Plan plan = search.run(effort, hint); search.fits()) return plan;
   }
-  return Search(trace, index, limits, stop).run(effort);
+  return Search(trace, index, limits, stop).run(effort, hint);
 }
 
 }  // namespace ebbtide

@@ -48,6 +48,7 @@ std::optional<Replays::Cost> Replays::cost(SlotIndex slot, OpIndex position) con
     if (!seconds || ops.size() > kLongestReplay) return std::nullopt;
     cost.seconds += *seconds;
     for (const Use& use : arguments(trace_.ops[op])) {
+      if (use.overwrites) continue;
       if (use.slot != slot && std::ranges::find(cost.inputs, use.slot) == cost.inputs.end()) {
         cost.inputs.push_back(use.slot);
       }
@@ -102,6 +103,7 @@ class Replays::Folder {
     for (std::size_t next = 0; next < ops_.size(); ++next) {  // NOLINT(*-loop-convert): it grows
       const OpIndex op = ops_[next];
       for (const Use& use : arguments(source_.ops[op])) {
+        if (use.overwrites) continue;
         if (replays_.intact(use.slot, op, position) && open_[use.slot] == kNone) {
           trace_.ops[position].uses.push_back({.slot = use.slot});
         } else {

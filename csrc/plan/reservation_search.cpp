@@ -12,6 +12,42 @@ constexpr double kNegligible = 0.003;
 constexpr int kMostRepacings = 2;
 constexpr double kHopedStall = 0.8;  // of the best plan's, since a better one stalls less
 
+struct Settings {
+  double speed = 0.95;            // the share of the link that is reserved
+  double reserve = 1.0 / 128;     // of memory, for the inputs that replays call back early
+  bool to_disk = false;           // whether the disk link is reserved too
+  std::vector<Seconds> stalls{};  // expected before each operator
+};
+
+OpStartTimes pace_of(const TraceIndex& index, const Settings& settings) {
+  OpStartTimes start_times = index.start;
+  Seconds stalled = 0;
+  for (std::size_t op = 1; op < start_times.size(); ++op) {
+    if (op < settings.stalls.size()) stalled += settings.stalls[op];
+    start_times[op] += stalled;
+  }
+  return start_times;
+}
+
+Limits assumed(Limits limits, const Settings& settings) {
+  limits.machine.write_speed *= settings.speed;
+  limits.machine.read_speed *= settings.speed;
+  limits.machine.disk_write_speed *= limits.machine.disk_link().trust;
+  limits.machine.disk_read_speed *= limits.machine.disk_link().trust;
+  if (!settings.to_disk) limits.disk = std::min(limits.host, limits.disk);
+  return limits;
+}
+
+std::vector<Swap> swaps_for(const Folded& step, const Limits& limits, const Settings& settings) {
+  const std::vector<Gap> gaps = find_gaps(step.trace, step.index);
+  const OpStartTimes start_times = pace_of(step.index, settings);
+  const LinkReservation reservation =
+      reserve_link(step.trace, step.index, gaps, assumed(limits, settings), start_times);
+  return schedule_swaps(step.trace, step.index,
+                        complete_swaps(step.trace, step.index, gaps, limits, reservation.gaps),
+                        limits, start_times);
+}
+
 class BookingSearch {
  public:
   BookingSearch(BestPlan& best, const Replays& replays, const DropPlanner* drops,
@@ -38,13 +74,6 @@ class BookingSearch {
   }
 
  private:
-  struct Settings {
-    double speed = 0.95;            // the share of the link that is reserved
-    double reserve = 1.0 / 128;     // of memory, for the inputs that replays call back early
-    bool to_disk = false;           // whether the disk link is reserved too
-    std::vector<Seconds> stalls{};  // expected before each operator
-  };
-
   template <typename Value>
   void vary(Value Settings::*field, std::initializer_list<Value> values) {
     Settings next = settings_;
@@ -75,30 +104,11 @@ class BookingSearch {
            (best_.fits() && best_.score().seconds < plain_.index.start.back() + negligible_);
   }
 
-  static OpStartTimes pace_of(const TraceIndex& index, const Settings& settings) {
-    OpStartTimes start_times = index.start;
-    Seconds stalled = 0;
-    for (std::size_t op = 1; op < start_times.size(); ++op) {
-      if (op < settings.stalls.size()) stalled += settings.stalls[op];
-      start_times[op] += stalled;
-    }
-    return start_times;
-  }
-
-  Limits assumed(const Settings& settings) const {
-    Limits limits = limits_;
-    limits.machine.write_speed *= settings.speed;
-    limits.machine.read_speed *= settings.speed;
-    limits.machine.disk_write_speed *= limits.machine.disk_link().trust;
-    limits.machine.disk_read_speed *= limits.machine.disk_link().trust;
-    if (!settings.to_disk) limits.disk = std::min(limits.host, limits.disk);
-    return limits;
-  }
-
   std::vector<Drop> choose_drops(const Settings& settings) const {
     if (drops_ == nullptr) return {};
-    const LinkReservation dear = reserve_link(plain_.trace, plain_.index, gaps_, assumed(settings),
-                                              pace_of(plain_.index, settings), drops_->prices());
+    const LinkReservation dear =
+        reserve_link(plain_.trace, plain_.index, gaps_, assumed(limits_, settings),
+                     pace_of(plain_.index, settings), drops_->prices());
     const auto reserve = static_cast<Bytes>(settings.reserve * static_cast<double>(limits_.memory));
     return drops_->choose(limits_.memory - reserve, style_, dear);
   }
@@ -108,14 +118,7 @@ class BookingSearch {
     Plan plan{.drops = choose_drops(settings)};
     // Replays use storages too, so the swaps are reserved again.
     const Folded step = replays_.fold(plan.drops);
-    const std::vector<Gap> gaps = find_gaps(step.trace, step.index);
-    const OpStartTimes start_times = pace_of(step.index, settings);
-    const LinkReservation reservation =
-        reserve_link(step.trace, step.index, gaps, assumed(settings), start_times);
-    plan.swaps =
-        schedule_swaps(step.trace, step.index,
-                       complete_swaps(step.trace, step.index, gaps, limits_, reservation.gaps),
-                       limits_, start_times);
+    plan.swaps = swaps_for(step, limits_, settings);
     const BestPlan::Score score = best_.score(plan, step);
     if (score < score_) {
       score_ = score;
@@ -138,6 +141,10 @@ class BookingSearch {
 };
 
 }  // namespace
+
+std::vector<Swap> reserve_swaps(const Folded& step, const Limits& limits) {
+  return swaps_for(step, limits, {});
+}
 
 void search_reservations(BestPlan& best, const Replays& replays, const DropPlanner* drops,
                          const DropPlanner::Style& style, const Limits& limits,

@@ -8,6 +8,9 @@
 
 namespace ebbtide {
 
+// The swaps for a step whose drops are settled.
+std::vector<Swap> reserve_swaps(const Folded& step, const Limits& limits);
+
 // For a steady link. Its time is reserved first, for the tensors that cost most to recompute, and
 // drops take what is left over. `drops` is null if there may be none.
 void search_reservations(BestPlan& best, const Replays& replays, const DropPlanner* drops,

@@ -9,8 +9,7 @@ namespace {
 
 // A loss holds three tensors like its result at once, beside its input.
 constexpr Bytes kResultsInChain = 4;
-// Below this share of the limit, dropping a result saves as much as deferring it, with less work.
-constexpr Bytes kLeastPlannedShare = 16;
+
 constexpr Bytes kScratchShare = 12;
 
 // Rewrites a trace, one operator at a time, as the Slicer and the LeafLoader would run it.
@@ -75,7 +74,7 @@ class TraceSlicer {
                      .in_graph = true,
                      .planned = planned != deferrals_.end() ? planned->second : kUnlimited};
     for (int i = 0; i < std::ssize(op.uses); ++i) {
-      const auto [slot, writes] = op.uses[i];
+      const auto [slot, writes, overwrites] = op.uses[i];
       const bool deferred = deferred_.contains(slot);
       if (i < op.arguments && slots_[slot].born == now_) return RowChoice::kWhole;
       if (i < op.arguments && writes) return deferred ? RowChoice::kDefer : RowChoice::kWhole;
@@ -184,7 +183,7 @@ Deferrals candidates_at_peak(const Trace& trace, const TraceIndex& index, Bytes 
   std::set<Hash> needed_whole;
   for (SlotIndex number = 0; number < std::ssize(trace.slots); ++number) {
     const Slot& slot = trace.slots[number];
-    if (slot.carried() || slot.size() < limit / kLeastPlannedShare || !is_row_wise(slot.born)) {
+    if (slot.carried() || !is_worth_deferring(slot.size(), limit) || !is_row_wise(slot.born)) {
       continue;
     }
     const Hash key = trace.ops[slot.born].row_key;

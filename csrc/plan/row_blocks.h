@@ -37,6 +37,8 @@ bool is_too_heavy(std::span<const Bytes> leaves, Bytes result, Bytes room);
 // For the keys of operators, the smallest result to defer.
 using Deferrals = std::unordered_map<Hash, Bytes>;
 
+// Below this share of the limit, dropping a result saves as much as deferring it, with less work.
+inline bool is_worth_deferring(Bytes result, Bytes limit) { return result >= limit / 16; }
 // Adds the chains that fit, but that are faster to run in blocks than to make room for.
 void add_deferrals(const Trace& trace, const Limits& limits, Deferrals& deferrals);
 

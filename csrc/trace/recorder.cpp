@@ -12,8 +12,9 @@ void Recorder::begin_op(std::string_view name, Hash kind, int arguments) {
       {.name = name, .signature = signature, .prefix = prefix, .uses = {}, .arguments = arguments});
 }
 
-void Recorder::add_use(const StorageFacts& storage, bool writes) {
-  trace_.ops.back().uses.push_back({.slot = slot_of(storage), .writes = writes});
+void Recorder::add_use(const StorageFacts& storage, bool writes, bool overwrites) {
+  trace_.ops.back().uses.push_back(
+      {.slot = slot_of(storage), .writes = writes, .overwrites = overwrites});
 }
 
 void Recorder::end_op(Seconds seconds, Bytes scratch, Bytes fixed,

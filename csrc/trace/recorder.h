@@ -15,7 +15,7 @@ class Recorder {
 
   void begin_op(std::string_view name, Hash kind, int arguments);
   // The arguments first, in order.
-  void add_use(const StorageFacts& storage, bool writes);
+  void add_use(const StorageFacts& storage, bool writes, bool overwrites = false);
   void end_op(Seconds seconds, Bytes scratch, Bytes fixed,
               std::optional<Seconds> replay_seconds = {});
 

@@ -54,6 +54,7 @@ struct Slot {
 struct Use {
   SlotIndex slot = 0;
   bool writes = false;
+  bool overwrites = false;  // all of an argument, so that a replay needs none of it
 };
 
 // Only operators that touch a large storage are recorded.

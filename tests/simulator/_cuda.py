@@ -12,6 +12,7 @@ import time
 from pathlib import Path
 
 from simulator._controls import Controls
+from simulator._inductor import follow_inductor
 
 _SETTINGS = "EBBTIDE_EMULATOR"
 
@@ -82,8 +83,10 @@ def _load():
     settings = json.loads(os.environ[_SETTINGS])
     folder = Path(settings.pop("folder"))
     # Loaded first and globally, its functions take the place of those that torch is linked with.
-    controls = CudaControls(ctypes.CDLL(folder / "libcuda.so.1", ctypes.RTLD_GLOBAL), **settings)
+    library = ctypes.CDLL(folder / "libcuda.so.1", ctypes.RTLD_GLOBAL)
+    controls = CudaControls(library, **settings)
     ctypes.CDLL(folder / "libnvidia-ml.so.1")
+    follow_inductor(library.sim_declare_roles)
     atexit.register(_fail_on_races, controls)
     atexit.register(_let_autograd_finish)
     return controls

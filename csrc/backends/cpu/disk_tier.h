@@ -37,7 +37,8 @@ class DiskTier final : public Tier {
     return {.cap = cap(),
             .space = std::min(cap(), options_.comfortable),
             .window = 64 * kMiB,
-            .slack = cap() > 0 ? 128 * kMiB : 0};
+            .slack_share = cap() > 0 ? 1.0 / 8 : 0,
+            .most_slack = 128 * kMiB};
   }
   Machine machine() const override;
   Seconds io_seconds() const override { return file_ ? file_->io_seconds() : 0; }

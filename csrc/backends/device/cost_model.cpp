@@ -14,6 +14,7 @@ constexpr Seconds kGuessedLaunch = 5e-6;
 // Two runs whose scales are closer than this say more about noise than about the exponent.
 constexpr double kLeastApart = 0.05;
 constexpr double kMostExponent = 3;
+constexpr double kMargin = 1.02;  // the allocator rounds sizes up
 
 // From a run's sizes to the new ones.
 struct Difference {
@@ -94,8 +95,8 @@ std::optional<OperatorCost::Estimate> CostModel::estimate(const std::vector<Run>
   }
   return OperatorCost::Estimate{
       .seconds = seconds * std::exp(time_exponent * near.scale),
-      .growth = near.even ? std::optional(static_cast<Bytes>(
-                                std::min(growth * std::exp(growth_exponent * near.scale), 0x1p50)))
+      .growth = near.even ? std::optional(static_cast<Bytes>(std::min(
+                                kMargin * growth * std::exp(growth_exponent * near.scale), 0x1p50)))
                           : std::nullopt,
       .interpolated = between && near.even};
 }

@@ -103,6 +103,37 @@ std::vector<Storage*> Defragmenter::strays() const {
   return found;
 }
 
+// Moves storages down into the holes of the old segments, so that the highest of those go.
+void Defragmenter::pack_old_segments() {
+  std::vector<Storage*> highest_first = strays();
+  std::ranges::reverse(highest_first);
+  const Bytes reserved = device_.memory().reserved;
+  Plugs plugs;
+  Bytes too_large = kUnlimited;
+  for (Storage* storage : highest_first) {
+    DeviceBlock& block = context_.blocks.of(*storage);
+    while (storage->size() < too_large) {
+      try {
+        plugs.push_back(device_.allocate(storage->size()));
+      } catch (const NoRoom&) {
+        too_large = storage->size();
+        break;
+      }
+      if (device_.memory().reserved > reserved) {
+        too_large = storage->size();
+        plugs.pop_back();
+        device_.empty_cache();
+      } else if (std::less()(plugs.back()->data(), block.data())) {
+        block.move_to(std::move(plugs.back()));
+        context_.storages().note_moved(*storage);
+        break;
+      }
+    }
+  }
+  plugs.clear();
+  device_.empty_cache();
+}
+
 // Storages that outlive steps lie scattered over the old segments, and keep them. They move into
 // a few new ones, each of which frees the room for the next. Only those that would leave the last
 // segment too small for the largest tensors go to the host.
@@ -116,6 +147,15 @@ void Defragmenter::gather() {
   };
   const Bytes wanted = std::max(2 * largest_block_, ceiling / 8);
   const bool first = segments_.empty();
+  // One segment wastes least, and costs little if most of its storages have a copy anyway.
+  Bytes without_copy = 0;
+  for (const Storage* storage : strays())
+    without_copy += storage->block->has_clean_copy() ? 0 : storage->size();
+  if (first && without_copy < context_.storages().swapped() / 2) {
+    evictor.evict_all();
+    device_.empty_cache();
+  }
+  if (first && unreserved() < ceiling / 4) pack_old_segments();
   for (Bytes part = ceiling / 16; first && !strays().empty() && part < 2 * ceiling; part *= 2) {
     const Bytes lacking = device_.memory().allocated + wanted - ceiling;
     if (lacking <= 0 && unreserved() >= ceiling / 8) break;
@@ -234,6 +274,10 @@ Defragmenter::Survey Defragmenter::survey(os::Span spared) const {
   std::vector<std::pair<Occupant, Storage*>> found;
   const os::Span range = segments_.range();
   for (const Occupant& wall : segments_.walls()) found.emplace_back(wall, nullptr);
+  for (const os::Span block : framework_.blocks_left_alone()) {
+    if (segments_.hold(block.data) && !Segments::holds(spared, block.data))
+      found.push_back({{block.data - range.data, block.size}, nullptr});
+  }
   if (spared.size > 0) found.push_back({{spared.data - range.data, spared.size}, nullptr});
   for (Storage& storage : context_.storages().all()) {
     const std::byte* data = context_.blocks.of(storage).data();

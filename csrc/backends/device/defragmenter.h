@@ -17,7 +17,8 @@ namespace ebbtide {
 // a segment back. Not thread-safe.
 class Defragmenter {
  public:
-  explicit Defragmenter(DeviceContext& context) : context_(context), device_(context.device) {}
+  Defragmenter(DeviceContext& context, DeviceFramework& framework)
+      : context_(context), framework_(framework), device_(context.device) {}
 
   // Before an operator's kernel, with its arguments in place.
   void merge_if_due();
@@ -61,6 +62,7 @@ class Defragmenter {
   os::Span add_segment(Bytes size);
   // The large storages that could move, and lie in no segment, by address.
   std::vector<Storage*> strays() const;
+  void pack_old_segments();
   void gather();
   // These leave the part that is `spared` as it is.
   Survey survey(os::Span spared) const;
@@ -72,6 +74,7 @@ class Defragmenter {
   std::optional<Clearing> choose(const Survey& survey, Bytes size, Fit fit) const;
 
   DeviceContext& context_;
+  DeviceFramework& framework_;
   Device& device_;
   Segments segments_;
   // One tiny block in each spare segment for small blocks, so that the allocator cannot release it.

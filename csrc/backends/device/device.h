@@ -1,7 +1,10 @@
 // An accelerator, as far as the engine needs one. Nothing here waits for it, except where it says.
 #pragma once
 
+#include <atomic>
+#include <map>
 #include <memory>
+#include <mutex>
 #include <span>
 
 #include "backends/device/host/slab_source.h"
@@ -84,6 +87,21 @@ class Device {
   virtual DeviceEventPtr record_event(StreamId stream, Timed timed) = 0;
   DeviceEventPtr record_event(StreamId stream) { return record_event(stream, Timed::kNo); }
 
+  // Numbers the moments at which work is queued.
+  std::uint64_t stamp() { return ++last_stamp_; }
+  // An event behind all that was queued on the stream by then. It may be an earlier call's, so that
+  // a wait for it need not take in the work that was queued since.
+  DeviceEventPtr event_after(StreamId stream, std::uint64_t moment) {
+    const std::lock_guard lock(mutex_);
+    auto& [stamped, event] = last_events_[stream];
+    if (stamped < moment) {
+      const std::uint64_t next = stamp();
+      event = record_event(stream);
+      stamped = next;
+    }
+    return event;
+  }
+
   virtual void copy_to_host(const Copy& copy, StreamId stream) = 0;
   virtual void copy_from_host(const Copy& copy, StreamId stream) = 0;
   // All in one launch.
@@ -103,6 +121,11 @@ class Device {
   virtual std::shared_ptr<SlabSource> pinned_memory() = 0;
   // Whether its kernels can use that memory in place, at the address that the host does.
   virtual bool maps_pinned_memory() const { return false; }
+
+ private:
+  std::atomic<std::uint64_t> last_stamp_ = 0;
+  std::mutex mutex_;
+  std::map<StreamId, std::pair<std::uint64_t, DeviceEventPtr>> last_events_;
 };
 
 }  // namespace ebbtide

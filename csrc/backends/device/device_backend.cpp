@@ -42,6 +42,7 @@ void DeviceBackend::switch_to(const std::shared_ptr<DeviceSession>& session, Eng
   launcher_.forget_costs();
   defragmenter_.restart();
   writes_.restart();
+  reads_.restart();
   if (!engine_.has_session()) return;
   try {
     if (session->state.recomputes()) verifier_.open();
@@ -212,6 +213,18 @@ DeviceBlock* DeviceBackend::allocate_untouched(Bytes length, const Context& cont
   return &context_.blocks.of(storage);
 }
 
+// Models are loaded before the first step ends, and batches are not worth the search.
+void DeviceBackend::note_copied_from(const Operand& operand, os::Span bytes) {
+  const std::lock_guard held(engine_.lock());
+  if (bytes.size != operand.bytes.size || bytes.size <= kMiB ||
+      engine_.session().ended_steps() > 0 || context_.session->host.store()->file() == nullptr) {
+    return;
+  }
+  if (const Storage* storage = storages_.find(operand.bytes.data)) {
+    context_.blocks.of(*storage).source = SourceFile::find(bytes);
+  }
+}
+
 void DeviceBackend::disown(Operation& operation, std::span<const Operand> operands) {
   const std::lock_guard held(engine_.lock());
   for (const Operand& operand : operands) {
@@ -298,8 +311,9 @@ void DeviceBackend::prepare(Storage& storage, const Operation& operation, bool w
   lazy_.initialize_if_due(storage);
   if (!operation.overwrites_leaf) writes_.before_use(storage);
   DeviceBlock& block = context_.blocks.of(storage);
-  // A kernel from outside the framework may write whatever its own operators have pinned.
-  writes || !operation.info.builtin ? block.prepare_write() : block.prepare_read();
+  writes || operation.may_write_unseen(storage) ? block.prepare_write() : block.prepare_read();
+
+  block.read_on_trust = block.read_on_trust || !operation.info.builtin;
   // The kernel takes this address at once, and may give the storage other memory.
   if (writes && operation.info.builtin && storage.owner) storage.owner->set_watched(false);
 }
@@ -328,9 +342,9 @@ void DeviceBackend::follow_hints(const Operation& operation) {
 
 // Another thread may have handed a storage to its own stream before this kernel was queued.
 void DeviceBackend::finish(const Operation& operation) noexcept try {
-  if (operation.replay) return;
   for_each_pinned(storages_, operation, [&](Storage& storage) {
     if (storage.state != State::kResident) return;
+    if (operation.replay) return context_.blocks.of(storage).note_use();
     context_.blocks.of(storage).prepare_read();
     if (storage.pins == 1) writes_.after_use(storage);
   });

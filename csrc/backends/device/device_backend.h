@@ -4,6 +4,7 @@
 
 #include "backends/device/kernel_launcher.h"
 #include "backends/device/lazy_storages.h"
+#include "backends/device/read_checker.h"
 #include "backends/device/write_detector.h"
 
 namespace ebbtide {
@@ -60,6 +61,8 @@ class DeviceBackend final : private Backend {
   // storage that takes no memory in any tier until it is used. Otherwise null.
   DeviceBlock* allocate_untouched(Bytes length, const Context& context,
                                   LazyStorages::Initializer initializer);
+  // The storage has just been filled from those bytes of the host, which may be a mapped file's.
+  void note_copied_from(const Operand& operand, os::Span bytes);
   // After their use as written operands: gives them back to the framework for good.
   void disown(Operation& operation, std::span<const Operand> operands);
 
@@ -73,6 +76,11 @@ class DeviceBackend final : private Backend {
   template <typename Function>
   auto with_verifier(Function function) {
     return engine_.with_lock([&] { return function(verifier_); });
+  }
+
+  template <typename Function>
+  auto with_read_checker(Function function) {
+    return engine_.with_lock([&] { return function(reads_); });
   }
 
   // Addresses in the hands of code that no hook sees.
@@ -130,12 +138,13 @@ class DeviceBackend final : private Backend {
   DeviceContext context_{engine_, device_};
   const std::shared_ptr<DeviceSession> placeholder_;
   Engine engine_;
-  Defragmenter defragmenter_{context_};
+  Defragmenter defragmenter_{context_, framework_};
   Loans loans_{context_};
   LazyStorages lazy_{context_};
   OomHandler oom_{context_, loans_, defragmenter_};
   Verifier verifier_{context_, oom_};
   WriteDetector writes_{context_, verifier_, !framework_.reports_addresses()};
+  ReadChecker reads_{context_, verifier_};
   KernelLauncher launcher_{context_, loans_, defragmenter_, oom_};
   // These two are for a session on standby.
   Seconds last_needed_ = 0;

@@ -43,6 +43,7 @@ void DeviceBlock::refill(DeviceBlock& other) {
   replaced_ = true;
   home_ = other.home_;
   user_ = other.user_;
+  note_use();
   arrival_ = std::move(other.arrival_);
   departure_ = std::move(other.departure_);
 }
@@ -61,9 +62,13 @@ std::vector<DeviceEventPtr> DeviceBlock::last_uses() const {
 void DeviceBlock::prepare_read() { hand_to(device_.current_stream()); }
 
 void DeviceBlock::hand_to(StreamId stream) {
-  precede(stream);
+  if (arrival_) arrival_->block(stream);
+  // FSDP's prefetching stream takes each shard from the optimizer, and must not wait for later
+  // layers.
+  if (stream != user_) device_.event_after(user_, used_at_)->block(stream);
   arrival_.reset();
   user_ = stream;
+  note_use();
 }
 
 void DeviceBlock::prepare_write() {
@@ -71,6 +76,7 @@ void DeviceBlock::prepare_write() {
   if (departure_) departure_->block(user_);
   departure_.reset();
   seal.reset();
+  source = {};
   forget_copy();
 }
 
@@ -96,6 +102,7 @@ void DeviceBlock::settle_in(std::unique_ptr<Buffer> buffer) {
   buffer_ = std::move(buffer);
   home_.reset();
   user_ = device_.current_stream();
+  note_use();
   forget_copy();
 }
 
@@ -112,6 +119,7 @@ void DeviceBlock::take_buffer() {
   buffer_ = device_.allocate(length_);
   replaced_ = true;
   home_ = user_ = device_.current_stream();
+  note_use();
 }
 
 void DeviceBlock::free_buffer() noexcept {

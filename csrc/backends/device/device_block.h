@@ -37,6 +37,8 @@ class DeviceBlock final : public Block {
   // One of these comes before each operator's use.
   void prepare_read();
   void prepare_write();
+  // After a use that nothing else follows up.
+  void note_use() { used_at_ = device_.stamp(); }
   void expose() noexcept override { exposed_ = true; }
   bool exposed() const override { return exposed_; }
 
@@ -56,6 +58,9 @@ class DeviceBlock final : public Block {
   void forget_copy();
 
   std::shared_ptr<Digest> seal;  // see WriteDetector; `prepare_write` breaks it
+
+  Source source;               // `prepare_write` forgets it
+  bool read_on_trust = false;  // by an operator that is not built in; see ReadChecker
 
  private:
   friend class DeviceLink;
@@ -84,9 +89,10 @@ class DeviceBlock final : public Block {
   std::unique_ptr<Buffer> buffer_;
   std::optional<StreamId> home_;  // where the buffer was allocated, if that is known
   StreamId user_{};               // the last stream that computed with it
-  StreamId first_user_{};         // which the program takes to be its home
-  DeviceEventPtr arrival_;        // of a load that `user_` does not wait for yet
-  DeviceEventPtr departure_;      // likewise, of a copy to the host
+  std::uint64_t used_at_ = device_.stamp();
+  StreamId first_user_{};     // which the program takes to be its home
+  DeviceEventPtr arrival_;    // of a load that `user_` does not wait for yet
+  DeviceEventPtr departure_;  // likewise, of a copy to the host
   std::vector<Part> copy_;
   std::shared_ptr<Digest> digest_;  // from its last drop
   bool replaced_ = false;           // it no longer has its first buffer

@@ -23,7 +23,8 @@ DeviceBudget::DeviceBudget(const SessionOptions& options, const StorageTable& st
       kernels_(kernels),
       ceiling_(options.budget),
       gaps_(kFirstGaps),
-      retries_before_(device.memory().retries) {}
+      retries_before_(device.memory().retries),
+      failures_before_(device.memory().failures) {}
 
 Budget::Words DeviceBudget::words() const {
   Words words{.tier = "device",
@@ -66,7 +67,10 @@ void DeviceBudget::end_step(bool planned) {
   measure_fully();
   const std::int64_t retries = memory_.retries - std::exchange(retries_before_, memory_.retries);
   cramped_ = retries > 0 || memory_.reserved > total();
-  if (planned) adjust_headroom(retries);
+  const std::int64_t failures =
+      memory_.failures - std::exchange(failures_before_, memory_.failures);
+  if (planned) adjust_headroom(retries, failures);
+  lacked_holes_ = 0;
   // Only an allocator that cannot be capped gets here.
   if (memory_.reserved > total()) device_.empty_cache();
   most_in_last_step_ = std::exchange(most_in_step_, 0);
@@ -76,12 +80,17 @@ void DeviceBudget::end_step(bool planned) {
 
 // Headroom that was taken back too soon stays twice as long the next time, so a job that needs it
 // pays for few trials.
-void DeviceBudget::adjust_headroom(std::int64_t retries) {
-  if (cramped_) {
-    gaps_ = std::min(gaps_ + (retries > kFewRetries ? 2 * kMoreGaps : kMoreGaps), kMostGaps);
+void DeviceBudget::adjust_headroom(std::int64_t retries, std::int64_t failures) {
+  // A retry or two that succeed cost less than more headroom would.
+  const bool failed = failures > 0 || retries > kFewRetries || memory_.reserved > total();
+  if (failed || lacked_holes_ > kFewRetries) {
+    gaps_ = std::min(gaps_ + (failures > kFewRetries ? 2 * kMoreGaps
+                              : failed               ? kMoreGaps
+                                                     : kMoreGaps / 2),
+                     kMostGaps);
     if (std::exchange(shrunk_, false)) patience_ = std::min(2 * patience_, kMostPatience);
     easy_steps_ = 0;
-  } else if (gaps_ > kFirstGaps && ++easy_steps_ >= patience_) {
+  } else if (!cramped_ && gaps_ > kFirstGaps && ++easy_steps_ >= patience_) {
     gaps_ = std::max(std::min(gaps_ - kMoreGaps, std::midpoint(gaps_, kFirstGaps)), kFirstGaps);
     shrunk_ = true;
     easy_steps_ = 0;

@@ -30,12 +30,14 @@ class DeviceBudget final : public Budget {
   Bytes most_small() const { return most_small_; }
   // Whether the allocator met its cap in the last step. True once.
   bool take_cramped() { return std::exchange(cramped_, false); }
+  // An operator has had to wait for a free block, although it was within the limit.
+  void note_lacked_hole() { ++lacked_holes_; }
   void reset_headroom();
   // Once storages that it has seen as overhead have been taken over.
   void reset_overhead() { most_in_step_ = 0; }
 
  private:
-  void adjust_headroom(std::int64_t retries);
+  void adjust_headroom(std::int64_t retries, std::int64_t failures);
 
   Device& device_;
   const int& kernels_;
@@ -48,6 +50,8 @@ class DeviceBudget final : public Budget {
   Bytes most_in_step_ = 0;
   Bytes most_in_last_step_ = 0;
   std::int64_t retries_before_;
+  std::int64_t failures_before_;
+  int lacked_holes_ = 0;  // in this step
   bool cramped_ = false;
   Bytes most_small_ = 0;
   int calls_ = 0;

@@ -12,6 +12,9 @@ class DeviceFramework : public Framework {
   // Makes it an ordinary storage again, over these bytes.
   virtual void restore(void* handle, std::unique_ptr<Buffer> buffer) = 0;
 
+  // The large storages that can never move, such as DDP's buckets.
+  virtual std::vector<os::Span> blocks_left_alone() { return {}; }
+
  protected:
   ~DeviceFramework() = default;
 };

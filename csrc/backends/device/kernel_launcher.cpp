@@ -6,7 +6,7 @@ namespace ebbtide {
 
 namespace {
 
-constexpr int kMostEvictionsForHole = 4;
+constexpr int kMostEvictionsForHole = 12;
 
 }  // namespace
 
@@ -43,13 +43,14 @@ void KernelLauncher::launch(Operation& operation, const Launch& launch) {
 
 void KernelLauncher::reserve_for_kernel(Operation& operation, const Launch& launch,
                                         const OperatorCost& cost) {
-  StorageTable& storages = engine_.storages();
+  const StorageTable& storages = engine_.storages();
   DeviceBudget& budget = context_.budget();
   Evictor& evictor = engine_.evictor();
   // Too little room is only slow, unless the kernel cannot be retried.
   const Bytes estimate = cost.estimated_growth().value_or(launch.guess);
-  Bytes room = cost.growth.value_or(
-      launch.risk == Launch::Risk::kNone ? estimate : std::max(estimate, launch.guess));
+  const bool trusted = launch.risk == Launch::Risk::kNone ||
+                       (launch.risk == Launch::Risk::kChangesArguments && cost.is_interpolated());
+  Bytes room = cost.growth.value_or(trusted ? estimate : std::max(estimate, launch.guess));
   if (room == 0) return;
   if (!cost.growth) {
     room = std::min(room, engine_.session().room() - operation.argument_bytes);
@@ -67,7 +68,8 @@ void KernelLauncher::reserve_for_kernel(Operation& operation, const Launch& laun
   if (room <= budget.ceiling() / 8) {
     // A failed allocation would make the host wait for the device, and empty the allocator's cache.
     for (int round = 0; round < kMostEvictionsForHole && defragmenter_.lacks_hole(room); ++round) {
-      storages.leaving() > 0 ? storages.finish_oldest_write() : evictor.shed(room);
+      if (round == 0) budget.note_lacked_hole();
+      evictor.free_some(room);
     }
   } else if (!defragmenter_.make_hole(room) && !operation.in_kernel && !operation.replay) {
     defragmenter_.make_hole_among_arguments(operation, room);
@@ -155,8 +157,9 @@ void KernelLauncher::run(Operation& operation, const Launch& launch, OperatorCos
   const DeviceMemory after = device.memory();
   // A kernel from outside the framework may be a long program, whose operators each make their
   // room.
-  const Bytes growth = operation.info.builtin ? after.ever_allocated - before.ever_allocated
-                                              : after.allocated - before.allocated;
+  const Bytes growth = operation.info.builtin || operation.info.self_contained
+                           ? after.ever_allocated - before.ever_allocated
+                           : after.allocated - before.allocated;
   sampled->growth = std::clamp<Bytes>(growth, 0, sampled->growth.value_or(kUnlimited));
 }
 

@@ -22,6 +22,7 @@ class OperatorCost final : public Timing {
       : estimate_(estimate), seconds_(estimate.seconds) {}
 
   std::optional<Bytes> estimated_growth() const { return estimate_.growth; }
+  bool is_interpolated() const { return estimate_.interpolated; }
   bool is_measured() {
     seconds();
     return samples_ > 0;

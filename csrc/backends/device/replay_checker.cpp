@@ -45,16 +45,23 @@ Bytes offset_in_ring(std::int64_t number) {
 }  // namespace
 
 std::runtime_error ReplayChecker::Replayed::error() const {
-  const std::string cause =
-      claim == Claim::kRepeats
-          ? "a tensor that was dropped cannot be recomputed: " + std::string(name) +
-                " gave another result than in the forward pass"
-      : claim == Claim::kSameInBlocks ? "the chain that ends in " + std::string(name) +
-                                            " gave other bits in other blocks of rows"
-                                      : "native code has changed a tensor outside any operator, "
-                                        "which this torch does not report";
+  const auto cause = [&]() -> std::string {
+    const std::string called(name);
+    switch (claim) {
+      case Claim::kRepeats:
+        return "a tensor that was dropped cannot be recomputed: " + called +
+               " gave another result than in the forward pass";
+      case Claim::kSameInBlocks:
+        return "the chain that ends in " + called + " gave other bits in other blocks of rows";
+      case Claim::kOnlyReads:
+        return called + " has changed an argument that it does not declare as written";
+      case Claim::kUnchanged:
+        break;
+    }
+    return "native code has changed a tensor outside any operator, or without declaring it";
+  };
   return std::runtime_error(
-      "ebbtide: " + cause + ". That was in step " + std::to_string(step) +
+      "ebbtide: " + cause() + ". That was in step " + std::to_string(step) +
       " of the session, and the device has used the result, so gradients and weights from that "
       "step on may be wrong. Resume from an earlier checkpoint, with recompute=False or "
       "--no-recompute.");

@@ -33,7 +33,7 @@ class ReplayChecker {
   static constexpr std::int64_t kRingSlots = 1024;
 
   // What a difference between two digests disproves.
-  enum class Claim { kRepeats, kSameInBlocks, kUnchanged };
+  enum class Claim { kRepeats, kSameInBlocks, kUnchanged, kOnlyReads };
   struct Replayed {
     Claim claim = Claim::kRepeats;
     std::string_view name;  // of the operator; it must last

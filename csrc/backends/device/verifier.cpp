@@ -40,12 +40,10 @@ std::shared_ptr<Digest> Verifier::expect(Operation& operation, os::Span bytes) {
 }
 
 void Verifier::confirm(Operation& operation, const std::shared_ptr<Digest>& expected,
-                       std::byte* data) {
+                       std::byte* data, ReplayChecker::Claim claim) {
   with_room(operation, [&] {
     checker().compare(expected, data,
-                      {.claim = ReplayChecker::Claim::kSameInBlocks,
-                       .name = operation.info.name,
-                       .step = step()});
+                      {.claim = claim, .name = operation.info.name, .step = step()});
   });
 }
 

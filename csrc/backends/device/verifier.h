@@ -29,7 +29,8 @@ class Verifier {
   // For a chain's sample: `expect` notes some bytes, and `confirm` compares others with them later,
   // as a replay's are. They are as for ReplayChecker::note_whole.
   std::shared_ptr<Digest> expect(Operation& operation, os::Span bytes);
-  void confirm(Operation& operation, const std::shared_ptr<Digest>& expected, std::byte* data);
+  void confirm(Operation& operation, const std::shared_ptr<Digest>& expected, std::byte* data,
+               ReplayChecker::Claim claim = ReplayChecker::Claim::kSameInBlocks);
   // For a proof. It waits for the device, without the lock.
   Hash digest(Operation& operation, os::Span bytes);
 

@@ -18,6 +18,7 @@ bool WriteDetector::is_active() const {
 }
 
 bool WriteDetector::is_proving() const {
+  if (!needed_) return false;
   return seen_write_ || proved_steps_ < kFirstSteps ||
          (proved_steps_ < kMostSteps && !context_.engine.session().tracker().on_track());
 }
@@ -55,14 +56,16 @@ void WriteDetector::before_drop(Storage& storage) {
 
 // An activation seldom leaves twice, so its copy is not worth a digest.
 void WriteDetector::before_swap_out(Storage& storage) {
-  if (!needed_) return;
   DeviceBlock& block = context_.blocks.of(storage);
-  if (!is_active()) block.seal.reset();
+  if (!needed_ && !block.read_on_trust) return;
+  const bool in_session = context_.engine.phase() >= Engine::Phase::kOpen;
+  if (!in_session) block.seal.reset();
   if (block.has_clean_copy() && block.seal && verify(storage)) return;
   block.forget_copy();
   // The copy is of the bytes as they are now, whatever an older seal says.
   if (block.seal && is_proving()) verify(storage);
-  if (is_active() && !storage.activation) seal(storage);
+  const bool lasting = !storage.activation || !storage.version || !storage.version->recipe;
+  if (in_session && lasting) seal(storage);
 }
 
 bool WriteDetector::seal(Storage& storage) {

@@ -13,6 +13,8 @@ namespace ebbtide {
 // for the whole session. Otherwise only clean copies and chains' leaves are still checked, with no
 // wait, and a difference is an error. The ReplayChecker covers what is dropped.
 //
+// On any framework, it checks the clean copies of storages that were read on trust in that way.
+//
 // Not thread-safe: the engine's lock covers it, and is held during those waits.
 class WriteDetector {
  public:

@@ -22,9 +22,10 @@ bool is_worth_a_checksum(const Recording::Input& input, const Recording& recordi
 
 bool RecipeRecorder::record(Operation& operation, Recording& recording, Seconds seconds) {
   if (met_another_write(operation)) return false;
-  // The one write that it declared must be the only one seen, and to bytes that can be made again.
+  // The writes that it declared must be the only ones seen. One in place must be to bytes that can
+  // be made again.
   const bool in_place = std::ranges::any_of(recording.inputs, &Recording::Input::overwritten);
-  if (operation.overwritten.size() != (in_place ? 1U : 0U)) return false;
+  if (operation.overwritten.size() != recording.outputs + (in_place ? 1 : 0)) return false;
   const std::shared_ptr<Version> before = in_place ? operation.overwritten.front() : nullptr;
   if (in_place && !(before && before->recipe)) return false;
 
@@ -134,7 +135,9 @@ std::vector<Storage*> RecipeRecorder::results_of(Operation& operation, const Rec
     if (storage == nullptr || storage->version || !storage->watched()) return {};
     const Pin* pin = operation.pin_of(*storage);
     const bool in_place = overwritten != nullptr && bytes.data == target->bytes.data;
-    if (in_place ? overwritten->size != bytes.size : pin == nullptr || !pin->allocated) return {};
+    const bool made =
+        pin != nullptr && (results.size() <= recording.outputs ? pin->written : pin->allocated);
+    if (in_place ? overwritten->size != bytes.size : !made) return {};
   }
   return results;
 }

@@ -56,7 +56,9 @@ struct Recording {
 
   std::unique_ptr<Replay> replay;
   std::vector<Input> inputs{};
-  std::vector<os::Span> results{};  // the overwritten input, or else new storages
+  // New storages, or the arguments that it has filled. The overwritten input comes last.
+  std::vector<os::Span> results{};
+  std::size_t outputs = 0;  // how many are such arguments
   Defines defines = Defines::kAll;
   Hash signature = 0;     // see Prover; 0 if its results have no bits to compare
   bool in_graph = false;  // whether the results are activations

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <unordered_set>
+
 #include "plan/simulator.h"
 
 namespace ebbtide {
@@ -22,6 +24,9 @@ struct CompiledPlan {
   // Those that start at `position`, or with `overdue`, all that should be under way there.
   std::vector<Eviction> due(OpIndex position, bool overdue) const;
 
+  // Whether the step's first operators would wait for it, if it were loaded only then.
+  bool is_needed_at_start(SlotIndex slot) const { return first_needed_.contains(slot); }
+
   const Plan plan;
   const Limits limits;
   const Bytes roomy_peak;
@@ -31,6 +36,12 @@ struct CompiledPlan {
   const Bytes host_wanted;
   std::vector<std::vector<const Swap*>> by_slot;  // each in order of need
   std::vector<Eviction> evictions;                // in order of start
+  OpIndex next_steps_loads_at = 0;                // for those
+
+ private:
+  void find_first_needed();
+
+  std::unordered_set<SlotIndex> first_needed_;
 };
 
 }  // namespace ebbtide

@@ -7,9 +7,11 @@ namespace ebbtide {
 namespace {
 
 std::shared_ptr<const CompiledPlan> compile(const Trace& trace, Limits limits,
-                                            const std::stop_token& stop, Effort effort) {
+                                            const std::stop_token& stop, Effort effort,
+                                            const std::vector<Drop>& hint) {
   limits.memory = limit_to_plan_for(limits.memory, TraceIndex(trace).peak());
-  auto best = std::make_shared<CompiledPlan>(trace, make_plan(trace, limits, stop, effort), limits);
+  auto best =
+      std::make_shared<CompiledPlan>(trace, make_plan(trace, limits, stop, effort, hint), limits);
   std::optional<Plan> interim = make_interim_plan(trace, limits, best->prediction, stop, effort);
   if (!interim) return best;
   return std::make_shared<CompiledPlan>(trace, std::move(*interim), limits, best->host_wanted);
@@ -18,10 +20,11 @@ std::shared_ptr<const CompiledPlan> compile(const Trace& trace, Limits limits,
 }  // namespace
 
 FuturePlan::FuturePlan(WorkQueue& planner, std::function<Trace()> trace, const Limits& limits,
-                       Effort effort)
+                       Effort effort, std::vector<Drop> hint)
     : compiled_(std::make_shared<std::shared_ptr<const CompiledPlan>>()),
       work_([compiled = compiled_, stop = stop_.get_token(), trace = std::move(trace), limits,
-             effort] { *compiled = compile(trace(), limits, stop, effort); }),
+             effort,
+             hint = std::move(hint)] { *compiled = compile(trace(), limits, stop, effort, hint); }),
       made_(planner.submit(work_)) {}
 
 FuturePlan::FuturePlan(std::shared_ptr<const CompiledPlan> compiled)

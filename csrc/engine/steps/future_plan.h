@@ -16,7 +16,8 @@ struct Planners {
 // A plan that another thread may still be making.
 class FuturePlan {
  public:
-  FuturePlan(WorkQueue& planner, std::function<Trace()> trace, const Limits& limits, Effort effort);
+  FuturePlan(WorkQueue& planner, std::function<Trace()> trace, const Limits& limits, Effort effort,
+             std::vector<Drop> hint = {});
   explicit FuturePlan(std::shared_ptr<const CompiledPlan> compiled);
   FuturePlan(const FuturePlan&) = delete;
   FuturePlan& operator=(const FuturePlan&) = delete;

@@ -51,7 +51,11 @@ bool grows(const Trace& trace, Bytes limit) {
 }  // namespace
 
 void PlanCache::learn(Trace trace, const Limits& limits, const CompiledPlan* followed) {
+  const Hash recorded = trace.structure();
   if (steps_.empty() && planning_ != Planning::kByProgram) trace = without_setup(std::move(trace));
+  // A guess that has proved wrong would only keep the planner busy.
+  if (guessed_ && steps_.front().trace.structure() != recorded) steps_.front().plans.clear();
+  guessed_ = trace.structure() != recorded;
   if (!steps_.empty()) steps_.front().successor = trace.structure();
   const auto same = std::ranges::find(
       steps_, trace.structure(), [](const KnownStep& known) { return known.trace.structure(); });

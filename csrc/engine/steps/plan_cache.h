@@ -56,6 +56,7 @@ class PlanCache {
   void plan_ahead(KnownStep& known);
 
   const Planning planning_;
+  bool guessed_ = false;  // whether the newest step is not as it was recorded
   Planners planners_;
   std::list<KnownStep> steps_;  // dies first, which stops the planner
 };

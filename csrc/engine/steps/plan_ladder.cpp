@@ -45,8 +45,24 @@ std::shared_ptr<FuturePlan> PlanLadder::make(int notch, Effort effort) const {
   const auto scaled = [trace = trace_, scaling = scaling_, notch] {
     return scaling->apply(*trace, scale_of(notch));
   };
-  return std::make_shared<FuturePlan>(effort == Effort::kFull ? planners_.full : planners_.sketches,
-                                      scaled, limits_, effort);
+  if (effort == Effort::kFull)
+    return std::make_shared<FuturePlan>(planners_.full, scaled, limits_, effort);
+  return std::make_shared<FuturePlan>(planners_.sketches, scaled, limits_, effort,
+                                      nearest_drops(notch));
+}
+
+std::vector<Drop> PlanLadder::nearest_drops(int notch) const {
+  std::shared_ptr<const CompiledPlan> nearest;
+  int distance = std::numeric_limits<int>::max();
+  for (const auto& [other, rung] : rungs_) {
+    for (const std::shared_ptr<FuturePlan>& plan : {rung.current, rung.earlier}) {
+      std::shared_ptr<const CompiledPlan> ready = plan ? plan->get() : nullptr;
+      if (!ready || ready->interim || std::abs(other - notch) >= distance) continue;
+      nearest = std::move(ready);
+      distance = std::abs(other - notch);
+    }
+  }
+  return nearest ? nearest->plan.drops : std::vector<Drop>();
 }
 
 void PlanLadder::start(int notch) {

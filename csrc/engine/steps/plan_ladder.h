@@ -23,6 +23,7 @@ class PlanLadder {
 
   // The plans so far are made again, as they are needed.
   void restart(const Scaling& scaling, const Limits& limits);
+  void clear() { rungs_.clear(); }
   const Limits& limits() const { return limits_; }
 
   // With `exact`, it waits for that notch's own plan.
@@ -47,6 +48,7 @@ class PlanLadder {
   std::shared_ptr<FuturePlan> make(int notch, Effort effort) const;
   void start(int notch);
   std::shared_ptr<FuturePlan> stand_in(int notch) const;
+  std::vector<Drop> nearest_drops(int notch) const;
 
   Planners& planners_;
   const std::shared_ptr<const Trace> trace_;

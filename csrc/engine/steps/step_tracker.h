@@ -15,7 +15,8 @@ class StepTracker {
   struct NextUse {
     OpIndex distance = 0;  // in operators
     bool in_this_step = false;
-    OpIndex position = 0;  // these two hold only in this step
+    bool opens_next_step = false;  // so soon that its load should start in this one
+    OpIndex position = 0;          // these two hold only in those two cases
     OpIndex load_at = 0;
     bool planned = false;  // whether the plan swaps the gap that leads to it
   };

@@ -26,7 +26,7 @@ class BoxedRamStrategy {
   void load(Call& call, bool /*outermost*/) const {
     const c10::ArrayRef<c10::IValue> arguments = torch::jit::last(stack_, traits_.argument_count);
     Operands operands;
-    for (const auto& [index, writes] : traits_.data_arguments) {
+    for (const auto& [index, writes, declared] : traits_.data_arguments) {
       collect_within(arguments[index], writes, operands);
     }
     if (traits_.scratch != nullptr) expect_scratch(call.operation(), traits_.scratch, arguments);

@@ -149,7 +149,10 @@ void run_on_each(std::span<Accelerator* const> accelerators, const OperatorInfo&
   std::vector<Operand> operands;
   for (c10::StorageImpl* storage : storages) {
     if (storage->device() != accelerator.device.id()) continue;
-    if (const auto operand = operand_to_lend(&accelerator, storage)) operands.push_back(*operand);
+    if (auto operand = operand_to_lend(&accelerator, storage)) {
+      operand->writes = !InSelfContainedKernel::active();  // whose schema says what it writes
+      operands.push_back(*operand);
+    }
   }
   const bool outermost = Call::current(accelerator.engine()) == nullptr;
   if (outermost) before_device_operator(accelerator);
@@ -189,7 +192,7 @@ void lend_address_to_python(c10::StorageImpl* storage, Loans::Kind kind) {
   Accelerator* const accelerator = accelerator_at_work(storage);
   if (accelerator == nullptr) return;
   const Operation* running = Call::current_operation(accelerator->engine());
-  if (running != nullptr && !running->info.builtin) {
+  if (running != nullptr && !running->info.builtin && !InSelfContainedKernel::active()) {
     addressed_in_operator.push_back(weak_storage(storage));
   }
   lend_address(storage, kind);

@@ -48,6 +48,9 @@ class AlreadyLent {
 // While one lives, an address that C++ code takes inside an operator outlasts that operator.
 class LastingAddresses : public ThreadFlag<LastingAddresses> {};
 
+// While one lives, the running operator keeps no address of its storages, whoever takes them.
+class InSelfContainedKernel : public ThreadFlag<InSelfContainedKernel> {};
+
 // Loads a storage, and holds it in place for as long as this lives, whatever the budget needs.
 class HeldAddress {
  public:

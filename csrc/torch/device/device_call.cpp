@@ -1,6 +1,8 @@
 // What a call's arguments say about its needs on the accelerator.
 #include "device/device_call.h"
 
+#include "cpu/storages.h"
+
 #include <ATen/Context.h>
 #include <ATen/SparseCsrTensorImpl.h>
 #include <ATen/SparseTensorImpl.h>
@@ -48,6 +50,8 @@ void digest(const c10::IValue& value, Launch& launch) {
     }
   } else if (value.isList()) {
     for (const c10::IValue& item : value.toListRef()) digest(item, launch);
+  } else if (value.isString()) {
+    add_kind(std::hash<std::string>()(value.toStringRef()));
   } else if (value.isInt()) {
     launch.sizes.push_back(value.toInt());
   } else {
@@ -105,6 +109,18 @@ std::optional<c10::Device> accelerator_of_result(c10::ArrayRef<c10::IValue> argu
   const c10::Device device = named->toDevice();
   if (!is_accelerator(device) || !c10::impl::hasDeviceGuardImpl(device.type())) return std::nullopt;
   return device.has_index() ? device : c10::impl::getDeviceGuardImpl(device.type())->getDevice();
+}
+
+os::Span foreign_source_of_copy(const OperatorTraits& traits,
+                                c10::ArrayRef<c10::IValue> arguments) {
+  if (traits.non_blocking_argument < 0) return {};
+  const at::Tensor& source = arguments[traits.writes ? 1 : 0].toTensor();
+  if (!source.is_cpu() || !source.has_storage() || source.storage().resizable() ||
+      !source.is_contiguous())
+    return {};
+  const auto item = static_cast<Bytes>(source.itemsize());
+  return bytes_of(*source.storage().unsafeGetStorageImpl())
+      .part(source.storage_offset() * item, source.numel() * item);
 }
 
 Launch describe_launch(const OperatorTraits& traits, c10::ArrayRef<c10::IValue> arguments,

@@ -20,6 +20,9 @@ std::optional<c10::Device> accelerator_of_result(c10::ArrayRef<c10::IValue> argu
 std::optional<std::int64_t> elements_asked_for(const OperatorTraits& traits,
                                                c10::ArrayRef<c10::IValue> arguments);
 
+// What a copy reads, if that is contiguous memory of the host which torch did not allocate.
+os::Span foreign_source_of_copy(const OperatorTraits& traits, c10::ArrayRef<c10::IValue> arguments);
+
 // Fills in all but the kernel. `has_result` says whether that is on the device in question.
 Launch describe_launch(const OperatorTraits& traits, c10::ArrayRef<c10::IValue> arguments,
                        bool has_result);

@@ -80,6 +80,16 @@ class UnmanagedStorages {
     return reasons;
   }
 
+  std::vector<os::Span> blocks(c10::Device device) {
+    const std::lock_guard lock(mutex_);
+    std::vector<os::Span> found;
+    for (const auto& [storage, entry] : left_alone_) {
+      if (!entry.reference.expired() && storage->device() == device)
+        found.push_back(bytes_of(*storage));
+    }
+    return found;
+  }
+
   void leave_alone(c10::StorageImpl* storage, const char* reason) {
     Entry entry{weak_storage(storage), reason};
     const std::lock_guard lock(mutex_);
@@ -132,6 +142,10 @@ void TorchDeviceFramework::restore(void* handle, std::unique_ptr<Buffer> buffer)
 }
 
 BytesByReason TorchDeviceFramework::left_alone() { return storages().left_alone(device_); }
+
+std::vector<os::Span> TorchDeviceFramework::blocks_left_alone() {
+  return storages().blocks(device_);
+}
 
 Program& TorchDeviceFramework::program() { return python_program(); }
 

@@ -17,6 +17,7 @@ class TorchDeviceFramework final : public DeviceFramework {
   void restore(void* handle, std::unique_ptr<Buffer> buffer) override;
   bool reports_addresses() const override { return compat::kHasMaterializer<>; }
   BytesByReason left_alone() override;
+  std::vector<os::Span> blocks_left_alone() override;
   Program& program() override;
 
  private:

@@ -40,13 +40,16 @@ class DeviceStrategy {
       before_device_operator(accelerator_);
     }
     Operands operands;
-    for (const auto& [index, writes] : traits_.data_arguments) {
-      for (c10::StorageImpl* storage : storages_in(values()[index])) {
-        const auto operand =
-            outermost ? manage(storage, writes, {}) : as_device_operand(storage, writes);
-        if (operand) operands.push_back(*operand);
+    for (const OperatorTraits::Argument& argument : traits_.data_arguments) {
+      const bool writes = traits_.declares_writes ? argument.declared_written : argument.writes;
+      for (c10::StorageImpl* storage : storages_in(values()[argument.index])) {
+        auto operand = outermost ? manage(storage, writes, {}) : as_device_operand(storage, writes);
+        if (!operand) continue;
+        operand->overwrites = argument.index == output_argument();
+        operands.push_back(*operand);
       }
     }
+    if (outermost && traits_.declares_writes) begin_read_check(operands);
     capturing_ = outermost && accelerator_.device.capturing();
     TORCH_CHECK(!capturing_ || (operands.empty() && !accelerator_.backend.takes_over()),
                 "ebbtide: a graph cannot be captured while a session manages ", device_,
@@ -57,17 +60,26 @@ class DeviceStrategy {
 
   void run(Call& call, bool outermost) {
     Operation& operation = call.operation();
+    std::optional<InSelfContainedKernel> self_contained;
+    if (traits_.info.self_contained) self_contained.emplace();
     // A built-in kernel has made room for the operators that it calls. If one of them cannot be
     // retried, its errors are left to that kernel's launch.
     const bool callers_part = operation.in_kernel && operation.info.builtin &&
                               (traits_.writes || traits_.oom_changes_algorithm || traits_.uses_rng);
     if (capturing_ || callers_part) return run_(stack_);
 
+    if (outermost) copied_from_ = foreign_source_of_copy(traits_, values());
     records_ = outermost && may_record(traits_, accelerator_.engine());
     Launch launch = describe_launch(traits_, values(), has_result_);
     if (records_ || launch.risk != Launch::Risk::kChangesArguments) arguments_ = values().vec();
     launch.kernel = [this] { attempt(); };
-    accelerator_.backend.launch(operation, launch);
+    if (!read_check_) return accelerator_.backend.launch(operation, launch);
+    DeviceBackend& backend = accelerator_.backend;
+    backend.with_read_checker(
+        [&](ReadChecker& reads) { reads.before_kernel(operation, *read_check_); });
+    backend.launch(operation, launch);
+    backend.with_read_checker(
+        [&](ReadChecker& reads) { reads.after_kernel(operation, *read_check_); });
   }
 
   void collect(Call& call, Operands& results) const {
@@ -76,15 +88,12 @@ class DeviceStrategy {
     if (!traits_.attaches_storage) {
       origin = {.maker = &call.operation(), .on_this_stream = traits_.info.builtin};
     }
-    for (const c10::IValue& value : values()) {
-      for (c10::StorageImpl* storage : storages_in(value)) {
-        std::optional<Operand> operand = manage(storage, true, origin);
-        if (!operand) continue;
-        if (value.isTensor()) {
-          operand->touched = dense_part(*value.toTensor().unsafeGetTensorImpl(), operand->bytes);
-        }
-        results.push_back(*operand);
-      }
+    for (const c10::IValue& value : values()) add_results(value, origin, results);
+    if (results.size() == 1 && copied_from_.size > 0)
+      accelerator_.backend.note_copied_from(results.front(), copied_from_);
+    if (records_ && traits_.repeatable) {
+      for (const c10::IValue& value : traits_.repeatable->unreturned_results(arguments_))
+        add_results(value, origin, results);
     }
     extend_addresses_past(accelerator_, call.operation());
   }
@@ -98,6 +107,38 @@ class DeviceStrategy {
 
  private:
   c10::ArrayRef<c10::IValue> values() const { return c10::ArrayRef(stack_).slice(base_); }
+
+  int output_argument() const {
+    return traits_.repeatable ? traits_.repeatable->output_argument : -1;
+  }
+
+  void add_results(const c10::IValue& value, DeviceBackend::Origin origin,
+                   Operands& results) const {
+    for (c10::StorageImpl* storage : storages_in(value)) {
+      std::optional<Operand> operand = manage(storage, true, origin);
+      if (!operand) continue;
+      if (value.isTensor()) {
+        operand->touched = dense_part(*value.toTensor().unsafeGetTensorImpl(), operand->bytes);
+      }
+      results.push_back(*operand);
+    }
+  }
+
+  // Until the operator is trusted, all its arguments count as written.
+  void begin_read_check(Operands& operands) {
+    std::vector<Operand> reads;
+    for (const Operand& operand : operands) {
+      const auto writes_it = [&](const Operand& other) {
+        return other.writes && other.handle == operand.handle;
+      };
+      if (std::ranges::none_of(operands, writes_it)) reads.push_back(operand);
+    }
+    const Hash signature = describe_launch(traits_, values(), has_result_).family;
+    read_check_ = accelerator_.backend.with_read_checker(
+        [&](ReadChecker& checker) { return checker.begin(signature, std::move(reads)); });
+    if (read_check_->trusts()) return;
+    for (Operand& operand : operands) operand.writes = true;
+  }
 
   Storages storages_in(const c10::IValue& value) const {
     Storages storages;
@@ -133,7 +174,9 @@ class DeviceStrategy {
   const RunKernel run_;
   const bool has_result_;
   c10::Stack arguments_;  // for a retry or a recording
+  os::Span copied_from_;
   std::optional<RngUse> rng_use_;
+  std::optional<ReadChecker::Check> read_check_;
   bool capturing_ = false;
   bool records_ = false;
   bool attempted_ = false;

@@ -8,6 +8,8 @@
 namespace ebbtide {
 namespace {
 
+constexpr std::string_view kTritonKernel = "ebbtide::triton_kernel";
+
 bool holds_tensors(const c10::Type& type) {
   return type.kind() == c10::TypeKind::TensorType ||
          std::ranges::any_of(type.containedTypes(),
@@ -26,9 +28,22 @@ bool is_written(const c10::AliasInfo* alias) {
           }));
 }
 
-// Our own operator stands for a compiled kernel, whose writes it declares.
+// Our own operators stand for kernels. Inductor's are torch's own, and a Triton kernel is anyone's.
 bool is_builtin(std::string_view name) {
-  return name.starts_with("aten::") || name.starts_with("ebbtide::");
+  return name.starts_with("aten::") || (name.starts_with("ebbtide::") && name != kTritonKernel);
+}
+
+// Any other library's operator may keep an address for later.
+bool is_self_contained(std::string_view name) {
+  return name == kTritonKernel || name.starts_with("bitsandbytes::") ||
+         name.starts_with("flash_attn");
+}
+
+// A schema that was inferred from a C++ signature numbers its arguments, and declares nothing. An
+// operator with no result must be there for some effect.
+bool may_declare_writes(const c10::FunctionSchema& schema) {
+  return !schema.arguments().empty() && schema.arguments().front().name() != "_0" &&
+         (schema.is_mutable() || !schema.returns().empty());
 }
 
 // The batch-norm family updates its statistics without saying so, and the RNN kernels their
@@ -108,15 +123,17 @@ OperatorTraits::OperatorTraits(const c10::OperatorHandle& op)
       repeatable(as_repeatable(op)) {
   const c10::FunctionSchema& schema = op.schema();
   const std::string& name = schema.name();
-  // Other libraries' schemas are not trusted: none of the collectives declares its writes.
+  // Other libraries' schemas are not trusted unchecked: none of the collectives declares its
+  // writes.
   const bool trusted = is_builtin(name);
   bool writes_any = schema.is_mutable();
   for (int i = 0; i < argument_count && !uses_only_shapes(name); ++i) {
     const c10::Argument& argument = schema.arguments()[i];
     if (!holds_tensors(*argument.type())) continue;
-    const bool written =
-        !trusted || is_written(argument.alias_info()) || is_written_secretly(name, argument.name());
-    data_arguments.push_back({.index = i, .writes = written});
+    const bool declared =
+        is_written(argument.alias_info()) || is_written_secretly(name, argument.name());
+    const bool written = !trusted || declared;
+    data_arguments.push_back({.index = i, .writes = written, .declared_written = declared});
     writes_any = writes_any || written;
   }
   const auto is_new = [](const c10::Argument& result) { return result.alias_info() == nullptr; };
@@ -126,6 +143,7 @@ OperatorTraits::OperatorTraits(const c10::OperatorHandle& op)
       // A call that cannot be split takes every parameter and all their state at once.
       .advice = is_fused_optimizer(schema) ? "an optimizer with fused=False" : "a smaller batch",
       .builtin = trusted,
+      .self_contained = is_self_contained(name),
       .allocates = std::ranges::any_of(schema.returns(), is_new),
       .pure = trusted && !writes_any && !uses_rng,
       .collective = name.starts_with("c10d::") || name.starts_with("_c10d_functional"),
@@ -136,6 +154,7 @@ OperatorTraits::OperatorTraits(const c10::OperatorHandle& op)
       .reorders = name.find("conv") != std::string::npos || name.find("sort") != std::string::npos,
   };
   writes = writes_any;
+  declares_writes = !trusted && !info.collective && may_declare_writes(schema);
   rows = as_row_wise(op, info);
   picks_rows = ebbtide::picks_rows(schema);
   scratch = scratch_estimator(schema);

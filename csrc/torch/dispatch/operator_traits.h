@@ -20,6 +20,7 @@ struct OperatorTraits {
   struct Argument {
     int index;
     bool writes;
+    bool declared_written;
   };
 
   OperatorInfo info;
@@ -37,6 +38,7 @@ struct OperatorTraits {
   ScratchEstimator scratch = nullptr;
 
   // These matter on an accelerator.
+  bool declares_writes = false;  // it is not built in, but its schema is worth a proof
   bool oom_changes_algorithm =
       false;                // its library answers a shortage of memory with another algorithm
   bool multiplies = false;  // matrices

@@ -52,7 +52,7 @@ class TypedHook<Result(Arguments...)> final : public c10::OperatorKernel {
             const c10::KernelFunction* displaced, BoxedHook& boxed)
       : op_(op.typed<Result(Arguments...)>()), traits_(traits), boxed_(boxed) {
     if (displaced != nullptr) displaced_ = *displaced;
-    for (const auto& [index, writes] : traits.data_arguments) writes_[index] = writes;
+    for (const auto& [index, writes, declared] : traits.data_arguments) writes_[index] = writes;
   }
 
   Result operator()(c10::DispatchKeySet keys, Arguments... arguments) {

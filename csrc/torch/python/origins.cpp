@@ -233,9 +233,12 @@ void note_origin(Engine& engine, const Operation& operation) noexcept try {
     origin.node = *node == kAnyNode ? -1 : static_cast<std::int64_t>(*node);
   } else {
     origin.node = static_cast<std::int64_t>(at::sequence_number::peek());
+    if (engine.with_lock(
+            [&] { return engine.session().trace_known_origin(operation, origin.node); }))
+      return;
     read_frames(origin);
   }
-  engine.with_lock([&] { engine.session().trace_origin(operation, origin); });
+  engine.with_lock([&] { engine.session().trace_origin(operation, origin, origin.site >= 0); });
 } catch (const std::exception& error) {
   log_debug("could not tell where ", operation.info.name, " comes from: ", error.what());
 }

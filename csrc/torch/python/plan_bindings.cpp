@@ -81,6 +81,9 @@ Trace trace_from(py::handle source) {
     add_uses("reads", false);
     add_uses("writes", true);
     op.arguments = static_cast<int>(op.uses.size());
+    for (const SlotIndex slot : optional_field(source_op, "overwrites", std::vector<SlotIndex>())) {
+      for (Use& use : op.uses) use.overwrites = use.overwrites || (use.writes && use.slot == slot);
+    }
     add_uses("creates", true);
     op.seconds = field<Seconds>(source_op, "seconds");
     op.scratch = field<Bytes>(source_op, "scratch_bytes");
@@ -145,14 +148,17 @@ py::tuple as_fields(const Trace& trace) {
     py::list reads;
     py::list writes;
     py::list creates;
+    py::list overwrites;
     for (int i = 0; i < std::ssize(op.uses); ++i) {
       (i >= op.arguments ? creates : op.uses[i].writes ? writes : reads).append(op.uses[i].slot);
+      if (op.uses[i].overwrites) overwrites.append(op.uses[i].slot);
     }
     operators.append(py::dict("name"_a = op.name, "seconds"_a = op.seconds,
                               "reads"_a = py::tuple(reads), "writes"_a = py::tuple(writes),
                               "creates"_a = py::tuple(creates), "scratch_bytes"_a = op.scratch,
                               "fixed_bytes"_a = op.fixed, "replay_seconds"_a = op.replay_seconds,
-                              "row_wise"_a = op.row_key != 0, "in_blocks"_a = op.in_blocks));
+                              "row_wise"_a = op.row_key != 0, "in_blocks"_a = op.in_blocks,
+                              "overwrites"_a = py::tuple(overwrites)));
   }
   for (const Slot& slot : trace.slots) {
     storages.append(py::dict("size"_a = slot.size(), "born"_a = unless(kBeforeStep, slot.born),

@@ -48,7 +48,7 @@ void push_out(bool drop) {
 std::vector<int> written_arguments(const std::string& name, const std::string& overload) {
   const auto op = c10::Dispatcher::singleton().findSchemaOrThrow(name.c_str(), overload.c_str());
   std::vector<int> written;
-  for (const auto& [index, writes] : OperatorTraits(op).data_arguments) {
+  for (const auto& [index, writes, declared] : OperatorTraits(op).data_arguments) {
     if (writes) written.push_back(index);
   }
   return written;

@@ -88,6 +88,7 @@ Hash signature_of(const OperatorTraits& traits, const OperatorReplay::Arguments&
     signature = mix(signature, static_cast<Hash>(tensor.layout.dtype().toScalarType()));
   }
   for (const c10::IValue& other : arguments.others) {
+    if (other.isString()) signature = mix(signature, std::hash<std::string>()(other.toStringRef()));
     signature = mix(signature, other.isBool() ? 2 + static_cast<Hash>(other.toBool())
                                               : static_cast<Hash>(other.isNone()));
   }
@@ -119,6 +120,14 @@ class Dismantler {
         value = c10::IValue();
       }
     }
+    // A replay gives each output memory of its own.
+    std::ranges::sort(outputs_);
+    const auto is_read = [&](const c10::StorageImpl* output) {
+      return std::ranges::count(reads_, output) > 0;
+    };
+    if (std::ranges::adjacent_find(outputs_) != outputs_.end() ||
+        std::ranges::any_of(outputs_, is_read))
+      return std::nullopt;
     arguments_.others = std::move(stack);
     return std::move(arguments_);
   }
@@ -145,7 +154,18 @@ class Dismantler {
     const c10::DataPtr& pointer = pointer_of(&storage);
     os::Span bytes = bytes_of(storage);
     if (bytes.data == nullptr && bytes.size > 0) return false;
+    if (how_.output_argument >= 0)
+      (argument == how_.output_argument ? outputs_ : reads_).push_back(&storage);
+    if (argument == how_.output_argument) {
+      taken.source = OperatorReplay::Output{bytes.size};
+      if (!as_device_operand(&storage, false)) return on_device && bytes.size < Engine::kSmallest;
+      ++recording_.outputs;
+      return dense_part(*tensor.unsafeGetTensorImpl(), bytes).size == bytes.size;
+    }
+    const bool changed = how_.in_place && argument == how_.changed_argument;
     if (bytes.size < smallest_in_ram && !as_device_operand(&storage, false)) {
+      // Its copy would be of the bytes after the call.
+      if (changed && how_.output_argument >= 0) return false;
       if (on_device) {
         taken.source = DeviceSnapshot{bytes, nullptr};
       } else {
@@ -169,8 +189,7 @@ class Dismantler {
     }
     input->viewed += static_cast<Bytes>(tensor.nbytes());
     input->activation = !(tensor.requires_grad() && tensor.is_leaf());
-    input->overwritten = input->overwritten || (how_.in_place && argument == 0) ||
-                         (how_.fills_noise && argument == 1);
+    input->overwritten = input->overwritten || changed || (how_.fills_noise && argument == 1);
     input->weight =
         input->weight || (device == nullptr && is_weight(tensor) && !has_external_view(&storage));
     taken.source = static_cast<std::size_t>(input - inputs.begin());
@@ -181,6 +200,8 @@ class Dismantler {
   const Repeatable& how_;
   Recording& recording_;
   OperatorReplay::Arguments arguments_;
+  std::vector<const c10::StorageImpl*> outputs_;
+  std::vector<const c10::StorageImpl*> reads_;  // only if it may have outputs
 };
 
 }  // namespace
@@ -223,6 +244,9 @@ std::optional<Recording> capture(const OperatorTraits& traits, c10::Stack argume
   if (how.generator >= 0 || how.uses_default_rng) {
     if (rng_use != nullptr) parts->generator = rng_use->generator();
     if (!parts->generator) return std::nullopt;
+  }
+  if (how.output_argument >= 0 && recording.outputs < recording.results.size()) {
+    recording.defines = Recording::Defines::kWhatWasDefined;
   }
   for (Recording::Input& input : recording.inputs) {
     input.activation = input.activation && recording.in_graph;

@@ -1,5 +1,7 @@
 #include "replay/operator_replay.h"
 
+#include <ATen/ops/empty.h>
+
 #include <c10/core/DeviceGuard.h>
 #include <c10/util/ScopeExit.h>
 
@@ -21,6 +23,14 @@ struct Leftover {
   Leftover* next;
 };
 std::atomic<Leftover*> leftovers{nullptr};
+
+void put(c10::Stack& stack, const OperatorReplay::TensorArgument& place, c10::IValue tensor) {
+  if (place.item < 0) {
+    stack[place.argument] = std::move(tensor);
+  } else {
+    stack[place.argument].toList().set(place.item, std::move(tensor));
+  }
+}
 
 }  // namespace
 
@@ -117,12 +127,8 @@ c10::Stack OperatorReplay::make_stack(std::span<const os::Span> inputs,
     if (value.isList()) value = value.toList().copy();
   }
   for (const TensorArgument& source : arguments_.tensors) {
-    c10::IValue tensor = source.layout.over(storage_of(source, storages, copies), device);
-    if (source.item < 0) {
-      stack[source.argument] = std::move(tensor);
-    } else {
-      stack[source.argument].toList().set(source.item, std::move(tensor));
-    }
+    if (std::holds_alternative<Output>(source.source)) continue;
+    put(stack, source, source.layout.over(storage_of(source, storages, copies), device));
   }
   if (arguments_.generator && !how_.uses_default_rng) {
     if (how_.inserts_generator) stack.emplace(stack.begin() + how_.generator);
@@ -163,17 +169,30 @@ void OperatorReplay::call_in_ram(c10::Stack& stack, Operation& operation,
   results(made);
 }
 
+void OperatorReplay::allocate_outputs(c10::Stack& stack) const {
+  const auto bytes = at::TensorOptions(arguments_.device->id()).dtype(at::kByte);
+  for (const TensorArgument& tensor : arguments_.tensors) {
+    if (const auto* output = std::get_if<Output>(&tensor.source)) {
+      put(stack, tensor,
+          tensor.layout.over(at::empty({output->size}, bytes).storage(), arguments_.device));
+    }
+  }
+}
+
 void OperatorReplay::call_on_device(c10::Stack& stack, Operation& operation,
                                     const Results& results) const {
   const Call call(EngineRegistry::find(arguments_.device->id())->engine(), operation);
   const auto free_results = c10::make_scope_exit([&] { stack.clear(); });
   const c10::DeviceGuard there(arguments_.device->id());
+  allocate_outputs(stack);
+  const c10::Stack unreturned = how_.unreturned_results(stack);
   {
     std::optional<DefaultRngOverride> rng;
     if (how_.uses_default_rng && arguments_.generator)
       rng.emplace(arguments_.device->id(), *arguments_.generator);
     how_.op.callBoxed(stack);
   }
+  stack.insert(stack.end(), unreturned.begin(), unreturned.end());
   Storages storages;
   for (const c10::IValue& value : stack) add_storages(value, arguments_.device->id(), storages);
   std::vector<os::Span> made;

@@ -14,11 +14,14 @@ namespace ebbtide {
 class OperatorReplay final : public Replay {
  public:
   struct ShapeOnly {};
+  struct Output {
+    Bytes size = 0;
+  };
   struct TensorArgument {
     int argument;
     int item;  // in a list, or else -1
     TensorLayout layout;
-    std::variant<ShapeOnly, std::size_t, Snapshot, DeviceSnapshot>
+    std::variant<ShapeOnly, std::size_t, Snapshot, DeviceSnapshot, Output>
         source;  // the number is an input's
   };
   struct Arguments {
@@ -46,6 +49,7 @@ class OperatorReplay final : public Replay {
                           std::vector<Snapshot>& copies) const;
   void call_in_ram(c10::Stack& stack, Operation& operation, const Results& results) const;
   void call_on_device(c10::Stack& stack, Operation& operation, const Results& results) const;
+  void allocate_outputs(c10::Stack& stack) const;
   c10::Stack make_stack(std::span<const os::Span> inputs, std::vector<Snapshot>& copies) const;
 
   const OperatorTraits& traits_;

@@ -41,6 +41,11 @@ constexpr std::string_view kOnlyOnDevice =
     "native_dropout _scaled_dot_product_flash_attention _scaled_dot_product_efficient_attention "
     "_scaled_dot_product_cudnn_attention cudnn_batch_norm miopen_batch_norm _fused_rms_norm";
 
+constexpr std::string_view kOfLibraries =
+    "bitsandbytes::gemm_4bit bitsandbytes::dequantize_4bit bitsandbytes::dequantize_blockwise";
+// Inductor calls these with `out`.
+constexpr std::string_view kProductsWithOut = "aten::mm aten::addmm aten::bmm aten::baddbmm";
+
 std::optional<c10::OperatorHandle> find(std::string_view name, const std::string& overload) {
   return c10::Dispatcher::singleton().findSchema({"aten::" + std::string(name), overload});
 }
@@ -66,6 +71,16 @@ bool add_generator(Repeatable& repeatable, std::string_view name) {
 
 }  // namespace
 
+c10::Stack Repeatable::unreturned_results(const c10::Stack& arguments) const {
+  c10::Stack tensors;
+  if (output_argument < 0 || !in_place) return tensors;
+  for (const int argument : {output_argument, changed_argument}) {
+    const c10::ArrayRef<c10::IValue> list = arguments[argument].toListRef();
+    tensors.insert(tensors.end(), list.begin(), list.end());
+  }
+  return tensors;
+}
+
 bool among(std::string_view list, std::string_view name) {
   const auto padded = [](std::string_view words) {
     return std::string(1, ' ').append(words) += ' ';
@@ -82,6 +97,23 @@ bool is_tagged_pointwise(const c10::OperatorHandle& op, std::string_view name) {
 std::optional<Repeatable> as_repeatable(const c10::OperatorHandle& op) {
   const c10::FunctionSchema& schema = op.schema();
   std::string_view name = schema.name();
+  const auto index_of = [&](const char* argument) {
+    return schema.argumentIndexWithName(argument).value_or(-1);
+  };
+  if (name == "ebbtide::compiled_kernel") {
+    return Repeatable{.op = op,
+                      .in_place = true,
+                      .changed_argument = index_of("changed"),
+                      .output_argument = index_of("filled"),
+                      .on_cpu = false};
+  }
+  if (among(kProductsWithOut, name) && schema.overload_name() == "out") {
+    return Repeatable{
+        .op = op, .output_argument = index_of("out"), .obeys_autocast = true, .on_cpu = false};
+  }
+  if (among(kOfLibraries, name) && schema.overload_name().empty()) {
+    return Repeatable{.op = op, .obeys_autocast = true, .on_cpu = false};
+  }
   if (!name.starts_with("aten::")) return std::nullopt;
   name.remove_prefix(name.find("::") + 2);
   const std::vector<c10::Argument>& arguments = schema.arguments();

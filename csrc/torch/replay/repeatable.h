@@ -10,7 +10,9 @@ namespace ebbtide {
 
 struct Repeatable {
   c10::OperatorHandle op;  // to replay: for a random one, the overload that takes a generator
-  bool in_place = false;   // on its first argument
+  bool in_place = false;
+  int changed_argument = 0;  // if so
+  int output_argument = -1;  // which it fills without reading, as `out`
   // If in place, kAll holds only for the part that this argument covers.
   Recording::Defines defines = Recording::Defines::kAll;
   int generator = -1;              // its place among the arguments of `op`
@@ -22,6 +24,10 @@ struct Repeatable {
   bool on_device = true;
   bool convolves = false;
   bool uses_default_rng = false;  // from the device's own generator, which it cannot be given
+
+  // For a compiled kernel, which returns nothing: the tensors that it fills, and then those that it
+  // changes.
+  c10::Stack unreturned_results(const c10::Stack& arguments) const;
 };
 
 std::optional<Repeatable> as_repeatable(const c10::OperatorHandle& op);

@@ -13,7 +13,7 @@ import torch.utils.dlpack
 from torch.utils import _pytree
 
 from ebbtide import _adapter
-from ebbtide._torch import patch, storages
+from ebbtide._torch import patch, storages, triton_launches
 from ebbtide._torch.address import Address
 
 _Function = Callable[..., Any]
@@ -53,6 +53,7 @@ def watch() -> None:
     # A bare storage, as torch.load and deepcopy make, comes straight from the allocator.
     patch.wrap(storage, "__new__", _new_storage)
     patch.wrap(storage, "resize_", _resize_storage)
+    triton_launches.watch()
     if not engine.sees_capture:
         patch.wrap(torch.cuda.CUDAGraph, "capture_begin", _refuse_capture)
 

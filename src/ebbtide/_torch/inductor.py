@@ -6,10 +6,11 @@ kernel. The graph and its guards are not touched.
 """
 
 import ast
+import enum
 import functools
 import importlib
 import re
-import threading
+
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from types import ModuleType
@@ -20,7 +21,8 @@ import torch
 from ebbtide import _adapter
 from ebbtide._base.budget_error import BudgetError
 from ebbtide._base.import_hook import after_import
-from ebbtide._torch import patch
+from ebbtide._torch import kernels, patch
+from ebbtide._torch.pointer_uses import Use, pointer_uses
 
 _CODE_CACHE = "torch._inductor.codecache"
 _CPP_KERNEL = re.compile(r"^(\w+) = async_compile\.cpp_pybinding\((\[.*?\])", re.MULTILINE)
@@ -28,25 +30,13 @@ _ALLOCATORS = {f"empty_strided_{kind}": kind for kind in ("cpu", "cuda", "xpu", 
 _DONE = "_seen_by_ebbtide"
 
 _torch: Any = torch
-# Straight to the hook, past autograd and dispatch modes. The kernel serves every back end.
-_KEYS = _torch._C.DispatchKeySet(_torch._C.DispatchKey.BackendSelect).add(_torch._C.DispatchKey.CPU)
-
-
-class _Pending(threading.local):
-    launch: Callable[[], None]
-
-
-_pending = _Pending()
 
 
 @functools.cache
-def watch() -> torch.library.Library:
-    """Wrap Inductor's modules from now on. The cache keeps the operator's library alive."""
-    library: Any = torch.library.Library("ebbtide", "DEF")  # type: ignore[no-untyped-call]
-    library.define("compiled_kernel(Tensor[] read, Tensor(a!)[] written) -> ()")
-    library.impl("compiled_kernel", lambda *_: _pending.launch(), "CompositeExplicitAutograd")
+def watch() -> None:
+    """Wrap Inductor's modules from now on."""
+    kernels.define()
     after_import(_CODE_CACHE, _watch_code_cache)
-    return library  # type: ignore[no-any-return]
 
 
 def _watch_code_cache() -> None:
@@ -64,12 +54,12 @@ def instrument(module: ModuleType) -> ModuleType:
     for name, types in _CPP_KERNEL.findall(_source_of(module)):
         if name in scope:
             only_read = [each.startswith("const ") for each in ast.literal_eval(types)]
-            scope[name] = functools.partial(_launch, scope[name], only_read)
+            scope[name] = functools.partial(_launch, name, scope[name], only_read)
     for name, value in list(scope.items()):
         if name in _ALLOCATORS:
             scope[name] = functools.partial(_allocate, value, _ALLOCATORS[name])
         elif name.startswith("triton_") and callable(getattr(value, "run", None)):
-            scope[name] = _TritonKernel(value)
+            scope[name] = _TritonKernel(name, value)
     return module
 
 
@@ -80,14 +70,73 @@ def _source_of(module: ModuleType) -> str:
         return ""
 
 
+class _Role(enum.Enum):
+    """Of a kernel's argument, in the order that `kernels.run_repeatable` takes them."""
+
+    READ = enum.auto()
+    CHANGED = enum.auto()
+    FILLED = enum.auto()
+    NUMBER = enum.auto()
+
+
+def _roles_of(kernel: Any) -> list[_Role]:
+    """Each parameter's, if it gets a tensor. Only in Inductor's own kernels is an output whole."""
+    source = getattr(getattr(kernel, "fn", None), "src", None)
+    if source is None:
+        return []
+    mutated = getattr(kernel, "mutated_arg_names", ())
+
+    def role(name: str, use: Use) -> _Role:
+        if name.startswith("in_ptr") and name not in mutated:
+            return _Role.READ
+        whole = name.startswith("in_out_ptr") or (name.startswith("out_ptr") and name not in mutated)
+        return _Role.FILLED if whole and use is Use.STORE else _Role.CHANGED
+
+    return [role(name, use) for name, use in pointer_uses(source).items()]
+
+
+def _current_stream() -> int:
+    return _torch._C._cuda_getCurrentRawStream(torch.cuda.current_device())  # type: ignore[no-any-return]
+
+
+def _can_repeat(
+    read: list[Any], changed: list[Any], filled: list[Any], numbers: list[Any], kwargs: dict[str, Any]
+) -> bool:
+    return (
+        all(tensor.is_cuda for tensor in (*read, *changed, *filled))
+        and all(type(number) is int for number in numbers)
+        and bool(changed or filled)
+        and kwargs == {"stream": _current_stream()}
+    )
+
+
 class _TritonKernel:
     """Wraps a kernel without changing it, since Inductor shares and pickles it."""
 
-    def __init__(self, kernel: Any) -> None:
-        self._kernel = kernel
+    def __init__(self, name: str, kernel: Any) -> None:
+        self._name, self._kernel = name, kernel
+        self._roles = _roles_of(kernel)
+        self._repeatable: dict[tuple[_Role, ...], str] = {}
 
     def run(self, *args: Any, **kwargs: Any) -> Any:
-        return _launch(self._kernel.run, (), *args, **kwargs)
+        if not _adapter.load().has_work():
+            return self._kernel.run(*args, **kwargs)
+        roles = tuple(
+            role if isinstance(value, torch.Tensor) else _Role.NUMBER
+            for role, value in zip(self._roles, args, strict=False)
+        )
+        groups = [[a for a, its in zip(args, roles, strict=False) if its is role] for role in _Role]
+        if len(roles) < len(args) or not _can_repeat(*groups, kwargs):
+            only_read = [role is _Role.READ for role in roles]
+            return _launch(self._name, self._kernel.run, only_read, *args, **kwargs)
+        if roles not in self._repeatable:
+            launcher = functools.partial(self._launch_with, roles)
+            self._repeatable[roles] = kernels.register(self._name, launcher)
+        return kernels.run_repeatable(self._repeatable[roles], *groups)
+
+    def _launch_with(self, roles: Sequence[_Role], *groups: Sequence[Any]) -> None:
+        rest = dict(zip(_Role, map(iter, groups), strict=True))
+        self._kernel.run(*(next(rest[role]) for role in roles), stream=_current_stream())
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._kernel, name)
@@ -103,7 +152,7 @@ def _allocate(
 
 
 def _launch(
-    kernel: Callable[..., Any], only_read: Sequence[bool], /, *args: Any, **kwargs: Any
+    name: str, kernel: Callable[..., Any], only_read: Sequence[bool], /, *args: Any, **kwargs: Any
 ) -> Any:
     if not _adapter.load().has_work():
         return kernel(*args, **kwargs)
@@ -112,16 +161,17 @@ def _launch(
     for index, value in enumerate((*args, *kwargs.values())):
         if isinstance(value, torch.Tensor):
             (read if index < len(only_read) and only_read[index] else written).append(value)
-    results = []
-    _pending.launch = lambda: results.append(kernel(*args, **kwargs))
+    started = []
+
+    def launch() -> Any:
+        started.append(True)
+        return kernel(*args, **kwargs)
+
     try:
-        _torch.ops.ebbtide.compiled_kernel.default.redispatch(_KEYS, read, written)
+        return kernels.run_once(name, read, written, launch, trusted=True)
     except BudgetError:
-        if results or not all(tensor.is_cpu for tensor in (*read, *written)):
+        if started or not all(tensor.is_cpu for tensor in (*read, *written)):
             raise
         # On the CPU, Inductor may fuse a whole optimizer into one kernel, whose arguments don't fit
         # at once. It can still run, since swapped tensors stay mapped from the spill file.
         return kernel(*args, **kwargs)
-    finally:
-        del _pending.launch
-    return results[-1]

@@ -39,6 +39,7 @@ class Operator:
     replay_seconds: float | None = None  # None if it cannot be run again.
     row_wise: bool = False  # It ran whole, and could run in blocks of rows.
     in_blocks: bool = False  # It ends a chain that did, and reads what that chain starts from.
+    overwrites: tuple[int, ...] = ()  # Those of `writes` that it fills without reading, as `out`.
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)

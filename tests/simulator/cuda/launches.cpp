@@ -1,8 +1,12 @@
 // Loading and launching kernels, none of which is ever run.
 #include "simulator/cuda/launches.h"
 
+#include <cxxabi.h>
+
 #include <fstream>
+#include <mutex>
 #include <sstream>
+#include <unordered_map>
 
 #include "simulator/cuda/cubin.h"
 #include "simulator/cuda/operator_scope.h"
@@ -22,6 +26,51 @@ struct Configuration {
 };
 
 thread_local Configuration pushed;
+// A letter for each pointer of this thread's next kernels, if it is known what they do with them:
+// r to read, w to write, and b for both.
+thread_local std::string declared_roles;
+
+// The kernels that nvcc has compiled, by their functions on the host.
+class RegisteredKernels {
+ public:
+  static RegisteredKernels& all() {
+    static auto* const kernels = new RegisteredKernels;
+    return *kernels;
+  }
+
+  void add(const void* function, const char* mangled) {
+    const std::lock_guard lock(mutex_);
+    names_[function] = mangled;
+  }
+
+  // Its pointers are those that its name shows.
+  CUfunc_st find(const void* function) {
+    const std::lock_guard lock(mutex_);
+    CUfunc_st kernel;
+    const auto mangled = names_.find(function);
+    if (mangled == names_.end()) return kernel;
+    const std::unique_ptr<char, void (*)(void*)> name(
+        abi::__cxa_demangle(mangled->second, nullptr, nullptr, nullptr), std::free);
+    const std::string_view text = name ? name.get() : "";
+    int depth = 0;
+    size_t parameter = 0;
+    for (size_t at = 0; at < text.size(); ++at) {
+      const char letter = text[at];
+      if (letter == '(' && depth == 0) std::tie(kernel, parameter) = std::pair(CUfunc_st{}, 0);
+      if (depth == 1 && (letter == ',' || letter == ')')) {
+        if (text[at - 1] == '*') kernel.wide_parameters.push_back(parameter);
+        ++parameter;
+      }
+      if (letter == '(' || letter == '<') ++depth;
+      if (letter == ')' || letter == '>') --depth;
+    }
+    return kernel;
+  }
+
+ private:
+  std::mutex mutex_;
+  std::unordered_map<const void*, const char*> names_;
+};
 
 // Something that is not null, for handles that are never looked into.
 template <typename Handle>
@@ -44,8 +93,9 @@ std::vector<const void*> pointers_among(CUfunction kernel, void** arguments) {
   return pointers;
 }
 
-// A kernel outside any operator is taken to read each allocation that it was given, and to write
-// those that nothing has written yet. It has no values, so it needs hollow mode.
+// Unless its roles were declared, a kernel outside any operator is taken to read each allocation
+// that it was given, and to write those that nothing has written yet. It has no values, so it needs
+// hollow mode.
 void launch_unseen(StreamId stream, const std::vector<const void*>& pointers) {
   const auto locked = machine().lock();
   Kernel kernel{.name = "a kernel outside any operator"};
@@ -56,7 +106,9 @@ void launch_unseen(StreamId stream, const std::vector<const void*>& pointers) {
   locked->timeline().catch_up(stream);
   Tag inputs = 0;
   double bytes = 0;
-  for (const void* pointer : pointers) {
+  const bool declared = declared_roles.size() == pointers.size();
+  for (size_t i = 0; i < pointers.size(); ++i) {
+    const void* pointer = pointers[i];
     const Span block = locked->checker().block_at(pointer);
     if (block.size == 0) {
       kernel.reads.push_back({pointer, 1});  // which is reported
@@ -64,8 +116,9 @@ void launch_unseen(StreamId stream, const std::vector<const void*>& pointers) {
     }
     const Tags::Run first = locked->tags().runs(block).front();
     const bool unwritten = first.tagged && first.tag == kUnwritten && first.size == block.size;
-    (unwritten ? kernel.writes : kernel.reads).push_back(block);
-    inputs = mix(inputs, locked->tags().digest(block));
+    const char role = declared ? declared_roles[i] : unwritten ? 'w' : 'r';
+    (role == 'r' ? kernel.reads : kernel.writes).push_back(block);
+    if (role != 'w') inputs = mix(inputs, locked->tags().digest(block));
     bytes += static_cast<double>(block.size);
   }
   for (const Span written : kernel.writes) locked->tags().set(written, inputs = mix(inputs, 1));
@@ -89,8 +142,22 @@ cudaError_t launch_opaque(cudaStream_t stream, CUfunction kernel, void** argumen
   return cudaSuccess;
 }
 
+namespace {
+
+cudaError_t launch_registered(const void* function, void** arguments, cudaStream_t stream) {
+  if (OperatorScope::innermost() != nullptr) return launch_opaque(stream);
+  CUfunc_st kernel = RegisteredKernels::all().find(function);
+  return launch_opaque(stream, &kernel, arguments);
+}
+
+}  // namespace
+
 // NOLINTBEGIN(readability-inconsistent-declaration-parameter-name)
 extern "C" {
+
+__attribute__((visibility("default"))) void sim_declare_roles(const char* roles) {
+  declared_roles = roles;
+}
 
 // What nvcc's generated code calls.
 void** __cudaRegisterFatBinary(void* /*image*/) {
@@ -99,8 +166,14 @@ void** __cudaRegisterFatBinary(void* /*image*/) {
   return handle;
 }
 
-cudaError_t __cudaGetKernel(void** kernel, const void* /*function*/) {
-  return cudaError_t(give_handle(kernel));
+void __cudaRegisterFunction(void** /*image*/, const char* function, char* /*on_device*/,
+                            const char* name) {
+  RegisteredKernels::all().add(function, name);
+}
+
+cudaError_t __cudaGetKernel(const void** kernel, const void* function) {
+  *kernel = function;
+  return cudaSuccess;
 }
 
 unsigned __cudaPushCallConfiguration(dim3 grid, dim3 block, size_t shared, cudaStream_t stream) {
@@ -115,12 +188,14 @@ cudaError_t __cudaPopCallConfiguration(dim3* grid, dim3* block, size_t* shared,
   return cudaSuccess;
 }
 
-cudaError_t __cudaLaunchKernel(void*, dim3, dim3, void**, size_t, cudaStream_t stream) {
-  return launch_opaque(stream);
+cudaError_t __cudaLaunchKernel(void* kernel, dim3, dim3, void** arguments, size_t,
+                               cudaStream_t stream) {
+  return launch_registered(kernel, arguments, stream);
 }
 
-cudaError_t cudaLaunchKernel(const void*, dim3, dim3, void**, size_t, cudaStream_t stream) {
-  return launch_opaque(stream);
+cudaError_t cudaLaunchKernel(const void* function, dim3, dim3, void** arguments, size_t,
+                             cudaStream_t stream) {
+  return launch_registered(function, arguments, stream);
 }
 
 cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t* launch, const void*, void**) {
@@ -201,7 +276,7 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig* launch, CUfunction kernel, void*
 }  // namespace ebbtide::sim
 
 EBBTIDE_SUCCEEDS(__cudaRegisterFatBinaryEnd)
-EBBTIDE_SUCCEEDS(__cudaRegisterFunction)
+
 EBBTIDE_SUCCEEDS(__cudaRegisterVar)
 EBBTIDE_SUCCEEDS(__cudaUnregisterFatBinary)
 EBBTIDE_SUCCEEDS(cudaFuncSetAttribute)

@@ -4,8 +4,8 @@
 
 namespace ebbtide::sim {
 
-// Every route by which a kernel reaches a stream ends here. Only the driver's routes tell
-// which kernel it is.
+// Every route by which a kernel reaches a stream ends here. Without `kernel`, its
+// arguments are not known.
 cudaError_t launch_opaque(cudaStream_t stream, CUfunction kernel = nullptr,
                           void** arguments = nullptr);
 

@@ -154,6 +154,8 @@ void DeviceLink::add_piece(Departure& departure, const Lender& lender) {
     promise_broken_ = promise_broken_ || promised > 0;
     throw;
   }
+  if (block.source.file)
+    block.copy_.back().piece->set_source(block.source.part(departure.held, size));
   departure.held += size;
 }
 

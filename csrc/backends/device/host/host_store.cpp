@@ -240,7 +240,8 @@ void HostStore::spill_ahead() {
 }
 
 // Pageable memory comes before the disk. Spare copies make way in both.
-std::unique_ptr<Backing> HostStore::new_backing(Bytes size) {
+std::unique_ptr<Backing> HostStore::new_backing(const Entry& entry) {
+  const Bytes size = entry.size;
   if (!pageable_ && pool_.cap() < cap_) {
     pageable_.emplace(PoolOptions{.cap = cap_ - pool_.cap(), .alignment = os::page_size()},
                       nullptr);
@@ -248,7 +249,8 @@ std::unique_ptr<Backing> HostStore::new_backing(Bytes size) {
   const auto take = [&]() -> std::unique_ptr<Backing> {
     if (auto backing = pageable_ ? pageable_backing(*pageable_, size) : nullptr) return backing;
     const bool fits = file_ && (disk_cap_ == kUnlimited || file_->taken() + size <= disk_cap_);
-    return fits ? disk_backing(io_, file_->reserve(size)) : nullptr;
+    return fits ? SourceFile::backing(entry.source, disk_backing(io_, file_->reserve(size)))
+                : nullptr;
   };
   std::unique_ptr<Backing> backing = take();
   for (std::list<Entry>* entries : {&in_host_, &elsewhere_}) {
@@ -265,7 +267,7 @@ bool HostStore::start_write(Entry& entry) {
   if (!can_spill() || entry.lender || entry.backing || !(entry.filled.event || entry.reading)) {
     return false;
   }
-  entry.backing = new_backing(entry.size);
+  entry.backing = new_backing(entry);
   if (!entry.backing) return false;
   try {
     entry.job = writer_.submit([this, &backing = *entry.backing, host = entry.host,

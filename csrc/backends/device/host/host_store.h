@@ -3,7 +3,7 @@
 #include <list>
 
 #include "backends/device/device.h"
-#include "backends/device/host/backing.h"
+#include "backends/device/host/source_file.h"
 #include "disk/traffic.h"
 #include "os/frames.h"
 #include "os/work_queue.h"
@@ -118,6 +118,7 @@ class HostStore : public std::enable_shared_from_this<HostStore> {
     Fence filled{};
     Fence copied{};
     std::shared_ptr<PinnedPool> lender{};
+    Source source{};
   };
   using Place = std::list<Entry>::iterator;
 
@@ -131,7 +132,7 @@ class HostStore : public std::enable_shared_from_this<HostStore> {
   bool reclaim(For purpose);
   void spill_ahead();
   bool can_spill() const { return file_ || pool_.cap() < cap_; }
-  std::unique_ptr<Backing> new_backing(Bytes size);
+  std::unique_ptr<Backing> new_backing(const Entry& entry);
   bool start_write(Entry& entry);
   void start_read(Place place, For purpose);
   void finish_job(Place place);
@@ -196,6 +197,11 @@ class Piece {
   Bytes spare_size() const {
     const auto held = store_->lock();
     return place_->dependents == 0 ? place_->size : 0;
+  }
+  // Before it is filled.
+  void set_source(Source source) {
+    const auto held = store_->lock();
+    place_->source = std::move(source);
   }
   bool borrowed() const { return place_->lender != nullptr; }
   bool lost() const {

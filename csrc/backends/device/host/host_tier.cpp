@@ -53,13 +53,15 @@ Tier::Capacity HostTier::capacity() const {
   const HostStore::Client& own = link_.client();
   const Bytes pinned = store_->cap() - store_->staging() - store_->set_aside_bytes();
   const Bytes disk = store_->file() != nullptr ? disk_.caps.space : 0;
+  const Bytes so_far = pinned_so_far();
   const auto with_borrowed = [&](Bytes size) { return std::min(size + own.borrowed, kUnlimited); };
   return {
       .cap = with_borrowed(store_->left_for(own, pinned + disk)),
       .space = with_borrowed(store_->share_for(own, pinned + std::min(disk, disk_.comfortable))),
       .host = store_->share_for(own, store_->pool().cap()),
-      .slack = kUnlimited,  // also for the allocator's gaps
-      .pinned = pinned_so_far()};
+      .slack_share = 1.0 / 14,  // also for the allocator's gaps
+      .pinned = so_far,
+      .pinned_free = so_far - store_->pool().in_use()};
 }
 
 Bytes HostTier::pinned_so_far() const {
