@@ -15,6 +15,7 @@ constexpr std::int64_t kNearby = 16;
 constexpr std::int64_t kPause = 8;
 
 constexpr std::size_t kManyStorages = 512;
+constexpr Bytes kSlackBesidePlan = 128 * kMiB;
 
 // A rescue usually costs more than waiting this long for the plan that is being made.
 constexpr Seconds kPatienceForPlan = 0.5;
@@ -212,14 +213,25 @@ void Evictor::expect_load(const Storage& storage) {
   if (travels_in_packs(storage)) return;
   const auto use = tracker_.next_use(storage.id(), storage.size());
   if (!use || !(use->in_this_step || use->opens_next_step)) return;
-  loads_.insert({use->position, storage.id(), use->load_at, use->planned, use->opens_next_step});
+  (use->in_this_step ? loads_ : idle_loads_)
+      .insert({use->position, storage.id(), use->load_at, use->planned});
 }
 
 void Evictor::reconsider_loads() {
   loads_.clear();
+  idle_loads_.clear();
   if (storages_.swapped() + storages_.leaving() == 0) return;
+  const bool follows_plan = tracker_.on_track() && tracker_.compiled() != nullptr &&
+                            tracker_.compiled()->limits.machine.steady();
   for (const Storage& storage : storages_.all()) {
-    if (storage.away()) expect_load(storage);
+    if (!storage.away()) continue;
+    expect_load(storage);
+    // An earlier plan has left it away, and this one has room for it all along.
+    const auto use = tracker_.next_use(storage.id(), storage.size());
+    if (follows_plan && use && use->in_this_step && !use->planned &&
+        storage.policy != SavePolicy::kSwap && !travels_in_packs(storage)) {
+      idle_loads_.insert({use->position, storage.id(), 0, true});
+    }
   }
 }
 
@@ -252,6 +264,25 @@ bool Evictor::would_pin_in_vain(const Storage& storage) {
   return true;
 }
 
+// They wait for an idle link, so that they hold up no load of the plan's.
+void Evictor::start_idle_loads() {
+  constexpr Bytes kMostAtOnce = 128 * kMiB;
+  if (storages_.any_arriving()) return;
+  const OpIndex here = tracker_.position();
+  for (Bytes started = 0; !idle_loads_.empty() && started < kMostAtOnce;
+       idle_loads_.erase(idle_loads_.begin())) {
+    const Load load = *idle_loads_.begin();
+    Storage* storage = storages_.find(load.storage);
+    if (storage == nullptr || !storage->away() || load.needed_at < here) continue;
+    const Bytes needed =
+        storage->size() + tracker_.growth_until(load.planned ? here + 1 : load.needed_at);
+    if (load.start_at > here || storages_.resident() + needed > budget_.limit()) return;
+    started += storage->size();
+    if (storage->state == State::kLeaving) storages_.interrupt(*storage);
+    if (storage->state == State::kSwapped && !try_load(load, *storage)) return;
+  }
+}
+
 void Evictor::look_ahead() {
   storages_.reap();
   const OpIndex here = tracker_.position();
@@ -261,9 +292,11 @@ void Evictor::look_ahead() {
     if (storage == nullptr || !storage->away() || load.needed_at < here) continue;
     if (load.start_at > here || !try_load(load, *storage)) break;
   }
-
+  start_idle_loads();
   if (!rescued_ || (tracker_.on_track() && tracker_.compiled() != nullptr)) return;
-  const Bytes slack = tier_.capacity().slack(budget_.limit());
+  // A plan for a similar step keeps most of the room free by itself.
+  const Bytes most = tracker_.compiled() != nullptr ? kSlackBesidePlan : kUnlimited;
+  const Bytes slack = std::min(tier_.capacity().slack(budget_.limit()), most);
   if (slack == 0) return;
   // Evicting in batches keeps the ranking of victims off most operators.
   if (excess(slack / 2) > 0) evict_ahead(slack, kNearby);
@@ -291,8 +324,7 @@ bool Evictor::try_load(const Load& load, Storage& storage) {
     }
     return true;
   }
-  if (excess(needed) > 0 && !load.for_next_step)
-    evict_ahead(needed, load.needed_at - here + kNearby);
+  if (excess(needed) > 0) evict_ahead(needed, load.needed_at - here + kNearby);
   return false;
 }
 

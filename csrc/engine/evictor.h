@@ -72,7 +72,6 @@ class Evictor {
     StorageId storage;
     OpIndex start_at;
     bool planned;
-    bool for_next_step;
 
     bool operator<(const Load& other) const {
       return std::pair(needed_at, storage) < std::pair(other.needed_at, other.storage);
@@ -89,6 +88,7 @@ class Evictor {
   void start_evictions(bool overdue);
   bool would_pin_in_vain(const Storage& storage);
   void expect_load(const Storage& storage);
+  void start_idle_loads();
   bool try_load(const Load& load, Storage& storage);
 
   Backend& backend_;
@@ -98,7 +98,8 @@ class Evictor {
   Tier& tier_;
   StepTimeline& timeline_;
   const Clock now_;
-  std::set<Load> loads_;  // may hold storages that have come back or died since
+  std::set<Load> loads_;       // may hold storages that have come back or died since
+  std::set<Load> idle_loads_;  // likewise; for the next step, or from an earlier plan
   std::set<StorageId> passed_over_;
   bool rescued_ = false;
   bool waited_for_plan_ = false;  // in this step

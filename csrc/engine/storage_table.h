@@ -85,6 +85,7 @@ class StorageTable {
   void count_revoked_address() { ++counters_->revoked_addresses; }
 
   Bytes resident() const { return sums_.resident; }  // with the bytes in flight
+  bool any_arriving() const { return !arriving_.empty(); }
   Bytes leaving() const { return sums_.leaving; }
   Bytes swapped() const { return sums_.swapped; }
   Bytes dropped() const { return sums_.dropped; }

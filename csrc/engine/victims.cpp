@@ -1,5 +1,7 @@
 #include "engine/victims.h"
 
+#include <cmath>
+
 #include "engine/recompute/recipes.h"
 
 namespace ebbtide {

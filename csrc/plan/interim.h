@@ -5,6 +5,10 @@
 
 namespace ebbtide {
 
+// Pieces do not fill their slabs.
+inline Bytes pinned_for(Bytes copies) { return copies + copies / 8; }
+inline Bytes copies_in(Bytes pinned) { return pinned / 9 * 8; }
+
 // Pinning the host memory for a plan's swaps can take as long as ten steps. Until that is done,
 // an *interim* plan makes do with `limits.pinned`, and recomputes more.
 //

@@ -80,6 +80,7 @@ class Search {
       try_drops({0.25, settings_.drops, {}});
     if (drops_) try_drops({1, settings_.drops, {}});
     reserve_the_link(Effort::kSketch);
+    if (drops_ && !best_.fits() && limits_.machine.steady()) vary_drops();
     return best_.most_sparing();
   }
 

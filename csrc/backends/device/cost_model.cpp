@@ -98,6 +98,7 @@ std::optional<OperatorCost::Estimate> CostModel::estimate(const std::vector<Run>
       .growth = near.even ? std::optional(static_cast<Bytes>(std::min(
                                 kMargin * growth * std::exp(growth_exponent * near.scale), 0x1p50)))
                           : std::nullopt,
+      .blocks = known.front().second->blocks,
       .interpolated = between && near.even};
 }
 

@@ -35,7 +35,7 @@ void Defragmenter::merge_if_due() {
   });
   try {
     gather();
-    reserve_small_segments();
+    reserve_small_segments(budget.ceiling() / 256);
     if (const Bytes size = unreserved(); size >= budget.ceiling() / 16) add_segment(size);
   } catch (const NoRoom& error) {
     log_debug("could not merge the allocator's cache: ", error.what());
@@ -48,9 +48,10 @@ void Defragmenter::merge_if_due() {
 
 // Small blocks have segments of their own. A large block that found no hole would take any room
 // that was left for those, so they are made now.
-void Defragmenter::reserve_small_segments() {
+void Defragmenter::reserve_small_segments(Bytes spare) noexcept try {
   constexpr Bytes kAnchor = 3584;  // a size that few other holes have
-  const Bytes goal = device_.memory().small_reserved + spare_for_small();
+  const Bytes goal =
+      std::max(device_.memory().small_reserved, context_.budget().most_small()) + spare;
   Plugs plugs;
   for (Bytes reserved = device_.memory().small_reserved; reserved < goal;) {
     plugs.push_back(device_.allocate(kLargestSmall));
@@ -60,12 +61,8 @@ void Defragmenter::reserve_small_segments() {
     plugs.push_back(device_.allocate(kLargestSmall - kAnchor));
     anchors_.push_back(device_.allocate(kAnchor));
   }
-}
-
-Bytes Defragmenter::spare_for_small() const {
-  const DeviceBudget& budget = context_.budget();
-  return std::max<Bytes>(budget.most_small() - device_.memory().small_reserved, 0) +
-         budget.ceiling() / 256;
+} catch (const std::exception& error) {
+  log_debug("no spare segments for small blocks: ", error.what());
 }
 
 // It leaves some for the allocations of other streams, and more after each `dissolve`.
@@ -226,6 +223,8 @@ bool Defragmenter::make_hole(Bytes size) noexcept try {
   return true;
 } catch (const std::exception& error) {
   log_debug("could not make a hole: ", error.what());
+  // The allocator has released its idle segments.
+  reserve_small_segments(0);
   return false;
 }
 

@@ -56,8 +56,7 @@ class Defragmenter {
 
   bool has_segment() const { return !segments_.empty() && one_stream_; }
   bool may_have_lost_segment() const;
-  void reserve_small_segments();
-  Bytes spare_for_small() const;
+  void reserve_small_segments(Bytes spare) noexcept;
   Bytes unreserved();
   os::Span add_segment(Bytes size);
   // The large storages that could move, and lie in no segment, by address.

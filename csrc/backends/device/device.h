@@ -53,8 +53,9 @@ struct DeviceMemory {
   Bytes small_reserved = 0;  // the part that serves small blocks alone
   Bytes peak_reserved = 0;
   Bytes ever_allocated = 0;
-  Bytes ever_released = 0;   // to the driver
-  std::int64_t retries = 0;  // after it waited for the device and emptied its cache
+  Bytes ever_released = 0;             // to the driver
+  std::int64_t large_allocations = 0;  // ever
+  std::int64_t retries = 0;            // after it waited for the device and emptied its cache
   std::int64_t failures = 0;
 };
 

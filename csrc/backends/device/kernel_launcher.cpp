@@ -66,10 +66,11 @@ void KernelLauncher::reserve_for_kernel(Operation& operation, const Launch& laun
     throw refusal_of(engine_.session(), operation, true);
   }
   if (room <= budget.ceiling() / 8) {
+    const Bytes block = defragmenter_.lacks_hole(room) ? room / cost.blocks : 0;
     // A failed allocation would make the host wait for the device, and empty the allocator's cache.
-    for (int round = 0; round < kMostEvictionsForHole && defragmenter_.lacks_hole(room); ++round) {
+    for (int round = 0; round < kMostEvictionsForHole && defragmenter_.lacks_hole(block); ++round) {
       if (round == 0) budget.note_lacked_hole();
-      evictor.free_some(room);
+      evictor.free_some(block);
     }
   } else if (!defragmenter_.make_hole(room) && !operation.in_kernel && !operation.replay) {
     defragmenter_.make_hole_among_arguments(operation, room);
@@ -155,6 +156,7 @@ void KernelLauncher::run(Operation& operation, const Launch& launch, OperatorCos
 
   sampled->add_sample(start, timed_event());
   const DeviceMemory after = device.memory();
+  sampled->blocks = std::max<std::int64_t>(after.large_allocations - before.large_allocations, 1);
   // A kernel from outside the framework may be a long program, whose operators each make their
   // room.
   const Bytes growth = operation.info.builtin || operation.info.self_contained

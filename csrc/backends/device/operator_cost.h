@@ -15,11 +15,12 @@ class OperatorCost final : public Timing {
   struct Estimate {
     Seconds seconds = 0;
     std::optional<Bytes> growth{};
+    std::int64_t blocks = 1;
     bool interpolated = false;  // between two runs, and so about as good as a measurement
   };
 
   explicit OperatorCost(const Estimate& estimate)
-      : estimate_(estimate), seconds_(estimate.seconds) {}
+      : blocks(estimate.blocks), estimate_(estimate), seconds_(estimate.seconds) {}
 
   std::optional<Bytes> estimated_growth() const { return estimate_.growth; }
   bool is_interpolated() const { return estimate_.interpolated; }
@@ -30,6 +31,7 @@ class OperatorCost final : public Timing {
 
   // All that it allocates, with its scratch. Empty until it has run.
   std::optional<Bytes> growth;
+  std::int64_t blocks;  // the large ones that this is made of
 
   bool wants_sample() const { return samples_ + std::ssize(pending_) < kSamples; }
   void add_sample(DeviceEventPtr start, DeviceEventPtr end) {

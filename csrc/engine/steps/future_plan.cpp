@@ -14,7 +14,8 @@ std::shared_ptr<const CompiledPlan> compile(const Trace& trace, Limits limits,
       std::make_shared<CompiledPlan>(trace, make_plan(trace, limits, stop, effort, hint), limits);
   std::optional<Plan> interim = make_interim_plan(trace, limits, best->prediction, stop, effort);
   if (!interim) return best;
-  return std::make_shared<CompiledPlan>(trace, std::move(*interim), limits, best->host_wanted);
+  return std::make_shared<CompiledPlan>(trace, std::move(*interim), limits,
+                                        pinned_for(best->host_wanted));
 }
 
 }  // namespace

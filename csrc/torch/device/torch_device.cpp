@@ -222,6 +222,7 @@ DeviceMemory TorchDevice::memory() const {
           .peak_reserved = stats.reserved_bytes[all].peak,
           .ever_allocated = stats.allocated_bytes[all].allocated,
           .ever_released = stats.reserved_bytes[all].freed,
+          .large_allocations = stats.allocation[all].allocated - stats.allocation[small].allocated,
           .retries = stats.num_alloc_retries,
           .failures = stats.num_ooms};
 }
