@@ -15,7 +15,7 @@ from benchmarks.workloads import workloads
 
 OTHER = "the other version"
 _ON_LARGE_CARD = "stock on a larger card"
-_LARGE_CARD = 2 << 40
+LARGE_CARD = 2 << 40
 _MOVED = ("swapped_out_bytes", "swapped_in_bytes", "dropped_bytes")
 # A heap that is never returned fragments. This only decides which runs fit in memory together.
 _TUNED_PEAK_OVER_PLAIN = 1.4
@@ -140,7 +140,7 @@ class Bench:
             return None
         run = self._plain_run("stock")
         if run.error and self.template.profile is not None:
-            run = self.alone({_ON_LARGE_CARD: replace(run.spec, capacity=_LARGE_CARD)})[
+            run = self.alone({_ON_LARGE_CARD: replace(run.spec, capacity=LARGE_CARD)})[
                 _ON_LARGE_CARD
             ]
         elif run.error:

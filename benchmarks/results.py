@@ -48,6 +48,7 @@ class Run:
     needed_bytes: int = 0  # The budget that the refusal named.
 
     base_bytes: int = 0  # Resident after imports. On a device it is 0.
+    model_bytes: int = 0  # On a device, before the first step.
     peak_bytes: int = 0
     seconds: Sequence[float] = ()
     digests: Mapping[str, str] = field(default_factory=dict)

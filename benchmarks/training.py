@@ -196,7 +196,9 @@ def _enable_checkpointing(model: Any, *, offload: bool) -> None:
     """Non-reentrant, by each of these names."""
     if isinstance(model, transformers.PreTrainedModel):
         # transformers is renaming this method.
-        enable = getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)
+        enable = getattr(
+            model, "activation_checkpointing_enable", model.gradient_checkpointing_enable
+        )
         enable(**{"offload": True} if offload else {})
     else:
         model.enable_gradient_checkpointing(_checkpoint_offloaded if offload else None)

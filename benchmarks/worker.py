@@ -55,6 +55,7 @@ def _measure(
     with ranks.joined(workload.ranks), _session(spec, device) as session:
         loop = loop_class(spec, workload, device, session)
         totals = [_counters(session)]
+        outcome["model_bytes"] = torch.accelerator.memory_allocated() if spec.on_device else 0
         yield {}
 
         for _ in range(spec.warmup + spec.steps):

@@ -77,7 +77,7 @@ void Engine::use(Operation& operation, std::span<const Operand> operands) {
       continue;
     }
     pin_argument(operation, *storage);
-    if (!operation.begun && !operation.info.builtin && !operand.writes)
+    if (!operation.begun && !operation.in_kernel && !operation.info.builtin && !operand.writes)
       operation.pin_of(*storage)->only_read = true;
     if (storage->oversized || storage->state == State::kSwapped) {
       operation.pin_of(*storage)->touched =

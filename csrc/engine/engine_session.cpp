@@ -13,6 +13,7 @@ Bytes longest_trace(Bytes budget) {
 
 constexpr Bytes kEntriesPerOperator = 4;
 constexpr Hash kOpaqueKind = 1;
+constexpr Bytes kLeastLoss = 512 * kMiB;
 
 // Most plans are made in less, and a step that starts with its plan need not catch up.
 constexpr Seconds kPatienceAtStart = 0.002;
@@ -81,7 +82,8 @@ void EngineSession::note_made_whole(Storage& deferred) {
 // is taken for a loss, whose tensors would push the weights out.
 Bytes EngineSession::defers(Hash key, Bytes result) {
   if (plans_itself_ && tracker_.plan_cache().empty() && first_keys_.insert(key).second &&
-      has_evicted() && is_worth_deferring(result, room()) && tier_.machine().steady()) {
+      has_evicted() && result >= kLeastLoss && is_worth_deferring(result, room()) &&
+      tier_.machine().steady()) {
     deferrals_.try_emplace(key, result / 2);
   }
   const auto entry = deferrals_.find(key);

@@ -100,7 +100,16 @@ std::exception_ptr Evictor::shed(Bytes size, Bytes largest) noexcept {
     log_debug("could not evict: ", error.what());
     failure = std::current_exception();
   }
-  while (storages_.leaving() > 0) storages_.finish_oldest_write();
+  while (storages_.leaving() > 0) {
+    try {
+      if (const std::exception_ptr error = storages_.finish_oldest_write())
+        std::rethrow_exception(error);
+    } catch (const NoRoom& error) {
+      log_debug("could not evict: ", error.what());
+    } catch (const std::exception&) {
+      failure = std::current_exception();
+    }
+  }
   return failure;
 }
 

@@ -359,9 +359,84 @@ TEST(DeviceLink, ReadsFromAFullDiskWhenTheFreePinnedMemoryIsAllInSmallHoles) {
   for (Tracked& tracked : kept) rig.check(tracked);
 }
 
+// As `loss.item()` makes.
+Seconds time_of_a_small_copy(Rig& rig, bool to_host) {
+  const std::unique_ptr<Buffer> buffer = rig.device.allocate(8);
+  const std::shared_ptr<std::byte> host = rig.device.pinned_memory()->pin(4096);
+  const DeviceEventPtr start = rig.device.record_event(StreamId{0});
+  to_host ? rig.device.copy_to_host({host.get(), buffer->data(), 8}, StreamId{0})
+          : rig.device.copy_from_host({buffer->data(), host.get(), 8}, StreamId{0});
+  const DeviceEventPtr end = rig.device.record_event(StreamId{0});
+  end->synchronize();
+  return end->since(*start);
+}
+
+TEST(DeviceLink, TheProgramsOwnCopyWaitsForAtMostOnePiece) {
+  Rig rig(sim::Schedule::kTimed, 0, 64 * kMiB);
+  std::vector<Tracked> blocks(16);
+  std::ranges::generate(blocks, [&] { return rig.make(2 * kMiB); });
+  const Seconds one = 2.0 * kMiB / rig.link->speed().out;
+  for (const bool to_host : {true, false}) {
+    for (Tracked& tracked : blocks) rig.move(tracked);
+    EXPECT_LT(time_of_a_small_copy(rig, to_host), 1.5 * one);
+    // The rest goes on as operators take their time.
+    rig.link->advance(20 * one);
+    for (const Tracked& tracked : blocks) EXPECT_TRUE(tracked.transfer->done());
+    for (Tracked& tracked : blocks) Rig::finish(tracked);
+    rig.device.sim->timeline().synchronize_device(0);
+  }
+  for (Tracked& tracked : blocks) rig.check(tracked);
+}
+
+TEST(DeviceLink, ABlockThatWasWithdrawnHalfSentHasNoCopy) {
+  Rig rig(sim::Schedule::kLatest, 0, 8 * kMiB);
+  Tracked tracked = rig.make(3 * kMiB);
+  rig.move(tracked);
+  Rig::withdraw(tracked);
+  EXPECT_EQ(rig.link->outbound().bytes, kMiB);
+  EXPECT_FALSE(tracked.block->has_clean_copy());
+  rig.move(tracked);
+  Rig::finish(tracked);
+  rig.check(tracked);
+}
+
+TEST(DeviceLink, NoticesThatOthersShareIt) {
+  Rig rig(sim::Schedule::kTimed, 0, 64 * kMiB);
+  const double alone = rig.link->speed().out;
+  std::vector<Tracked> blocks(16);
+  std::ranges::generate(blocks, [&] { return rig.make(2 * kMiB); });
+  const std::unique_ptr<Buffer> buffer = rig.device.allocate(2 * kMiB);
+  const std::shared_ptr<std::byte> host = rig.device.pinned_memory()->pin(2 * kMiB);
+  const StreamId other = rig.device.new_stream();
+  for (Tracked& tracked : blocks) {
+    rig.device.sim->timeline().synchronize_device(0);
+    rig.device.copy_to_host({host.get(), buffer->data(), 2 * kMiB}, other);
+    rig.move(tracked);
+    Rig::finish(tracked);
+  }
+  rig.device.sim->timeline().synchronize_device(0);
+  rig.link->end_step();
+  EXPECT_LT(rig.link->speed().out, 0.7 * alone);
+}
+
+TEST(DeviceBlock, AStreamThatTakesItOverDoesNotWaitForLaterKernels) {
+  Rig rig(sim::Schedule::kTimed, 0, 8 * kMiB);
+  std::array shards = {rig.make(64 * kKiB), rig.make(64 * kKiB)};
+  const StreamId prefetcher = rig.device.new_stream();
+  const DeviceEventPtr start = rig.device.record_event(StreamId{0});
+  for (Tracked& shard : shards) {
+    SimulatedDevice::current = prefetcher;
+    rig.check(shard);
+    rig.device.sim->launch(sim::kDefaultStream, {.seconds = 1});
+  }
+  const DeviceEventPtr end = rig.device.record_event(prefetcher);
+  end->synchronize();
+  EXPECT_LT(end->since(*start), 0.5);
+}
+
 TEST(OperatorCost, SettlesOnTheShortestSampleWhateverHasRun) {
   SimulatedDevice device({});
-  OperatorCost cost(9);
+  OperatorCost cost({.seconds = 9});
   for (const Seconds seconds : {2.0, 1.0}) {
     const DeviceEventPtr start = device.record_event(StreamId{0});
     device.sim->launch(sim::kDefaultStream, {.seconds = seconds});

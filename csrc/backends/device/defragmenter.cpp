@@ -10,6 +10,9 @@ namespace {
 constexpr Bytes kLargestSmall = kMiB;
 constexpr Bytes kSmallSegment = 2 * kMiB;
 constexpr std::size_t kMostSegments = 16;
+constexpr Bytes kLeastSpare = 16 * kMiB;
+// This much goes to the host and back in no time.
+constexpr Bytes kCheaplyEvicted = 256 * kMiB;
 
 }  // namespace
 
@@ -17,7 +20,8 @@ void Defragmenter::merge_if_due() {
   DeviceBudget& budget = context_.budget();
   const StreamId stream = device_.current_stream();
   one_stream_ = one_stream_ && std::exchange(stream_, stream).value_or(stream) == stream;
-  if (!budget.take_cramped() || !one_stream_) return;
+  // An allocation that failed in here would be taken for one that a running kernel had swallowed.
+  if (context_.running_kernels > 0 || !budget.take_cramped() || !one_stream_) return;
 
   if (!segments_.empty() && !may_have_lost_segment()) return;
 
@@ -35,8 +39,9 @@ void Defragmenter::merge_if_due() {
   });
   try {
     gather();
-    reserve_small_segments(budget.ceiling() / 256);
-    if (const Bytes size = unreserved(); size >= budget.ceiling() / 16) add_segment(size);
+    reserve_small_segments(merged_ ? 0 : round_down(budget.ceiling() / 256, kSmallSegment));
+    if (const Bytes size = unreserved(); size >= budget.ceiling() / (segments_.empty() ? 4 : 16))
+      add_segment(size);
   } catch (const NoRoom& error) {
     log_debug("could not merge the allocator's cache: ", error.what());
   }
@@ -69,7 +74,9 @@ void Defragmenter::reserve_small_segments(Bytes spare) noexcept try {
 Bytes Defragmenter::unreserved() {
   DeviceBudget& budget = context_.budget();
   budget.measure_fully();
-  const Bytes spare = (budget.ceiling() / 256 << std::min(dissolved_, 8));
+  const Bytes spare =
+      std::max(budget.ceiling() / 256, std::min(budget.ceiling() / 128, kLeastSpare))
+      << std::min(dissolved_, 8);
   return round_down(std::max<Bytes>(budget.ceiling() - budget.memory().reserved - spare, 0),
                     kSmallSegment);
 }
@@ -148,9 +155,13 @@ void Defragmenter::gather() {
   Bytes without_copy = 0;
   for (const Storage* storage : strays())
     without_copy += storage->block->has_clean_copy() ? 0 : storage->size();
-  if (first && without_copy < context_.storages().swapped() / 2) {
+  if (without_copy < std::max(context_.storages().swapped() / 2, kCheaplyEvicted)) {
+    const DeviceMemory memory = device_.memory();
+    if (!first ||
+        (memory.reserved - memory.allocated <= ceiling / 32 && total(strays()) < kCheaplyEvicted))
+      return;
     evictor.evict_all();
-    device_.empty_cache();
+    return device_.empty_cache();
   }
   if (first && unreserved() < ceiling / 4) pack_old_segments();
   for (Bytes part = ceiling / 16; first && !strays().empty() && part < 2 * ceiling; part *= 2) {

@@ -217,7 +217,7 @@ DeviceBlock* DeviceBackend::allocate_untouched(Bytes length, const Context& cont
 void DeviceBackend::note_copied_from(const Operand& operand, os::Span bytes) {
   const std::lock_guard held(engine_.lock());
   if (bytes.size != operand.bytes.size || bytes.size <= kMiB ||
-      engine_.session().ended_steps() > 0 || context_.session->host.store()->file() == nullptr) {
+      engine_.session().ended_steps() > 0 || !context_.session->host.may_use_source_files()) {
     return;
   }
   if (const Storage* storage = storages_.find(operand.bytes.data)) {
@@ -438,6 +438,12 @@ bool DeviceBackend::renew_loan(const Operand& operand, Loans::Request request) {
 void DeviceBackend::lend(const Operand& operand, Loans::Request request, bool brief) {
   const std::lock_guard held(engine_.lock());
   if (Storage* storage = storages_.find(operand.bytes.data)) loans_.add(*storage, request, brief);
+}
+
+bool DeviceBackend::is_only_read_by(const Operation& operation, const Operand& operand) {
+  const std::lock_guard held(engine_.lock());
+  const Storage* storage = storages_.find(operand.bytes.data);
+  return storage != nullptr && !operation.may_write_unseen(*storage);
 }
 
 bool DeviceBackend::is_pinned_by(const Operation& operation, const Operand& operand) {

@@ -93,6 +93,7 @@ class DeviceBackend final : private Backend {
   bool renew_loan(const Operand& operand, Loans::Request request);
   void lend(const Operand& operand, Loans::Request request, bool brief);
   bool is_pinned_by(const Operation& operation, const Operand& operand);
+  bool is_only_read_by(const Operation& operation, const Operand& operand);
 
  private:
   void reserve_and_load(Operation& operation, Bytes extra,

@@ -206,7 +206,7 @@ void on_device_address_taken(c10::StorageImpl* storage) {
 
 void before_device_operator(Accelerator& accelerator) { current_loans().unprotect(accelerator); }
 
-void extend_addresses_past(Accelerator& accelerator, const Operation& operation) {
+void extend_addresses_past(Accelerator& accelerator, Operation& operation) {
   if (addressed_in_operator.empty()) return;
   for (WeakStorage& addressed : std::exchange(addressed_in_operator, {})) {
     const c10::intrusive_ptr<c10::StorageImpl> storage = addressed.lock();
@@ -215,6 +215,9 @@ void extend_addresses_past(Accelerator& accelerator, const Operation& operation)
     if (storage->device() != accelerator.device.id()) {
       addressed_in_operator.push_back(std::move(addressed));  // for that device's scope
     } else if (accelerator.backend.is_pinned_by(operation, *operand)) {
+      // It may be written through that address later, whatever the operator has declared.
+      if (accelerator.backend.is_only_read_by(operation, *operand))
+        accelerator.engine().use(operation, {&*operand, 1});
       accelerator.backend.lend(*operand, current_loans().request(accelerator, Loans::Kind::kSingle),
                                /*brief=*/!operation.bound);
     }

@@ -26,7 +26,7 @@ void on_device_address_taken(c10::StorageImpl* storage);
 // Around each outermost operator of this thread.
 void before_device_operator(Accelerator& accelerator);
 // Once its results are taken over, and before it ends.
-void extend_addresses_past(Accelerator& accelerator, const Operation& operation);
+void extend_addresses_past(Accelerator& accelerator, Operation& operation);
 void after_device_operator(Accelerator& accelerator);
 void take_back_addresses_of_the_step();
 

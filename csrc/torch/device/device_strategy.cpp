@@ -15,6 +15,8 @@ namespace {
 
 using Accelerators = std::span<Accelerator* const>;
 
+constexpr std::int64_t kMostModes = 8;
+
 // See dispatch/interceptor.h. The kernel is run again if the allocator fails.
 class DeviceStrategy {
  public:
@@ -39,17 +41,23 @@ class DeviceStrategy {
       }
       before_device_operator(accelerator_);
     }
+    // Within another operator, that one's check covers its arguments, and all else counts as
+    // written.
+    const bool declared = traits_.declares_writes &&
+                          (outermost || traits_.info.self_contained || !operation.info.builtin);
+    Hash large = 0;  // which arguments are
     Operands operands;
     for (const OperatorTraits::Argument& argument : traits_.data_arguments) {
-      const bool writes = traits_.declares_writes ? argument.declared_written : argument.writes;
+      const bool writes = declared ? argument.declared_written : argument.writes;
       for (c10::StorageImpl* storage : storages_in(values()[argument.index])) {
         auto operand = outermost ? manage(storage, writes, {}) : as_device_operand(storage, writes);
         if (!operand) continue;
         operand->overwrites = argument.index == output_argument();
         operands.push_back(*operand);
+        large = mix(large, argument.index);
       }
     }
-    if (outermost && traits_.declares_writes) begin_read_check(operands);
+    if (outermost && declared) begin_read_check(operands, large);
     capturing_ = outermost && accelerator_.device.capturing();
     TORCH_CHECK(!capturing_ || (operands.empty() && !accelerator_.backend.takes_over()),
                 "ebbtide: a graph cannot be captured while a session manages ", device_,
@@ -125,7 +133,7 @@ class DeviceStrategy {
   }
 
   // Until the operator is trusted, all its arguments count as written.
-  void begin_read_check(Operands& operands) {
+  void begin_read_check(Operands& operands, Hash large) {
     std::vector<Operand> reads;
     for (const Operand& operand : operands) {
       const auto writes_it = [&](const Operand& other) {
@@ -133,7 +141,12 @@ class DeviceStrategy {
       };
       if (std::ranges::none_of(operands, writes_it)) reads.push_back(operand);
     }
-    const Hash signature = describe_launch(traits_, values(), has_result_).family;
+    Hash signature = mix(describe_launch(traits_, values(), has_result_).family, large);
+    for (const c10::IValue& value : values()) {
+      // A small number may choose what it does.
+      if (value.isInt() && value.toInt() >= -1 && value.toInt() < kMostModes)
+        signature = mix(signature, value.toInt());
+    }
     read_check_ = accelerator_.backend.with_read_checker(
         [&](ReadChecker& checker) { return checker.begin(signature, std::move(reads)); });
     if (read_check_->trusts()) return;

@@ -10,8 +10,7 @@ import enum
 import functools
 import importlib
 import re
-
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -28,6 +27,8 @@ _CODE_CACHE = "torch._inductor.codecache"
 _CPP_KERNEL = re.compile(r"^(\w+) = async_compile\.cpp_pybinding\((\[.*?\])", re.MULTILINE)
 _ALLOCATORS = {f"empty_strided_{kind}": kind for kind in ("cpu", "cuda", "xpu", "mtia")}
 _DONE = "_seen_by_ebbtide"
+_UTILS = "torch._inductor.utils"
+_ALIGNMENT = 16  # Bytes, as Inductor's kernels assume.
 
 _torch: Any = torch
 
@@ -44,6 +45,27 @@ def _watch_code_cache() -> None:
     patch.wrap(cache, "load_by_key_path", lambda load, /, *a, **k: instrument(load(*a, **k)))
     for module in patch.find(cache, "modules"):
         instrument(module)
+    patch.wrap(importlib.import_module(_UTILS), "copy_misaligned_inputs", _copy_misaligned_inputs)
+
+
+def _is_aligned(tensor: Any) -> bool:
+    """Inductor asks each input's address, which would hold it in place and count as a write."""
+    return (
+        isinstance(tensor, torch.Tensor)
+        and not tensor.is_cpu
+        and tensor.untyped_storage().resizable()  # So the allocator has placed it.
+        and tensor.storage_offset() * tensor.element_size() % _ALIGNMENT == 0
+    )
+
+
+def _copy_misaligned_inputs(
+    copy: Callable[..., Any], inputs: list[Any], indices: Sequence[int], *args: Any, **kwargs: Any
+) -> Any:
+    return copy(inputs, [i for i in indices if not _is_aligned(inputs[i])], *args, **kwargs)
+
+
+def _copy_if_misaligned(copy: Callable[[Any], Any], tensor: Any) -> Any:
+    return tensor if _is_aligned(tensor) else copy(tensor)
 
 
 def instrument(module: ModuleType) -> ModuleType:
@@ -58,6 +80,8 @@ def instrument(module: ModuleType) -> ModuleType:
     for name, value in list(scope.items()):
         if name in _ALLOCATORS:
             scope[name] = functools.partial(_allocate, value, _ALLOCATORS[name])
+        elif name == "copy_if_misaligned":
+            scope[name] = functools.partial(_copy_if_misaligned, value)
         elif name.startswith("triton_") and callable(getattr(value, "run", None)):
             scope[name] = _TritonKernel(name, value)
     return module
@@ -79,29 +103,31 @@ class _Role(enum.Enum):
     NUMBER = enum.auto()
 
 
-def _roles_of(kernel: Any) -> list[_Role]:
-    """Each parameter's, if it gets a tensor. Only in Inductor's own kernels is an output whole."""
+def _uses_of(kernel: Any) -> Mapping[str, Use]:
     source = getattr(getattr(kernel, "fn", None), "src", None)
-    if source is None:
-        return []
-    mutated = getattr(kernel, "mutated_arg_names", ())
+    return {} if source is None else pointer_uses(source)
+
+
+def _roles_of(uses: Mapping[str, Use], mutated: Collection[str]) -> list[_Role]:
+    """Each parameter's, if it gets a tensor. Only in Inductor's own kernels is an output whole."""
 
     def role(name: str, use: Use) -> _Role:
-        if name.startswith("in_ptr") and name not in mutated:
+        if name.startswith("in_ptr") and name not in mutated and use in Use.LOAD:
             return _Role.READ
-        whole = name.startswith("in_out_ptr") or (name.startswith("out_ptr") and name not in mutated)
+        whole = name.startswith("in_out_ptr") or (
+            name.startswith("out_ptr") and name not in mutated
+        )
         return _Role.FILLED if whole and use is Use.STORE else _Role.CHANGED
 
-    return [role(name, use) for name, use in pointer_uses(source).items()]
+    return [role(name, use) for name, use in uses.items()]
 
 
 def _current_stream() -> int:
     return _torch._C._cuda_getCurrentRawStream(torch.cuda.current_device())  # type: ignore[no-any-return]
 
 
-def _can_repeat(
-    read: list[Any], changed: list[Any], filled: list[Any], numbers: list[Any], kwargs: dict[str, Any]
-) -> bool:
+def _can_repeat(groups: list[list[Any]], kwargs: dict[str, Any]) -> bool:
+    read, changed, filled, numbers = groups
     return (
         all(tensor.is_cuda for tensor in (*read, *changed, *filled))
         and all(type(number) is int for number in numbers)
@@ -115,7 +141,8 @@ class _TritonKernel:
 
     def __init__(self, name: str, kernel: Any) -> None:
         self._name, self._kernel = name, kernel
-        self._roles = _roles_of(kernel)
+        self._uses = _uses_of(kernel)
+        self._roles = _roles_of(self._uses, getattr(kernel, "mutated_arg_names", ()))
         self._repeatable: dict[tuple[_Role, ...], str] = {}
 
     def run(self, *args: Any, **kwargs: Any) -> Any:
@@ -126,7 +153,12 @@ class _TritonKernel:
             for role, value in zip(self._roles, args, strict=False)
         )
         groups = [[a for a, its in zip(args, roles, strict=False) if its is role] for role in _Role]
-        if len(roles) < len(args) or not _can_repeat(*groups, kwargs):
+        # Atomic updates, for one, come in any order.
+        plain = all(
+            role is _Role.NUMBER or Use.UNKNOWN not in use
+            for role, use in zip(roles, self._uses.values(), strict=False)
+        )
+        if len(roles) < len(args) or not (plain and _can_repeat(groups, kwargs)):
             only_read = [role is _Role.READ for role in roles]
             return _launch(self._name, self._kernel.run, only_read, *args, **kwargs)
         if roles not in self._repeatable:

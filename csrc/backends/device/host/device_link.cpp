@@ -20,7 +20,8 @@ DeviceLink::DeviceLink(Device& device, std::shared_ptr<HostStore> store, Bytes g
     : device_(device),
       store_(std::move(store)),
       client_(store_->join(device)),
-      largest_pack_(pack) {
+      largest_pack_(pack),
+      paced_(probe > 0) {
   try {
     if (probe > 0) meter_.probe(*store_, client_, std::min(probe, store_->largest_piece()));
   } catch (const NoRoom&) {
@@ -99,10 +100,9 @@ CompletionPtr DeviceLink::swap_out(DeviceBlock& block, bool to_disk, const Lende
     return departure;
   }
   send_group();
-  reserve_below(*departure, lender);
+  const bool may_wait = reserve_below(*departure, lender);
   departure->start();
-  // The program may look at its own pool at any time.
-  const Seconds due = lender ? std::numeric_limits<Seconds>::infinity() : clock_;
+  const Seconds due = may_wait ? clock_ : std::numeric_limits<Seconds>::infinity();
   try {
     if (!copy_out_until(*departure, due)) departing_.push_back(departure);
   } catch (...) {
@@ -126,20 +126,31 @@ bool DeviceLink::claim_clean_copy(DeviceBlock& block) {
 
 // Pieces that would push others out of pinned memory are taken only when their turn comes, since
 // that makes the host wait.
-void DeviceLink::reserve_below(Departure& departure, const Lender& lender) {
+bool DeviceLink::reserve_below(Departure& departure, const Lender& lender) {
   DeviceBlock& block = departure.block;
   block.depend_on_copy(true);
   try {
-    if (!lender && !promise_broken_ && store_->would_spill(block.length_)) {
+    if (lender || !store_->would_spill(block.length_)) {
+      if (take_all_pieces(departure, lender)) return paced_ && !lender;
+    } else if (paced_ && !promise_broken_) {
       store_->promise(block.length_);
       departure.promised = block.length_;
-    } else {
-      while (departure.held < block.length_) add_piece(departure, lender);
+      return true;
     }
+    return false;
   } catch (...) {
     block.forget_copy();
     throw;
   }
+}
+
+// False if the system has refused to pin more on the way, so that the rest must push others out.
+bool DeviceLink::take_all_pieces(Departure& departure, const Lender& lender) {
+  const Bytes length = departure.block.length_;
+  const Bytes cap = store_->pool().cap();
+  while (departure.held < length && (lender || store_->pool().cap() == cap))
+    add_piece(departure, lender);
+  return departure.held == length;
 }
 
 void DeviceLink::add_piece(Departure& departure, const Lender& lender) {
@@ -284,9 +295,10 @@ void DeviceLink::read(DeviceBlock& block, Bytes offset, os::Span to) {
     const Bytes from = std::max(offset, start);
     const Bytes size = std::min(offset + to.size, start + part.size) - from;
     if (size > 0) {
-      const auto held = part.piece->store().lock();
+      auto held = part.piece->store().lock();
       part.piece->fetch();
       part.piece->copy(part.offset + from - start, to.data + from - offset, size)->block(stream);
+      held.unlock();  // other copies may take another store's lock
       wait_until(occupy_inbound(size, clock_));
     }
     start += part.size;
@@ -296,7 +308,7 @@ void DeviceLink::read(DeviceBlock& block, Bytes offset, os::Span to) {
 void DeviceLink::pump_in() {
   for (auto next = waiting_.begin(); next != waiting_.end();) {
     // Reads from the disk start at once, whatever the link is doing.
-    if (in_free_ > clock_ && !store_->has_spilled()) return;
+    if (is_inbound_full() && !store_->has_spilled()) return;
     Arrival& arrival = **next;
     const auto& copy = arrival.block.copy_;
     const bool lingers =
@@ -325,7 +337,7 @@ bool DeviceLink::copy_in(Arrival& arrival, bool wait) {
       block.copy_[i].piece->prefetch();
     if (wait) {
       part.piece->fetch();
-    } else if (!part.piece->prefetch() || in_free_ > clock_) {
+    } else if (!part.piece->prefetch() || is_inbound_full()) {
       return false;
     }
     if (part.piece.use_count() > 1 && copy_in_with_neighbours(arrival)) break;

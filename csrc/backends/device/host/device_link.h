@@ -45,11 +45,14 @@ class DeviceLink {
 
   // Call for each operator that is queued. It also moves on what the disk has read.
   void advance(Seconds seconds);
+  void end_step() {
+    meter_.end_step();
+    promise_broken_ = false;
+  }
   // These give back what it took of the device: for packs, and all of it.
   void narrow();
   void stop_grouping();
 
-  LinkMeter& meter() { return meter_; }
   const LinkMeter::Speed& speed() const { return meter_.speed(); }
 
  private:
@@ -59,7 +62,9 @@ class DeviceLink {
   void widen(Bytes size);
   // Makes the block depend on its copy below, if that is still valid. Throws NoRoom.
   static bool claim_clean_copy(DeviceBlock& block);
-  void reserve_below(Departure& departure, const Lender& lender);
+  // Returns whether its pieces may wait for their turn. Otherwise they are all queued at once.
+  bool reserve_below(Departure& departure, const Lender& lender);
+  bool take_all_pieces(Departure& departure, const Lender& lender);
   void add_piece(Departure& departure, const Lender& lender);
   // Queues its next piece.
   void copy_out(Departure& departure);
@@ -72,6 +77,7 @@ class DeviceLink {
   void try_send_group();
   bool copy_in(Arrival& arrival, bool wait);
   bool copy_in_with_neighbours(const Arrival& arrival);
+  bool is_inbound_full() const { return paced_ && in_free_ > clock_; }
   void pump_in();
   Seconds time_of(Bytes size, double rate) const;
   void count(Traffic& traffic, Bytes size, double rate) const;
@@ -86,6 +92,7 @@ class DeviceLink {
   LinkMeter meter_{device_};
   Bytes usual_group_ = 0;
   const Bytes largest_pack_;
+  const bool paced_;  // only a link that knows its speed is
   Bytes staged_ = 0;  // the size of each of these two
   std::unique_ptr<DeviceBlock> gathered_;
   std::unique_ptr<DeviceBlock> scattered_;

@@ -246,6 +246,7 @@ std::unique_ptr<Backing> HostStore::new_backing(const Entry& entry) {
     pageable_.emplace(PoolOptions{.cap = cap_ - pool_.cap(), .alignment = os::page_size()},
                       nullptr);
   }
+  if (pageable_) pageable_->raise_cap(cap_ - pool_.cap());
   const auto take = [&]() -> std::unique_ptr<Backing> {
     if (auto backing = pageable_ ? pageable_backing(*pageable_, size) : nullptr) return backing;
     const bool fits = file_ && (disk_cap_ == kUnlimited || file_->taken() + size <= disk_cap_);

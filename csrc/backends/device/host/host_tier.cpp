@@ -75,7 +75,7 @@ void HostTier::advance(Seconds seconds) {
 }
 
 Seconds HostTier::end_step(const Trace& /*trace*/, bool /*cold*/) {
-  link_.meter().end_step();
+  link_.end_step();
   return 0;
 }
 

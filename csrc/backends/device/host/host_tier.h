@@ -1,5 +1,7 @@
 #pragma once
 
+#include <cmath>
+
 #include "backends/device/host/device_link.h"
 #include "backends/device/host/pinner.h"
 #include "engine/backend.h"
@@ -21,6 +23,10 @@ class HostTier final : public Tier {
   void advance(Seconds seconds);
   DeviceLink& link() { return link_; }
   const std::shared_ptr<HostStore>& store() const { return store_; }
+  // Only if a weight could be saved from its file in time.
+  bool may_use_source_files() const {
+    return store_->file() != nullptr && std::isinf(disk_.caps.bandwidth);
+  }
   // It is asked for a free block before each load, and returns whether there is one.
   void before_load(std::function<bool(Bytes)> make_place) { make_place_ = std::move(make_place); }
   // It is told of each storage that is about to leave.

@@ -58,6 +58,7 @@ class PinnedPool {
   bool grow(Bytes size);
 
   Bytes cap() const { return cap_; }
+  void raise_cap(Bytes cap) { cap_ = std::max(cap, cap_.load()); }
   Bytes held() const;
   Bytes in_use() const;                         // acquired and not released, with padding
   Bytes pageable() const;                       // held but not pinned, although there is a source

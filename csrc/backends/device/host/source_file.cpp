@@ -14,6 +14,10 @@ namespace {
 
 constexpr std::size_t kMostFiles = 64;
 constexpr std::chrono::milliseconds kWatchPeriod{50};
+// The kernel waits 45 s for a lease. So it bounds what depends on one file, and keeps in RAM what
+// it has not written in time.
+constexpr Bytes kMostDependent = 4 * kGiB;
+constexpr Seconds kTimeForWrites = 12;
 
 }  // namespace
 
@@ -25,14 +29,17 @@ class SourceFile::InSource final : public Backing {
   InSource& operator=(const InSource&) = delete;
   ~InSource() override {
     const std::lock_guard lock(owner_.mutex_);
-    owner_.dependents_.erase(this);
+    if (owner_.dependents_.erase(this) > 0) owner_.dependent_bytes_ -= source_.size;
   }
 
   Bytes write(os::Span from) override {
     const std::lock_guard lock(owner_.mutex_);
-    if (!owner_.leased_ || !equals_source(from.part(0, source_.size))) return on_disk_->write(from);
+    if (!owner_.leased_ || owner_.dependent_bytes_ + source_.size > kMostDependent ||
+        !equals_source(from.part(0, source_.size)))
+      return on_disk_->write(from);
     checksum_ = checksum(from.part(0, source_.size));
     owner_.dependents_.insert(this);
+    owner_.dependent_bytes_ += source_.size;
     return 0;
   }
 
@@ -44,14 +51,15 @@ class SourceFile::InSource final : public Backing {
   }
 
   // With the lock held. Keeping the bytes comes before the host's budget.
-  void leave_source() {
+  void leave_source(bool may_write) {
     Frames bytes = Frames::fresh(round_up(source_.size, os::page_size()));
     read_source(bytes.span());
     try {
-      on_disk_->write(bytes.span());
-    } catch (const SpillError&) {
-      in_ram_ = std::move(bytes);
+      if (may_write) return void(on_disk_->write(bytes.span()));
+    } catch (const SpillError& error) {
+      log_debug("a weight stays in RAM: ", error.what());
     }
+    in_ram_ = std::move(bytes);
   }
 
  private:
@@ -139,9 +147,10 @@ void SourceFile::watch() {
     if (wake_.wait_for(lock, kWatchPeriod, [&] { return closing_; })) return;
   }
   leased_ = false;
+  const Seconds deadline = now() + kTimeForWrites;
   std::erase_if(dependents_, [&](InSource* dependent) {
     try {
-      dependent->leave_source();
+      dependent->leave_source(now() < deadline);
       return true;
     } catch (const std::exception& error) {
       log_debug("could not save a weight from ", path_, ": ", error.what());

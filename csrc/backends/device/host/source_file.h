@@ -47,6 +47,7 @@ class SourceFile {
   std::mutex mutex_;  // held while the file is read
   std::condition_variable wake_;
   std::set<InSource*> dependents_;
+  Bytes dependent_bytes_ = 0;
   bool leased_ = true;
   bool closing_ = false;
   std::thread watcher_;
