@@ -29,7 +29,7 @@ unexport PYTHONDONTWRITEBYTECODE
 .PHONY: help demo bench test lint lint-python lint-format lint-tidy format test-core test-asan \
   test-tsan test-python test-engine test-commands test-manual test-stacks test-examples \
   test-device test-long test-schedules test-mutants test-torch-oldest bench-large \
-  bench-simulated bench-longest gpu-check test-gpu-check bench-forecast test-operators test-sweeps test-further \
+  bench-simulated bench-longest bench-rivals gpu-check test-gpu-check bench-forecast test-operators test-sweeps test-further \
   test-private-use test-finetune test-systems test-toolchains test-g++-11 test-libstdc++-11 \
   test-python-3.14 core-asan core-tsan adapter clean $(SYSTEMS:%=test-on-%)
 
@@ -50,6 +50,9 @@ bench-forecast: adapter ## Check `ebbtide plan` against real runs
 
 bench-simulated: adapter ## Time fine-tuning jobs on an emulated H100 and 24 GB card
 	$(BIN)/python -m benchmarks.accelerator --emulated $(ARGS)
+
+bench-rivals: adapter ## Time ebbtide against gradient checkpointing in its own memory, on emulated cards
+	$(BIN)/python -m benchmarks.accelerator.rivals $(ARGS)
 
 bench-longest: adapter ## Find the longest context that fits on the emulated 24 GB card, and plot it
 	$(BIN)/python -m benchmarks.accelerator.longest $(ARGS)

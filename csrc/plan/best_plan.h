@@ -41,7 +41,7 @@ class BestPlan {
       bad.machine = bad.machine.slowed();
       seconds += kChanceOfBadSpeed * (simulate(step, plan.swaps, bad).seconds - seconds);
     }
-    const bool on_host = limits_.host < kUnlimited;
+    const bool on_host = limits_.host < kUnlimited || limits_.machine.steady();
     return {std::max(outcome.peak, limits_.memory), seconds,
             on_host ? outcome.disk_written : outcome.written};
   }

@@ -17,7 +17,9 @@ constexpr std::array kSlackShares = {0.0, 1.0 / 64, 1.0 / 32, 1.0 / 16, 1.0 / 8,
 constexpr std::array kSparedBelow = {Bytes{0}, 2 * kMiB};
 constexpr std::array kBurstShares = {1.0 / 32, 1.0 / 12, 1.0 / 6, 1.0 / 3, 2.0 / 3};
 constexpr std::array kBurstsOfSaved = {1.0 / 3, 2.0 / 3, 1.0, 1.5};
+constexpr std::array kBurstsOfLayers = {1.0 / 6, 1.0 / 3, 2.0 / 3};
 constexpr std::array kPatiences = {0.05, 0.5, 1.0};
+constexpr double kLongStall = 0.02;  // of the step
 constexpr int kCoarseSteps = 4;
 constexpr int kHalvings = 3;
 
@@ -54,6 +56,7 @@ class Search {
       if (limits_.disk > 0 && settings_.dropped_share > 0) vary_swaps();
     }
     reserve_the_link(effort);
+    recompute_whole_layers();
     const std::vector<Drop> options = drops_ ? drops_->options() : std::vector<Drop>();
     improve(best_, replays_, options, settings_.swaps, limits_, stop_);
     spare_the_disk();
@@ -81,6 +84,7 @@ class Search {
     if (drops_) try_drops({1, settings_.drops, {}});
     reserve_the_link(Effort::kSketch);
     if (drops_ && !best_.fits() && limits_.machine.steady()) vary_drops();
+    if (limits_.machine.steady()) recompute_whole_layers();
     return best_.most_sparing();
   }
 
@@ -88,6 +92,17 @@ class Search {
     if (limits_.disk == 0 || !limits_.machine.steady()) return;
     search_reservations(best_, replays_, drops_ ? &*drops_ : nullptr, settings_.drops, limits_,
                         stop_, effort);
+  }
+
+  // On a slow link, even the last few swaps cost more than doing what checkpointing does.
+  void recompute_whole_layers() {
+    if (!drops_ || !best_.fits()) return;
+    const Prediction outcome =
+        simulate(replays_.fold(best_.plan().drops), best_.plan().swaps, limits_);
+    if (outcome.stall < kLongStall * outcome.seconds) return;
+    for (const double burst : kBurstsOfLayers) {
+      try_drops({1, {share_of(limits_.memory, burst), settings_.drops.patience, true}, {}});
+    }
   }
 
   void vary_share() {

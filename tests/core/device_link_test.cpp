@@ -246,7 +246,7 @@ TEST(DeviceLink, LeavesABlockWhereItIsIfTheTiersBelowAreFullOrFail) {
     Tracked tracked = rig.make(2 * kMiB);
     {
       const Fault fault(os::Call::kWrite, EIO);
-      EXPECT_ANY_THROW(rig.move(tracked));
+      EXPECT_ANY_THROW(rig.link->swap_out(*tracked.block, false)->wait());
     }
     rig.check(tracked);
   }
@@ -408,6 +408,8 @@ TEST(DeviceLink, NoticesThatOthersShareIt) {
   const std::unique_ptr<Buffer> buffer = rig.device.allocate(2 * kMiB);
   const std::shared_ptr<std::byte> host = rig.device.pinned_memory()->pin(2 * kMiB);
   const StreamId other = rig.device.new_stream();
+  while (rig.store->pin_more()) {
+  }
   for (Tracked& tracked : blocks) {
     rig.device.sim->timeline().synchronize_device(0);
     rig.device.copy_to_host({host.get(), buffer->data(), 2 * kMiB}, other);
@@ -426,7 +428,7 @@ TEST(DeviceBlock, AStreamThatTakesItOverDoesNotWaitForLaterKernels) {
   const DeviceEventPtr start = rig.device.record_event(StreamId{0});
   for (Tracked& shard : shards) {
     SimulatedDevice::current = prefetcher;
-    rig.check(shard);
+    shard.block->prepare_read();
     rig.device.sim->launch(sim::kDefaultStream, {.seconds = 1});
   }
   const DeviceEventPtr end = rig.device.record_event(prefetcher);

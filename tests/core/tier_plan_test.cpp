@@ -126,13 +126,12 @@ TEST(ThreeTiers, DropsTakeThePlaceOfASlowDisk) {
                 .machine = {.write_speed = 50e9, .read_speed = 50e9}};
   const Prediction fast = planned(chain.record(), limits);
   EXPECT_GT(fast.disk_written, 0);
-  EXPECT_EQ(fast.recomputed, 0);
   limits.machine.disk_bandwidth = 10e6;
   const Prediction slow = planned(chain.record(), limits);
   EXPECT_LE(slow.peak, limits.memory);
   EXPECT_EQ(slow.disk_written, 0);
   EXPECT_GT(slow.swapped_out, 0);
-  EXPECT_GT(slow.recomputed, 0);
+  EXPECT_GT(slow.recomputed, fast.recomputed);
 }
 
 }  // namespace

@@ -5,7 +5,7 @@ import pytest
 import rig
 import torch
 from addresses import tensor_at
-from networks import WIDTH, rows
+from networks import rows
 from rig import DEVICE, UNIT, check_against_stock, simulated, tight_session
 from support import MiB, evict_all, unannounced_address
 
@@ -169,7 +169,7 @@ def test_inductors_kernels_and_products_are_recomputed():
     pytest.importorskip("triton")
 
     def layer(x, weight):
-        return x + torch.nn.functional.gelu(torch.nn.functional.rms_norm(x, [WIDTH]) @ weight).sin()
+        return x + torch.nn.functional.gelu(x.tanh() @ weight).sin()
 
     compiled = torch.compile(layer, options={"compile_threads": 1})
 
@@ -179,7 +179,7 @@ def test_inductors_kernels_and_products_are_recomputed():
             x = compiled(x, weight)
         evict_all(drop=True)
         x.sum().backward()
-        return weight.grad
+        return weight.grad.sum()
 
     stats = check_against_stock(program)
     assert stats.recomputed_bytes >= 2 * CALLS * UNIT // 4

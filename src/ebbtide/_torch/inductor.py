@@ -50,7 +50,7 @@ def _watch_code_cache() -> None:
 
 def _is_aligned(tensor: Any) -> bool:
     """Inductor asks each input's address, which would hold it in place and count as a write."""
-    return (
+    return bool(
         isinstance(tensor, torch.Tensor)
         and not tensor.is_cpu
         and tensor.untyped_storage().resizable()  # So the allocator has placed it.
