@@ -47,14 +47,14 @@ def test_a_weight_that_a_custom_operator_reads_is_not_copied_out_again():
     assert stats.host_written_bytes <= 6 * UNIT // 2
 
 
-def liar(name, honest_calls):
+def liar(name, honest_calls, lies=CALLS):
     """An operator that declares no write, and later adds to its argument unseen."""
     calls = []
 
     @torch.library.custom_op(f"ebbtide_test::{name}", mutates_args=())
     def operator(tensor: torch.Tensor) -> torch.Tensor:
         calls.append(None)
-        if len(calls) > honest_calls:
+        if honest_calls < len(calls) <= honest_calls + lies:
             tensor_at(unannounced_address(tensor), tensor).add_(1)
         return tensor[:8].clone()
 
@@ -78,9 +78,9 @@ def test_an_undeclared_write_in_the_first_calls_is_kept(honest_calls):
     assert f"ebbtide_test::early_liar_{honest_calls}" in check_against_stock(program).unproved
 
 
-@pytest.mark.parametrize("honest_calls", [4, 7])
-def test_an_undeclared_write_that_starts_later_is_an_error(honest_calls):
-    operator, _ = liar(f"late_liar_{honest_calls}", honest_calls)
+@pytest.mark.parametrize("honest_calls", [4, 7, 10])
+def test_a_single_later_undeclared_write_is_an_error(honest_calls):
+    operator, _ = liar(f"late_liar_{honest_calls}", honest_calls, lies=1)
     weight = rig.pattern(0.125).to(DEVICE)
 
     def read_it_in_turns():

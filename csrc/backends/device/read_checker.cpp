@@ -10,7 +10,7 @@ using Mode = ReadChecker::Check::Mode;
 
 }  // namespace
 
-ReadChecker::Check ReadChecker::begin(Hash signature, std::vector<Operand> reads) {
+ReadChecker::Check ReadChecker::begin(Hash signature, std::vector<Operand> reads, bool known) {
   Check check{.signature = mix(signature, kClaim), .reads = std::move(reads)};
   Prover& prover = context_.engine.session().prover();
   if (check.reads.empty() || !context_.engine.recomputes()) return check;
@@ -19,7 +19,7 @@ ReadChecker::Check ReadChecker::begin(Hash signature, std::vector<Operand> reads
       check.mode = Mode::kTrial;
       break;
     case Prover::Verdict::kProved:
-      check.mode = prover.is_check_due(check.signature) ? Mode::kSampled : Mode::kTrusted;
+      check.mode = !known || prover.is_check_due(check.signature) ? Mode::kChecked : Mode::kTrusted;
       break;
     case Prover::Verdict::kFailed:
       break;
@@ -35,7 +35,7 @@ os::Span ReadChecker::bytes_of(const Operand& operand) const {
 }
 
 void ReadChecker::before_kernel(Operation& operation, Check& check) {
-  if (check.mode != Mode::kTrial && check.mode != Mode::kSampled) return;
+  if (check.mode != Mode::kTrial && check.mode != Mode::kChecked) return;
   for (const Operand& read : check.reads) {
     const os::Span bytes = bytes_of(read);
     check.digests.push_back(bytes.size > 0 ? verifier_.expect(operation, bytes) : nullptr);

@@ -8,13 +8,13 @@ namespace ebbtide {
 // an argument. Such an argument keeps its recipe and its clean copy.
 //
 // In its first few calls all arguments still count as written, and the host compares their digests
-// from before and after. If none has changed, it is trusted. A sample of the later calls is checked
-// with no wait, and a difference is then an error. Not thread-safe: the engine's lock covers it.
+// from before and after. If none has changed, it is trusted. Later calls are checked with no wait,
+// and a difference is then an error. Not thread-safe: the engine's lock covers it.
 class ReadChecker {
  public:
   // One call.
   struct Check {
-    enum class Mode { kUntrusted, kTrial, kTrusted, kSampled };
+    enum class Mode { kUntrusted, kTrial, kTrusted, kChecked };
 
     bool trusts() const { return mode >= Mode::kTrusted; }
 
@@ -27,8 +27,9 @@ class ReadChecker {
   ReadChecker(DeviceContext& context, Verifier& verifier)
       : context_(context), verifier_(verifier) {}
 
-  // `signature` stands for the operator and its kind of arguments.
-  Check begin(Hash signature, std::vector<Operand> reads);
+  // `signature` stands for the operator and its kind of arguments. If its code is `known`, only a
+  // sample of the later calls is checked.
+  Check begin(Hash signature, std::vector<Operand> reads, bool known);
   // Around the kernel, with its arguments in place. These may release the lock.
   void before_kernel(Operation& operation, Check& check);
   void after_kernel(Operation& operation, const Check& check);

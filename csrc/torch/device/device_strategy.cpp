@@ -147,8 +147,9 @@ class DeviceStrategy {
       if (value.isInt() && value.toInt() >= -1 && value.toInt() < kMostModes)
         signature = mix(signature, value.toInt());
     }
-    read_check_ = accelerator_.backend.with_read_checker(
-        [&](ReadChecker& checker) { return checker.begin(signature, std::move(reads)); });
+    read_check_ = accelerator_.backend.with_read_checker([&](ReadChecker& checker) {
+      return checker.begin(signature, std::move(reads), /*known=*/traits_.info.self_contained);
+    });
     if (read_check_->trusts()) return;
     for (Operand& operand : operands) operand.writes = true;
   }
