@@ -11,6 +11,9 @@ constexpr OpIndex kLookAhead = 4;
 // Bounds the search among the uses of one storage, such as a recurrent weight.
 constexpr int kMostCandidates = 16;
 
+// After a skipped layer, the weight tells the place and the activation misleads.
+int weight_of(const Slot& slot) { return slot.carried() ? 2 : 1; }
+
 }  // namespace
 
 Matcher::Matcher(const Trace& known, const TraceIndex& index, std::span<const StorageFacts> live)
@@ -34,13 +37,14 @@ Matcher::Matcher(const Trace& known, const TraceIndex& index, std::span<const St
   }
 }
 
-std::optional<OpIndex> Matcher::match(Hash signature, std::span<const StorageId> arguments) {
-  const bool expected = cursor_ < known_.size() && known_.ops[cursor_].signature == signature &&
+std::optional<OpIndex> Matcher::match(const Op& live, std::span<const StorageId> arguments) {
+  const bool expected = cursor_ < known_.size() &&
+                        known_.ops[cursor_].signature == live.signature &&
                         !fit(cursor_, arguments).conflict;
-  const std::optional<OpIndex> op = expected ? cursor_ : search(signature, arguments);
+  const std::optional<OpIndex> op = expected ? cursor_ : search(live, arguments);
   if (!op) return std::nullopt;
-  for (std::size_t i = 0; i < arguments.size(); ++i) {
-    bind(known_.ops[*op].uses[i].slot, arguments[i]);
+  if (const Op& known = known_.ops[*op]; known.signature == live.signature) {
+    for (std::size_t i = 0; i < arguments.size(); ++i) bind(known.uses[i].slot, arguments[i]);
   }
   cursor_ = *op + 1;
   return op;
@@ -54,21 +58,40 @@ Matcher::Fit Matcher::fit(OpIndex op, std::span<const StorageId> arguments) cons
     if (*slot != known_.ops[op].uses[i].slot) {
       result.conflict = true;
     } else {
-      // After a skipped layer, the weight tells the place and the activation misleads.
-      result.agreement += known_.slots[*slot].carried() ? 2 : 1;
+      result.agreement += weight_of(known_.slots[*slot]);
+    }
+  }
+  return result;
+}
+
+// For an operator with another number of arguments, whose positions tell nothing.
+Matcher::Fit Matcher::loose_fit(OpIndex op, std::span<const StorageId> arguments) const {
+  const auto uses = std::span(known_.ops[op].uses).first(known_.ops[op].arguments);
+  Fit result;
+  for (const StorageId argument : arguments) {
+    const std::optional<SlotIndex> slot = slot_of(argument);
+    if (!slot) continue;
+    if (std::ranges::find(uses, *slot, &Use::slot) == uses.end()) {
+      result.conflict = true;
+    } else {
+      result.agreement += weight_of(known_.slots[*slot]);
     }
   }
   return result;
 }
 
 // The candidate whose arguments agree best; of equals, the nearest ahead.
-std::optional<OpIndex> Matcher::search(Hash signature, std::span<const StorageId> arguments) const {
+std::optional<OpIndex> Matcher::search(const Op& live, std::span<const StorageId> arguments) const {
   std::optional<OpIndex> best;
   std::pair<int, OpIndex> best_score;
   const auto consider = [&](OpIndex op) {
-    if (known_.ops[op].signature != signature) return;
+    const Op& known = known_.ops[op];
+    const bool exact = known.signature == live.signature;
+    if (!exact && (known.arguments == live.arguments || known.name != live.name)) return;
+    const Fit found = exact ? fit(op, arguments) : loose_fit(op, arguments);
+    if (!exact && (found.conflict || found.agreement == 0)) return;
     const OpIndex ahead = op >= cursor_ ? op - cursor_ : op - cursor_ + known_.size();
-    const std::pair score(fit(op, arguments).agreement, -ahead);
+    const std::pair score(found.agreement, -ahead);
     if (best && score <= best_score) return;
     best = op;
     best_score = score;

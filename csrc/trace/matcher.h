@@ -11,13 +11,15 @@ namespace ebbtide {
 // Follows a live step through a known one: which operator is this, and which role has each
 // storage? It goes by signatures and roles, not by positions, addresses or sizes, so it finds its
 // place again after operators that were added, skipped or repeated.
+//
+// Small storages are not traced, so an operator may gain or lose an argument when sizes change.
 class Matcher {
  public:
   // `known` and `index` must outlive it. `live` holds the storages that the step starts with.
   Matcher(const Trace& known, const TraceIndex& index, std::span<const StorageFacts> live);
 
   // The known operator that a live one stands for, if any. The cursor moves past it.
-  std::optional<OpIndex> match(Hash signature, std::span<const StorageId> arguments);
+  std::optional<OpIndex> match(const Op& live, std::span<const StorageId> arguments);
   void bind_results(OpIndex op, std::span<const StorageId> results);
   // Takes over a step in progress, whose first `count` operators are the same as the known ones.
   void catch_up(const Trace& live, OpIndex count);
@@ -33,7 +35,8 @@ class Matcher {
     bool conflict = false;
   };
   Fit fit(OpIndex op, std::span<const StorageId> arguments) const;
-  std::optional<OpIndex> search(Hash signature, std::span<const StorageId> arguments) const;
+  Fit loose_fit(OpIndex op, std::span<const StorageId> arguments) const;
+  std::optional<OpIndex> search(const Op& live, std::span<const StorageId> arguments) const;
   void bind(SlotIndex slot, StorageId storage);
 
   const Trace& known_;

@@ -11,6 +11,8 @@ constexpr double kLeastTelling = 0.08;
 constexpr double kLeastTellingOfTime = 0.25;
 constexpr double kLeastElastic = 0.5;
 constexpr double kMostElastic = 3;
+// A storage that is farther off than this has been taken for another.
+constexpr double kMostGrowth = 64;
 
 // Calls `function` with each pair of slots that play one part in two traces of one structure.
 template <typename Function>
@@ -145,6 +147,9 @@ bool Scaling::Estimate::add(const Scaling& scaling, const Trace& known, SlotInde
   const double elasticity = scaling.elasticity_[slot];
   if (elasticity < kLeastElastic) return false;
   const auto recorded = static_cast<double>(known.slots[slot].size());
+  if (std::abs(std::log(ratio(size, known.slots[slot].size()))) >
+      elasticity * std::log(kMostGrowth))
+    return false;
   mean_ = (mean_ * expected_ + elasticity * recorded) / (expected_ + recorded);
   expected_ += recorded;
   seen_ += static_cast<double>(size);

@@ -186,6 +186,17 @@ TEST(PinnedPool, BoundsSlabsButGivesALargerRequestItsOwn) {
   EXPECT_EQ(pool.held(), 12 * kMiB);
 }
 
+TEST(PinnedPool, PinsLittleAtATimeUntilWasteMatters) {
+  PinnedPool pool({.cap = 32 * kMiB, .largest_early_slab = 2 * kMiB},
+                  std::make_shared<FakeSource>());
+  for (Bytes count = 1; count <= 8; ++count) {
+    pool.acquire(kMiB + 1);
+    EXPECT_EQ(pool.held(), count * 2 * kMiB);
+  }
+  pool.acquire(kMiB + 1);
+  EXPECT_EQ(pool.held(), 32 * kMiB);
+}
+
 TEST(PinnedPool, AlignsBlocksWhenTheSourceDoesNot) {
   const auto source = std::make_shared<FakeSource>(kUnlimited, 64);
   PinnedPool pool({.cap = 64 * kMiB, .alignment = 4096}, source);

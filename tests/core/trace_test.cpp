@@ -26,7 +26,7 @@ std::vector<OpIndex> follow(const Trace& known, const Trace& live,
     const Op& op = live.ops[position];
     std::vector<StorageId> ids;
     for (const Use& use : op.uses) ids.push_back(live.slots[use.slot].storage.id);
-    const auto match = matcher.match(op.signature, std::span(ids).first(op.arguments));
+    const auto match = matcher.match(op, std::span(ids).first(op.arguments));
     if (match) matcher.bind_results(*match, std::span(ids).subspan(op.arguments));
     matches.push_back(match.value_or(-1));
   }
@@ -71,6 +71,29 @@ TEST(Matcher, FindsItsPlaceAfterASkippedLayer) {
   const Trace trace = Chain{.layers = 12}.record();
   const std::vector order{0, 1, 2, 9, 10, 11, 12, 13, 14};
   EXPECT_EQ(follow(trace, trace, order), order);
+}
+
+// A norm and its backward pass, whose statistic is traced only from some size on.
+Trace norm(bool with_statistic) {
+  Recorder recorder;
+  const auto add = [&](std::string_view name, std::vector<std::uint64_t> read, std::uint64_t made) {
+    if (!with_statistic) std::erase(read, 3);
+    if (read.empty()) return;
+    recorder.begin_op(name, name.size(), static_cast<int>(read.size()));
+    for (const std::uint64_t id : read) recorder.add_use({.id = StorageId{id}, .size = 1}, false);
+    if (with_statistic || made != 3) recorder.add_use({.id = StorageId{made}, .size = 1}, true);
+  };
+  add("square", {1}, 2);
+  add("mean", {2}, 3);
+  add("mul", {1, 3}, 4);
+  add("negative", {4}, 5);
+  add("mul", {1, 5}, 6);
+  return recorder.finish();
+}
+
+TEST(Matcher, KeepsItsPlaceWhenAnArgumentBecomesLargeOrSmall) {
+  EXPECT_EQ(follow(norm(false), norm(true)), (std::vector{0, 1, 2, 3, 4}));
+  EXPECT_EQ(follow(norm(true), norm(false)), (std::vector{0, 1, 2, 3, 4}));
 }
 
 TEST(Matcher, GoesBackForARepeatedPass) {

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 
+#include "base/log.h"
 #include "plan/swaps.h"
 #include "trace/timing.h"
 
@@ -58,7 +59,10 @@ void StepTracker::note_size(SlotIndex slot, Bytes size) {
   const auto seen = static_cast<unsigned>(++sizes_seen_);
   if (!std::has_single_bit(seen) || std::countr_zero(seen) % 2 != 0) return;
   const int notch = PlanLadder::notch_for(estimate_.scale());
-  if (std::exchange(notch_, notch) != notch) awaited_ = plan_cache_.compiled(*known_, notch);
+  if (std::exchange(notch_, notch) == notch) return;
+  log_debug("at operator ", position(), ", the step is taken to be ", std::exp(estimate_.scale()),
+            " times as large as the one that it follows");
+  awaited_ = plan_cache_.compiled(*known_, notch);
 }
 
 bool StepTracker::begin_op(std::string_view name, Hash kind, std::span<const StorageId> arguments) {
@@ -66,9 +70,11 @@ bool StepTracker::begin_op(std::string_view name, Hash kind, std::span<const Sto
   if (!matcher_) return false;
   const bool switched = switch_to_better_match();
   const OpIndex expected = matcher_->cursor();
-  running_ = matcher_->match(recorder_.trace().ops.back().signature, arguments);
+  const Op& live = recorder_.trace().ops.back();
+  running_ = matcher_->match(live, arguments);
   matched_ = running_.has_value();
-  on_track_ = on_track_ && running_ == expected;
+  on_track_ =
+      on_track_ && running_ == expected && known_->trace.ops[expected].signature == live.signature;
   return switched || (running_ && *running_ != expected);
 }
 

@@ -34,11 +34,11 @@ class CopiesEnded final : public Completion {
 HostStore::HostStore(std::shared_ptr<SlabSource> pinned, Bytes cap, std::shared_ptr<SpillFile> file,
                      Bytes disk_cap)
     : cap_(std::max(cap, kLeastCap)),
-
       file_(std::move(file)),
       disk_cap_(disk_cap),
       pool_({.cap = cap_,
              .alignment = os::page_size(),
+             .largest_early_slab = kLargestPiece,
              .least_ring = kLeastRing,
              .before_free = [this] { before_unmapping(); }},
             std::move(pinned)) {}

@@ -377,8 +377,9 @@ void PinnedPool::unlist(const Block& block) {
 // 0 if nothing can be pinned within `room`.
 Bytes PinnedPool::pinned_size(Bytes size, Bytes room) const {
   if (!source_) return 0;
+  const Bytes early = room > cap() / 2 ? options_.largest_early_slab : kUnlimited;
   const Bytes slab = pinned_slab_size(round_up(size, options_.alignment), padding_,
-                                      std::min(options_.largest_slab, room));
+                                      std::min({options_.largest_slab, early, room}));
   return slab <= room ? slab : 0;
 }
 

@@ -20,6 +20,9 @@ struct PoolOptions {
   Bytes cap = 0;
   Bytes largest_slab = 2 * kGiB;  // a larger request gets a slab of its own
   Bytes alignment = 512;          // a power of two, up to a page
+  // The largest while over half of the cap is left. Its waste then matters less than the time that
+  // a larger one takes to pin.
+  Bytes largest_early_slab = kUnlimited;
   // Once this much is pinned, a refusal to pin more lowers the cap, and adds no pageable slab.
   Bytes least_ring = kUnlimited;
   // Called before slabs are given back, in the destructor too. It may not acquire or trim.
