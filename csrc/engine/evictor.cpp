@@ -20,6 +20,10 @@ constexpr Bytes kSlackBesidePlan = 128 * kMiB;
 // A rescue usually costs more than waiting this long for the plan that is being made.
 constexpr Seconds kPatienceForPlan = 0.5;
 
+bool is_on_steady_link(const CompiledPlan* compiled) {
+  return compiled != nullptr && compiled->limits.machine.steady();
+}
+
 // One by one, as a plan would move them, they would each take a copy.
 bool travels_in_packs(const Storage& storage) { return storage.route.packed; }
 
@@ -39,7 +43,7 @@ Evictor::Room Evictor::try_make_room(Bytes size, std::optional<Seconds> patience
     const bool ready = tracker_.take_up_plan(kPatienceForPlan);
     timeline_.add(Activity::kStall, from);
     storages_.count_stall(now_() - start);
-    if (ready) start_evictions(true);
+    if (ready || is_on_steady_link(tracker_.compiled())) start_evictions(true);
   }
   while (storages_.resident() + size > budget_.limit()) {
     if (excess(size) > 0) {
@@ -230,8 +234,7 @@ void Evictor::reconsider_loads() {
   loads_.clear();
   idle_loads_.clear();
   if (storages_.swapped() + storages_.leaving() == 0) return;
-  const bool follows_plan = tracker_.on_track() && tracker_.compiled() != nullptr &&
-                            tracker_.compiled()->limits.machine.steady();
+  const bool follows_plan = tracker_.on_track() && is_on_steady_link(tracker_.compiled());
   for (const Storage& storage : storages_.all()) {
     if (!storage.away()) continue;
     expect_load(storage);
@@ -251,9 +254,13 @@ void Evictor::start_evictions(bool overdue) {
     reconsider_loads();
     if (const CompiledPlan* compiled = tracker_.compiled()) tier_.expect(compiled->host_wanted);
   }
+  // A sketch for this step's size comes soon. Its replays may need what the plan at hand drops, and
+  // a drop loses nothing by waiting.
+  const bool drops_wait =
+      tracker_.awaits_plan() && !waited_for_plan_ && is_on_steady_link(tracker_.compiled());
   for (const auto& [id, drop, to_disk, lasts] : tracker_.due_out(overdue)) {
     Storage* storage = storages_.find(id);
-    if (storage == nullptr || travels_in_packs(*storage)) continue;
+    if (storage == nullptr || travels_in_packs(*storage) || (drop && drops_wait)) continue;
     timeline_.intend(id, drop, to_disk, lasts);
     if (drop || !would_pin_in_vain(*storage)) try_evict(*storage, drop, Reason::kPlan, to_disk);
   }

@@ -185,6 +185,18 @@ TEST(DeviceLink, WritesAnUnchangedBlockOnce) {
   EXPECT_EQ(rig.link->inbound().bytes, 3 * kMiB);
 }
 
+TEST(DeviceLink, FillsItsSlabsWithBlocksOfAnAwkwardSize) {
+  Rig rig(sim::Schedule::kLatest, 0, 16 * kMiB, 0);
+  while (rig.store->pool().held() < 8 * kMiB) ASSERT_TRUE(rig.store->pin_more());
+  const Bytes pinned = rig.store->pool().held();
+  std::vector<Tracked> blocks(10);  // Each is just over a third of a slab.
+  std::ranges::generate(blocks, [&] { return rig.make(704 * kKiB); });
+  for (Tracked& tracked : blocks) rig.move(tracked);
+  for (Tracked& tracked : blocks) Rig::finish(tracked);
+  EXPECT_EQ(rig.store->pool().held(), pinned);
+  for (Tracked& tracked : blocks) rig.check(tracked);
+}
+
 TEST(DeviceLink, GivesSmallBlocksOneCopyEachWay) {
   Rig rig(sim::Schedule::kLatest, 0, 64 * kMiB);
   std::vector<Tracked> blocks(16);

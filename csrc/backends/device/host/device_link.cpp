@@ -155,7 +155,11 @@ bool DeviceLink::take_all_pieces(Departure& departure, const Lender& lender) {
 
 void DeviceLink::add_piece(Departure& departure, const Lender& lender) {
   DeviceBlock& block = departure.block;
-  const Bytes size = std::min(block.length_ - departure.held, store_->largest_piece(lender.get()));
+  const Bytes largest = store_->largest_piece(lender.get());
+  Bytes size = std::min(block.length_ - departure.held, largest);
+  // Slabs are powers of two, and pieces of some sizes would leave half of each unused.
+  if (!lender && largest % size > largest / 8)
+    size = static_cast<Bytes>(std::bit_floor<std::uint64_t>(size));
   const Bytes promised = std::min(size, departure.promised);
   departure.promised -= promised;
   store_->withdraw_promise(promised);
