@@ -84,8 +84,9 @@ Machine HostTier::machine() const {
   machine.write_speed = link_.speed().out;
   machine.read_speed = link_.speed().in;
   machine.latency = link_.speed().latency;
-  // A copy engine takes nothing from computing. These stand for the host's time to queue the work.
-  machine.cost_per_transfer = 5e-6;
+  // A copy engine takes nothing from computing. These stand for the host's time to queue the work,
+  // which shows when thousands of small storages move at a step's start or end.
+  machine.cost_per_transfer = 25e-6;
   machine.cost_per_byte = 0;
   machine.cost_per_drop = 10e-6;  // mostly its two digests
   machine.pin_speed = link_.speed().pin;
