@@ -71,8 +71,14 @@ class Rig {
     }
   }
 
+  // As in the engine, a transfer that fails leaves its block where it was.
   static void finish(Tracked& tracked) {
-    if (const CompletionPtr transfer = std::move(tracked.transfer)) transfer->wait();
+    try {
+      if (const CompletionPtr transfer = std::move(tracked.transfer)) transfer->wait();
+    } catch (...) {
+      tracked.away = !tracked.away;
+      throw;
+    }
   }
 
   static void withdraw(Tracked& tracked) {
@@ -273,7 +279,6 @@ TEST(DeviceLink, LoadsABlockOnceItsDiskReadsAgain) {
     const Fault fault(os::Call::kRead, EIO);
     rig.move(tracked);
     EXPECT_THROW(Rig::finish(tracked), SpillError);
-    tracked.away = true;
   }
   rig.check(tracked);
 }
