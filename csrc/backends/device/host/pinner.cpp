@@ -6,7 +6,9 @@ namespace ebbtide {
 namespace {
 
 // A host that never gets ahead of the device spends this share of the time on it all the same.
-constexpr double kLeastShare = 0.1;
+constexpr double kLeastShare = 0.03;
+// In slabs' times. What is left after a slab covers the stretches in which the host falls behind.
+constexpr double kLeastLead = 2;
 constexpr int kMarksPerSlab = 4;
 constexpr Seconds kClosestMarks = 1e-3;
 
@@ -24,14 +26,15 @@ void Pinner::advance(Seconds clock) {
   }
   last_mark_ = clock;
   marks_.push_back({device_.record_event(device_.current_stream()), clock});
-  if (lead(clock) < slab_seconds_ && kLeastShare * (clock - last_pin_) < slab_seconds_) return;
+  const auto is_ahead = [&] { return lead(clock) >= kLeastLead * slab_seconds_; };
+  if (!is_ahead() && kLeastShare * (clock - last_pin_) < slab_seconds_) return;
   last_pin_ = clock;
   do {
     if (store_.pool().held() >= goal_ || !store_.pin_more()) {
       goal_ = 0;
       return marks_.clear();
     }
-  } while (lead(clock) >= slab_seconds_);
+  } while (is_ahead());
 }
 
 Seconds Pinner::lead(Seconds clock) {
