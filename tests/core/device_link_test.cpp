@@ -2,6 +2,7 @@
 #include "backends/device/host/device_link.h"
 
 #include <random>
+#include <thread>
 
 #include "backends/device/operator_cost.h"
 #include "simulated_device.h"
@@ -281,6 +282,32 @@ TEST(DeviceLink, LoadsABlockOnceItsDiskReadsAgain) {
     EXPECT_THROW(Rig::finish(tracked), SpillError);
   }
   rig.check(tracked);
+}
+
+TEST(DeviceLink, OutlastsACopyFromAPieceThatDiedOnItsWayToDisk) {
+  static std::atomic<bool> writing;
+  static std::atomic<bool> may_end;
+  writing = may_end = false;
+  {
+    Rig rig(sim::Schedule::kLatest, 0, 8 * kMiB);
+    os::set_fault_hook([](os::Call call) {
+      if (call != os::Call::kWrite) return 0;
+      writing = true;
+      while (!may_end) std::this_thread::yield();
+      return 0;
+    });
+    // With no groups it takes the probe's slab. Freeing a second one would wait for the device.
+    rig.link = std::make_unique<DeviceLink>(rig.device, rig.store, 0, 0, 0);
+    Tracked tracked = rig.make(64 * kKiB);
+    rig.move(tracked, /*to_disk=*/true);
+    Rig::finish(tracked);
+    while (!writing) std::this_thread::yield();
+    rig.load(tracked);
+    tracked.block.reset();
+    rig.link.reset();
+    may_end = true;
+  }
+  os::set_fault_hook(nullptr);
 }
 
 TEST(DeviceLink, OutlastsTheCopiesThatAreStillQueuedEachWay) {

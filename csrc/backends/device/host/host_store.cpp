@@ -16,6 +16,16 @@ Bytes largest_piece_for(Bytes cap) {
   return std::min(kLargestPiece, static_cast<Bytes>(std::bit_floor<std::uint64_t>(cap / 8)));
 }
 
+// Whoever reuses or frees the entry's memory waits for its client's fences.
+template <typename Entry>
+void hand_over_fences(Entry& entry) {
+  const auto raise = [](HostStore::Fence& fence, HostStore::Fence to) {
+    if (to.serial > fence.serial) fence = std::move(to);
+  };
+  raise(entry.client->freed_filled, std::exchange(entry.filled, {}));
+  raise(entry.client->freed_copied, std::exchange(entry.copied, {}));
+}
+
 // The program may take a block from its pool and use it at once, so stream order is not enough.
 class CopiesEnded final : public Completion {
  public:
@@ -323,11 +333,7 @@ void HostStore::finish_job(Place place) {
 }
 
 void HostStore::leave_host(Place place) {
-  const auto raise = [](Fence& fence, Fence to) {
-    if (to.serial > fence.serial) fence = std::move(to);
-  };
-  raise(place->client->freed_filled, std::exchange(place->filled, {}));
-  raise(place->client->freed_copied, std::exchange(place->copied, {}));
+  hand_over_fences(*place);
   if (std::exchange(place->awaited, false)) awaited_ -= place->size;
   if (const os::Span host = std::exchange(place->host, {}); host.data == overflow_.span().data) {
     before_unmapping();
@@ -345,6 +351,7 @@ void HostStore::forget(Place place) noexcept {
   place->dead = true;
   if (std::exchange(place->awaited, false)) awaited_ -= place->size;
   if (place->job && !place->job->cancel() && !place->job->done()) {
+    hand_over_fences(*place);  // since the store may end before it is reaped
     any_dead_ = true;
     return;
   }
