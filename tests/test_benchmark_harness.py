@@ -15,6 +15,7 @@ import pytest
 import torch
 
 from benchmarks import command, plot
+from benchmarks.accelerator import rivals
 from benchmarks.accelerator.compare import compare_jobs, compare_speeds
 from benchmarks.cases import CASES, GROUPS
 from benchmarks.measure import OTHER, Bench
@@ -309,6 +310,34 @@ def test_on_the_emulator_stock_gets_a_larger_card_to_be_the_reference(workers):
     [row] = measure("checkpoint-peak", template=replace(ON_DEVICE, profile="pcie4"))
     assert row.failures == ["checkpoint-peak: changed the bits of: losses"]
     assert workers.alone[-1].capacity and workers.alone[-1].technique is None
+
+
+def test_against_rivals_the_budget_is_the_rivals_peak_and_each_run_is_made_once(workers, capsys):
+    def change(spec: Spec) -> dict[str, Any]:
+        if spec.options.get("host_budget") == 12 * rivals.GiB:
+            return NO_ROOM
+        if spec.budget and not spec.capacity and not spec.link_bandwidth:
+            totals = [counters(host_bytes=20 * rivals.GiB)]
+            return {"seconds": [3.0] * 3 + [1.5] * 13, "totals": totals}
+        return {}
+
+    workers.change = change
+    assert rivals.main(["--job", "llama-1.1b", "--further"]) == 0
+    main, further = capsys.readouterr().out.split("EMULATED")[1:]
+    assert cells(main, "llama-1.1b")[2:] == ["1000", "2000", "0.75", "0.75", "1.50", "2.00", "20.0"]
+    assert cells(further, "llama-1.1b") == ["1.50", "does not fit", "0.75", "0.75", "1.00"]
+    assert {spec.budget for spec in workers.alone} == {None, 300 * MiB, 750 * MiB}
+    assert len(workers.alone) == 7
+
+
+@pytest.mark.parametrize(
+    ("fault", "words"),
+    [({"digests": {"losses": "c", "weights": "b"}}, "bits"), ({"peak_bytes": 301 * MiB}, "over")],
+)
+def test_against_rivals_other_bits_or_too_high_a_peak_fail(workers, capsys, fault, words):
+    workers.change = lambda spec: fault if spec.budget else {}
+    assert rivals.main(["--job", "llama-1.1b"]) == 1
+    assert words in capsys.readouterr().err.partition("FAILED")[2]
 
 
 def test_emulated_figures_stand_beside_the_real_ones_that_have_them(workers):

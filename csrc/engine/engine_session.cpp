@@ -80,12 +80,15 @@ void EngineSession::note_made_whole(Storage& deferred) {
 
 // A first step has no trace to go by. A large result of a new kind that comes once a device is full
 // is taken for a loss, whose tensors would push the weights out.
-Bytes EngineSession::defers(Hash key, Bytes result) {
+void EngineSession::guess_deferral(Hash key, Bytes result) {
   if (plans_itself_ && tracker_.plan_cache().empty() && first_keys_.insert(key).second &&
       has_evicted() && result >= kLeastLoss && is_worth_deferring(result, room()) &&
       tier_.machine().steady()) {
     deferrals_.try_emplace(key, result / 2);
   }
+}
+
+Bytes EngineSession::defers(Hash key) const {
   const auto entry = deferrals_.find(key);
   return entry != deferrals_.end() ? entry->second : kUnlimited;
 }

@@ -60,9 +60,10 @@ class EngineSession {
   // Returns the step's serial number.
   std::uint64_t count_sliced(Bytes size);
   void note_made_whole(Storage& deferred);
-  // The smallest result that the planner wants deferred, for operators with that key. `result` is
-  // that of the one at hand, if it is in a graph.
-  Bytes defers(Hash key, Bytes result);
+  // Before a row-wise operator with that key. `result` is its size if it is in a graph, or else 0.
+  void guess_deferral(Hash key, Bytes result);
+  // The smallest result that should be deferred, for operators with that key.
+  Bytes defers(Hash key) const;
 
   // Takes over the storages from another session, or from none.
   void connect();

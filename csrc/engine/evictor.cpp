@@ -222,12 +222,19 @@ bool Evictor::will_load(const Storage& storage) const {
   return tracker_.on_track() && use && use->in_this_step && !travels_in_packs(storage);
 }
 
-void Evictor::expect_load(const Storage& storage) {
-  if (travels_in_packs(storage)) return;
+std::optional<StepTracker::NextUse> Evictor::expect_load(const Storage& storage) {
+  if (travels_in_packs(storage)) return std::nullopt;
   const auto use = tracker_.next_use(storage.id(), storage.size());
-  if (!use || !(use->in_this_step || use->opens_next_step)) return;
+  if (!use || !(use->in_this_step || use->opens_next_step)) return std::nullopt;
   (use->in_this_step ? loads_ : idle_loads_)
       .insert({use->position, storage.id(), use->load_at, use->planned});
+  return use;
+}
+
+// The plan has left room until a load is needed. An unplanned one must see to that itself.
+Bytes Evictor::room_needed(const Load& load, const Storage& storage) const {
+  return storage.size() +
+         tracker_.growth_until(load.planned ? tracker_.position() + 1 : load.needed_at);
 }
 
 void Evictor::reconsider_loads() {
@@ -237,11 +244,10 @@ void Evictor::reconsider_loads() {
   const bool follows_plan = tracker_.on_track() && is_on_steady_link(tracker_.compiled());
   for (const Storage& storage : storages_.all()) {
     if (!storage.away()) continue;
-    expect_load(storage);
+    const auto use = expect_load(storage);
     // An earlier plan has left it away, and this one has room for it all along.
-    const auto use = tracker_.next_use(storage.id(), storage.size());
     if (follows_plan && use && use->in_this_step && !use->planned &&
-        storage.policy != SavePolicy::kSwap && !travels_in_packs(storage)) {
+        storage.policy != SavePolicy::kSwap) {
       idle_loads_.insert({use->position, storage.id(), 0, true});
     }
   }
@@ -290,8 +296,7 @@ void Evictor::start_idle_loads() {
     const Load load = *idle_loads_.begin();
     Storage* storage = storages_.find(load.storage);
     if (storage == nullptr || !storage->away() || load.needed_at < here) continue;
-    const Bytes needed =
-        storage->size() + tracker_.growth_until(load.planned ? here + 1 : load.needed_at);
+    const Bytes needed = room_needed(load, *storage);
     if (load.start_at > here || storages_.resident() + needed > budget_.limit()) return;
     started += storage->size();
     if (storage->state == State::kLeaving) storages_.interrupt(*storage);
@@ -327,10 +332,7 @@ void Evictor::evict_ahead(Bytes size, std::int64_t nearest) {
 bool Evictor::try_load(const Load& load, Storage& storage) {
   if (storage.has_external_view()) return true;  // the operator that needs it loads it, in a pause
   if (storage.state == State::kLeaving) return false;
-  // The plan has left room until the load is needed. An unplanned one must see to that itself.
-  const OpIndex here = tracker_.position();
-  const Bytes needed =
-      storage.size() + tracker_.growth_until(load.planned ? here + 1 : load.needed_at);
+  const Bytes needed = room_needed(load, storage);
   if (storages_.resident() + needed <= budget_.limit()) {
     if (!tier_.has_place_for(storage)) return false;
     try {
@@ -340,7 +342,7 @@ bool Evictor::try_load(const Load& load, Storage& storage) {
     }
     return true;
   }
-  if (excess(needed) > 0) evict_ahead(needed, load.needed_at - here + kNearby);
+  if (excess(needed) > 0) evict_ahead(needed, load.needed_at - tracker_.position() + kNearby);
   return false;
 }
 

@@ -87,7 +87,9 @@ class Evictor {
   bool try_swap_out(Storage& storage, Reason reason, bool to_disk);
   void start_evictions(bool overdue);
   bool would_pin_in_vain(const Storage& storage);
-  void expect_load(const Storage& storage);
+  // Returns the use that it will be loaded for, if any.
+  std::optional<StepTracker::NextUse> expect_load(const Storage& storage);
+  Bytes room_needed(const Load& load, const Storage& storage) const;
   void start_idle_loads();
   bool try_load(const Load& load, Storage& storage);
 

@@ -42,6 +42,29 @@ def test_blocks_are_moved_aside_in_later_steps_and_keep_their_values():
     assert stats.last_step.swapped_out_bytes == 0
 
 
+@rig.hollow
+@simulated
+def test_scattered_weights_are_gathered_on_the_device_and_do_not_visit_the_host():
+    def program():
+        # Each has a segment of its own, and the free room holds only part of them at a time.
+        weights = [torch.rand(3 * MiB, device=DEVICE) for _ in range(100)]
+        sums = []
+        for _ in range(3):
+            for size in (300 * MiB, 350 * MiB, 400 * MiB):  # Together they meet the cap.
+                sums.append(torch.rand(size // 4, device=DEVICE)[::10_000_000].clone())
+            sums += [weight.add_(1)[::1_000_000].clone() for weight in weights]
+            if session := ebbtide.Session.get_active():
+                session.step()
+        if session:
+            large = [each for each in torch.cuda.memory_snapshot() if each["total_size"] > 2 * MiB]
+            assert 2 < len(large) <= 16
+        return sums
+
+    stats = check_against_stock(program, 2048 * MiB, must_evict=False)
+    assert stats.compacted_bytes >= 1200 * MiB
+    assert stats.swapped_out_bytes == 0
+
+
 @contextlib.contextmanager
 def cached_blocks_taken():
     """Meanwhile, a large tensor needs a new segment."""

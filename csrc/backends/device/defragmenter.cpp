@@ -14,6 +14,12 @@ constexpr Bytes kLeastSpare = 16 * kMiB;
 // This much goes to the host and back in no time.
 constexpr Bytes kCheaplyEvicted = 256 * kMiB;
 
+Bytes total(const std::vector<Storage*>& storages) {
+  Bytes size = 0;
+  for (const Storage* storage : storages) size += storage->size();
+  return size;
+}
+
 }  // namespace
 
 void Defragmenter::merge_if_due() {
@@ -138,38 +144,55 @@ void Defragmenter::pack_old_segments() {
   device_.empty_cache();
 }
 
-// Storages that outlive steps lie scattered over the old segments, and keep them. They move into
-// a few new ones, each of which frees the room for the next. Only those that would leave the last
-// segment too small for the largest tensors go to the host.
+// Storages that outlive steps lie scattered over the old segments, and keep them. They leave for
+// the host where that is cheap, and otherwise move into a few new segments.
 void Defragmenter::gather() {
-  Evictor& evictor = context_.engine.evictor();
   const Bytes ceiling = context_.budget().ceiling();
-  const auto total = [](const std::vector<Storage*>& storages) {
-    Bytes size = 0;
-    for (const Storage* storage : storages) size += storage->size();
-    return size;
+  const auto gaps = [&] {
+    const DeviceMemory memory = device_.memory();
+    return memory.reserved - memory.allocated;
   };
-  const Bytes wanted = std::max(2 * largest_block_, ceiling / 8);
   const bool first = segments_.empty();
-  // One segment wastes least, and costs little if most of its storages have a copy anyway.
+  if (strays_leave_cheaply()) {
+    if (first && (gaps() > ceiling / 32 || total(strays()) >= kCheaplyEvicted)) start_over();
+    return;
+  }
+  if (first) make_room_for_segments();
+  move_strays_into_segments();
+  if (first && gaps() > ceiling / 8) start_over();
+}
+
+// Most of them have a copy anyway.
+bool Defragmenter::strays_leave_cheaply() const {
   Bytes without_copy = 0;
   for (const Storage* storage : strays())
     without_copy += storage->block->has_clean_copy() ? 0 : storage->size();
-  if (without_copy < std::max(context_.storages().swapped() / 2, kCheaplyEvicted)) {
-    const DeviceMemory memory = device_.memory();
-    if (!first ||
-        (memory.reserved - memory.allocated <= ceiling / 32 && total(strays()) < kCheaplyEvicted))
-      return;
-    evictor.evict_all();
-    return device_.empty_cache();
-  }
-  if (first && unreserved() < ceiling / 4) pack_old_segments();
-  for (Bytes part = ceiling / 16; first && !strays().empty() && part < 2 * ceiling; part *= 2) {
+  return without_copy < std::max(context_.storages().swapped() / 2, kCheaplyEvicted);
+}
+
+// What comes back then lies in one segment, which wastes least.
+void Defragmenter::start_over() {
+  context_.engine.evictor().evict_all();
+  device_.empty_cache();
+  segments_ = {};
+}
+
+// Only those go to the host that would leave the last segment too small for the largest tensors.
+void Defragmenter::make_room_for_segments() {
+  const Bytes ceiling = context_.budget().ceiling();
+  const Bytes wanted = std::max(2 * largest_block_, ceiling / 8);
+  if (unreserved() < ceiling / 4) pack_old_segments();
+  for (Bytes part = ceiling / 16; !strays().empty() && part < 2 * ceiling; part *= 2) {
     const Bytes lacking = device_.memory().allocated + wanted - ceiling;
     if (lacking <= 0 && unreserved() >= ceiling / 8) break;
-    evictor.shed(std::max(lacking, part));
+    context_.engine.evictor().shed(std::max(lacking, part));
     device_.empty_cache();
   }
+}
+
+// Each new segment frees the room for the next.
+void Defragmenter::move_strays_into_segments() {
+  const Bytes ceiling = context_.budget().ceiling();
   for (std::vector<Storage*> rest = strays(); !rest.empty(); rest = strays()) {
     const Bytes room = unreserved();
     const Bytes rounds = round_up(total(rest), std::max<Bytes>(room, 1)) / std::max<Bytes>(room, 1);
@@ -181,9 +204,7 @@ void Defragmenter::gather() {
       size += storage->size();
     }
     // A segment that small would only split the room.
-    if (size < ceiling / 32 || segments_.count() >= kMostSegments) {
-      break;
-    }
+    if (size < ceiling / 32 || segments_.count() >= kMostSegments) break;
     const os::Span segment = add_segment(round_up(size + kLargestSmall, kSmallSegment));
     Plugs plugs;
     for (Storage* storage : batch) {
@@ -192,12 +213,6 @@ void Defragmenter::gather() {
     }
     plugs.clear();
     device_.empty_cache();
-  }
-  if (const DeviceMemory memory = device_.memory();
-      first && memory.reserved - memory.allocated > ceiling / 8) {
-    evictor.evict_all();
-    device_.empty_cache();
-    segments_ = {};
   }
 }
 

@@ -31,9 +31,8 @@ class Defragmenter {
   // again.
   bool make_hole_among_arguments(const Operation& operation, Bytes size);
   // After the allocator found no room for `size`. Small blocks cannot use the segments. So the
-  // large
-  // ones that lie beside those move in, or else small storages leave. Returns whether any did.
-  // Throws NoRoom.
+  // large ones that lie beside those move in, or else small storages leave. Returns whether any
+  // did. Throws NoRoom.
   bool make_room_for_small(Bytes size, int attempts);
   // The allocator found none, so look again.
   void doubt() { known_hole_ = 0; }
@@ -63,6 +62,10 @@ class Defragmenter {
   std::vector<Storage*> strays() const;
   void pack_old_segments();
   void gather();
+  bool strays_leave_cheaply() const;
+  void start_over();
+  void make_room_for_segments();
+  void move_strays_into_segments();
   // These leave the part that is `spared` as it is.
   Survey survey(os::Span spared) const;
   bool open_hole(Bytes size, os::Span spared);

@@ -105,13 +105,13 @@ Slicer::Way Slicer::way_for(const Request& request, const Arguments& arguments) 
     return Way::kWhole;  // it streams through the spill file's mapping
   }
 
-  const RowChoice choice = choose_for_rows(
-      {.arguments = arguments.size + request.scratch,
-       .deferred = arguments.deferred,
-       .result = request.result,
-       .in_graph = request.in_graph,
-       .planned = engine_.session().defers(request.key, request.in_graph ? request.result : 0)},
-      engine_.session().room());
+  engine_.session().guess_deferral(request.key, request.in_graph ? request.result : 0);
+  const RowChoice choice = choose_for_rows({.arguments = arguments.size + request.scratch,
+                                            .deferred = arguments.deferred,
+                                            .result = request.result,
+                                            .in_graph = request.in_graph,
+                                            .planned = engine_.session().defers(request.key)},
+                                           engine_.session().room());
   if (choice == RowChoice::kWhole) return Way::kWhole;
   if (choice == RowChoice::kInBlocks) return Way::kInBlocks;
   if (deferrable) return Way::kDeferred;

@@ -144,9 +144,7 @@ std::optional<StepTracker::NextUse> StepTracker::next_use(StorageId storage, Byt
     }
     const OpIndex first = std::min(index().next_use(*slot, 0), steps_end);
     NextUse use{.distance = steps_end - here + first, .position = steps_end};
-    const Machine& machine = known_->plans.limits().machine;
-    use.opens_next_step =
-        compiled_ && machine.steady() && first < steps_end && compiled_->is_needed_at_start(*slot);
+    use.opens_next_step = compiled_ && first < steps_end && compiled_->is_needed_at_start(*slot);
     if (use.opens_next_step) use.load_at = compiled_->next_steps_loads_at;
     return use;
   }

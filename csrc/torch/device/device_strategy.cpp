@@ -78,7 +78,7 @@ class DeviceStrategy {
 
     if (outermost) copied_from_ = foreign_source_of_copy(traits_, values());
     records_ = outermost && may_record(traits_, accelerator_.engine());
-    Launch launch = describe_launch(traits_, values(), has_result_);
+    Launch& launch = described();
     if (records_ || launch.risk != Launch::Risk::kChangesArguments) arguments_ = values().vec();
     launch.kernel = [this] { attempt(); };
     if (!read_check_) return accelerator_.backend.launch(operation, launch);
@@ -116,6 +116,11 @@ class DeviceStrategy {
  private:
   c10::ArrayRef<c10::IValue> values() const { return c10::ArrayRef(stack_).slice(base_); }
 
+  Launch& described() {
+    if (!launch_) launch_ = describe_launch(traits_, values(), has_result_);
+    return *launch_;
+  }
+
   int output_argument() const {
     return traits_.repeatable ? traits_.repeatable->output_argument : -1;
   }
@@ -141,7 +146,7 @@ class DeviceStrategy {
       };
       if (std::ranges::none_of(operands, writes_it)) reads.push_back(operand);
     }
-    Hash signature = mix(describe_launch(traits_, values(), has_result_).family, large);
+    Hash signature = mix(described().family, large);
     for (const c10::IValue& value : values()) {
       // A small number may choose what it does.
       if (value.isInt() && value.toInt() >= -1 && value.toInt() < kMostModes)
@@ -189,6 +194,7 @@ class DeviceStrategy {
   const bool has_result_;
   c10::Stack arguments_;  // for a retry or a recording
   os::Span copied_from_;
+  std::optional<Launch> launch_;
   std::optional<RngUse> rng_use_;
   std::optional<ReadChecker::Check> read_check_;
   bool capturing_ = false;

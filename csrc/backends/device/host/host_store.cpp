@@ -16,16 +16,6 @@ Bytes largest_piece_for(Bytes cap) {
   return std::min(kLargestPiece, static_cast<Bytes>(std::bit_floor<std::uint64_t>(cap / 8)));
 }
 
-// Whoever reuses or frees the entry's memory waits for its client's fences.
-template <typename Entry>
-void hand_over_fences(Entry& entry) {
-  const auto raise = [](HostStore::Fence& fence, HostStore::Fence to) {
-    if (to.serial > fence.serial) fence = std::move(to);
-  };
-  raise(entry.client->freed_filled, std::exchange(entry.filled, {}));
-  raise(entry.client->freed_copied, std::exchange(entry.copied, {}));
-}
-
 // The program may take a block from its pool and use it at once, so stream order is not enough.
 class CopiesEnded final : public Completion {
  public:
@@ -332,8 +322,17 @@ void HostStore::finish_job(Place place) {
   }
 }
 
+// Whoever reuses or frees the entry's memory waits for its client's fences.
+void HostStore::Entry::hand_over_fences() {
+  const auto raise = [](Fence& fence, Fence to) {
+    if (to.serial > fence.serial) fence = std::move(to);
+  };
+  raise(client->freed_filled, std::exchange(filled, {}));
+  raise(client->freed_copied, std::exchange(copied, {}));
+}
+
 void HostStore::leave_host(Place place) {
-  hand_over_fences(*place);
+  place->hand_over_fences();
   if (std::exchange(place->awaited, false)) awaited_ -= place->size;
   if (const os::Span host = std::exchange(place->host, {}); host.data == overflow_.span().data) {
     before_unmapping();
@@ -351,7 +350,7 @@ void HostStore::forget(Place place) noexcept {
   place->dead = true;
   if (std::exchange(place->awaited, false)) awaited_ -= place->size;
   if (place->job && !place->job->cancel() && !place->job->done()) {
-    hand_over_fences(*place);  // since the store may end before it is reaped
+    place->hand_over_fences();  // since the store may end before it is reaped
     any_dead_ = true;
     return;
   }

@@ -119,6 +119,8 @@ class HostStore : public std::enable_shared_from_this<HostStore> {
     Fence copied{};
     std::shared_ptr<PinnedPool> lender{};
     Source source{};
+
+    void hand_over_fences();
   };
   using Place = std::list<Entry>::iterator;
 
