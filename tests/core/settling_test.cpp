@@ -53,13 +53,19 @@ TEST(Pinner, GoesOnSlowlyIfTheHostNeverGetsAhead) {
 
 class HeadroomTest : public testing::Test {
  protected:
-  static constexpr Bytes kBudget = 8 * kGiB;
+  static constexpr Bytes kBudget = 512 * kMiB;
 
   HeadroomTest() { budget.measure_fully(); }
 
   void fail_in_a_step(bool planned = true) {
     EXPECT_THROW(rig.device.allocate(2 * kBudget), NoRoom);
     budget.end_step(planned);
+  }
+  // Each block finds a cached one of another size in its way.
+  void retry_in_a_step(int times) {
+    rig.device.empty_cache();
+    for (int i = 0; i <= times; ++i) rig.device.allocate(kBudget / 2 + (i + 1) * 2 * kMiB);
+    budget.end_step(true);
   }
   int easy_steps_until(Bytes headroom) {
     int steps = 0;
@@ -78,6 +84,17 @@ TEST_F(HeadroomTest, GrowsOnlyWhenAPlannedStepFails) {
   EXPECT_EQ(budget.headroom(), first);
   fail_in_a_step();
   EXPECT_GT(budget.headroom(), first);
+}
+
+TEST_F(HeadroomTest, StopsGrowingForAFewRetriesThatItDoesNotPrevent) {
+  const Bytes first = budget.headroom();
+  retry_in_a_step(4);
+  const Bytes grown = budget.headroom();
+  EXPECT_GT(grown, first);
+  for (const int times : {4, 6, 3}) retry_in_a_step(times);
+  EXPECT_EQ(budget.headroom(), grown);
+  retry_in_a_step(12);
+  EXPECT_GT(budget.headroom(), grown);
 }
 
 TEST_F(HeadroomTest, ShrinksAgainButWaitsLongerEachTimeThatWasTooSoon) {

@@ -4,6 +4,8 @@
 #include <numeric>
 #include <utility>
 
+#include "base/log.h"
+
 namespace ebbtide {
 namespace {
 
@@ -11,6 +13,7 @@ constexpr double kFirstGaps = 0.025;
 constexpr double kMoreGaps = 0.02;
 constexpr double kMostGaps = 0.3;
 constexpr int kFewRetries = 2;
+constexpr int kMostRetriesInVain = 8;
 constexpr int kMostPatience = 1024;
 constexpr int kCallsPerMeasurement = 32;
 
@@ -70,6 +73,8 @@ void DeviceBudget::end_step(bool planned) {
   const std::int64_t failures =
       memory_.failures - std::exchange(failures_before_, memory_.failures);
   if (planned) adjust_headroom(retries, failures);
+  log_debug("the allocator retried ", retries, " times and failed ", failures, " times; headroom ",
+            gaps_, " of the budget");
   lacked_holes_ = 0;
   // Only an allocator that cannot be capped gets here.
   if (memory_.reserved > total()) device_.empty_cache();
@@ -81,8 +86,13 @@ void DeviceBudget::end_step(bool planned) {
 // Headroom that was taken back too soon stays twice as long the next time, so a job that needs it
 // pays for few trials.
 void DeviceBudget::adjust_headroom(std::int64_t retries, std::int64_t failures) {
-  // A retry or two that succeed cost less than more headroom would.
-  const bool failed = failures > 0 || retries > kFewRetries || memory_.reserved > total();
+  // A retry or two that succeed cost less than more headroom would. Where each of several streams
+  // has its own cached blocks, as under FSDP, a few more come whatever the headroom.
+  const std::int64_t before = std::exchange(retries_when_grown_, 0);
+  retries_persist_ = retries_persist_ || (before > 0 && retries >= before);
+  const bool retried = retries > (retries_persist_ ? kMostRetriesInVain : kFewRetries);
+  if (retried && failures == 0) retries_when_grown_ = retries;
+  const bool failed = failures > 0 || retried || memory_.reserved > total();
   if (failed || lacked_holes_ > kFewRetries) {
     gaps_ = std::min(gaps_ + (failures > kFewRetries ? 2 * kMoreGaps
                               : failed               ? kMoreGaps

@@ -43,10 +43,12 @@ class DeviceBudget final : public Budget {
   const int& kernels_;
   DeviceMemory memory_;
   Bytes ceiling_;
-  double gaps_;          // the headroom, as a share of the ceiling
-  int easy_steps_ = 0;   // in a row
-  int patience_ = 8;     // that many come before it shrinks
-  bool shrunk_ = false;  // since it last grew
+  double gaps_;                          // the headroom, as a share of the ceiling
+  int easy_steps_ = 0;                   // in a row
+  int patience_ = 8;                     // that many come before it shrinks
+  bool shrunk_ = false;                  // since it last grew
+  std::int64_t retries_when_grown_ = 0;  // if it grew for those alone, after the last planned step
+  bool retries_persist_ = false;         // more headroom has once left them as many
   Bytes most_in_step_ = 0;
   Bytes most_in_last_step_ = 0;
   std::int64_t retries_before_;
