@@ -1,12 +1,21 @@
 """The budget holds for the whole process: its imports, its malloc, its limits and its exit."""
 
 import ctypes.util
+import os
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
-from support import MiB, python_environment, run_python
+from support import (
+    MiB,
+    assert_bit_identical,
+    pattern,
+    python_environment,
+    run_python,
+    status_bytes,
+    tight_session,
+)
 
 
 def peak_of(*arguments):
@@ -35,11 +44,11 @@ def imported():
     return anonymous + code, code
 
 
-def test_the_peak_holds_through_later_imports_and_the_exit(tmp_path, imported):
+def test_the_peak_holds_through_imports_into_a_full_budget_and_the_exit(tmp_path, imported):
     (tmp_path / "program.py").write_text(
         "import ctypes, torch\n"
-        "import torch._dynamo\n"
         "tensors = [torch.full((1 << 20,), float(seed)) for seed in range(128)]\n"
+        "import torch._dynamo\n"
         "assert all(tensor.mean() == seed for seed, tensor in enumerate(tensors))\n"
         "ctypes.pythonapi.Py_IncRef(ctypes.py_object(tensors))  # Never freed.\n"
     )
@@ -47,6 +56,34 @@ def test_the_peak_holds_through_later_imports_and_the_exit(tmp_path, imported):
     command = ["-m", "ebbtide", "run", "--device", "cpu", "--budget", budget]
     peak, result = peak_of(*command, tmp_path / "program.py")
     assert result.returncode == 0, result.stderr
+    assert peak <= budget
+
+
+def test_tensors_that_are_never_freed_leave_room_for_the_exit_and_keep_their_values(
+    tmp_path, imported
+):
+    (tmp_path / "program.py").write_text(
+        "import ctypes, os, torch\n"
+        "tensors = [torch.full((1 << 20,), float(seed)) for seed in range(128)]\n"
+        "ctypes.pythonapi.Py_IncRef(ctypes.py_object(tensors))\n"
+    )
+    # This handler runs after the session's.
+    (tmp_path / "launch.py").write_text(
+        "import atexit, gc, runpy\n"
+        "@atexit.register\n"
+        "def report():\n"
+        "    print(open('/proc/self/status').read().split('RssAnon:')[1].split()[0])\n"
+        "    tensors = [each for each in gc.get_objects() if type(each).__name__ == 'Tensor']\n"
+        "    print(sum(int(each[-1]) for each in tensors if each.shape == (1 << 20,)))\n"
+        "runpy.run_module('ebbtide', run_name='__main__')\n"
+    )
+    budget = imported[0] + 16 * MiB
+    command = ["run", "--device", "cpu", "--budget", budget, tmp_path / "program.py"]
+    peak, result = peak_of(tmp_path / "launch.py", *command)
+    assert result.returncode == 0, result.stderr
+    anonymous, total, _ = map(int, result.stdout.split())
+    assert (anonymous << 10) + 150 * MiB <= budget
+    assert total == sum(range(128))
     assert peak <= budget
 
 
@@ -60,6 +97,21 @@ def test_a_budget_that_the_import_of_torch_has_passed_is_refused(tmp_path, impor
     peak, result = peak_of(*command, needed, tmp_path / "program.py")
     assert result.returncode == 0, result.stderr
     assert peak <= needed
+
+
+def test_a_large_library_finds_its_room_free(tmp_path):
+    library = tmp_path / "large.so"
+    subprocess.run(["c++", "-shared", "-xc", os.devnull, "-o", library], check=True)
+    os.truncate(library, 32 * MiB)
+    with tight_session(64 * MiB) as session:
+        tensors = [pattern(4, seed) for seed in range(24)]
+        assert session.stats().resident_bytes > 40 * MiB
+        ctypes.CDLL(name=str(library))
+        assert status_bytes("VmRSS") + 32 * MiB + 16 * MiB <= session.stats().budget_bytes
+        for seed, tensor in enumerate(tensors):
+            assert_bit_identical(tensor, pattern(4, seed))
+        with pytest.raises(OSError, match="missing"):
+            ctypes.CDLL("missing.so")
 
 
 def test_a_session_releases_code_to_be_entered():

@@ -500,6 +500,27 @@ void CpuBackend::replace_in_forked_child(CpuBackend* backend) noexcept {
   Guard::wake();
 }
 
+void CpuBackend::make_room_for_library(Bytes size) {
+  const std::lock_guard held(engine_.lock());
+  RamBudget& budget = context_.budget();
+  if (!budget.binds_whole_process() || engine_.phase() != Engine::Phase::kEntered) return;
+  const auto lacking = [&] { return storages_.resident() + size - budget.limit(); };
+  budget.measure();
+  if (lacking() > 0) std::ignore = engine_.evictor().shed(lacking());
+  if (lacking() > 0) budget.release_code(true);
+  budget.leave_free(size);
+}
+
+void CpuBackend::make_room_for_exit() {
+  const std::lock_guard held(engine_.lock());
+  RamBudget& budget = context_.budget();
+  if (!budget.binds_whole_process()) return;
+  budget.trim_heap();
+  const Bytes lacking =
+      budget.anonymous_overhead() + storages_.resident() + kCodeAtExit - budget.total();
+  if (lacking > 0) std::ignore = engine_.evictor().shed(lacking);
+}
+
 void CpuBackend::before_finalizing() {
   engine_.with_lock([&] { private_views_.stop_for_good(); });
 }

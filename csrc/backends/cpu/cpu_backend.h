@@ -61,10 +61,15 @@ class CpuBackend final : private Backend {
   // Builds a new back end in the place of the old, with the same storages and no session. The old
   // one is not destroyed, since the child has none of the threads that it would join.
   static void replace_in_forked_child(CpuBackend* backend) noexcept;
+  // Before a library is loaded that may page in that much, faster than the watchdog can evict.
+  void make_room_for_library(Bytes size);
   // Call before the program finalizes.
   void before_finalizing();
   // Holds the budget that was entered last while the process exits.
   void before_exit() noexcept;
+  // Before the program's last session closes. Its storages may never be freed, and the thread of
+  // `watch_exit` may get no core in time, so this evicts what the destructors' code would displace.
+  void make_room_for_exit();
 
  private:
   struct Inheritance {

@@ -38,6 +38,7 @@ class RamBudget final : public Budget {
   std::string explain(const BytesByReason& stuck) const override;
 
   const ProcessMemory& process() const { return *process_; }
+  Bytes anonymous_overhead() const { return measured_overhead_ - unclaimed_; }
   // False for a session that counts only its own storages, and for none.
   bool binds_whole_process() const { return binds_whole_process_; }
   // Frees idle pages, until the next measurement, for that much memory that is not the arena's.
@@ -75,7 +76,6 @@ class RamBudget final : public Budget {
   MemoryUse without_files(MemoryUse use, Bytes held);
   Bytes needed_headroom() const;
   void set_limit();
-  Bytes anonymous_overhead() const { return measured_overhead_ - unclaimed_; }
 
   PageArena& arena_;
   SpillViews& views_;

@@ -136,6 +136,11 @@ void bind_ram_routes(py::module_& module) {
              [](std::uintptr_t storage) { mark_external_view(storage_at(storage)); });
   module.def("before_finalizing",
              [] { without_gil([] { EngineRegistry::cpu().before_finalizing(); }); });
+  module.def("make_room_for_library", [](Bytes size) {
+    without_gil([&] { EngineRegistry::cpu().make_room_for_library(size); });
+  });
+  module.def("make_room_for_exit",
+             [] { without_gil([] { EngineRegistry::cpu().make_room_for_exit(); }); });
   module.def("watch_signal_setters", &watch_signal_setters);
   module.def("set_stock_kernels", [](bool stock) {
     return without_gil(

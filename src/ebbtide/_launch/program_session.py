@@ -115,6 +115,10 @@ class ProgramSession:
             if self._at_end is not None:
                 self._at_end(self._session)
         finally:
+            if _is_on_ram(self._session):
+                from ebbtide import _adapter
+
+                _adapter.load().make_room_for_exit()
             # Loading tensors back would break the budget, and so would keeping spare pages while
             # the libraries' destructors are paged in.
             self._session._close(room=0)

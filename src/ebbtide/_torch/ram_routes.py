@@ -8,13 +8,13 @@ import sys
 import torch
 
 from ebbtide import _adapter
-from ebbtide._torch import patch, storages
+from ebbtide._torch import libraries, patch, storages
 from ebbtide._torch.frames import OWN_FOLDERS
 
 
 @patch.once
 def watch() -> None:
-    """Wrap them for the rest of the process, and the functions that install signal handlers."""
+    """Wrap them for good, and the functions that install signal handlers or load libraries."""
     engine, native, signals = _adapter.load(), torch._C, sys.modules["_signal"]
     tensor, storage = native.TensorBase, native.StorageBase
     engine.watch_ram_routes(
@@ -34,6 +34,7 @@ def watch() -> None:
     for address in storages.addresses(exported):
         engine.mark_external_view(address)
     atexit.register(engine.before_finalizing)
+    libraries.watch()
     engine.watch_signal_setters(
         [
             faulthandler.enable,
