@@ -4,6 +4,7 @@ import contextlib
 import copy
 import io
 import os
+import threading
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 
@@ -194,12 +195,15 @@ def test_replacing_a_kernel_rebuilds_it_and_nothing_is_replayed_meanwhile():
 
 
 def test_threads_that_train_at_once_rebuild_in_turn():
+    together = threading.Barrier(3, timeout=60)  # One thread's activations fit by themselves.
+
     def work(seed):
         leaf = pattern(1, seed).requires_grad_()
         for _ in range(5):
             x = leaf
             for _ in range(30):
                 x = (x * 1.5).sin()
+            together.wait()
             x.sum().backward()
         return leaf.grad
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import itertools
 import json
 import mmap
 import resource
@@ -28,6 +29,7 @@ libc = ctypes.CDLL(None)
 libc.malloc.restype = ctypes.c_void_p
 libc.free.argtypes = libc.malloc_usable_size.argtypes = [ctypes.c_void_p]
 CRUMB = 1 << 14
+NO_HEAP = "no memory left for the heap"
 
 
 class Heap:
@@ -95,7 +97,10 @@ def sweep(way):
     with contextlib.closing(session), session:
         training = Training()
         training.step()
-        for at in seeded_share(range(1, whole.seen + 1), 0.1, least=3):
+        operators = range(1, whole.seen + 1)
+        # A swap that ends frees addresses, so chance decides whether the heap or a tensor runs out.
+        until_no_heap = itertools.takewhile(lambda _: NO_HEAP not in str(errors), operators)
+        for at in itertools.chain(seeded_share(operators, 0.1, least=3), until_no_heap):
             try:
                 with Exhaust(at):
                     training.step()
@@ -114,7 +119,7 @@ def sweep(way):
 @pytest.mark.parametrize("way", ["swapping", "replaying"])
 def test_a_full_heap_fails_a_step_and_the_next_is_right(way):
     errors = json.loads(run_python(f"import test_heap_exhaustion as t; t.sweep({way!r})").stdout)
-    assert any("no memory left for the heap" in error for error in errors)
+    assert any(NO_HEAP in error for error in errors)
 
 
 def grow_between_operators():
