@@ -112,7 +112,7 @@ def test_the_smallest_budget_runs_and_peaks_as_predicted(recorded, options, caps
     smallest = result["smallest_budget_bytes"]
     assert smallest < result["roomy_budget_bytes"] - 150 * MiB
     run = ("run", f"--budget={smallest}", *options, "--trace", "again.json", folder / "train.py")
-    assert call(*EBBTIDE, *run).returncode == 0
+    assert call(*EBBTIDE, *run, EBBTIDE_DISABLE="code_release").returncode == 0  # As recorded.
     peak = planning.load_trace("again.json").run.peak_bytes
     assert peak <= smallest
     assert result["predictions"][0]["peak_bytes"] == pytest.approx(peak, rel=0.03)
