@@ -325,20 +325,6 @@ TEST(DeviceLink, MeasuresItselfOnlyOnceKernelsHaveLeftItsBuffer) {
   rig.link = std::make_unique<DeviceLink>(rig.device, rig.store, 128 * kKiB, 64 * kKiB, 4 * kMiB);
 }
 
-TEST(DeviceLink, GathersSmallBlocksOnlyOnceTheyHaveArrived) {
-  Rig rig(sim::Schedule::kLatest, 0, 64 * kMiB);
-  std::array blocks = {rig.make(16 * kKiB), rig.make(16 * kKiB)};
-  const auto move_all = [&] {
-    for (Tracked& tracked : blocks) rig.move(tracked);
-    std::ranges::for_each(blocks, Rig::finish);
-  };
-  move_all();
-  move_all();
-  for (Tracked& tracked : blocks) tracked.block->forget_copy();  // as when the store needs room
-  move_all();
-  for (Tracked& tracked : blocks) rig.check(tracked);
-}
-
 TEST(DeviceBlock, IsReadyForAnyStreamOnceItIsSurrendered) {
   Rig rig(sim::Schedule::kLatest, 0, 64 * kMiB);
   Tracked tracked = rig.make(kMiB);

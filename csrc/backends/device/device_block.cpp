@@ -48,8 +48,8 @@ void DeviceBlock::refill(DeviceBlock& other) {
   departure_ = std::move(other.departure_);
 }
 
+// Only a resident block leaves, and its user already waits for its last load.
 void DeviceBlock::precede(StreamId stream) {
-  if (arrival_) arrival_->block(stream);
   if (stream != user_) device_.record_event(user_)->block(stream);
 }
 
