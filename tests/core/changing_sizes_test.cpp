@@ -61,6 +61,14 @@ TEST(CostModel, GivesNoMemoryForSizesThatChangeUnevenly) {
   EXPECT_FALSE(scores.cost(1200, 512)->estimated_growth());
 }
 
+TEST(CostModel, GivesNoMemoryFarBeyondTheSizesThatHaveRun) {
+  Scores scores;
+  scores.run(10);
+  scores.run(20);
+  EXPECT_TRUE(scores.cost(100)->estimated_growth());
+  EXPECT_FALSE(scores.cost(4000)->estimated_growth());
+}
+
 Trace chain_of(Bytes mebibytes) { return Chain{.activation = mebibytes * kMiB}.record(); }
 
 TEST(PlanCache, StopsPlanningOnceTheRangeHasBeenSeen) {

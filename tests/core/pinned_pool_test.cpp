@@ -178,6 +178,15 @@ TEST_P(EitherPool, KeepsBlocksApartUnderThreads) {
   EXPECT_EQ(pool.held() + pool.pageable(), 0);
 }
 
+TEST(PinnedPool, LeavesTheLastBitUnderALargeCapUnusedRatherThanPageable) {
+  PinnedPool pool({.cap = 256 * kMiB + 3 * kMiB, .least_ring = 8 * kMiB},
+                  std::make_shared<FakeSource>());
+  EXPECT_TRUE(pool.try_acquire(256 * kMiB));
+  EXPECT_FALSE(pool.try_acquire(3 * kMiB));
+  EXPECT_TRUE(pool.try_acquire(2 * kMiB));
+  EXPECT_EQ(pool.pageable(), 0);
+}
+
 TEST(PinnedPool, BoundsSlabsButGivesALargerRequestItsOwn) {
   PinnedPool pool({.cap = kGiB, .largest_slab = 4 * kMiB}, std::make_shared<FakeSource>());
   pool.acquire(kMiB + 1);

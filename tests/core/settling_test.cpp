@@ -75,7 +75,8 @@ class HeadroomTest : public testing::Test {
 
   DeviceRig rig{kUnlimited, Planning::kAtOnce, kBudget};
   const int kernels = 0;
-  DeviceBudget budget{{.budget = kBudget, .disk = {}}, rig.engine().storages(), rig.device, kernels};
+  DeviceBudget budget{
+      {.budget = kBudget, .disk = {}}, rig.engine().storages(), rig.device, kernels};
 };
 
 TEST_F(HeadroomTest, GrowsOnlyWhenAPlannedStepFails) {

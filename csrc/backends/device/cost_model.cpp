@@ -14,6 +14,8 @@ constexpr Seconds kGuessedLaunch = 5e-6;
 // Two runs whose scales are closer than this say more about noise than about the exponent.
 constexpr double kLeastApart = 0.05;
 constexpr double kMostExponent = 3;
+// Beyond sizes this many times a run's, a small error in the exponent would ask for all memory.
+constexpr double kFarthest = 8;
 constexpr double kMargin = 1.02;  // the allocator rounds sizes up
 
 // From a run's sizes to the new ones.
@@ -93,11 +95,13 @@ std::optional<OperatorCost::Estimate> CostModel::estimate(const std::vector<Run>
     time_exponent = exponent(seconds, far->second->seconds(), apart);
     growth_exponent = exponent(growth, static_cast<double>(far->second->growth.value_or(0)), apart);
   }
+  const bool knows_growth = near.even && (between || near.scale <= std::log(kFarthest));
   return OperatorCost::Estimate{
       .seconds = seconds * std::exp(time_exponent * near.scale),
-      .growth = near.even ? std::optional(static_cast<Bytes>(std::min(
-                                kMargin * growth * std::exp(growth_exponent * near.scale), 0x1p50)))
-                          : std::nullopt,
+      .growth = knows_growth
+                    ? std::optional(static_cast<Bytes>(std::min(
+                          kMargin * growth * std::exp(growth_exponent * near.scale), 0x1p50)))
+                    : std::nullopt,
       .blocks = known.front().second->blocks,
       .interpolated = between && near.even};
 }

@@ -8,6 +8,10 @@
 namespace ebbtide {
 namespace {
 
+// Room under the cap that is less than this part of the pinned memory stays unused, if no pinned
+// slab fits in it.
+constexpr Bytes kRemnantsInPool = 64;
+
 PoolOptions checked(PoolOptions options) {
   if (options.cap < 0 || options.largest_slab <= 0 || options.alignment > os::page_size() ||
       !std::has_single_bit(static_cast<std::uint64_t>(options.alignment))) {
@@ -186,6 +190,8 @@ PinnedPool::Slab PinnedPool::make_slab(Bytes size, Bytes room) {
     cap_ = held();
     return {};
   }
+  // The last bit under a large cap is not worth copies that make the host wait.
+  if (source_ && pinned >= std::max(options_.least_ring, kRemnantsInPool * room)) return {};
   const Bytes block = round_up(size, options_.alignment);
   // Where the cap ends within a page, the rest of that page is neither counted nor handed out.
   const Bytes length =
