@@ -16,7 +16,7 @@ TORCH_DIR = $(shell $(BIN)/python -c \
 # Each job's output comes in one piece, when it ends.
 IN_PARALLEL := --no-print-directory --keep-going --output-sync=target -j
 # These spend their time in child processes, so the rest of tests/*.py runs beside them.
-COMMAND_TESTS := $(patsubst %,tests/test_%.py,adapter_build benchmark_harness cli heap_exhaustion \
+COMMAND_TESTS := $(patsubst %,tests/test_%.py,adapter_build benchmark_harness children cli enable heap_exhaustion \
   packaging released_code run_outputs small_storages verify whole_process)
 # Longest first, so that no core is left idle at the end.
 SUITES := test-device test-engine test-commands test-manual
@@ -36,7 +36,7 @@ unexport PYTHONDONTWRITEBYTECODE
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  %-18s %s\n", $$1, $$2 }' Makefile
 
-demo: adapter ## Fine-tune a small model, stock and then in a fraction of the memory
+demo: adapter ## Fine-tune a language model: stock, with checkpointing, and with ebbtide
 	$(BIN)/python examples/demo.py $(ARGS)
 
 bench: adapter ## Run the benchmarks; ARGS are passed on
@@ -119,7 +119,8 @@ core-asan core-tsan: core-%: | $(BIN)/ninja
 
 test-asan: SELECTION := --exclude-regex '^Long\.'
 # These are slow, and the program has one thread in them. The stress tests cover the engine's own.
-ONE_THREAD := ^(Planner|DevicePlan|ThreeTiers)\.|EachAdamW|ALongChain|PlansTheNext|KeepsAPlan|AStalePlan
+ONE_THREAD := ^(Planner|DevicePlan|ThreeTiers|HeadroomTest)\.|EachAdamW|ALongChain|PlansTheNext
+ONE_THREAD := $(ONE_THREAD)|KeepsAPlan|AStalePlan|StopsPlanningOnce
 test-tsan: SELECTION := --exclude-regex '^Long\.|$(ONE_THREAD)'
 test-asan test-tsan: test-%: core-%
 	$(FIXED_LAYOUT) $(BIN)/ctest --test-dir build/$@ -j $(JOBS) $(SELECTION) --output-on-failure --no-tests=error

@@ -16,7 +16,7 @@ function(ebbtide_layer folder)
 endfunction()
 
 ebbtide_layer(base Threads::Threads)
-ebbtide_layer(os ebbtide_base)
+ebbtide_layer(os ebbtide_base rt)
 ebbtide_layer(disk ebbtide_os)
 ebbtide_layer(trace ebbtide_base)
 ebbtide_layer(plan ebbtide_trace)

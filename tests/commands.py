@@ -7,6 +7,8 @@ import textwrap
 from pathlib import Path
 
 EBBTIDE = [sys.executable, "-m", "ebbtide"]
+TORCHRUN = [Path(sys.executable).with_name("torchrun"), "--nproc-per-node=2", "--rdzv-backend=c10d"]
+TORCHRUN += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
 
 # Its activations take about 400 MiB.
 TRAINING = """

@@ -86,6 +86,8 @@ def evicted_bytes(counters):
 
 def squeeze(room=ROOM):
     """Push every idle tensor out, by using newer ones that more than fill the room."""
+    # With no gradients, a loop around this would be planned, and keep the tensors that it uses.
+    torch.zeros(MiB // 16, requires_grad=True).neg()
     newer = [torch.zeros(4 * MiB, dtype=torch.uint8) for _ in range(room // (2 * MiB))]
     del newer
 

@@ -3,6 +3,7 @@
 import errno
 import fcntl
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -366,3 +367,17 @@ def test_parallel_jobs_are_bounded_by_memory_and_cores(monkeypatch, free_gib, jo
     monkeypatch.setattr(cmake, "find_limits", lambda: limits)
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(8)))
     assert cmake.count_jobs() == jobs
+
+
+def test_a_log_is_told_of_a_builds_progress_and_the_time_left(monkeypatch, capsys):
+    from ebbtide._adapter import progress
+
+    clock = [0.0]
+    monkeypatch.setattr(progress.time, "monotonic", lambda: clock[0])
+    with progress.show_progress("building") as report:
+        for done in range(1, 17):
+            clock[0] += 10
+            report(done, 16)
+    left = list(map(int, re.findall(r" of 16, about (\d+) s left", capsys.readouterr().err)))
+    assert len(left) == 7 and left == sorted(left, reverse=True)
+    assert 80 <= left[3] <= 120

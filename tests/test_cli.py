@@ -71,7 +71,7 @@ def test_a_program_sees_what_python_would_show_it(program):
     py_compile.compile("app/train.py", "train.pyc")
     with zipfile.ZipFile("app.zip", "w") as archive:
         archive.write("app/__main__.py", "__main__.py")
-    result = assert_runs_like_python(*program, "--budget", "x", "--", "-m", "-h", "", "a b")
+    result = assert_runs_like_python(*program, "--device", "x", "--", "-m", "-h", "", "a b")
     assert result.returncode == 0
 
 
@@ -224,7 +224,9 @@ def test_a_budget_too_small_to_start_can_not_be_caught_and_ignored():
         (["run"], 2, "name a script"),
         (["run", "-m"], 2, "name a script"),
         (["run", "absent.py"], 2, "'absent.py': no such file"),
-        (["run", "python", "train.py"], 2, "Leave out `python`"),
+        (["run", "--no-children", "sh", "-c", "echo started"], 2, "nothing to manage"),
+        (["run", "--trace-step", "2", "train.py"], 2, "needs --trace"),
+        (["run", "--min-size", "4KiB", "train.py"], 2, "below the least"),
         (["run", "--budget", "6", "train.py"], 2, "has no unit"),
         (["run", "--budget", "1,500MB", "train.py"], 2, "ambiguous"),
         (["run", "--bugdet", "6G", "train.py"], 2, "--bugdet"),
@@ -268,6 +270,15 @@ def test_doctor_shows_torch_limits_and_disk_speed():
     assert result.returncode == 0
     for phrase in (_adapter.find_target().torch_version, "automatic budget", "write speed"):
         assert phrase in result.stdout
+
+
+def test_doctor_names_the_cache_and_a_command_clears_only_our_files_from_it(tmp_path):
+    for name in ("adapter-1.so", "build-1-a.log", "notes.txt"):
+        Path(name).write_text("x" * 1024)
+    variables = {"EBBTIDE_CACHE_DIR": str(tmp_path), "CXX": "absent++"}
+    assert f"{tmp_path} (1 adapter, 1.00 KiB)" in call(*EBBTIDE, "doctor", **variables).stdout
+    assert "Removed 2.00 KiB" in call(*EBBTIDE, "cache", "clear", **variables).stdout
+    assert [path.name for path in tmp_path.iterdir()] == ["notes.txt"]
 
 
 def test_doctor_shows_every_problem_at_once(tmp_path):

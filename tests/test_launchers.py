@@ -3,16 +3,16 @@
 import functools
 import os
 import re
-from pathlib import Path
 
 import pytest
 import torch
 
+from ebbtide._launch.job import Job
+from ebbtide._launch.outputs import own_suffix
 from ebbtide._session import devices
 from ebbtide._session.devices import resolve_device_budget
 from ebbtide._system import ranks
 from ebbtide._system.limits import resolve_budget, resolve_host_budget
-from ebbtide.cli.run import _of_rank
 
 GIB = 1 << 30
 
@@ -119,4 +119,4 @@ def test_ranks_that_each_see_one_gpu_share_it_only_if_there_are_too_few(
 )
 def test_each_rank_writes_a_trace_of_its_own(launch, variables, name):
     launch(variables)
-    assert _of_rank(Path("t.json")) == Path(name)
+    assert f"t{own_suffix(Job({}, '', root=os.getpid()))}.json" == name

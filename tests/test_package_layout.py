@@ -92,7 +92,7 @@ def private_names_defined() -> set[str]:
 
 @pytest.mark.parametrize("layer", [layer for layer in LAYERS if layer != "_torch"])
 def test_only_one_folder_patches_torch_or_uses_its_private_names(layer):
-    of_python = {"_exit", "_fields", "_getframe", "_replace", "_run_module_as_main"}
+    of_python = {"_asdict", "_exit", "_fields", "_getframe", "_replace", "_run_module_as_main"}
     allowed, found = private_names_defined() | of_python, []
     for module in (module for module in MODULES if module.partition(".")[0] == layer):
         for node in ast.walk(ast.parse(MODULES[module].read_text())):

@@ -17,7 +17,7 @@ print(typing.get_type_hints(sys.modules[__name__]))
 RUN = """
 import sys
 from ebbtide._launch.program import Program, run_as_main
-run_as_main(Program(sys.argv[1], False, []))
+run_as_main(Program(sys.argv[1], "script", []))
 """
 
 
@@ -26,3 +26,14 @@ def test_a_script_has_pythons_own_globals_and_annotations(tmp_path):
     ours = call(PYTHON, "-c", RUN, script, PYTHONPATH=str(TESTS.parent / "src"))
     assert ours.stdout.endswith("{'rate': <class 'float'>}\n"), ours.stderr
     assert ours.stdout == call(PYTHON, script).stdout
+
+
+def test_the_ledger_works_in_a_python_that_was_built_for_an_old_glibc():
+    source = (
+        "import os; vars(os).pop('memfd_create', None)\n"
+        "from ebbtide._launch.ledger import Ledger\n"
+        "(ledger := Ledger(Ledger.create())).add('managed', 'yes')\n"
+        "print(ledger.entries('managed')[0].text)"
+    )
+    result = call(PYTHON, "-c", source, PYTHONPATH=str(TESTS.parent / "src"))
+    assert result.stdout == "yes\n", result.stderr

@@ -63,7 +63,7 @@ def test_a_run_that_ends_in_budget_error_leaves_a_trace_for_each_rank(budget):
     result = call(*EBBTIDE, "run", "--budget", budget, *outputs, "train.py", RANK="1")
     assert result.returncode == 1
     saved = planning.load_trace("step.rank1.json")
-    assert saved.run.error in result.stderr
+    assert saved.run.error in result.stderr.replace("[rank1]: ", "")
     assert saved.trace.operators[-1].name == "aten::cos"
     assert "ended in a BudgetError" in Path("step.rank1.html").read_text()
 
@@ -103,7 +103,7 @@ def test_a_long_wait_is_announced_on_a_terminal_above_the_programs_bar(budget):
 
 @pytest.mark.parametrize(
     "options",
-    [[], ["--disk-budget", "0"]],
+    [[], pytest.param(["--disk-budget", "0"], marks=pytest.mark.long)],
     ids=["disk", "no disk"],
 )
 def test_the_smallest_budget_runs_and_peaks_as_predicted(recorded, options, capsys):

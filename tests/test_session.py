@@ -73,6 +73,9 @@ def test_steps_end_at_an_optimizer_at_step_and_on_leaving(session):
         assert session.stats().steps == 2
         pattern()
     optimizer.step()
+    assert session.stats().steps == 2
+    with session:
+        pattern()
     assert session.stats().steps == 3
     assert session.stats().last_step.steps == 1
 

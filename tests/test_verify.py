@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from commands import EBBTIDE, call, tight_budget, write, write_training
+from commands import EBBTIDE, TORCHRUN, call, tight_budget, write, write_training
 from torch import nn
 
 from ebbtide._verify import state
@@ -120,9 +120,9 @@ def test_a_refusal_that_the_script_swallows_is_no_difference(budget):
         import torch
         weight = torch.ones(8, requires_grad=True)
         optimizer = torch.optim.SGD([weight])
-        for size in (1, 600 << 20, 2):
+        for size in (1, 150 << 10, 2):
             try:
-                (weight * torch.ones(size, dtype=torch.uint8)[0] * size).sum().backward()
+                (weight * (torch.ones(size, 1) @ torch.ones(1, 1024))[0, 0] * size).sum().backward()
             except torch.OutOfMemoryError:
                 continue
             optimizer.step()
@@ -153,6 +153,18 @@ def test_state_that_never_reaches_the_loss_is_compared_too():
         assert len(set(after) - set(before)) == 1
 
 
+@pytest.mark.long
+def test_each_rank_of_a_launcher_is_compared(budget):
+    write_training(steps=1000)
+    source = Path("train.py").read_text()
+    wrap = "torch.distributed.init_process_group('gloo')\n"
+    wrap += "model = nn.parallel.DistributedDataParallel(model)"
+    write(source.replace("optimizer = ", f"{wrap}\noptimizer = "))
+    options = ("--steps", "2", "--budget", budget)
+    status, verdict = verify(*options, *TORCHRUN, GLOO_SOCKET_IFNAME="lo")
+    assert (status, verdict.split(" tensors")[0]) == (0, f"Identical: {2 * 2 * (2 + 48 * 5)}")
+
+
 def test_a_budget_that_is_too_small_is_no_verdict():
     write_training(batch=SMALL)
     status, verdict = verify("--budget", "10MiB")
@@ -162,7 +174,7 @@ def test_a_budget_that_is_too_small_is_no_verdict():
 
 @pytest.mark.parametrize(
     ("options", "variables", "reason"),
-    [(["--steps", "0"], {}, "from 1 to"), ([], {"WORLD_SIZE": "2"}, "one rank")],
+    [(["--steps", "0"], {}, "from 1 to"), ([], {"WORLD_SIZE": "2"}, "before the launcher")],
 )
 def test_what_cannot_be_verified_is_refused_at_once(options, variables, reason):
     write_training()

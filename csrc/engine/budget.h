@@ -45,9 +45,33 @@ class Budget {
   // space.
   virtual std::string explain(const BytesByReason& /*stuck*/) const { return {}; }
 
-  Bytes total() const { return total_; }
+  // The parts of `overhead`, which is what no large storage takes.
+  virtual BytesByReason break_down(Bytes overhead) const = 0;
+
+  Bytes total() const { return size_.total; }
   // A second limit, on the storages that the session counts.
-  Bytes storage_cap() const { return storage_cap_; }
+  Bytes storage_cap() const { return size_.storage_cap; }
+  // Returns the size before.
+  BudgetSize resize(const BudgetSize& size) {
+    const BudgetSize before = std::exchange(size_, size);
+    measure_fully();
+    return before;
+  }
+
+  // A budget of "min" starts small, and grows where an operator would be refused.
+  bool can_grow() const { return size_.total < size_.most; }
+  Bytes most() const { return std::max(size_.total, size_.most); }
+  void grow_to(Bytes wanted) {
+    if (!can_grow() || wanted <= total()) return;
+    size_.total = std::min(round_up(wanted, kMiB), size_.most);
+    measure_fully();
+  }
+  // With a little to spare, so that it grows seldom. Returns whether it could.
+  bool grow_by(Bytes lacking) {
+    if (!can_grow()) return false;
+    grow_to(total() + std::max<Bytes>(lacking, 0) + total() / 64);
+    return true;
+  }
 
   // These are as of the last measurement.
   const BudgetModel& model() const { return last_.model; }
@@ -70,10 +94,9 @@ class Budget {
 
   Budget(BudgetModel::Kind kind, const SessionOptions& options, const StorageTable& storages)
       : storages_(storages),
-        total_(options.budget),
-        storage_cap_(options.storage_cap),
-        last_{.model = {.kind = kind}, .ceiling = total_},
-        room_(total_) {}
+        size_{options.budget, options.most, options.storage_cap},
+        last_{.model = {.kind = kind}, .ceiling = options.budget},
+        room_(options.budget) {}
   ~Budget() = default;
 
   const StorageTable& storages() const { return storages_; }
@@ -84,11 +107,10 @@ class Budget {
   }
 
  private:
-  Bytes capped(Bytes room) const { return std::min(room, storage_cap_ + storages_.outside()); }
+  Bytes capped(Bytes room) const { return std::min(room, storage_cap() + storages_.outside()); }
 
   const StorageTable& storages_;
-  const Bytes total_;
-  const Bytes storage_cap_;
+  BudgetSize size_;
   Measurement last_;
   Bytes room_;
   Bytes lowest_limit_ = 0;

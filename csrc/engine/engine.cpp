@@ -26,6 +26,7 @@ Storage& Engine::add(Block& block, Bytes size, os::Span bytes, State state) {
   has_work_ = true;
   Storage& storage = storages().add(block, size, bytes, state, session_->clock());
   storage.counted = !session_->counts_only_its_own() || session_->watching();
+  storage.small = bytes.size < session_->min_size();
   return storage;
 }
 
@@ -37,9 +38,10 @@ void Engine::note_older_than_session(Storage& storage) {
 Storage* Engine::resolve(const Operand& operand, bool whole) {
   Storage* storage = storages().find(operand.bytes.data);
   if (storage == nullptr && has_session()) storage = backend_.adopt(operand, whole);
-  if (storage == nullptr || (storage->owner && storage->owner->handle() == operand.handle)) {
-    return storage;
-  }
+  if (storage == nullptr) return nullptr;
+  if (operand.tensor != nullptr && !storage->form.known())
+    storage->form = framework_.form_of(operand, false);
+  if (storage->owner && storage->owner->handle() == operand.handle) return storage;
   if (storage->unmovable == UnmovableReason::kUnclaimed) {
     storages().set_unmovable(*storage, storage->usual_unmovable());
   }
@@ -83,7 +85,7 @@ void Engine::use(Operation& operation, std::span<const Operand> operands) {
       operation.pin_of(*storage)->touched =
           operand.touched.size > 0 ? operand.touched.size : operand.bytes.size;
     }
-    if (operation.info.collective && storage->unmovable == UnmovableReason::kNone) {
+    if (operation.info.collective && storage->is_ordinary() && storage->counted) {
       storages().set_unmovable(*storage, UnmovableReason::kCollective);
     }
     if (storage->state == State::kDropped) dropped.push_back(storage->version);
@@ -225,7 +227,12 @@ void Engine::end(Operation& operation, std::span<const Operand> results, Recordi
     if (operation.refused && has_session()) throw refusal_of(*session_, operation, true);
   });
   deferring_errors([&] {
-    for (const Operand& result : results) resolve(result);
+    for (const Operand& result : results) {
+      Storage* storage = resolve(result);
+      if (storage != nullptr && result.tensor != nullptr &&
+          storage->facts.born == session_->clock())
+        storage->form = framework_.form_of(result, true);
+    }
   });
   backend_.finish(operation);
 
@@ -370,10 +377,8 @@ void Engine::switch_to(std::shared_ptr<EngineSession> session, Phase phase) {
   const std::shared_ptr<EngineSession> last = std::exchange(session_, std::move(session));
   for (Storage& storage : storages().all()) {
     storage.counted = !session_->counts_only_its_own();
-    if (storage.unmovable == UnmovableReason::kNone ||
-        storage.unmovable == UnmovableReason::kOutside) {
-      storages().set_unmovable(storage, storage.usual_unmovable());
-    }
+    storage.small = storage.bytes.size < session_->min_size();
+    if (storage.is_ordinary()) storages().set_unmovable(storage, storage.usual_unmovable());
   }
   session_->connect();
   hints().connect(*session_);
@@ -386,7 +391,8 @@ void Engine::set_phase(Phase phase) {
   recomputes_ = phase >= Phase::kOpen && session_->recomputes() && state_.stock_kernels;
   const Budget& budget = session_->budget();
   const Bytes total = std::min(budget.total(), budget.storage_cap());
-  smallest_sliced_ = recomputes_ ? std::clamp(total / 256, 4 * kSmallest, 32 * kMiB) : kUnlimited;
+  const Bytes sliced = std::clamp(total / 256, 4 * kSmallest, 32 * kMiB);
+  smallest_sliced_ = recomputes_ ? std::max(sliced, session_->min_size()) : kUnlimited;
   has_work_ = has_session() || storages().count() > 0;
 }
 
@@ -402,9 +408,41 @@ void Engine::enter() {
   session_->start_watching();
 }
 
-Bytes Engine::end_step(EngineSession& session) {
+void Engine::resize(EngineSession& session, const BudgetSize& size,
+                    const std::function<void()>& fit) {
+  const auto is_entered = [&] { return &session == session_.get() && phase() == Phase::kEntered; };
+  Budget& budget = session.budget();
+  session.stop_watching();  // the peak so far belongs to the old budget
+  const Bytes limit = budget.limit();
+  const BudgetSize before = budget.resize(size);
+  std::exception_ptr failure;
+  try {
+    if (is_entered()) fit();
+    session.tracker().add_memory(budget.limit() - limit);
+  } catch (const std::exception&) {
+    failure = std::current_exception();
+    budget.resize(before);
+  }
+  set_phase(phase());
+  if (is_entered()) session.start_watching();
+  if (failure) std::rethrow_exception(failure);
+}
+
+Bytes Engine::bytes_away() {
+  Bytes size = 0;
+  for (const Storage& storage : storages().all()) {
+    if (storage.retained || storage.checkpoint) {
+      if (storage.takes_memory()) size -= storage.size();
+    } else if (!storage.takes_memory() && storage.unmovable != UnmovableReason::kBelow) {
+      size += storage.size();
+    }
+  }
+  return size;
+}
+
+void Engine::end_step(EngineSession& session) {
   const std::lock_guard held(lock_);
-  if (&session != session_.get()) return 0;
+  if (&session != session_.get()) return;
   stepped_in_block_ = true;
   free_checkpoints(state_.checkpoints.release_all());
   state_.recipes.forget_unused_foreign();
@@ -412,7 +450,7 @@ Bytes Engine::end_step(EngineSession& session) {
   for (Storage& storage : storages().all()) storage.unrecorded = 0;
   session.train_on_this_thread();
   backend_.after_step();
-  return session.end_step();
+  session.end_step();
 }
 
 void Engine::leave(EngineSession& session) {
@@ -420,10 +458,14 @@ void Engine::leave(EngineSession& session) {
   if (&session != session_.get() || phase() != Phase::kEntered) return;
   storages().finish_all();
   free_checkpoints(state_.checkpoints.release_all());
-  // What follows an optimizer's step is no step of its own, unless it did real work.
-  if (!stepped_in_block_ || session.step_has_operators()) {
-    session.end_step(/*worth_recording=*/!stepped_in_block_);
+  if (session.in_inferred_loop()) {
+    if (session.step_has_operators()) session.end_step(EngineSession::Ending::kInferred);
+  } else if (!stepped_in_block_) {
+    session.end_step();
+  } else if (session.step_has_operators()) {
+    session.end_step(EngineSession::Ending::kRest);
   }
+  session.forget_loops();
   session.stop_watching();
   set_phase(Phase::kOpen);
   ops_.note_activity();

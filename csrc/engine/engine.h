@@ -1,6 +1,7 @@
 #pragma once
 
 #include <atomic>
+#include <functional>
 
 #include "engine/engine_session.h"
 #include "engine/hints/manual_swapper.h"
@@ -61,7 +62,7 @@ class Engine final {
 
   // `end_step` and `leave` do nothing unless the session is the current one. Entering and closing
   // a session are the back end's job.
-  Bytes end_step(EngineSession& session);  // returns the step's peak
+  void end_step(EngineSession& session);
   void leave(EngineSession& session);
   Stats stats(EngineSession& session);
   // For all else that is asked of a session or of the parts below.
@@ -134,6 +135,11 @@ class Engine final {
   void set_phase(Phase phase);
   // Once the back end has evicted down to the current session's budget.
   void enter();
+  // If the session is entered, `fit` must evict down to the new budget. If that throws, the old one
+  // stays.
+  void resize(EngineSession& session, const BudgetSize& size, const std::function<void()>& fit);
+  // What the framework's tensors would take of the top tier with no engine, beyond what they do.
+  Bytes bytes_away();
   // False while the program has replaced a built-in kernel. Then nothing is recorded or dropped.
   void set_stock_kernels(bool stock);
 

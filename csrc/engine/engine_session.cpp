@@ -13,6 +13,7 @@ Bytes longest_trace(Bytes budget) {
 
 constexpr Bytes kEntriesPerOperator = 4;
 constexpr Hash kOpaqueKind = 1;
+constexpr std::size_t kStoragesPerOperator = 64;
 constexpr Bytes kLeastLoss = 512 * kMiB;
 
 // Most plans are made in less, and a step that starts with its plan need not catch up.
@@ -33,6 +34,7 @@ EngineSession::EngineSession(const SessionOptions& options, const Parts& parts, 
       only_its_own_(options.only_its_own),
       placeholder_(options.placeholder),
       plans_itself_(options.planning != Planning::kByProgram),
+      min_size_(options.min_size),
       now_(parts.clock),
       tier_(tier),
       budget_(budget),
@@ -49,6 +51,7 @@ void EngineSession::connect() {
   step_serial_ = ++last_step_serial;
   step_started_ = op_open_ = false;
   timings_.clear();
+  loops_.reset();
 }
 
 void EngineSession::start_watching() {
@@ -81,9 +84,9 @@ void EngineSession::note_made_whole(Storage& deferred) {
 // A first step has no trace to go by. A large result of a new kind that comes once a device is full
 // is taken for a loss, whose tensors would push the weights out.
 void EngineSession::guess_deferral(Hash key, Bytes result) {
-  if (plans_itself_ && tracker_.plan_cache().empty() && first_keys_.insert(key).second &&
-      has_evicted() && result >= kLeastLoss && is_worth_deferring(result, room()) &&
-      tier_.machine().steady()) {
+  if (plans_itself_ && tracker_.plan_cache().last_trained() == nullptr &&
+      first_keys_.insert(key).second && has_evicted() && result >= kLeastLoss &&
+      is_worth_deferring(result, room()) && tier_.machine().steady()) {
     deferrals_.try_emplace(key, result / 2);
   }
 }
@@ -108,6 +111,37 @@ void EngineSession::start_step() {
   last_op_end_ = work_clock();
 }
 
+// A loop's last pass ends where training begins again, so that the training step finds its plan.
+void EngineSession::cut_loops(const Operation& operation, std::span<Storage* const> arguments,
+                              std::span<const Operand> operands) {
+  const Context& context = operation.context;
+  // Autocast turns gradients on for its casts of weights.
+  const bool in_graph = context.records_gradients && operation.info.name != "aten::_to_copy" &&
+                        std::ranges::any_of(operands, &Operand::requires_grad);
+  if (context.node || in_graph) {
+    if (std::exchange(in_loop_, false)) end_step(Ending::kInferred);
+    loops_.reset();
+    in_training_ = true;
+    if (!step_started_) start_step();
+    if (tracker_.note_training()) evictor_.reconsider_loads();
+    return;
+  }
+  if (context.hides_graph || context.opaque_region != 0) return;
+  if (!loops_) loops_.emplace();
+  const LoopFinder::Call call{clock() + 1, operation.info.kind, in_training_};
+  bool repeats = false;
+  for (std::size_t i = 0; i < std::min(arguments.size(), operands.size()); ++i) {
+    if (arguments[i] != nullptr)
+      repeats |= loops_->add(call, arguments[i]->facts, operands[i].writes);
+  }
+  // Ending a step visits every storage.
+  if (!repeats || tracker_.recorder().trace().size() <=
+                      static_cast<OpIndex>(storages_.count() / kStoragesPerOperator))
+    return;
+  end_step(Ending::kInferred);
+  in_loop_ = true;
+}
+
 void EngineSession::trace_begin(Operation& operation, std::span<Storage* const> arguments,
                                 std::span<const Operand> operands) {
   Recorder& recorder = tracker_.recorder();
@@ -120,11 +154,12 @@ void EngineSession::trace_begin(Operation& operation, std::span<Storage* const> 
     step_was_cut_ = true;
     finish_trace();
   }
+  if (trainer) cut_loops(operation, arguments, operands);
   if (trainer && !step_started_) start_step();
 
   const Hash region = operation.context.opaque_region;
   if (trainer && std::exchange(opaque_region_, region) != region && region != 0) {
-    tracker_.begin_op("skip_offload", kOpaqueKind, {});
+    tracker_.begin_op(operation.context.opaque_name, kOpaqueKind, {});
     tracker_.end_op({});
     timeline_.begin_operator();
     end_timeline_operator();
@@ -225,16 +260,21 @@ void EngineSession::trace_policy(const Storage& storage, SavePolicy policy) {
 }
 
 void EngineSession::trace_free(const Storage& storage) {
-  if (storage.traced()) tracker_.recorder().note_free(storage.facts);
+  if (storage.traced()) {
+    tracker_.recorder().note_free(storage.facts);
+    if (step_started_) timeline_.describe(storage);
+  }
+  if (loops_) loops_->forget(storage.id());
   tracker_.forget(storage.id());
 }
 
-void EngineSession::finish_trace(StepRecord* record) {
-  StepTimeline::Step timeline = timeline_.close();
+void EngineSession::finish_trace(StepRecord* record, bool inferred) {
   for (Storage& storage : storages_.all()) {
     if (!storage.traced()) continue;
     storage.facts.lineage = tracker_.recorder().note_survivor(storage.facts);
+    if (record != nullptr) timeline_.describe(storage);
   }
+  StepTimeline::Step timeline = timeline_.close();
   for (OpIndex op = 0; op < std::ssize(timings_); ++op) {
     tracker_.recorder().retime(op, timings_[op] ? timings_[op]->settled_seconds() : 0);
   }
@@ -258,7 +298,7 @@ void EngineSession::finish_trace(StepRecord* record) {
                       .machine = tier_.machine(),
                       .pinned = tier_.capacity().pinned};
   if (plans_itself_) add_deferrals(tracker_.recorder().trace(), limits, deferrals_);
-  if (spare_budget_.matters()) {
+  if (spare_budget_.matters() && !inferred) {
     spare_budget_.end_step(limits.memory - TraceIndex(tracker_.recorder().trace()).peak(),
                            limits.memory);
   }
@@ -275,39 +315,56 @@ void EngineSession::finish_trace(StepRecord* record) {
                .partial = step_was_cut_,
                .prediction = prediction_};
   }
-  tracker_.end_step(limits, interference_seconds);
+  const auto is_resident = [this](StorageId id) {
+    const Storage* storage = storages_.find(id);
+    return storage != nullptr && storage->takes_memory() && !storage->away();
+  };
+  tracker_.end_step(limits, interference_seconds,
+                    inferred ? LoopResidents::IsResident(is_resident) : nullptr);
   evictor_.end_step();
   step_serial_ = ++last_step_serial;
   step_started_ = op_open_ = false;
   opaque_region_ = 0;
 }
 
-Bytes EngineSession::end_step(bool worth_recording) {
-  step_.steps = 1;
+void EngineSession::forget_loops() {
+  loops_.reset();
+  in_loop_ = in_training_ = false;
+}
+
+void EngineSession::end_step(Ending ending) {
+  const bool real = ending == Ending::kStep;
+  if (real) forget_loops();
+  step_.steps = real ? 1 : 0;
+  step_.inferred_steps = ending == Ending::kInferred ? 1 : 0;
+  const bool is_last = real || (ending == Ending::kInferred && earlier_.steps == 0);
   collect();
   std::shared_ptr<StepRecord> record;
-  if (step_has_operators() && (worth_recording || !record_)) {
+  if (step_has_operators() && (is_last || !record_))
     record_ = record = std::make_shared<StepRecord>();
-  }
-  finish_trace(record.get());
+  const std::optional<Prediction> earlier_prediction = prediction_;
+  finish_trace(record.get(), /*inferred=*/!real && !tracker_.trains());
   step_was_cut_ = false;
   count_plans();
   paused_ += step_.stall_seconds + step_.replay_seconds;
   earlier_.append(step_);
-  last_step_ = std::exchange(step_, {});
+  const Counters ended = std::exchange(step_, {});
+  is_last ? void(last_step_ = ended) : void(prediction_ = earlier_prediction);
   if (record) {
-    record->number = earlier_.steps;
-    record->counters = last_step_;
+    record->number = earlier_.steps > 0 ? earlier_.steps : earlier_.inferred_steps;
+    record->counters = ended;
   }
-  return last_step_.peak_bytes;
 }
 
 void EngineSession::collect() {
   if (watching_) {
     storages_.reap();
     budget_.measure();
-    step_.peak_bytes =
-        std::max(step_.peak_bytes, only_its_own_ ? storages_.take_peak() : budget_.take_peak());
+    const Bytes peak = only_its_own_ ? storages_.take_peak() : budget_.take_peak();
+    budget_.grow_to(peak);
+    step_.peak_bytes = std::max(step_.peak_bytes, peak);
+    step_.over_budget_bytes = std::max(
+        step_.over_budget_bytes, peak - (only_its_own_ ? budget_.storage_cap() : budget_.total()));
     step_.unmanaged_bytes = unmanaged();
   } else if (step_.unmanaged_bytes.empty()) {
     step_.unmanaged_bytes = earlier_.unmanaged_bytes;
@@ -333,15 +390,23 @@ Stats EngineSession::stats() {
               .host_bytes = accounts.host,
               .pageable_bytes = accounts.pageable,
               .prediction = prediction_,
-              .unproved = prover_.unproved()};
+              .unproved = prover_.unproved(),
+              .budget_bytes = only_its_own_ ? budget_.storage_cap() : budget_.total()};
   stats.total.append(step_);
+  const BytesByReason& unmanaged = stats.total.unmanaged_bytes;
+  if (const auto rest = unmanaged.find(budget_.words().overhead); rest != unmanaged.end()) {
+    stats.overhead_bytes = budget_.break_down(rest->second);
+  }
   return stats;
 }
 
-std::optional<std::pair<Trace, Limits>> EngineSession::unplanned_step() {
+std::optional<std::pair<Hash, Limits>> EngineSession::unplanned_step() {
   PlanCache& cache = tracker_.plan_cache();
-  if (cache.empty() || cache.steps().front().plans.only_plan()) return std::nullopt;
-  return std::pair(cache.steps().front().trace, cache.steps().front().plans.limits());
+  const KnownStep* known = cache.last_trained();
+  if (known == nullptr || known->plans.only_plan() || !record_ ||
+      record_->trace.structure() != known->trace.structure())
+    return std::nullopt;
+  return std::pair(known->trace.structure(), known->plans.limits());
 }
 
 BytesByReason EngineSession::unmanaged() const {
@@ -356,6 +421,8 @@ BytesByReason EngineSession::unmanaged() const {
     if (storage.unmovable == UnmovableReason::kCollective) reasons["collective"] += storage.size();
     if (storage.unmovable == UnmovableReason::kOutside && storage.takes_memory())
       reasons["made outside the session"] += storage.size();
+    if (storage.unmovable == UnmovableReason::kSmall && storage.takes_memory())
+      reasons["under min_size"] += storage.size();
     if (storage.unmovable == UnmovableReason::kUnclaimed && storage.pins == 0) {
       reasons["raw buffer"] += storage.size();
     }

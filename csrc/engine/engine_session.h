@@ -10,6 +10,7 @@
 #include "engine/steps/known_origins.h"
 #include "engine/steps/step_record.h"
 #include "plan/row_blocks.h"
+#include "trace/loop_finder.h"
 
 namespace ebbtide {
 
@@ -36,6 +37,7 @@ class EngineSession {
   bool is_placeholder() const { return placeholder_; }
   bool counts_only_its_own() const { return only_its_own_; }
   bool recomputes() const { return recompute_; }
+  Bytes min_size() const { return min_size_; }
   // False while the step follows a plan that only swaps, and the lower tiers would take any
   // surprise.
   bool may_drop() const;
@@ -93,19 +95,30 @@ class EngineSession {
   std::int64_t ended_steps() const { return earlier_.steps; }
   bool between_steps() const { return !step_started_; }
   bool step_has_operators() { return !tracker_.recorder().trace().ops.empty(); }
-  // Returns its peak. A step that is not `worth_recording` leaves an earlier one's record in place.
-  Bytes end_step(bool worth_recording = true);
+  // Whether a loop without gradients was cut since the last step, and nothing has trained since.
+  bool in_inferred_loop() const { return in_loop_; }
+  void forget_loops();
+  // The last two are planned, and count in the totals. They are recorded, and are the last step,
+  // only for want of a real one.
+  enum class Ending {
+    kStep,
+    kInferred,  // a pass of a loop without gradients
+    kRest,      // what a block does after its last step
+  };
+  void end_step(Ending ending = Ending::kStep);
   std::shared_ptr<const StepRecord> record() const { return record_; }
 
   Stats stats();
-  // The kind of step that ran last, if it has no plan.
-  std::optional<std::pair<Trace, Limits>> unplanned_step();
+  // The structure and limits of the recorded step, if it has no plan.
+  std::optional<std::pair<Hash, Limits>> unplanned_step();
   BytesByReason unmanaged() const;
 
  private:
   void start_step();
+  void cut_loops(const Operation& operation, std::span<Storage* const> arguments,
+                 std::span<const Operand> operands);
   // Fills in what the record can say so far.
-  void finish_trace(StepRecord* record = nullptr);
+  void finish_trace(StepRecord* record = nullptr, bool inferred = false);
   void end_timeline_operator();
   void collect();
   void count_plans();
@@ -116,11 +129,13 @@ class EngineSession {
   const bool only_its_own_;
   const bool placeholder_;
   const bool plans_itself_;
+  const Bytes min_size_;
   const Clock now_;
   Tier& tier_;
   Budget& budget_;
   StepTimeline timeline_;
   KnownOrigins origins_;
+  std::optional<LoopFinder> loops_;  // since the last operator of a graph
   StepTracker tracker_;
   Evictor evictor_;
   SpareBudget spare_budget_;
@@ -144,6 +159,8 @@ class EngineSession {
   std::optional<Prediction> prediction_;
   Bytes largest_need_ = 0;  // of one operator, with the storages that cannot be moved
   bool step_was_cut_ = false;
+  bool in_loop_ = false;
+  bool in_training_ = false;  // a graph was made since the last real step
   std::shared_ptr<const StepRecord> record_;
   Counters step_;
   Counters last_step_;

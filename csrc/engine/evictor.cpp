@@ -276,7 +276,8 @@ void Evictor::start_evictions(bool overdue) {
 // than is pinned once those are gone, and until then they make up for the swaps that it leaves out.
 bool Evictor::would_pin_in_vain(const Storage& storage) {
   const CompiledPlan& compiled = *tracker_.compiled();
-  if (compiled.limits.machine.pin_speed > compiled.limits.machine.write_speed ||
+  if (tracker_.loop_length() > 0 ||
+      compiled.limits.machine.pin_speed > compiled.limits.machine.write_speed ||
       compiled.prediction.host_peak > compiled.limits.pinned || storage.block->has_clean_copy()) {
     return false;
   }
@@ -325,7 +326,11 @@ void Evictor::look_ahead() {
 
 void Evictor::evict_ahead(Bytes size, std::int64_t nearest) {
   if (storages_.clock() < quiet_until_) return;
-  evict(victims(nearest), size, Reason::kAhead);
+  // Until its plan comes, a loop would give up the weights that the plan keeps.
+  if (tracker_.loop_length() > 0 && tracker_.awaits_plan()) return;
+  // A loop is bound by its loads, so no weight should leave before this pass has read it.
+  evict(victims(std::max<std::int64_t>(nearest, tracker_.loop_length() / 4 * 3)), size,
+        Reason::kAhead);
   if (excess(size) > 0) quiet_until_ = storages_.clock() + kPause;
 }
 

@@ -38,6 +38,8 @@ class Evictor {
   bool evict_in_pause(const Pause& pause);
   // Idle storages that can be neither dropped nor, for want of disk space, swapped.
   Bytes stranded() const;
+  // By how much the limit is too low for `size` more bytes, once all that can move is evicted.
+  Bytes shortfall(Bytes size) const { return excess(size) - victims().total(); }
   // Evicts `size` bytes, or all that can move, whatever the limit. It waits for them, and returns
   // what went wrong, if anything. It spares storages that are larger than `largest`.
   std::exception_ptr shed(Bytes size, Bytes largest = kUnlimited) noexcept;

@@ -1,8 +1,8 @@
 #pragma once
 
+#include "engine/operation.h"
 #include "engine/program.h"
 #include "engine/stats.h"
-#include "engine/storage.h"
 
 namespace ebbtide {
 
@@ -14,6 +14,8 @@ class Framework {
   // Whether it tells the back end before native code outside an operator takes an address. If not,
   // the back end must notice that code's writes.
   virtual bool reports_addresses() const { return true; }
+  // For an operand with a tensor. It is not `known` unless that fills the storage.
+  virtual TensorForm form_of(const Operand& /*operand*/, bool /*is_result*/) { return {}; }
   // The large storages that are not managed.
   virtual BytesByReason left_alone() = 0;
   // Those that it leaves alone as kForeignMemory.

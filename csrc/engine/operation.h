@@ -39,8 +39,10 @@ struct Operand {
   os::Span bytes;
   void* handle = nullptr;  // the framework's
   bool writes = false;
-  os::Span touched{};       // a part that the tensor covers without gaps, if it has one
-  bool overwrites = false;  // without reading, so a replay does not need its bytes
+  os::Span touched{};            // a part that the tensor covers without gaps, if it has one
+  bool overwrites = false;       // without reading, so a replay does not need its bytes
+  const void* tensor = nullptr;  // the framework's, if it is known; valid during the call
+  bool requires_grad = false;
 };
 
 // Autograd numbers its nodes as it makes them.
@@ -55,6 +57,8 @@ struct Context {
   Hash opaque_region = 0;            // inside a function that is not planned, or its backward
   std::optional<NodeNumber> node{};  // in a backward pass; kAnyNode if it has no place in the order
   bool records_gradients = false;
+  bool hides_graph = false;  // a graph may be made that no operand shows, as in a custom Function
+  std::string_view opaque_name{};  // of that function
 };
 
 // What an operator takes from malloc while it runs: surely, and perhaps.
@@ -92,6 +96,8 @@ struct Operation {
   bool recomputes = false;  // it is a replay, and neither a proof nor a chain's first run
   // It holds the first run's room, so it does not wait for other threads to give up theirs.
   bool proves = false;
+  // A budget should not grow for it: it can be left out, or tried again on a compacted device.
+  bool tentative = false;
   // A chain has begun to write its result over a leaf, and would lose both if it stopped.
   bool overwrites_leaf = false;
   // Its kernel holds addresses that a move would spoil.

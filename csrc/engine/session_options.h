@@ -5,6 +5,12 @@
 
 namespace ebbtide {
 
+struct BudgetSize {
+  Bytes total = 0;
+  Bytes most = 0;  // if not 0, the total grows up to this where an operator would be refused
+  Bytes storage_cap = kUnlimited;
+};
+
 struct SessionOptions {
   Bytes budget = 0;  // for one device
   DiskOptions disk;
@@ -16,6 +22,8 @@ struct SessionOptions {
   Bytes host_budget = 0;      // for all devices together
   Observer observer = nullptr;
   bool placeholder = false;  // see `no_session`
+  Bytes most = 0;            // as in BudgetSize
+  Bytes min_size = 0;        // smaller storages stay in place
 
   // Stands in while an engine has no session: nothing is limited, moved or recomputed.
   static SessionOptions no_session() {

@@ -17,7 +17,9 @@ inline constexpr const char* kTooManyStorages = "too many storages";
 
 struct Counters {
   std::int64_t steps = 0;
+  std::int64_t inferred_steps = 0;  // passes of loops without gradients
   Bytes peak_bytes = 0;
+  Bytes over_budget_bytes = 0;  // the budget of that moment
   Bytes swapped_out_bytes = 0;
   Bytes swapped_in_bytes = 0;
   Bytes written_bytes = 0;       // less than swapped out, where a clean copy was on disk already
@@ -38,6 +40,8 @@ struct Counters {
   // Extends these counters by the period that followed them.
   void append(const Counters& later) {
     steps += later.steps;
+    inferred_steps += later.inferred_steps;
+    over_budget_bytes = std::max(over_budget_bytes, later.over_budget_bytes);
     peak_bytes = std::max(peak_bytes, later.peak_bytes);
     swapped_out_bytes += later.swapped_out_bytes;
     swapped_in_bytes += later.swapped_in_bytes;
@@ -67,6 +71,8 @@ struct Stats {
   Bytes pageable_bytes = 0;                // the part of that which could not be pinned
   std::optional<Prediction> prediction{};  // for the last step; its peak is the whole process's
   std::set<std::string> unproved{};
+  Bytes budget_bytes = 0;
+  BytesByReason overhead_bytes{};  // the parts of what is not a large storage
 };
 
 }  // namespace ebbtide

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <memory>
 
 #include "base/completion.h"
@@ -71,9 +72,21 @@ enum class UnmovableReason {
   kKept,        // by the user
   kCollective,  // used from other threads after its operator returns
   kOutside,     // the session counts only its own storages
+  kSmall,       // under the session's least size
   kMapped,      // in the spill file, where operators use it through its mapping
   kBelow,       // in the tier below, but for the operator that uses it
   kInPlace,     // in the tier below for good, where kernels use it. Its size counts as 0
+};
+
+// The dtype and shape of a tensor that fills a storage. Only the framework reads them.
+struct TensorForm {
+  static constexpr int kMostDimensions = 6;
+
+  std::int8_t dtype = -1;
+  std::int8_t rank = 0;
+  std::array<std::int64_t, kMostDimensions> sizes{};
+
+  bool known() const { return dtype >= 0; }
 };
 
 struct Storage {
@@ -104,10 +117,12 @@ struct Storage {
   bool retained = false;    // it belongs to no tensor: only replays need it
   bool checkpoint = false;  // its tensor has died; see Checkpoints
   bool counted = true;      // by a session that counts only its own
+  bool small = false;       // for the current session
   std::int64_t writes = 0;  // by operators, since it was made
   int writers = 0;          // operators that have begun to write it, and not ended
   SavePolicy policy = SavePolicy::kNone;  // these two sum up its hints
   Route route;
+  TensorForm form;
 
   StorageId id() const { return facts.id; }
   Bytes size() const { return facts.size; }
@@ -133,7 +148,14 @@ struct Storage {
            !has_external_view();
   }
   UnmovableReason usual_unmovable() const {
-    return counted || retained ? UnmovableReason::kNone : UnmovableReason::kOutside;
+    if (retained) return UnmovableReason::kNone;
+    if (!counted) return UnmovableReason::kOutside;
+    return small ? UnmovableReason::kSmall : UnmovableReason::kNone;
+  }
+  // Whether only the session's options decide if it moves.
+  bool is_ordinary() const {
+    return unmovable == UnmovableReason::kNone || unmovable == UnmovableReason::kOutside ||
+           unmovable == UnmovableReason::kSmall;
   }
   bool must_load() const {
     return state == State::kSwapped && unmovable != UnmovableReason::kMapped;

@@ -23,6 +23,7 @@ class StorageTable {
   Storage* find(const std::byte* address);  // anywhere inside it
   bool overlaps(os::Span bytes);
   std::list<Storage>& all() { return list_; }
+  const std::list<Storage>& all() const { return list_; }
   std::size_t count() const { return by_address_.size(); }
 
   // Counts operators, traced or not, to tell how long a storage has been idle.

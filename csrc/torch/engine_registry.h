@@ -15,14 +15,15 @@ struct Accelerator {
   // A foreach operator over more than this is run in parts.
   static constexpr Bytes kLargestList = 256 * kMiB;
 
-  explicit Accelerator(c10::Device id) : device(id), framework(id), backend(framework, device) {}
+  explicit Accelerator(c10::Device id)
+      : device(id), framework(id, cap), backend(framework, device) {}
 
   Engine& engine() { return backend.engine(); }
 
   TorchDevice device;
+  AllocatorCap cap;
   TorchDeviceFramework framework;
   DeviceBackend backend;
-  AllocatorCap cap;
   std::atomic<Bytes> largest_list{kLargestList};
 };
 

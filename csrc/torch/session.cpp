@@ -50,10 +50,9 @@ void Session::enter(std::size_t device, std::span<c10::StorageImpl* const> exist
 void Session::enter_accelerator(const Member& member, std::span<c10::StorageImpl* const> existing,
                                 PyObject* cap_switch) const {
   Accelerator& accelerator = *member.accelerator;
-  const Budget& budget = member.on_device->budget;
+
   accelerator.cap.set_switch(cap_switch);
-  accelerator.largest_list =
-      std::min(std::min(budget.total(), budget.storage_cap()) / 16, Accelerator::kLargestList);
+  size_lists(member);
   if (!in_block_) take_back_addresses_of_the_step();
   accelerator.backend.select(member.on_device);
   for (c10::StorageImpl* storage : existing) {
@@ -63,13 +62,27 @@ void Session::enter_accelerator(const Member& member, std::span<c10::StorageImpl
   accelerator.cap.turn(true);
 }
 
-std::map<std::string, Bytes> Session::end_step() {
+void Session::size_lists(const Member& member) {
+  if (member.accelerator == nullptr) return;
+  const Budget& budget = member.on_device->budget;
+  const Bytes total =
+      member.engine->with_lock([&] { return std::min(budget.total(), budget.storage_cap()); });
+  member.accelerator->largest_list = std::min(total / 16, Accelerator::kLargestList);
+}
+
+void Session::resize(std::size_t device, const BudgetSize& size) {
+  const Member& member = at(device);
+  if (member.in_ram) return EngineRegistry::cpu().resize(member.in_ram, size);
+  member.accelerator->backend.resize(member.on_device, size);
+  if (in_block_) size_lists(member);
+}
+
+void Session::end_step() {
   take_back_addresses_of_the_step();
-  std::map<std::string, Bytes> peaks;
   for (const Member& member : members()) {
-    peaks[member.name] = member.engine->end_step(*member.state);
+    member.engine->end_step(*member.state);
+    if (in_block_) size_lists(member);  // the budget may have grown
   }
-  return peaks;
 }
 
 void Session::leave() {

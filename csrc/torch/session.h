@@ -14,8 +14,9 @@ class Session {
   std::size_t add(c10::Device device, const SessionOptions& options);
   // `existing` are the storages made so far, on any device. `cap_switch` is for AllocatorCap.
   void enter(std::size_t device, std::span<c10::StorageImpl* const> existing, PyObject* cap_switch);
-  // Returns the step's peak on each device, by its name.
-  std::map<std::string, Bytes> end_step();
+  // As Engine::resize.
+  void resize(std::size_t device, const BudgetSize& size);
+  void end_step();
   void leave();
   // Brings back up to `room` bytes of its storages.
   void close(std::size_t device, Bytes room);
@@ -44,6 +45,7 @@ class Session {
     TORCH_CHECK_INDEX(device < count_, "ebbtide: the session has no device number ", device);
     return members_[device];
   }
+  static void size_lists(const Member& member);
   void enter_accelerator(const Member& member, std::span<c10::StorageImpl* const> existing,
                          PyObject* cap_switch) const;
 

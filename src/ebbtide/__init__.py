@@ -8,12 +8,18 @@ __version__ = "0.1.0"
 if TYPE_CHECKING:
     from ebbtide._base.budget_error import BudgetError
     from ebbtide._base.errors import PlanError, SpillError
+    from ebbtide._launch.enabling import disable, enable
+    from ebbtide._manual.applying import apply_activation_checkpointing, checkpoint_sequential
     from ebbtide._manual.checkpointing import checkpoint
     from ebbtide._manual.errors import CheckpointError
     from ebbtide._manual.manager import SwapManager
+    from ebbtide._manual.passes import is_recomputing
     from ebbtide._manual.policy import CheckpointPolicy
     from ebbtide._manual.pool import PinnedMemoryPool
-    from ebbtide._manual.selective import create_selective_checkpoint_contexts
+    from ebbtide._manual.selective import (
+        SelectiveCheckpointContext,
+        create_selective_checkpoint_contexts,
+    )
     from ebbtide._manual.swapping import async_save_on_cpu, swap, swap_tensor_wrapper
     from ebbtide._manual.wrappers import (
         checkpoint_exclude_wrapper,
@@ -35,16 +41,22 @@ __all__ = [
     "OffloadSession",
     "PinnedMemoryPool",
     "PlanError",
+    "SelectiveCheckpointContext",
     "Session",
     "SpillError",
     "Stats",
     "SwapManager",
+    "apply_activation_checkpointing",
     "async_save_on_cpu",
     "checkpoint",
     "checkpoint_exclude_wrapper",
+    "checkpoint_sequential",
     "checkpoint_wrapper",
     "create_selective_checkpoint_contexts",
+    "disable",
     "empty_with_swapped_memory",
+    "enable",
+    "is_recomputing",
     "keep",
     "skip_offload",
     "swap",
@@ -63,16 +75,22 @@ _HOMES = {
     "OffloadSession": "_session.offload",
     "PinnedMemoryPool": "_manual.pool",
     "PlanError": "_base.errors",
+    "SelectiveCheckpointContext": "_manual.selective",
     "Session": "_session.session",
     "SpillError": "_base.errors",
     "Stats": "_session.stats",
     "SwapManager": "_manual.manager",
+    "apply_activation_checkpointing": "_manual.applying",
     "async_save_on_cpu": "_manual.swapping",
     "checkpoint": "_manual.checkpointing",
     "checkpoint_exclude_wrapper": "_manual.wrappers",
+    "checkpoint_sequential": "_manual.applying",
     "checkpoint_wrapper": "_manual.wrappers",
     "create_selective_checkpoint_contexts": "_manual.selective",
+    "disable": "_launch.enabling",
     "empty_with_swapped_memory": "_session.swapped",
+    "enable": "_launch.enabling",
+    "is_recomputing": "_manual.passes",
     "keep": "_session.hints",
     "skip_offload": "_session.hints",
     "swap": "_manual.swapping",

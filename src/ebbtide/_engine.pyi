@@ -18,7 +18,9 @@ class Options:
         self,
         *,
         budget: int,
+        most: int,
         own_cap: int | None,
+        min_size: int,
         host_budget: int,
         spill_folder: bytes,
         disk_cap: int | None,
@@ -35,20 +37,18 @@ class Session:
 
     def add(self, device: str, options: Options, /) -> int: ...
     def enter(
-        self, device: int, storages: list[int], switch_cap: Callable[[bool], None] | None, /
+        self, device: int, storages: list[int], switch_cap: Callable[[int | None], None] | None, /
     ) -> None: ...
-    def end_step(self) -> dict[str, int]:
-        """Return the step's peak on each device, by its name."""
+    def resize(self, device: int, budget: int, most: int, own_cap: int | None, /) -> None: ...
+    def end_step(self) -> None: ...
     def leave(self) -> None: ...
     def close(self, device: int, room: int, /) -> None:
         """Stop, and load up to ``room`` bytes of swapped storages."""
     def stats(self, device: int, /) -> tuple[_Fields, _Fields, _Fields, _Fields | None]:
         """Return the totals, the last step, the bytes in each tier, and the prediction."""
     def replaying(self, device: int, /) -> bool: ...
-    def unplanned_step(
-        self, device: int, /
-    ) -> tuple[int, tuple[list[_Fields], list[_Fields]], _Fields] | None:
-        """Return the last step's structure, trace and limits, if it has no plan."""
+    def unplanned_step(self, device: int, /) -> tuple[int, _Fields] | None:
+        """Return the last step's structure and limits, if it has no plan."""
     def set_plan(self, device: int, structure: int, plan: Plan, /) -> None: ...
     def has_record(self, device: int, /) -> bool: ...
     def last_record(self, device: int, /) -> _Fields | None:
@@ -86,6 +86,7 @@ class Pool:
     def acquire(self, empty_storage: int, size: int, /) -> None:
         """Give the storage a block's memory."""
     def release(self, storage: int, offset: int, event: object, /) -> None: ...
+    def reset(self) -> None: ...
     def trim(self) -> None: ...
     def poll(self) -> None: ...
     def held(self) -> int: ...
@@ -185,8 +186,16 @@ def learn_slices(slice_of_a_storage: int, /) -> None: ...
 def has_work() -> bool:
     """Whether any device has a session, or storages that one left away, or the CPU is watched."""
 
-def watch_usage(on_first_use: Callable[[str], None], cpu: bool) -> None:
+def watch_usage(
+    on_first_use: Callable[[str], bool | None], cpu: bool, at_any_tensor: bool = False
+) -> None:
     """Report each accelerator's first large tensor, and with ``cpu`` RAM's first saved result."""
+
+def before_termination(last_words: Callable[[], None], /) -> None:
+    """See csrc/os/termination.h."""
+
+def bytes_away(device_index: int, /) -> int:
+    """See Engine::bytes_away."""
 
 def stop_watching_usage() -> None: ...
 def take_training_devices() -> list[str]:
@@ -194,7 +203,7 @@ def take_training_devices() -> list[str]:
 
 def hook_operator(qualified_name: str, /) -> None: ...
 def unhook_removed_operators() -> None: ...
-def enter_opaque() -> None: ...
+def enter_opaque(name: str, /) -> None: ...
 def leave_opaque() -> None: ...
 def kernel_features() -> dict[str, bool]: ...
 def probe_disk(folder: bytes, size: int, /) -> tuple[float, float, bool]:

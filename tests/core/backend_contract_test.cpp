@@ -186,6 +186,25 @@ TYPED_TEST(BackendContract, EvictsWhatMustBeKeptOnlyForTheBudget) {
   rig.free(kept);
 }
 
+TYPED_TEST(BackendContract, ChangesItsBudgetWhileAnotherThreadComputes) {
+  TypeParam rig(kUnlimited, Planning::kInBackground);
+  const Tensor shared = rig.run({}, kMiB / 2, 7, true);
+  const Budget& budget = rig.state().budget();
+  const BudgetSize usual{.total = budget.total(), .storage_cap = budget.storage_cap()};
+  {
+    const std::jthread other([&] { stress(rig, shared, 1); });
+    for (int round = 0; round < 20; ++round) {
+      rig.backend.resize(rig.session, {.total = 2 * usual.total, .storage_cap = 2 * kLimit});
+      rig.check(shared);
+      rig.backend.resize(rig.session, {.total = 3 * usual.total, .storage_cap = kLimit});
+    }
+  }
+  rig.backend.resize(rig.session, usual);
+  EXPECT_LE(rig.stats().resident_bytes, kLimit);
+  rig.free(shared);
+  rig.expect_empty();
+}
+
 TYPED_TEST(BackendContract, KeepsItsInvariantsWhileThreadsComputeWriteAndFree) {
   TypeParam rig(kUnlimited, Planning::kInBackground);
   const Tensor shared = rig.run({}, kMiB / 2, 7, true);

@@ -17,7 +17,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import ebbtide
-from ebbtide._session.following import session_for_program
+from ebbtide._session.following import FollowingSession
+from ebbtide._system.options import Options
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
@@ -30,7 +31,9 @@ def following(budget=None, device=None):
     at_rest = rig.reserved_at_rest()
     with open("/proc/self/clear_refs", "w") as peak:
         peak.write("5")
-    session = session_for_program(device, budget=budget or at_rest + ROOM)
+    session = FollowingSession(
+        Options({"device": device, "budget": budget or at_rest + ROOM}), whole_run=True
+    )
     with contextlib.closing(session), session:
         yield session
 

@@ -8,7 +8,10 @@ from support import assert_bit_identical
 
 
 @rig.simulated
-@pytest.mark.parametrize("name", ["encoder-decoder", "experts", "llama", "gpt2", "resnet"])
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param("encoder-decoder", marks=pytest.mark.long), "experts", "llama", "gpt2", "resnet"],
+)
 def test_a_family_trains_identically(name):
     def program():
         build, batch = models.FAMILIES[name]

@@ -1,7 +1,5 @@
 """An accelerator needs a spill folder only for what the host has no room for."""
 
-import argparse
-
 import pytest
 import rig
 import torch
@@ -9,6 +7,7 @@ from rig import DEVICE, UNIT
 
 import ebbtide
 from ebbtide._system import disk, spill_dir
+from ebbtide._system.options import Options
 from ebbtide.cli import doctor
 from ebbtide.cli._arguments import check_spill_dir
 
@@ -46,8 +45,7 @@ def test_a_disk_that_is_needed_or_asked_for_must_be_there(no_folder, options):
 
 
 def test_the_commands_need_no_folder_either(no_folder, capsys):
-    flags = argparse.Namespace(device=None, spill_dir=None, disk_budget="auto")
-    assert check_spill_dir(flags) is None
+    assert check_spill_dir(Options({}, "")) is None
     assert doctor.main([]) == 0
     assert "only the host" in capsys.readouterr().out
 

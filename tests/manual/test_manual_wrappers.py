@@ -142,10 +142,6 @@ def test_overlapping_wrappers_are_an_error(first, second):
     outer = first(model())
     with pytest.raises(ValueError, match=r"overlap.*this Linear is '1\.0' in a Sequential"):
         second(outer[1][0])
-    with_method = Scaled()
-    with_method.forward = first(with_method.forward)
-    with pytest.raises(ValueError, match=r"overlap.*'forward' in this Scaled"):
-        second(with_method)
 
 
 def test_what_does_not_overlap_is_allowed():

@@ -1,8 +1,10 @@
 """Running the examples of training stacks, stock and under `ebbtide run`."""
 
 import functools
+import os
 import re
 import sys
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -10,6 +12,7 @@ from support import TESTS, assert_bit_identical, run_python
 
 from ebbtide._base.sizes import parse_size
 
+BIN = Path(sys.executable).parent
 EXAMPLES = TESTS.parent / "examples" / "stacks"
 TORCHRUN = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
 TORCHRUN += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
@@ -33,6 +36,7 @@ def launch(*arguments, check=True, **variables):
         """,
         check=check,
         GLOO_SOCKET_IFNAME="lo",
+        PATH=f"{BIN}{os.pathsep}{os.environ['PATH']}",
         **variables,
     )
     return Outcome(int(result.stdout), result.stderr, result.returncode)
@@ -46,8 +50,12 @@ def saved(folder):
 
 def totals(outcome, row):
     """From each process's summary."""
-    sizes = re.findall(rf"^{row} +([\d.]+ \w+)", outcome.errors, re.MULTILINE)
+    sizes = re.findall(rf"^(?:\[rank\d+\]: )?{row} +([\d.]+ \w+)", outcome.errors, re.MULTILINE)
     return [0 if size == "0 B" else parse_size(size) for size in sizes]
+
+
+def least_budget(outcome):
+    return parse_size(re.search(r"least budget that would do on \S+: (\w+)", outcome.errors)[1])
 
 
 @functools.cache

@@ -112,7 +112,7 @@ def test_a_callback_joins_a_session_that_is_entered(common, tmp_path, run):
     assert logged["ebbtide/peak_bytes"] > 0
 
 
-def test_a_callback_at_the_front_of_the_list_reaches_the_trainers_loggers(common, tmp_path):
+def test_a_callback_anywhere_in_the_list_reaches_the_trainers_loggers(common, tmp_path):
     import transformers
 
     class Logger(transformers.TrainerCallback):
@@ -120,7 +120,7 @@ def test_a_callback_at_the_front_of_the_list_reaches_the_trainers_loggers(common
             seen.update(logs)
 
     seen = {}
-    with_trainer(common, tmp_path, [callback_for(with_trainer), Logger()])
+    with_trainer(common, tmp_path, [Logger(), callback_for(with_trainer)])
     assert seen["ebbtide/peak_bytes"] > 0
 
 

@@ -98,9 +98,23 @@ void CpuBackend::enter(const std::shared_ptr<CpuSession>& session,
   }
   session->state.stop_watching();
 
+  fit(session);
+  if (session == context_.session) engine_.enter();
+}
+
+void CpuBackend::resize(const std::shared_ptr<CpuSession>& session, const BudgetSize& size) {
+  const std::lock_guard held(engine_.lock());
+  engine_.resize(session->state, size, [&] { fit(session); });
+  if (session == context_.session) return;
+  // Measuring has applied its limits to the pages of the session that is current.
+  pages_.memory().files.set_budget(kUnlimited);
+  context_.budget().measure();
+  context_.budget().shrink_arena_for(0);
+}
+
+void CpuBackend::fit(const std::shared_ptr<CpuSession>& session) {
   RamBudget& budget = session->budget;
   if (budget.binds_whole_process()) {
-    budget_for_exit_ = budget.total();
     budget.measure();
     // Files first, which costs less than evicting.
     if (budget.limit() < storages_.resident()) budget.release_files();
@@ -111,8 +125,12 @@ void CpuBackend::enter(const std::shared_ptr<CpuSession>& session,
     budget.measure();
     if (!admission_.find_room(nothing, 0)) throw refusal(session->state, {.what = entering()});
   }
+  note_budget_for_exit();
   watchdog_.wake();
-  if (session == context_.session) engine_.enter();
+}
+
+void CpuBackend::note_budget_for_exit() {
+  if (context_.budget().binds_whole_process()) budget_for_exit_ = context_.budget().total();
 }
 
 void CpuBackend::close(CpuSession& session, Bytes room) {
@@ -171,6 +189,7 @@ void CpuBackend::after_step() {
   // The program's own code runs between steps, and may hand an address to the kernel.
   storages_.finish_if([](const Storage& storage) { return storage.block->exposed(); });
   if (storages_.swapped() > 0) watchdog_.wake();
+  note_budget_for_exit();  // it may have grown
   pages_.free_orphans();
 }
 
@@ -502,19 +521,14 @@ void CpuBackend::replace_in_forked_child(CpuBackend* backend) noexcept {
 
 void CpuBackend::make_room_for_library(Bytes size) {
   const std::lock_guard held(engine_.lock());
-  RamBudget& budget = context_.budget();
-  if (!budget.binds_whole_process() || engine_.phase() != Engine::Phase::kEntered) return;
-  const auto lacking = [&] { return storages_.resident() + size - budget.limit(); };
-  budget.measure();
-  if (lacking() > 0) std::ignore = engine_.evictor().shed(lacking());
-  if (lacking() > 0) budget.release_code(true);
-  budget.leave_free(size);
+  admission_.make_room_for_library(size);
 }
 
 void CpuBackend::make_room_for_exit() {
   const std::lock_guard held(engine_.lock());
   RamBudget& budget = context_.budget();
   if (!budget.binds_whole_process()) return;
+  note_budget_for_exit();
   budget.trim_heap();
   const Bytes lacking =
       budget.anonymous_overhead() + storages_.resident() + kCodeAtExit - budget.total();

@@ -21,6 +21,8 @@ class CpuBackend final : private Backend {
   std::shared_ptr<CpuSession> open(const SessionOptions& options);
   // `existing` are the storages made so far. Evicts down to the budget, or throws.
   void enter(const std::shared_ptr<CpuSession>& session, std::span<const Operand> existing);
+  // As Engine::resize.
+  void resize(const std::shared_ptr<CpuSession>& session, const BudgetSize& size);
   // Brings back up to `room` bytes of storages. The rest stay valid where they are.
   void close(CpuSession& session, Bytes room);
   // Hints need a session's disk. With none current, this makes one that is never entered.
@@ -100,6 +102,8 @@ class CpuBackend final : private Backend {
 
   std::shared_ptr<CpuSession> make_session(const SessionOptions& options);
   void switch_to(const std::shared_ptr<CpuSession>& session, Engine::Phase phase);
+  void fit(const std::shared_ptr<CpuSession>& session);
+  void note_budget_for_exit();
   void stop_helpers();
   void stop_watching_stores();
   bool has_capacity();

@@ -45,7 +45,7 @@ Storage* OversizedStorages::allocate(Operation& operation, Bytes size) {
     return nullptr;
   }
   // Releasing the libraries' code may still make the room.
-  if (admission_.find_room(operation, rounded) || !has_space()) return nullptr;
+  if (admission_.find_room_within_budget(operation, rounded) || !has_space()) return nullptr;
   std::unique_ptr<PageBlock> block;
   try {
     block =
@@ -76,13 +76,21 @@ void OversizedStorages::reconsider(Operation& operation) {
     }
     any = any || must_stay(storage);
   });
-  if (!any || admission_.find_room(operation, 0)) return;
+  if (!any || admission_.find_room_within_budget(operation, 0)) return;
   for_each_pinned(storages, operation, [&](Storage& storage) {
     if (!must_stay(storage)) return;
     context_.engine.session().trace_free(storage);
     operation.argument_bytes -= storage.size();
     set_oversized(storage, true);
   });
+}
+
+bool OversizedStorages::find_room_for_mapped(Bytes size) {
+  const auto lacking = [&] { return size - context_.engine.session().room(); };
+  while (lacking() > 0) {
+    if (!context_.budget().grow_by(lacking())) return false;
+  }
+  return true;
 }
 
 void OversizedStorages::admit(Operation& operation) {
@@ -95,7 +103,7 @@ void OversizedStorages::admit(Operation& operation) {
     const Bytes touched = pin.touched > 0 ? pin.touched : storage->size();
     if (streams(operation.info)) {
       mapped += Guard::window_size(context_.session->threads);
-    } else if ((mapped += touched) > context_.engine.session().room()) {
+    } else if (!find_room_for_mapped(mapped += touched)) {
       operation.argument_bytes += mapped;
       throw refusal_of(context_.engine.session(), operation, false);
     }

@@ -28,6 +28,7 @@ class OversizedStorages {
   bool is_too_large(Bytes size) const;
   void set_oversized(Storage& storage, bool oversized);
   void reconsider(Operation& operation);
+  bool find_room_for_mapped(Bytes size);
 
   CpuContext& context_;
   RamAdmission& admission_;

@@ -26,8 +26,19 @@ void RamAdmission::reserve_and_load(Operation& operation, Bytes extra) {
   if (operation.bound && !operation.replay) expect_buffers(operation, extra);
 }
 
-// A disk that fails is no worse than none: its error counts only if there is no other way.
 bool RamAdmission::find_room(Operation& operation, Bytes extra) {
+  while (!find_room_within_budget(operation, extra)) {
+    const Bytes needed = extra + bytes_to_load(engine_.storages(), operation);
+    // RAM is never compacted, so only a proof can do without.
+    if ((operation.proves && operation.tentative) ||
+        !budget().grow_by(engine_.evictor().shortfall(needed)))
+      return false;
+  }
+  return true;
+}
+
+// A disk that fails is no worse than none: its error counts only if there is no other way.
+bool RamAdmission::find_room_within_budget(Operation& operation, Bytes extra) {
   StorageTable& storages = engine_.storages();
   std::optional<SpillError> failure;
   for (int failures = 0;;) {
@@ -72,7 +83,7 @@ bool RamAdmission::find_room_once(Operation& operation, Bytes extra) {
     const Bytes spare = spare_room(scratch.most - scratch.least,
                                    extra + bytes_to_load(engine_.storages(), operation));
     budget().set_aside(operation, scratch.least + spare);
-  } else if (scratch.least > 0) {
+  } else if (scratch.least > 0 && !budget().can_grow()) {
     // It cannot be run from disk to be measured, since its scratch would be in RAM all the same.
     budget().set_aside(operation, 0);
     operation.peak_allocated =
@@ -118,6 +129,13 @@ Bytes RamAdmission::spare_room(Bytes wanted, Bytes extra) {
     if (free() < wanted) budget().release_code(true);
   }
   return std::clamp<Bytes>(free(), 0, wanted);
+}
+
+void RamAdmission::make_room_for_library(Bytes size) {
+  if (!budget().binds_whole_process() || engine_.phase() != Engine::Phase::kEntered) return;
+  budget().measure();
+  spare_room(size, 0);
+  budget().leave_free(size);
 }
 
 // When a library first meets a large operator, it takes buffers faster than the watchdog can evict.

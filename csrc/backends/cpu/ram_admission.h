@@ -18,8 +18,11 @@ class RamAdmission {
 
   // As Backend::reserve_and_load.
   void reserve_and_load(Operation& operation, Bytes extra);
-  // Like Engine::make_room, but by every means that RAM has.
+  // Like Engine::make_room, but by every means that RAM has. The last is a budget's growth.
   bool find_room(Operation& operation, Bytes extra);
+  bool find_room_within_budget(Operation& operation, Bytes extra);
+  // For memory that is not an operator's, and comes faster than the watchdog can evict.
+  void make_room_for_library(Bytes size);
   // Evicts the storages with external views that the Evictor has passed over. Returns whether any
   // left.
   bool evict_in_pause(const Operation& operation, Seconds patience);

@@ -87,6 +87,7 @@ void RamBudget::release_if_short() {
 }
 
 ScratchBook::Running& RamBudget::running(const Operation& operation) {
+  if (!heap_at_first_operator_) heap_at_first_operator_ = anonymous_overhead();
   return scratch_.enter(operation, anonymous_overhead(),
                         total() - use_.resident < kRoomForAnyScratch);
 }
@@ -189,6 +190,16 @@ std::string RamBudget::explain(const BytesByReason& stuck) const {
             " in this step. Tensors under 64 KiB are part of it.";
   }
   return text;
+}
+
+BytesByReason RamBudget::break_down(Bytes overhead) const {
+  Bytes code = unclaimed_;
+  for (const auto& [file, size] : census_.last().by_file) code -= size;
+  code = std::clamp<Bytes>(code, 0, overhead);
+  const Bytes at_first = std::min(heap_at_first_operator_.value_or(kUnlimited), overhead - code);
+  return {{"libraries' code", code},
+          {"imports, and objects from before the first large tensor", at_first},
+          {"later objects and small tensors", overhead - code - at_first}};
 }
 
 void RamBudget::measure() {

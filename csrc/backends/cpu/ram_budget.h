@@ -37,6 +37,8 @@ class RamBudget final : public Budget {
   void recount(BytesByReason& left_alone, Framework& framework) override;
   std::string explain(const BytesByReason& stuck) const override;
 
+  BytesByReason break_down(Bytes overhead) const override;
+
   const ProcessMemory& process() const { return *process_; }
   Bytes anonymous_overhead() const { return measured_overhead_ - unclaimed_; }
   // False for a session that counts only its own storages, and for none.
@@ -90,6 +92,7 @@ class RamBudget final : public Budget {
   Bytes measured_overhead_ = 0;  // with the scratch that running operators have taken
   Bytes unclaimed_ = 0;          // the part of that which maps files
   Bytes lowest_overhead_ = 0;
+  std::optional<Bytes> heap_at_first_operator_;
   Bytes file_part_ = 0;  // these two are for `without_files`
   Bytes rest_when_parted_ = -kUnlimited;
   Bytes overhead_when_trimmed_ = 0;

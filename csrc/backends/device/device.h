@@ -57,6 +57,7 @@ struct DeviceMemory {
   std::int64_t large_allocations = 0;  // ever
   std::int64_t retries = 0;            // after it waited for the device and emptied its cache
   std::int64_t failures = 0;
+  Bytes small_allocated = 0;
 };
 
 class Device {

@@ -66,22 +66,42 @@ void DeviceBackend::enter(const std::shared_ptr<DeviceSession>& session) {
   verifier_.collect();  // those from the last block are still open
   session->state.stop_watching();
   session->budget.reset_overhead();
-  session->budget.measure_fully();
-  Operation nothing(entering());
-  if (!engine_.make_room(nothing, 0)) throw refusal(session->state, {.what = entering()});
+  fit(*session);
   if (session != context_.session) return;
+  framework_.set_cap(session->budget.total());
+  engine_.enter();
+}
+
+void DeviceBackend::resize(const std::shared_ptr<DeviceSession>& session, const BudgetSize& size) {
+  const std::lock_guard held(engine_.lock());
+  engine_.resize(session->state, size, [&] {
+    defragmenter_.restart();
+    fit(*session);
+  });
+  if (session == context_.session) context_.cap_allocator(session->budget.total());
+}
+
+void DeviceBackend::fit(DeviceSession& session) {
+  DeviceBudget& budget = session.budget;
+  budget.measure_fully();
+  Operation nothing(entering());
+  if (!engine_.make_room(nothing, 0) && !budget.can_grow())
+    throw refusal(session.state, {.what = entering()});
+  if (&session != context_.session.get()) return;
 
   // A cap binds only new reservations, and one block keeps its whole segment reserved.
-  const auto fits = [&] { return device_.memory().reserved <= session->budget.total(); };
+  const auto fits = [&] { return device_.memory().reserved <= budget.total(); };
   if (!fits()) device_.empty_cache();
   if (!fits()) {
     engine_.evictor().evict_all();
+    context_.link().narrow();
     device_.empty_cache();
+    budget.grow_to_reserved();
   }
-  if (fits()) return engine_.enter();
-  session->budget.measure();
-  const DeviceMemory& memory = session->budget.memory();
-  throw refusal(session->state,
+  if (fits()) return;
+  budget.measure();
+  const DeviceMemory& memory = budget.memory();
+  throw refusal(session.state,
                 {.what = entering(), .allowance = memory.reserved - memory.allocated});
 }
 
@@ -299,7 +319,8 @@ void DeviceBackend::reserve_and_load(Operation& operation, Bytes extra,
     const Bytes others = budget.memory().allocated - storages_.resident();
     const Bytes most =
         engine_.session().counts_only_its_own() ? budget.limit() : budget.ceiling() - others;
-    if (storages_.resident() + extra + bytes_to_load(storages_, operation) > most) {
+    if (storages_.resident() + extra + bytes_to_load(storages_, operation) > most &&
+        !oom_.may_grow_for(operation)) {
       throw refusal_of(engine_.session(), operation, false);
     }
   }

@@ -30,6 +30,8 @@ class DeviceBackend final : private Backend {
   void select(const std::shared_ptr<DeviceSession>& session);
   // Evicts down to the budget, or throws.
   void enter(const std::shared_ptr<DeviceSession>& session);
+  // As Engine::resize.
+  void resize(const std::shared_ptr<DeviceSession>& session, const BudgetSize& size);
   // Loads up to `room` bytes, and gives the resident storages back to the framework. While others
   // remain, the session stands by to load them. At its end it throws as `confirm_replays` does.
   void close(DeviceSession& session, Bytes room);
@@ -123,6 +125,7 @@ class DeviceBackend final : private Backend {
   void start_standby(const SessionOptions& options, const StoreSource& store);
   // Unpinning waits for the device, which a loop of short-lived tensors must not do each time.
   void end_standby_if_idle(Seconds patience = 1);
+  void fit(DeviceSession& session);
   void give_all_back(const DeviceSession& session, Bytes room);
 
   Storage& add(std::unique_ptr<DeviceBlock> block, State state);
@@ -136,7 +139,7 @@ class DeviceBackend final : private Backend {
   const Clock now_;
   PersistentState state_;
   StorageTable& storages_ = state_.storages;
-  DeviceContext context_{engine_, device_};
+  DeviceContext context_{engine_, device_, framework_};
   const std::shared_ptr<DeviceSession> placeholder_;
   Engine engine_;
   Defragmenter defragmenter_{context_, framework_};

@@ -12,6 +12,9 @@ namespace {
 constexpr double kFirstGaps = 0.025;
 constexpr double kMoreGaps = 0.02;
 constexpr double kMostGaps = 0.3;
+// Another run with the budget that was found has its blocks in other places.
+constexpr Bytes kSpareForGrowth = 25;
+constexpr Bytes kLargerStaging = 8 * kMiB;  // which that run's link takes
 constexpr int kFewRetries = 2;
 constexpr int kMostRetriesInVain = 8;
 constexpr int kMostPatience = 1024;
@@ -41,6 +44,21 @@ Budget::Words DeviceBudget::words() const {
     words.remedy = "End what else uses the device";
   }
   return words;
+}
+
+BytesByReason DeviceBudget::break_down(Bytes overhead) const {
+  Bytes small = memory_.small_allocated;
+  for (const Storage& storage : storages().all()) {
+    if (storage.takes_memory() && storage.size() <= kMiB) small -= storage.size();
+  }
+  small = std::clamp<Bytes>(small, 0, overhead);
+  return {{"tensors under 64 KiB", small}, {"libraries' workspaces", overhead - small}};
+}
+
+void DeviceBudget::grow_to_reserved() {
+  const Bytes reserved = device_.memory().reserved;
+  if (reserved > total())
+    grow_to(reserved + reserved / kSpareForGrowth + std::min(reserved / 16, kLargerStaging));
 }
 
 void DeviceBudget::measure() {

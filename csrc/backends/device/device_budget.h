@@ -24,6 +24,9 @@ class DeviceBudget final : public Budget {
   void restart() override;
   Bytes take_peak() override;
   Words words() const override;
+  BytesByReason break_down(Bytes overhead) const override;
+  // For a budget that can grow, once the allocator has reserved more.
+  void grow_to_reserved();
 
   const DeviceMemory& memory() const { return memory_; }
   // The most that was reserved for small blocks.

@@ -12,6 +12,10 @@ class DeviceFramework : public Framework {
   // Makes it an ordinary storage again, over these bytes.
   virtual void restore(void* handle, std::unique_ptr<Buffer> buffer) = 0;
 
+  // The allocator's cap has two parts, since only the second may wait for the program.
+  virtual void set_cap(Bytes /*size*/) {}
+  virtual void apply_cap() {}  // without the lock
+
   // The large storages that can never move, such as DDP's buckets.
   virtual std::vector<os::Span> blocks_left_alone() { return {}; }
 
@@ -37,9 +41,16 @@ struct DeviceSession {
 struct DeviceContext {
   Engine& engine;
   Device& device;
+  DeviceFramework& framework;
   BlockMap<DeviceBlock> blocks{};
   int running_kernels = 0;
   std::shared_ptr<DeviceSession> session{};  // the engine's current one
+
+  // It releases the lock.
+  void cap_allocator(Bytes size) {
+    framework.set_cap(size);
+    engine.lock().unlocked([&] { framework.apply_cap(); });
+  }
 
   DeviceBudget& budget() const { return session->budget; }
   DeviceLink& link() const { return session->host.link(); }

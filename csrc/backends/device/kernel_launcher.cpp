@@ -17,16 +17,24 @@ void KernelLauncher::launch(Operation& operation, const Launch& launch) {
   if (launch.is_block) cost->growth = launch.guess;
   const bool large =
       operation.begun || cost->growth.value_or(Engine::kSmallest) >= Engine::kSmallest;
-  if (outermost || launch.risk == Launch::Risk::kChangesAlgorithm) {
-    reserve_for_kernel(operation, launch, *cost);
-  }
+  const bool reserves = outermost || launch.risk == Launch::Risk::kChangesAlgorithm;
+  const bool has_room = !reserves || reserve_for_kernel(operation, launch, *cost);
 
   OperatorCost* sampled = outermost && large && cost->wants_sample() ? cost.get() : nullptr;
   bool again = false;
-  oom_.retry_on_oom(operation, [&] {
-    if (std::exchange(again, true)) restore_arguments(operation);
-    run(operation, launch, sampled);
-  });
+  const auto with_retries = [&] {
+    oom_.retry_on_oom(operation, [&] {
+      if (std::exchange(again, true)) restore_arguments(operation);
+      run(operation, launch, sampled);
+    });
+  };
+  if (has_room || !oom_.may_grow_for(operation)) {
+    with_retries();
+  } else {
+    engine_.evictor().evict_all();
+    context_.device.empty_cache();
+    oom_.grow_for(with_retries);
+  }
   if (!outermost) return;
 
   if (launch.is_block) {
@@ -41,7 +49,7 @@ void KernelLauncher::launch(Operation& operation, const Launch& launch) {
   context_.session->host.advance(large ? cost->seconds() : 0);
 }
 
-void KernelLauncher::reserve_for_kernel(Operation& operation, const Launch& launch,
+bool KernelLauncher::reserve_for_kernel(Operation& operation, const Launch& launch,
                                         const OperatorCost& cost) {
   const StorageTable& storages = engine_.storages();
   DeviceBudget& budget = context_.budget();
@@ -51,7 +59,8 @@ void KernelLauncher::reserve_for_kernel(Operation& operation, const Launch& laun
   const bool trusted = launch.risk == Launch::Risk::kNone ||
                        (launch.risk == Launch::Risk::kChangesArguments && cost.is_interpolated());
   Bytes room = cost.growth.value_or(trusted ? estimate : std::max(estimate, launch.guess));
-  if (room == 0) return;
+  if (room == 0) return true;
+  const Bytes wanted = room;
   if (!cost.growth) {
     room = std::min(room, engine_.session().room() - operation.argument_bytes);
   }
@@ -76,26 +85,35 @@ void KernelLauncher::reserve_for_kernel(Operation& operation, const Launch& laun
     defragmenter_.make_hole_among_arguments(operation, room);
     oom_.retry_on_oom(operation, [&] { restore_arguments(operation); });
   }
-  if (launch.risk == Launch::Risk::kNone || room <= 0) return;
+  if (launch.risk == Launch::Risk::kNone) return true;
+  if (room <= 0 || (room < wanted && oom_.may_grow_for(operation))) return false;
   if (!cost.growth) {
     budget.measure_fully();
-    if (budget.reserved() + room + budget.headroom() <= budget.ceiling()) return;
+    if (budget.reserved() + room + budget.headroom() <= budget.ceiling()) return true;
   }
+  return prove_room(operation, room);
+}
 
-  // This kernel can't be retried, so allocate and free its memory now: the caching allocator will
-  // then have it.
+// This kernel can't be retried, so allocate and free its memory now: the caching allocator will
+// then have it.
+bool KernelLauncher::prove_room(Operation& operation, Bytes room) {
   bool moved = false;
   try {
-    oom_.retry_on_oom(operation, [&] {
-      if (std::exchange(moved, true)) restore_arguments(operation);
-      // Small blocks come from segments of their own, and a kernel may want both kinds.
-      const auto small =
-          room > Engine::kSmallest ? context_.device.allocate(Engine::kSmallest) : nullptr;
-      context_.device.allocate(room);
-    });
+    oom_.retry_on_oom(
+        operation,
+        [&] {
+          if (std::exchange(moved, true)) restore_arguments(operation);
+          // Small blocks come from segments of their own, and a kernel may want both kinds.
+          const auto small =
+              room > Engine::kSmallest ? context_.device.allocate(Engine::kSmallest) : nullptr;
+          context_.device.allocate(room);
+        },
+        OomHandler::Need::kOptional);
+    return true;
   } catch (const BudgetError&) {
     // Several smaller blocks may still fit.
     oom_.retry_on_oom(operation, [&] { restore_arguments(operation); });
+    return false;
   }
 }
 

@@ -21,7 +21,9 @@ class KernelLauncher {
   void forget_costs() { costs_.clear(); }
 
  private:
-  void reserve_for_kernel(Operation& operation, const Launch& launch, const OperatorCost& cost);
+  // Returns false if the kernel cannot be retried, and may not find its room.
+  bool reserve_for_kernel(Operation& operation, const Launch& launch, const OperatorCost& cost);
+  bool prove_room(Operation& operation, Bytes room);
   void restore_arguments(Operation& operation);
   void run(Operation& operation, const Launch& launch, OperatorCost* sampled);
 

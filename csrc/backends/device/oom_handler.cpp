@@ -5,21 +5,46 @@
 
 namespace ebbtide {
 
-void OomHandler::retry_on_oom(Operation& operation, const std::function<void()>& work) {
+void OomHandler::retry_on_oom(Operation& operation, const std::function<void()>& work, Need need) {
+  bool grows = false;
   for (Progress progress;; ++progress.attempts) {
     try {
-      return work();
+      return grows ? grow_for(work) : work();
     } catch (const NoRoom& error) {
       if (error.is_foreign_to(&context_.device)) throw;
       ++failures_seen;
       if (!context_.engine.has_session()) throw;
       log_debug(operation.info.name, " is out of memory: ", error.what());
-      if (evict_more(operation, progress, error.requested())) continue;
+      if (grows) {
+        context_.budget().grow_to(context_.budget().most());
+        context_.cap_allocator(context_.budget().total());
+      }
+      if (!grows && evict_more(operation, progress, error.requested())) continue;
       // The outer kernel is retried instead, which first frees its temporaries.
       if (operation.in_kernel && operation.info.builtin) throw;
-      throw out_of_memory(operation, error.requested());
+      grows = need == Need::kRequired && may_grow_for(operation);
+      if (!grows) throw out_of_memory(operation, error.requested());
     }
   }
+}
+
+bool OomHandler::may_grow_for(const Operation& operation) const {
+  return context_.budget().can_grow() && operation.bound && !operation.tentative;
+}
+
+void OomHandler::grow_for(const std::function<void()>& work) {
+  const std::shared_ptr<DeviceSession> session = context_.session;
+  ++lifts_;
+  std::exception_ptr failure;
+  try {
+    context_.cap_allocator(session->budget.most());
+    work();
+  } catch (...) {
+    failure = std::current_exception();
+  }
+  session->budget.grow_to_reserved();
+  if (--lifts_ == 0) context_.cap_allocator(context_.budget().total());
+  if (failure) std::rethrow_exception(failure);
 }
 
 bool OomHandler::evict_more(Operation& operation, Progress& progress, Bytes requested) {

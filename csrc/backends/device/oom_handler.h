@@ -14,8 +14,13 @@ class OomHandler {
       : context_(context), loans_(loans), defragmenter_(defragmenter) {}
 
   // Calls `work` until it throws no NoRoom for this device, evicting more each time. Throws
-  // BudgetError.
-  void retry_on_oom(Operation& operation, const std::function<void()>& work);
+  // BudgetError. Before that a budget grows if it can, unless the caller can do without the work.
+  enum class Need { kRequired, kOptional };
+  void retry_on_oom(Operation& operation, const std::function<void()>& work,
+                    Need need = Need::kRequired);
+  bool may_grow_for(const Operation& operation) const;
+  // Lifts the allocator's cap for `work`, and grows the budget to what it took.
+  void grow_for(const std::function<void()>& work);
   // The error for an allocation that no eviction has helped.
   BudgetError out_of_memory(Operation& operation, Bytes requested);
 
@@ -36,6 +41,7 @@ class OomHandler {
   DeviceContext& context_;
   Loans& loans_;
   Defragmenter& defragmenter_;
+  int lifts_ = 0;                        // calls of `grow_for` under way
   std::exception_ptr eviction_failure_;  // in the last attempt
 };
 

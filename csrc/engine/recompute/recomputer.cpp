@@ -249,13 +249,13 @@ Seconds Recomputer::replay_all(Operation& asker, Versions targets) {
     // Another thread may have freed a target, and with it the need for an input.
     const auto present = [](const Recipe::Input& input) { return input.version->present(); };
     if (!std::ranges::all_of(recipe.inputs, present)) break;
+    const bool in_place = std::ranges::any_of(recipe.inputs, &Recipe::Input::overwritten);
     try {
-      first_runs += replayer_.replay(asker, recipe);
+      first_runs += replayer_.replay(asker, recipe, /*tentative=*/!in_place);
     } catch (const BudgetError&) {
-      const bool in_place = std::ranges::any_of(recipe.inputs, &Recipe::Input::overwritten);
       if (in_place || !std::ranges::all_of(recipe.inputs, present)) throw;
       if (!engine_.backend().compact()) throw;
-      first_runs += replayer_.replay(asker, recipe);
+      first_runs += replayer_.replay(asker, recipe, /*tentative=*/false);
     }
     inputs[i].clear();
     discard_unneeded();

@@ -7,6 +7,18 @@
 
 namespace ebbtide {
 
+namespace {
+
+// With nowhere to swap to, a budget that grows for a proof saves more than the proof takes.
+bool needs_proofs(Engine& engine) {
+  const EngineSession& session = engine.session();
+  return session.budget().can_grow() &&
+         session.tier().capacity().space <
+             engine.storages().swapped() + engine.storages().resident();
+}
+
+}  // namespace
+
 std::runtime_error cannot_rebuild(const std::string& cause) {
   return std::runtime_error("ebbtide: a tensor that was dropped cannot be recomputed: " + cause +
                             ". Discard this step's graph, and use recompute=False or "
@@ -20,6 +32,7 @@ void Replayer::as_replay(const Operation& asker, const Recipe& recipe, bool repe
   operation.bound = asker.bound;
   operation.begun = operation.replay = true;
   operation.recomputes = repeated;
+
   std::exception_ptr failure;
   try {
     work(operation);
@@ -31,11 +44,12 @@ void Replayer::as_replay(const Operation& asker, const Recipe& recipe, bool repe
   if (failure) std::rethrow_exception(failure);
 }
 
-Seconds Replayer::replay(Operation& asker, const Recipe& recipe) {
+Seconds Replayer::replay(Operation& asker, const Recipe& recipe, bool tentative) {
   const bool first_run = recipe.is_deferred();
   const std::shared_ptr<EngineSession> session = engine_.shared_session();
   const Seconds start = session->work_clock();
   as_replay(asker, recipe, !first_run, [&](Operation& operation) {
+    operation.tentative = tentative;
     if (recipe.replay->rows() == nullptr) {
       return hand_over(operation, recipe, run_whole(operation, recipe, nullptr));
     }
@@ -160,7 +174,8 @@ std::optional<bool> Replayer::repeats(const Operation& first, const Recipe& reci
                                       std::span<Storage* const> results) {
   Bytes again = 0;
   for (const Storage* result : results) again += result->size();
-  if (first.need() + again > engine_.session().room()) return std::nullopt;
+  if (first.need() + again > engine_.session().room() && !needs_proofs(engine_))
+    return std::nullopt;
 
   Wanted inputs;
   for (const Recipe::Input& input : recipe.inputs) inputs.add(input.version);
@@ -190,6 +205,7 @@ Hash Replayer::digest_of_run(const Operation& first, const Recipe& recipe, Stora
   Hash digest = 0;
   as_replay(first, recipe, false, [&](Operation& operation) {
     operation.proves = true;
+    operation.tentative = !needs_proofs(engine_);
     Storage* stand_in = changed != nullptr ? &copy_of(operation, *changed) : nullptr;
     digest = digest_of(operation, run_whole(operation, recipe, stand_in));
   });

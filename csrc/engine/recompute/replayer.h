@@ -16,7 +16,7 @@ class Replayer {
 
   // Each result goes to its dropped storage, or else stays as a temporary for the next replays.
   // Returns the time that it took if that was a deferred storage's first run, and so no replay.
-  Seconds replay(Operation& asker, const Recipe& recipe);
+  Seconds replay(Operation& asker, const Recipe& recipe, bool tentative);
 
   // Runs an operator again that has just given `results`, which `first` still pins. Returns whether
   // the bits are the same, or nothing if there is no room to find out.

@@ -9,7 +9,8 @@
 namespace ebbtide {
 namespace {
 
-constexpr std::size_t kMostKnownSteps = 8;
+// And as many inferred ones, since the steps of a generation may be of many kinds.
+constexpr std::ptrdiff_t kMostKnownSteps = 8;
 // This bounds the memory that long traces take. The newest step always stays.
 constexpr OpIndex kMostKnownOps = 100'000;
 constexpr Bytes kTypicalSize = 8 * kMiB;
@@ -50,25 +51,30 @@ bool grows(const Trace& trace, Bytes limit) {
 
 }  // namespace
 
-void PlanCache::learn(Trace trace, const Limits& limits, const CompiledPlan* followed) {
+void PlanCache::learn(Trace trace, const Limits& limits, const CompiledPlan* followed,
+                      bool inferred) {
   const Hash recorded = trace.structure();
-  if (steps_.empty() && planning_ != Planning::kByProgram) trace = without_setup(std::move(trace));
+  const bool first = inferred ? steps_.empty() : last_trained() == nullptr;
+  if (first && planning_ != Planning::kByProgram) trace = without_setup(std::move(trace));
   // A guess that has proved wrong would only keep the planner busy.
   if (guessed_ && steps_.front().trace.structure() != recorded) steps_.front().plans.clear();
   guessed_ = trace.structure() != recorded;
   if (!steps_.empty()) steps_.front().successor = trace.structure();
   const auto same = std::ranges::find(
       steps_, trace.structure(), [](const KnownStep& known) { return known.trace.structure(); });
-  if (same != steps_.end() && update(*same, trace, limits, followed)) {
+  if (same != steps_.end() && same->inferred == inferred &&
+      update(*same, trace, limits, followed)) {
     steps_.splice(steps_.begin(), steps_, same);
   } else {
-    add(std::move(trace), limits, same);
+    add(std::move(trace), limits, same, inferred);
   }
 }
 
 bool PlanCache::update(KnownStep& known, const Trace& trace, const Limits& limits,
                        const CompiledPlan* followed) {
-  const bool own_plans = planning_ != Planning::kByProgram;
+  const bool own_plans = plans_itself(known);
+  // The program's planner is asked about the step that has just ended.
+  if (!own_plans && !known.plans.only_plan()) return false;
   const bool surprised = known.scaling.learn(known.trace, trace);
   const double scale = own_plans ? known.scaling.scale_of(known.trace, trace) : 0;
   known.smallest = std::min(known.smallest, scale);
@@ -97,10 +103,14 @@ bool PlanCache::update(KnownStep& known, const Trace& trace, const Limits& limit
   return true;
 }
 
-void PlanCache::add(Trace trace, const Limits& limits, std::list<KnownStep>::iterator outdated) {
-  const bool warm = !steps_.empty() && limits.machine.steady() && !grows(trace, limits.memory);
+void PlanCache::add(Trace trace, const Limits& limits, std::list<KnownStep>::iterator outdated,
+                    bool inferred) {
+  // A loop's first pass starts with state that another kind of step has made.
+  const bool warm = !inferred && last_trained() != nullptr && limits.machine.steady() &&
+                    !grows(trace, limits.memory);
   KnownStep& known =
       steps_.emplace_front(std::make_shared<const Trace>(std::move(trace)), planners_);
+  known.inferred = inferred;
   known.provisional = outdated == steps_.end() && !warm;
   if (outdated != steps_.end()) {
     const double scale = outdated->scaling.scale_of(outdated->trace, known.trace);
@@ -112,17 +122,31 @@ void PlanCache::add(Trace trace, const Limits& limits, std::list<KnownStep>::ite
   }
   known.plans.restart(known.scaling, limits);
 
-  OpIndex ops = 0;
-  for (const KnownStep& step : steps_) ops += step.trace.size();
-  for (; steps_.size() > kMostKnownSteps || (steps_.size() > 1 && ops > kMostKnownOps);
-       steps_.pop_back()) {
-    ops -= steps_.back().trace.size();
-  }
+  forget_oldest();
   plan_ahead(known);
 }
 
+void PlanCache::forget_oldest() {
+  const auto forget = [&](bool inferred) {
+    const auto newest = std::prev(steps_.rend());
+    const auto oldest = std::ranges::find(steps_.rbegin(), newest, inferred, &KnownStep::inferred);
+    if (oldest == newest) return false;
+    steps_.erase(std::next(oldest).base());
+    return true;
+  };
+  const auto operators = [&] {
+    OpIndex count = 0;
+    for (const KnownStep& step : steps_) count += step.trace.size();
+    return count;
+  };
+  const bool inferred = steps_.front().inferred;
+  if (std::ranges::count(steps_, inferred, &KnownStep::inferred) > kMostKnownSteps)
+    forget(inferred);
+  while (operators() > kMostKnownOps && (forget(true) || forget(false))) continue;
+}
+
 void PlanCache::plan_ahead(KnownStep& known) {
-  if (planning_ == Planning::kByProgram) return;
+  if (!plans_itself(known)) return;
   compiled(known, 0);
   known.plans.plan_ahead(PlanLadder::notch_for(known.smallest),
                          PlanLadder::notch_for(known.largest));
@@ -130,7 +154,7 @@ void PlanCache::plan_ahead(KnownStep& known) {
 
 std::shared_ptr<FuturePlan> PlanCache::compiled(KnownStep& known, int notch) {
   // A user's plan is followed at any size, until the step's end asks for another.
-  if (planning_ == Planning::kByProgram) return known.plans.only_plan();
+  if (!plans_itself(known)) return known.plans.only_plan();
   return known.plans.plan_for(notch, planning_ == Planning::kAtOnce);
 }
 
@@ -140,6 +164,20 @@ void PlanCache::set_plan(Hash structure, Plan plan) {
   const Limits& limits = known->plans.limits();
   known->plans.set_only_plan(std::make_shared<CompiledPlan>(
       known->trace, checked(std::move(plan), known->trace, limits), limits));
+}
+
+void PlanCache::add_memory(Bytes size) {
+  for (KnownStep& known : steps_) {
+    Limits limits = known.plans.limits();
+    limits.memory += size;
+    known.plans.clear();
+    known.plans.restart(known.scaling, limits);
+  }
+}
+
+KnownStep* PlanCache::last_trained() {
+  const auto found = std::ranges::find(steps_, false, &KnownStep::inferred);
+  return found != steps_.end() ? &*found : nullptr;
 }
 
 KnownStep* PlanCache::find(Hash structure) {

@@ -26,6 +26,8 @@ struct KnownStep {
   double largest = 0;
   // Its times are those of cold code, or it made storages that later steps start with.
   bool provisional = true;
+  // It does not train, and the program did not end it. The built-in planner always plans these.
+  bool inferred = false;
   Hash successor = 0;
 };
 
@@ -36,7 +38,10 @@ class PlanCache {
 
   // Takes a finished step. `followed` is the plan that it ended on, if it had one for its kind.
   // It may destroy any KnownStep.
-  void learn(Trace trace, const Limits& limits, const CompiledPlan* followed);
+  void learn(Trace trace, const Limits& limits, const CompiledPlan* followed,
+             bool inferred = false);
+  // The budget has changed by that much, so the plans are made again.
+  void add_memory(Bytes size);
   // Null if there is none, and it may not make one.
   std::shared_ptr<FuturePlan> compiled(KnownStep& known, int notch);
 
@@ -46,13 +51,20 @@ class PlanCache {
   std::list<KnownStep>& steps() { return steps_; }  // most recently seen first
   bool empty() const { return steps_.empty(); }
   KnownStep* find(Hash structure);
+  // The most recent kind that is not inferred, or null.
+  KnownStep* last_trained();
   std::int64_t plans_built() const { return planners_.built; }
 
  private:
   // Returns false if the known step no longer describes its kind.
   bool update(KnownStep& known, const Trace& trace, const Limits& limits,
               const CompiledPlan* followed);
-  void add(Trace trace, const Limits& limits, std::list<KnownStep>::iterator outdated);
+  void add(Trace trace, const Limits& limits, std::list<KnownStep>::iterator outdated,
+           bool inferred);
+  void forget_oldest();
+  bool plans_itself(const KnownStep& known) const {
+    return planning_ != Planning::kByProgram || known.inferred;
+  }
   void plan_ahead(KnownStep& known);
 
   const Planning planning_;

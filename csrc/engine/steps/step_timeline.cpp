@@ -39,6 +39,10 @@ void StepTimeline::append(std::vector<Item>& items, const Item& item) noexcept t
   step_.overflowed = true;
 }
 
+void StepTimeline::describe(const Storage& storage) noexcept {
+  if (storage.form.known()) append(step_.forms, {storage.id(), storage.form});
+}
+
 void StepTimeline::add(const Entry& entry) noexcept { append(step_.entries, entry); }
 
 void StepTimeline::add(Activity activity, Seconds start) noexcept {

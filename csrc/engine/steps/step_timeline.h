@@ -55,6 +55,7 @@ class StepTimeline {
     std::vector<Operator> operators{};
     std::vector<Entry> entries{};
     std::vector<Intent> intents{};
+    std::vector<std::pair<StorageId, TensorForm>> forms{};
     bool overflowed = false;
   };
 
@@ -73,6 +74,9 @@ class StepTimeline {
   OpIndex begin_operator();
   void end_operator(Bytes allocated, Bytes reserved);
   void set_origin(OpIndex op, const Origin& origin) { step_.operators[op].origin = origin; }
+
+  // Once for each storage, when it is freed or the step ends.
+  void describe(const Storage& storage) noexcept;
 
   void add(const Entry& entry) noexcept;
   // For something that began at `start` and ends now.

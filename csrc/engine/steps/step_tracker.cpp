@@ -16,7 +16,9 @@ void StepTracker::start_step(std::vector<StorageFacts> live) {
   follow(successor != nullptr ? successor : last);
 }
 
-void StepTracker::end_step(const Limits& limits, Seconds interference_seconds) {
+void StepTracker::end_step(const Limits& limits, Seconds interference_seconds,
+                           const LoopResidents::IsResident& in_loop) {
+  trains_ = false;
   take_up_plan();
   Trace trace = recorder_.finish();
   const bool same = known_ != nullptr && known_->trace.structure() == trace.structure();
@@ -24,7 +26,26 @@ void StepTracker::end_step(const Limits& limits, Seconds interference_seconds) {
   follow(nullptr);
   if (trace.ops.empty()) return;
   settle_times(trace, interference_seconds);
-  plan_cache_.learn(std::move(trace), limits, followed.get());
+  if (in_loop) loop_residents_.mark(trace, limits, in_loop);
+  plan_cache_.learn(std::move(trace), limits, followed.get(), /*inferred=*/in_loop != nullptr);
+}
+
+void StepTracker::add_memory(Bytes size) {
+  plan_cache_.add_memory(size);
+  compiled_.reset();
+  awaited_ = known_ != nullptr ? plan_cache_.compiled(*known_, notch_) : nullptr;
+}
+
+bool StepTracker::note_training() {
+  if (std::exchange(trains_, true) || known_ == nullptr || !known_->inferred) return false;
+  follow(plan_cache_.last_trained());
+  const Trace& live = recorder_.trace();
+  if (known_ != nullptr && live.size() > 0) {
+    on_track_ = live.size() <= known_->trace.size() &&
+                known_->trace.ops[live.size() - 1].prefix == live.structure();
+    if (on_track_) catch_up(live.size());
+  }
+  return true;
 }
 
 void StepTracker::follow(KnownStep* known) {
@@ -83,21 +104,27 @@ bool StepTracker::switch_to_better_match() {
   const Trace& live = recorder_.trace();
   const OpIndex last = live.size() - 1;
   const auto same_so_far = [&](const KnownStep& known) {
-    return last < known.trace.size() && known.trace.ops[last].prefix == live.structure();
+    return !(trains_ && known.inferred) && last < known.trace.size() &&
+           known.trace.ops[last].prefix == live.structure();
   };
   if (same_so_far(*known_)) return false;
   const auto better = std::ranges::find_if(plan_cache_.steps(), same_so_far);
   if (better == plan_cache_.steps().end()) return false;
   follow(&*better);
-  if (matcher_) matcher_->catch_up(live, last);
-  for (OpIndex op = 0; op < last; ++op) {
+  catch_up(last);
+  return true;
+}
+
+void StepTracker::catch_up(OpIndex count) {
+  const Trace& live = recorder_.trace();
+  if (matcher_) matcher_->catch_up(live, count);
+  for (OpIndex op = 0; op < count; ++op) {
     const std::vector<Use>& ours = known_->trace.ops[op].uses;
     const std::vector<Use>& theirs = live.ops[op].uses;
     for (std::size_t i = live.ops[op].arguments; i < std::min(ours.size(), theirs.size()); ++i) {
       note_size(ours[i].slot, live.slots[theirs[i].slot].size());
     }
   }
-  return true;
 }
 
 void StepTracker::end_op(std::span<const StorageFacts> results) {

@@ -2,6 +2,7 @@
 
 #include <optional>
 
+#include "engine/steps/loop_residents.h"
 #include "engine/steps/plan_cache.h"
 #include "trace/matcher.h"
 #include "trace/recorder.h"
@@ -34,8 +35,20 @@ class StepTracker {
 
   // `live` holds the storages that the step starts with.
   void start_step(std::vector<StorageFacts> live);
-  // `interference_seconds` is the time that transfers took from its operators.
-  void end_step(const Limits& limits, Seconds interference_seconds);
+  // `interference_seconds` is the time that transfers took from its operators. `in_loop` is given
+  // for an inferred step.
+  void end_step(const Limits& limits, Seconds interference_seconds,
+                const LoopResidents::IsResident& in_loop = nullptr);
+  // The step has begun a graph, so no inferred step is a guide to it, however alike they begin.
+  // Returns whether it now follows another.
+  bool note_training();
+  // The budget has changed by that much.
+  void add_memory(Bytes size);
+  // The number of operators in a pass, if the step follows an inferred one, or else 0.
+  OpIndex loop_length() const {
+    return known_ != nullptr && known_->inferred ? known_->trace.size() : 0;
+  }
+  bool trains() const { return trains_; }
 
   // Returns whether storages may have changed roles, beyond this operator's own.
   bool begin_op(std::string_view name, Hash kind, std::span<const StorageId> arguments);
@@ -62,10 +75,12 @@ class StepTracker {
   const TraceIndex& index() const { return compiled_ ? compiled_->step.index : known_->index; }
   void follow(KnownStep* known);
   bool switch_to_better_match();
+  void catch_up(OpIndex count);
   void note_size(SlotIndex slot, Bytes size);
 
   Recorder recorder_;
   PlanCache plan_cache_;
+  LoopResidents loop_residents_;
   std::vector<StorageFacts> carried_;
   KnownStep* known_ = nullptr;
   std::optional<Matcher> matcher_;
@@ -77,6 +92,7 @@ class StepTracker {
   std::optional<OpIndex> running_;
   bool matched_ = true;  // the last operator, or the start of the step
   bool on_track_ = true;
+  bool trains_ = false;
 };
 
 }  // namespace ebbtide

@@ -3,6 +3,7 @@
 #include "cpu/allocator.h"
 #include "cpu/storages.h"
 #include "dispatch/interceptor.h"
+#include "tensor_form.h"
 
 namespace ebbtide {
 
@@ -14,6 +15,7 @@ inline void collect_in_ram(const at::Tensor& tensor, bool writes, Operands& oper
   if (const auto operand = as_operand(storage, writes)) {
     operands.emplace_back(*operand).touched =
         dense_part(*tensor.unsafeGetTensorImpl(), operand->bytes);
+    note_tensor(operands.back(), *tensor.unsafeGetTensorImpl());
   }
 }
 

@@ -10,6 +10,7 @@
 #include "engine_registry.h"
 #include "python/python_errors.h"
 #include "python/python_program.h"
+#include "tensor_form.h"
 
 namespace ebbtide {
 namespace {
@@ -112,6 +113,10 @@ class TorchStorages final : public CpuFramework {
 
   bool reports_addresses() const override { return compat::kHasMaterializer<>; }
   Program& program() override { return python_program(); }
+
+  TensorForm form_of(const Operand& operand, bool is_result) override {
+    return form_of_tensor(operand, is_result);
+  }
 
   BytesByReason left_alone() override {
     prune();

@@ -6,12 +6,14 @@
 
 #include "backends/device/device_backend.h"
 #include "compat.h"
+#include "device/allocator_cap.h"
+#include "tensor_form.h"
 
 namespace ebbtide {
 
 class TorchDeviceFramework final : public DeviceFramework {
  public:
-  explicit TorchDeviceFramework(c10::Device device) : device_(device) {}
+  TorchDeviceFramework(c10::Device device, AllocatorCap& cap) : device_(device), cap_(cap) {}
 
   std::unique_ptr<Owner> own(void* handle) override;
   void restore(void* handle, std::unique_ptr<Buffer> buffer) override;
@@ -19,9 +21,15 @@ class TorchDeviceFramework final : public DeviceFramework {
   BytesByReason left_alone() override;
   std::vector<os::Span> blocks_left_alone() override;
   Program& program() override;
+  TensorForm form_of(const Operand& operand, bool is_result) override {
+    return form_of_tensor(operand, is_result);
+  }
+  void set_cap(Bytes size) override { cap_.set_size(size); }
+  void apply_cap() override { cap_.update(); }
 
  private:
   const c10::Device device_;
+  AllocatorCap& cap_;
 };
 
 // The start of that many addresses that fault. Each call gives others, because some code tells

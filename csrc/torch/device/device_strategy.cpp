@@ -53,6 +53,8 @@ class DeviceStrategy {
         auto operand = outermost ? manage(storage, writes, {}) : as_device_operand(storage, writes);
         if (!operand) continue;
         operand->overwrites = argument.index == output_argument();
+        if (const c10::IValue& value = values()[argument.index]; value.isTensor())
+          note_tensor(*operand, *value.toTensor().unsafeGetTensorImpl());
         operands.push_back(*operand);
         large = mix(large, argument.index);
       }
@@ -132,6 +134,7 @@ class DeviceStrategy {
       if (!operand) continue;
       if (value.isTensor()) {
         operand->touched = dense_part(*value.toTensor().unsafeGetTensorImpl(), operand->bytes);
+        note_tensor(*operand, *value.toTensor().unsafeGetTensorImpl());
       }
       results.push_back(*operand);
     }

@@ -224,7 +224,8 @@ DeviceMemory TorchDevice::memory() const {
           .ever_released = stats.reserved_bytes[all].freed,
           .large_allocations = stats.allocation[all].allocated - stats.allocation[small].allocated,
           .retries = stats.num_alloc_retries,
-          .failures = stats.num_ooms};
+          .failures = stats.num_ooms,
+          .small_allocated = stats.allocated_bytes[small].current};
 }
 
 Bytes TorchDevice::vacant() const {

@@ -10,6 +10,9 @@
 #include <deque>
 #include <mutex>
 #include <thread>
+#include <unordered_set>
+
+#include "replay/capture.h"
 
 namespace ebbtide {
 namespace {
@@ -18,28 +21,37 @@ namespace {
 // asks for it, which as a rule made the graph.
 class NodeRanges {
  public:
-  void open() { start_ = at::sequence_number::peek(); }
+  struct Range {
+    NodeNumber start = 0;
+    NodeNumber end = 0;  // identifies it
+    std::string_view name{};
+  };
+
+  void open(std::string_view name = {}) {
+    start_ = at::sequence_number::peek();
+    name_ = name;
+  }
 
   void close() {
     const NodeNumber end = at::sequence_number::peek();
     const NodeNumber start = std::exchange(start_, kClosed);
     if (start >= end) return;
-    ranges_.emplace_back(start, end);
+    ranges_.push_back({start, end, name_});
     if (ranges_.size() > kMost) ranges_.pop_front();
   }
 
-  // Identifies the range that holds `node`; 0 if none does.
-  Hash find(NodeNumber node) const {
-    const auto range = std::ranges::upper_bound(ranges_, node, {}, &Range::second);
-    return range != ranges_.end() && range->first <= node ? range->second : 0;
+  // The range that holds `node`, or one whose end is 0.
+  Range find(NodeNumber node) const {
+    const auto range = std::ranges::upper_bound(ranges_, node, {}, &Range::end);
+    return range != ranges_.end() && range->start <= node ? *range : Range();
   }
 
  private:
-  using Range = std::pair<NodeNumber, NodeNumber>;
   static constexpr NodeNumber kClosed = std::numeric_limits<NodeNumber>::max();
   static constexpr std::size_t kMost = 16384;
 
   NodeNumber start_ = kClosed;
+  std::string_view name_;
   std::deque<Range> ranges_;
 };
 
@@ -51,6 +63,7 @@ struct Regions {
 thread_local Regions regions;
 thread_local constinit int opaque_depth = 0;
 thread_local constinit Hash opaque_calls = 0;
+thread_local constinit std::string_view opaque_name;
 // The last backward pass that reached a node made in a block.
 thread_local constinit int bound_backward = -1;
 
@@ -82,12 +95,18 @@ Context context_in(const Regions& made) {
   const int task = torch::autograd::get_current_graph_task_id();
   context.node = current_node();
   context.records_gradients = c10::GradMode::is_enabled();
+  context.hides_graph = context.records_gradients ? in_functional_grad() : in_forward_pass();
   if (context.node) {
-    if (made.blocks.find(*context.node) != 0) bound_backward = task;
-    context.opaque_region = made.opaque.find(*context.node);
+    if (made.blocks.find(*context.node).end != 0) bound_backward = task;
+    const NodeRanges::Range opaque = made.opaque.find(*context.node);
+    context.opaque_region = opaque.end;
+    context.opaque_name = opaque.name;
   }
   context.backward_of_block = task >= 0 && bound_backward == task;
-  if (opaque_depth > 0) context.opaque_region = ~opaque_calls;
+  if (opaque_depth > 0) {
+    context.opaque_region = ~opaque_calls;
+    context.opaque_name = opaque_name;
+  }
   return context;
 }
 
@@ -107,10 +126,13 @@ void leave_block() {
   change_regions([](Regions& all) { all.blocks.close(); });
 }
 
-void enter_opaque() {
+void enter_opaque(const std::string& name) {
+  // Traces point to them. The caller's GIL guards the set.
+  static auto* const names = new std::unordered_set<std::string>;
   if (opaque_depth++ > 0) return;
   ++opaque_calls;
-  change_regions([](Regions& all) { all.opaque.open(); });
+  opaque_name = *names->insert(name).first;
+  change_regions([](Regions& all) { all.opaque.open(opaque_name); });
 }
 
 void leave_opaque() {

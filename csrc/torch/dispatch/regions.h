@@ -10,8 +10,8 @@ namespace ebbtide {
 void enter_block();
 void leave_block();
 
-// These nest, on each thread.
-void enter_opaque();
+// These nest, on each thread. The outermost gives the region its name.
+void enter_opaque(const std::string& name);
 void leave_opaque();
 
 bool in_backward_pass();

@@ -59,6 +59,7 @@ class DeviceSet {
 DeviceSet trained_on;
 DeviceSet reported_devices;
 py::handle on_first_use;  // under the GIL
+std::atomic<bool> any_tensor_in_ram_counts{false};
 class InWatchedOperator : public ThreadFlag<InWatchedOperator> {};
 
 c10::StorageImpl* raw_storage(const at::Tensor& tensor) {
@@ -180,11 +181,12 @@ void report_first_use(std::optional<c10::Device> device) {
   const c10::impl::ForceDispatchKeyGuard keys(c10::default_included_set, c10::default_excluded_set);
   const py::gil_scoped_acquire gil;
   if (!on_first_use) return;
-  py::reinterpret_borrow<py::object>(on_first_use)(device->str());
-  reported_devices.insert(*device);
+  const py::object answer = py::reinterpret_borrow<py::object>(on_first_use)(device->str());
+  if (answer.ptr() != Py_False) reported_devices.insert(*device);
 }
 
-void start_watching_usage(py::handle callback, bool cpu) {
+void start_watching_usage(py::handle callback, bool cpu, bool at_any_tensor) {
+  any_tensor_in_ram_counts = at_any_tensor;
   without_gil(EngineRegistry::install_hooks);
   std::exchange(on_first_use, callback.inc_ref()).dec_ref();
   reported_devices.take_names();
@@ -214,7 +216,9 @@ bool watch_usage(const OperatorTraits& traits, c10::Stack& stack, c10::function_
   if (const auto device = accelerator_of_result(arguments)) {
     if (asks_for_large_result(traits, arguments)) report_first_use(device);
   } else if (devices == Watched::kAllDevices && !reported_devices.contains(c10::kCPU) &&
-             trains_in_ram(arguments)) {
+             (any_tensor_in_ram_counts ? asks_for_large_result(traits, arguments) ||
+                                             any_tensor(arguments, is_large_in_ram)
+                                       : trains_in_ram(arguments))) {
     report_first_use(c10::kCPU);
   }
   hook();
@@ -224,7 +228,8 @@ bool watch_usage(const OperatorTraits& traits, c10::Stack& stack, c10::function_
 }
 
 void bind_usage(py::module_& module) {
-  module.def("watch_usage", &start_watching_usage, py::arg("on_first_use"), py::arg("cpu"));
+  module.def("watch_usage", &start_watching_usage, py::arg("on_first_use"), py::arg("cpu"),
+             py::arg("at_any_tensor") = false);
   module.def("stop_watching_usage", &stop_watching_usage);
   module.def("take_training_devices", [] { return trained_on.take_names(); });
 }

@@ -34,10 +34,12 @@ bool usage_matters(c10::DispatchKeySet keys, const Arguments&... arguments) {
 }
 
 // Notes on which devices backward passes run, and reports each watched device's first use: a large
-// tensor on an accelerator, or a large result on the CPU that is saved for backward.
+// tensor on an accelerator, and on the CPU any large tensor, or else a large result that is saved
+// for backward.
 //
 // `hook` is the calling hook again. Returns whether it was called, and so the operator has run.
-// An error from Python's callback is the operator's, and the next use is reported again.
+// An error from Python's callback is the operator's, and the next use is reported again, as it is
+// if the callback returns False.
 bool watch_usage(const OperatorTraits& traits, c10::Stack& stack, c10::function_ref<void()> hook);
 
 void bind_usage(pybind11::module_& module);

@@ -12,6 +12,7 @@
 #include "dispatch/regions.h"
 #include "dispatch/usage_watch.h"
 #include "engine_registry.h"
+#include "os/termination.h"
 #include "python/address_bindings.h"
 #include "python/hint_bindings.h"
 #include "python/plan_bindings.h"
@@ -26,6 +27,18 @@ namespace ebbtide {
 namespace {
 
 namespace py = pybind11;
+
+void call_before_termination(py::handle callback) {
+  os::before_termination([callback = callback.inc_ref()] {
+    if (Py_IsInitialized() == 0) return;
+    const py::gil_scoped_acquire gil;
+    try {
+      py::reinterpret_borrow<py::object>(callback)();
+    } catch (py::error_already_set& error) {
+      error.discard_as_unraisable("ebbtide's handler of SIGTERM");
+    }
+  });
+}
 
 std::map<std::string, bool> kernel_features() {
   const os::Features& found = os::features();
@@ -63,6 +76,7 @@ PYBIND11_MODULE(_engine, module) {
              py::call_guard<py::gil_scoped_release>());
   module.def("enter_opaque", &enter_opaque);
   module.def("leave_opaque", &leave_opaque);
+  module.def("before_termination", &call_before_termination);
   module.def("kernel_features", &kernel_features);
   module.def("probe_disk", [](const std::string& folder, Bytes size) {
     const DiskSpeed speed = without_gil([&] { return probe_disk(folder, size); });

@@ -174,6 +174,13 @@ class TensorPool {
     pool_->release(lease->data, wrapped);
   }
 
+  void reset() {
+    call_pool([&] {
+      if (if_dropped_) if_dropped_->wait();
+      pool_->forget_events();
+    });
+  }
+
   const std::shared_ptr<PinnedPool>& blocks() { return pool_; }
 
  private:
@@ -193,6 +200,7 @@ void bind_pool(py::module_& module) {
            "largest_slab"_a, "device_type"_a)
       .def("acquire", &TensorPool::acquire)
       .def("release", &TensorPool::release)
+      .def("reset", &TensorPool::reset)
       .def("trim", [](TensorPool& pool) { call_pool([&] { pool.blocks()->trim(); }); })
       .def("poll", [](TensorPool& pool) { call_pool([&] { pool.blocks()->poll(); }); })
       .def("held", [](TensorPool& pool) { return pool.blocks()->held(); })

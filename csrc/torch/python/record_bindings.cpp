@@ -1,5 +1,6 @@
 #include "python/record_bindings.h"
 
+#include <c10/core/ScalarType.h>
 #include <pybind11/stl.h>
 
 #include <unordered_map>
@@ -47,15 +48,25 @@ py::dict timeline_fields(const StepTimeline::Step& step, const Trace& trace) {
                                     until > trace.size() ? std::nullopt : std::optional(until)));
     }
   }
-  return py::dict("seconds"_a = step.time.end - zero, "away"_a = away, "operators"_a = operators,
-                  "entries"_a = entries, "intents"_a = intents, "overflowed"_a = step.overflowed);
+  py::dict forms;
+  for (const auto& [id, form] : step.forms) {
+    const auto slot = slot_of(id);
+    if (!slot) continue;
+    const std::vector sizes(form.sizes.begin(), form.sizes.begin() + form.rank);
+    const std::string dtype(c10::getDtypeNames(static_cast<c10::ScalarType>(form.dtype)).first);
+    forms[py::int_(*slot)] = py::make_tuple(dtype, py::tuple(py::cast(sizes)));
+  }
+  return py::dict("seconds"_a = step.time.end - zero, "forms"_a = forms, "away"_a = away,
+                  "operators"_a = operators, "entries"_a = entries, "intents"_a = intents,
+                  "overflowed"_a = step.overflowed);
 }
 
 }  // namespace
 
 py::dict as_fields(const Counters& counters) {
   return py::dict(
-      "steps"_a = counters.steps, "peak_bytes"_a = counters.peak_bytes,
+      "steps"_a = counters.steps, "inferred_steps"_a = counters.inferred_steps,
+      "over_budget_bytes"_a = counters.over_budget_bytes, "peak_bytes"_a = counters.peak_bytes,
       "swapped_out_bytes"_a = counters.swapped_out_bytes,
       "swapped_in_bytes"_a = counters.swapped_in_bytes, "written_bytes"_a = counters.written_bytes,
       "host_written_bytes"_a = counters.host_written_bytes, "copies"_a = counters.copies,

@@ -25,10 +25,11 @@ std::vector<c10::StorageImpl*> storages_at(const Addresses& addresses) {
   return storages;
 }
 
-SessionOptions make_options(Bytes budget, std::optional<Bytes> own_cap, Bytes host_budget,
-                            const std::string& spill_folder, std::optional<Bytes> disk_cap,
-                            std::optional<Bytes> disk_room, std::optional<double> disk_bandwidth,
-                            int threads, bool busy_cores, bool recompute, bool plans_itself) {
+SessionOptions make_options(Bytes budget, Bytes most, std::optional<Bytes> own_cap, Bytes min_size,
+                            Bytes host_budget, const std::string& spill_folder,
+                            std::optional<Bytes> disk_cap, std::optional<Bytes> disk_room,
+                            std::optional<double> disk_bandwidth, int threads, bool busy_cores,
+                            bool recompute, bool plans_itself) {
   return {.budget = budget,
           .disk = {.folder = spill_folder,
                    .caps = {.space = disk_cap.value_or(kUnlimited),
@@ -41,7 +42,9 @@ SessionOptions make_options(Bytes budget, std::optional<Bytes> own_cap, Bytes ho
           .planning = plans_itself ? Planning::kInBackground : Planning::kByProgram,
           .only_its_own = own_cap.has_value(),
           .host_budget = host_budget,
-          .observer = &observe_activity};
+          .observer = &observe_activity,
+          .most = most,
+          .min_size = min_size};
 }
 
 template <typename Function>
@@ -53,7 +56,8 @@ py::tuple stats_of(Session& session, std::size_t device) {
   const Stats stats = without_gil([&] { return session.stats(device); });
   const py::dict present(
       "resident_bytes"_a = stats.resident_bytes, "spilled_bytes"_a = stats.spilled_bytes,
-      "host_bytes"_a = stats.host_bytes, "pageable_bytes"_a = stats.pageable_bytes,
+      "host_bytes"_a = stats.host_bytes, "budget_bytes"_a = stats.budget_bytes,
+      "overhead_bytes"_a = stats.overhead_bytes, "pageable_bytes"_a = stats.pageable_bytes,
       "unproved"_a =
           py::tuple(py::cast(std::vector(stats.unproved.begin(), stats.unproved.end()))));
   return py::make_tuple(as_fields(stats.total), as_fields(stats.last_step), present,
@@ -69,6 +73,11 @@ void enter_device(Session& session, std::size_t device, const Addresses& existin
   without_gil([&] { session.enter(device, storages_at(existing), cap_switch.ptr()); });
 }
 
+void resize_budget(Session& session, std::size_t device, Bytes budget, Bytes most,
+                   std::optional<Bytes> own_cap) {
+  without_gil([&] { session.resize(device, {budget, most, own_cap.value_or(kUnlimited)}); });
+}
+
 bool is_replaying(Session& session, std::size_t device) {
   return ask(session, device, [](EngineSession& state) { return state.tracker().replaying(); });
 }
@@ -76,7 +85,7 @@ bool is_replaying(Session& session, std::size_t device) {
 py::object unplanned_step(Session& session, std::size_t device) {
   const auto step = ask(session, device, std::mem_fn(&EngineSession::unplanned_step));
   if (!step) return py::none();
-  return py::make_tuple(step->first.structure(), as_fields(step->first), as_fields(step->second));
+  return py::make_tuple(step->first, as_fields(step->second));
 }
 
 void set_plan(Session& session, std::size_t device, Hash structure, py::handle source) {
@@ -129,15 +138,15 @@ void allocate_below(std::uintptr_t address, Bytes size, const SessionOptions& op
 
 void bind_sessions(py::module_& module) {
   py::class_<SessionOptions>(module, "Options")
-      .def(py::init(&make_options), py::kw_only(), "budget"_a, "own_cap"_a, "host_budget"_a,
-           "spill_folder"_a, "disk_cap"_a, "disk_room"_a, "disk_bandwidth"_a, "threads"_a,
-           "busy_cores"_a, "recompute"_a, "plans_itself"_a);
+      .def(py::init(&make_options), py::kw_only(), "budget"_a, "most"_a, "own_cap"_a, "min_size"_a,
+           "host_budget"_a, "spill_folder"_a, "disk_cap"_a, "disk_room"_a, "disk_bandwidth"_a,
+           "threads"_a, "busy_cores"_a, "recompute"_a, "plans_itself"_a);
   py::class_<Session>(module, "Session")
       .def(py::init())
       .def("add", &add_device)
       .def("enter", &enter_device)
-      .def("end_step",
-           [](Session& session) { return without_gil([&] { return session.end_step(); }); })
+      .def("resize", &resize_budget)
+      .def("end_step", [](Session& session) { without_gil([&] { session.end_step(); }); })
       .def("leave", [](Session& session) { without_gil([&] { session.leave(); }); })
       .def("close", [](Session& session, std::size_t device,
                        Bytes room) { without_gil([&] { session.close(device, room); }); })
@@ -153,6 +162,12 @@ void bind_sessions(py::module_& module) {
   });
   module.def("take_disk_failure", [] {
     return py::bytes(without_gil([] { return EngineRegistry::cpu().take_disk_failure(); }));
+  });
+  module.def("bytes_away", [](int index) {
+    Accelerator* accelerator = EngineRegistry::at_index(index);
+    if (accelerator == nullptr) return Bytes{0};
+    Engine& engine = accelerator->engine();
+    return without_gil([&] { return engine.with_lock([&] { return engine.bytes_away(); }); });
   });
   module.def("keep", &keep);
   module.def("allocate_below", &allocate_below);

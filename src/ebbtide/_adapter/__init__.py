@@ -26,6 +26,9 @@ _load_lock = threading.Lock()
 
 def load() -> ModuleType:
     """Return the adapter, building it if need be. Afterwards ``ebbtide._engine`` is importable."""
+    # With no lock, which a fork may have left held.
+    if (loaded := sys.modules.get(_MODULE)) is not None:
+        return loaded
     # The adapter has no search path of its own: it binds to the libraries that this loads.
     import torch  # noqa: F401
 
@@ -35,8 +38,8 @@ def load() -> ModuleType:
         if _MODULE not in sys.modules:
             engine = _library()
             engine.set_error_types(make_error, SpillError)
-            sys.modules[_MODULE] = engine
             vars(sys.modules["ebbtide"])["_engine"] = engine
+            sys.modules[_MODULE] = engine
         return sys.modules[_MODULE]
 
 

@@ -1,16 +1,13 @@
 """Building the adapter into the cache, once, however many processes ask at the same time."""
 
-import contextlib
-import time
-from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from ebbtide._adapter import cache
 from ebbtide._adapter.build_tree import BuildTree, build_tree
 from ebbtide._adapter.cmake import compile_adapter
+from ebbtide._adapter.progress import show_progress
 from ebbtide._adapter.target import Target
 from ebbtide._adapter.toolchain import Toolchain, find_toolchain
-from ebbtide._base import stderr
 from ebbtide._base.errors import AdapterError
 
 
@@ -31,27 +28,10 @@ def build(target: Target, *, force: bool) -> Path:
 
 def _compile_and_store(target: Target, tools: Toolchain, tree: BuildTree) -> Path:
     title = f"building the adapter for torch {target.torch_version}; later runs reuse it"
-    with _progress_line(title) as report:
+    with show_progress(title) as report:
         while True:
             fingerprint = target.fingerprint()
             library = compile_adapter(target, tools, tree, report=report)
             # After an edit during the build, the library may match neither version of the sources.
             if target.fingerprint() == fingerprint:
                 return cache.store(fingerprint, library)
-
-
-@contextlib.contextmanager
-def _progress_line(title: str) -> Iterator[Callable[[str], None]]:
-    """Yield a function that shows a status. Only a terminal gets updates; a log gets two lines."""
-    start = time.monotonic()
-
-    def show(text: str) -> None:
-        if stderr.is_terminal():
-            stderr.write(stderr.ERASE_LINE + text)
-
-    stderr.say(title)
-    try:
-        yield lambda status: show(f"ebbtide: {status}")
-    finally:
-        show("")
-    stderr.say(f"done in {time.monotonic() - start:.0f} s")

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from ebbtide._base.errors import AdapterError
 from ebbtide._base.files import DRAFT_PREFIX, replace_file
+from ebbtide._base.sizes import format_size
 
 _MAX_ENTRIES = 32
 
@@ -54,6 +55,23 @@ def store(fingerprint: str, library: Path) -> Path:
     replace_file(path, body + _stamp(fingerprint, body), mode=0o755)
     _prune()
     return path
+
+
+def describe() -> str:
+    entries = list(folder().glob("adapter-*.so"))
+    size = format_size(sum(path.stat().st_size for path in entries))
+    return f"{folder()} ({len(entries)} adapter{'s' * (len(entries) != 1)}, {size})"
+
+
+def clear() -> int:
+    """Return the bytes freed. The folder may hold the user's files too, and builds under way."""
+    size = 0
+    for path in [*folder().glob("adapter-*.so"), *folder().glob("build-*-*.log")]:
+        with contextlib.suppress(FileNotFoundError):
+            if path.suffix == ".so" or not path.with_suffix("").exists():
+                size += path.stat().st_size
+                path.unlink()
+    return size
 
 
 def _entry(fingerprint: str) -> Path:

@@ -29,9 +29,11 @@ _UNFIT_COMPILER = re.compile(
 
 
 def compile_adapter(
-    target: Target, tools: Toolchain, tree: BuildTree, *, report: Callable[[str], None]
+    target: Target, tools: Toolchain, tree: BuildTree, *, report: Callable[[int, int], None]
 ) -> Path:
     """Build in ``tree`` and return the library. Whatever the tree already holds is reused.
+
+    ``report`` gets the number of finished steps, and of all.
 
     The children inherit the tree's locks, so that it stays locked for as long as they run, even if
     this process is killed.
@@ -52,7 +54,6 @@ def compile_adapter(
     build = [tools.cmake, "--build", str(tree.folder), "--target", "_engine", "-j", jobs]
     environment = {**os.environ, "CXX": tools.compiler, "NINJA_STATUS": "[%f/%t] ", "LC_ALL": "C"}
 
-    report("configuring")
     with tree.log.open("w", buffering=1, encoding="utf-8") as record:
         for command in (configure, build):
             print("$", *command, file=record)
@@ -69,7 +70,7 @@ def compile_adapter(
                 for line in process.stdout or ():
                     record.write(line)
                     if step := re.match(r"\[(\d+)/(\d+)\] (Building|Linking)", line):
-                        report(f"compiled {step[1]} of {step[2]}")
+                        report(int(step[1]), int(step[2]))
             if process.returncode != 0:
                 raise AdapterError(_explain(tree.log, target))
     return library

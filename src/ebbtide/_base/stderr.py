@@ -3,19 +3,34 @@
 import contextlib
 import sys
 
+from ebbtide._base.rank import rank
+
 ERASE_LINE = "\r\x1b[K"
 
 
 def say(message: str, *, above_bars: bool = False) -> None:
-    """Write a line with our name before it. With ``above_bars``, a progress bar may be showing."""
-    line = f"ebbtide: {unprefixed(message)}\n"
-    if above_bars and (tqdm := sys.modules.get("tqdm")) is not None:
+    """With ``above_bars``, a progress bar may be showing."""
+    (write_above_bars if above_bars else write)(labelled(message) + "\n")
+
+
+def labelled(message: str) -> str:
+    """With our name before it, and the rank before each line, as torch writes that."""
+    text = f"ebbtide: {unprefixed(message)}"
+    if (number := rank()) is None:
+        return text
+    return "\n".join(f"[rank{number}]: {line}" for line in text.split("\n"))
+
+
+def write_above_bars(lines: str) -> None:
+    if not is_terminal():
+        write(lines)
+    elif (tqdm := sys.modules.get("tqdm")) is not None:
         with _ignoring_closed_streams(), tqdm.tqdm.external_write_mode(file=sys.stderr):
-            write(line)
-    elif above_bars and sys.stderr is sys.__stderr__:  # rich's own stream moves its bars itself.
-        write(ERASE_LINE + line)  # The program redraws its own bar on the next line.
+            write(lines)
+    elif sys.stderr is sys.__stderr__:  # rich's own stream moves its bars itself.
+        write(ERASE_LINE + lines)  # The program redraws its own bar on the next line.
     else:
-        write(line)
+        write(lines)
 
 
 def write(text: str) -> None:

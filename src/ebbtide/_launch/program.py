@@ -7,15 +7,26 @@ import pkgutil
 import runpy
 import sys
 from types import ModuleType, TracebackType
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from ebbtide._launch.messages import is_ours, trim_traceback_on_exit
 
+# Modules that import torch only to start other processes.
+_LAUNCHERS = ("torch.distributed.run", "torch.distributed.launch", "accelerate.commands", "trl.cli")
+
 
 class Program(NamedTuple):
-    name: str  # A script's path or a module's name.
-    is_module: bool
+    name: str  # A script's path, or the name of a module or of a program on PATH.
+    kind: Literal["script", "module", "command"]
     arguments: list[str]
+
+    def is_launcher(self) -> bool:
+        return self.kind == "module" and self.name.startswith(_LAUNCHERS)
+
+    def command(self) -> list[str]:
+        """For running it in another process."""
+        python = {"script": [sys.executable, "--"], "module": [sys.executable, "-m"], "command": []}
+        return [*python[self.kind], self.name, *self.arguments]
 
 
 def run_as_main(program: Program) -> None:
@@ -30,11 +41,11 @@ def run_as_main(program: Program) -> None:
     # From 3.14 on they are computed when first read, unless the module has some already.
     if sys.version_info < (3, 14):
         main.__annotations__ = {}
-    sys.argv = ["-m" if program.is_module else program.name, *program.arguments]
+    sys.argv = ["-m" if program.kind == "module" else program.name, *program.arguments]
     path = os.path.abspath(program.name)
     try:
         # The private function is the one that the interpreter itself calls in these two cases.
-        if program.is_module:
+        if program.kind == "module":
             _set_first_path(os.getcwd())
             runpy._run_module_as_main(program.name)  # type: ignore[attr-defined]
         elif pkgutil.get_importer(path) is not None:  # A folder or a zip file.

@@ -7,7 +7,7 @@
 - Selective checkpointing: ``selective`` asks a ``policy`` about each operator, keeps its results in
   ``cached``, and finds them again through ``calls``.
 - Parts that a replay skips: ``excluding``, with ``excluded_results`` and ``excluded_saves``.
-- ``wrappers`` puts any of these around a module, as a ``proxy``.
+- ``wrappers`` puts any of these around a module, as a ``proxy``, and ``applying`` around many.
 
 All of them reach the engine through a ``region``.
 """

@@ -1,26 +1,38 @@
 """A part of a checkpointed function that runs once, and that its replay skips."""
 
+import contextlib
+import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from ebbtide._manual import nesting, originals, passes
 from ebbtide._manual.errors import CheckpointError
-from ebbtide._manual.excluded_results import Result, with_history
+from ebbtide._manual.excluded_results import Elided, Result, with_history
 from ebbtide._manual.excluded_saves import Inputs, Saver
 from ebbtide._manual.nesting import KeyPath
+from ebbtide._manual.policy import CheckpointPolicy
+from ebbtide._manual.region import Region, SwapOptions
 from ebbtide._manual.rng import RngAdvance
 from ebbtide._manual.saving import Saved, Swapper
 from ebbtide._manual.selective import without_selective_modes
 from ebbtide._manual.views import Layout, shards_of
-from ebbtide._torch import autograd, storages
+from ebbtide._torch import autograd, storages, tensor_info
 
 _MUST_REPEAT = "A checkpointed function must do the same in its replay as in its forward pass."
 
 
+class ExcludeOptions(NamedTuple):
+    save_output: bool = True
+    swap: SwapOptions | None = None
+
+
 def run_excluded(
-    function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    options: ExcludeOptions,
+    function: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
 ) -> Any:
     # The compiler decides for itself what a graph recomputes.
     if torch.compiler.is_compiling() or not (enclosing := passes.enclosing()):
@@ -32,11 +44,25 @@ def run_excluded(
 
     name = getattr(function, "__name__", None) or type(function).__name__
     inputs = nesting.tensors_in({"args": args, "kwargs": kwargs})
-    with without_selective_modes(), passes.entered(None):
+    with without_selective_modes(), passes.entered(None), contextlib.ExitStack() as stack:
         if (replayed := enclosing[-1].replayed) is None:
             call = _Call(name)
-            keep = swapper or innermost.swapper or Saved.in_place
-            results = call.run(lambda: function(*args, **kwargs), inputs, innermost.hooks, keep)
+            region = options.swap and stack.enter_context(Region(options.swap))
+            keep = Swapper(region, None) if region else swapper or innermost.swapper
+            # The replay will not have these, so what the part saves of them is kept.
+            inputs = {
+                path: tensor
+                for path, tensor in inputs.items()
+                if not any(_storages_of(tensor) & each.elided for each in enclosing)
+            }
+            run = functools.partial(function, *args, **kwargs)
+            results = call.run(run, inputs, innermost.hooks, keep or Saved.in_place)
+            if not options.save_output:
+                elided = call.elide_results()
+                for each in enclosing:
+                    each.elided |= elided
+            elif region and region.accepts_hints:
+                call.swap_results(region)
         else:
             call = next(replayed, None) or _Call("nothing")
             results = call.replay(name, inputs, innermost.hooks)
@@ -86,6 +112,30 @@ class _Call:
         self._results = nesting.replace(results, torch.Tensor, note)
         self._expected = {path: (layouts[path], inputs.versions[path]) for path in used}
         return results
+
+    def elide_results(self) -> set[int]:
+        """Return the storages of the results that it no longer caches."""
+        elided: set[int] = set()
+
+        def elide(result: Result) -> Result | Elided:
+            if result.cached is None:
+                return result
+            elided.update(_storages_of(result.cached))
+            return Elided(self._name)
+
+        self._results = nesting.replace(self._results, Result, elide)
+        return elided
+
+    def swap_results(self, region: Region) -> None:
+        results: list[Result] = []
+        nesting.replace(self._results, Result, results.append)
+        cached = [each.cached for each in results if each.cached is not None]
+        self._hold = region.hint(
+            [tensor for tensor in cached if not tensor_info.is_parameter(tensor)],
+            CheckpointPolicy.MUST_SWAP,
+            for_replay=True,
+            even_if_shared=True,
+        )
 
     def replay(
         self, name: str, inputs: dict[KeyPath, torch.Tensor], checkpoint: autograd.Hooks
@@ -137,6 +187,10 @@ class _Call:
             )
         tensor.copy_(with_history(to) if in_graph else to)
         autograd.set_version(tensor, version)
+
+
+def _storages_of(tensor: torch.Tensor) -> set[int]:
+    return set(map(storages.identity, shards_of(tensor)))
 
 
 def _layouts(tensor: torch.Tensor) -> list[Layout]:

@@ -1,6 +1,9 @@
 """Overriding when swapped tensors leave and come back."""
 
 import contextlib
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import torch
 
@@ -8,11 +11,24 @@ from ebbtide import _adapter
 from ebbtide._manual import groups
 from ebbtide._manual.prefetch_link import PrefetchLink
 
+_Result = TypeVar("_Result")
+_NAMES = {"first_layer": "first", "second_layer": "second", "group_name": "name"}
+
+
+def _with_hyperparallels_names(method: Callable[..., _Result]) -> Callable[..., _Result]:
+    @functools.wraps(method)
+    def call(*args: Any, **kwargs: Any) -> _Result:
+        theirs = {_NAMES[name]: kwargs.pop(name) for name in _NAMES if name in kwargs}
+        return method(*args, **kwargs, **theirs)
+
+    return call
+
 
 class SwapManager:
     """Sets the order and the timing of swaps, as a pipeline schedule would. It is never needed.
 
-    All instances are the same one.
+    All instances are the same one. Arguments may have HyperParallel's names: ``first_layer``,
+    ``second_layer`` and ``group_name``. A ``copy_stream`` is ignored, since the engine has its own.
     """
 
     __module__ = "ebbtide"
@@ -24,6 +40,7 @@ class SwapManager:
 
     _instance: "SwapManager"
 
+    @_with_hyperparallels_names
     def set_forward_prefetch_layer(self, first: torch.nn.Module, second: torch.nn.Module) -> None:
         """Load all that ``first`` swapped when the backward pass of ``second`` starts, no sooner.
 
@@ -42,6 +59,7 @@ class SwapManager:
         _check_layer(module)
         PrefetchLink.remove(module)
 
+    @_with_hyperparallels_names
     def group_context(self, name: str) -> contextlib.AbstractContextManager[None]:
         """What this thread swaps within it joins the group, and waits for ``launch_offload``."""
         _check_name(name)
@@ -51,10 +69,12 @@ class SwapManager:
         """The name of this thread's innermost ``group_context``, or ``""``."""
         return groups.current.name
 
-    def launch_offload(self, name: str) -> None:
+    @_with_hyperparallels_names
+    def launch_offload(self, name: str, copy_stream: object = None) -> None:
         """Start swapping the group out."""
         _command("launch_offload", name)
 
+    @_with_hyperparallels_names
     def wait_offload(self, name: str) -> None:
         """Swap the group out, and free its memory.
 
@@ -64,14 +84,17 @@ class SwapManager:
         _command("wait_offload", name)
         _adapter.load().report_failed_swaps()
 
-    def launch_load(self, name: str) -> None:
+    @_with_hyperparallels_names
+    def launch_load(self, name: str, copy_stream: object = None) -> None:
         """Start loading the group, as far as a session's budget has room."""
         _command("launch_load", name)
 
+    @_with_hyperparallels_names
     def wait_load(self, name: str) -> None:
         """Load the group. On an accelerator the stream waits for that, and the host does not."""
         _command("wait_load", name)
 
+    @_with_hyperparallels_names
     def abort_group(self, name: str) -> None:
         """Cancel the group's swaps and return its pooled buffers. Its tensors stay valid."""
         _check_name(name)

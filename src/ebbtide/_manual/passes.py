@@ -6,6 +6,8 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
+import torch
+
 from ebbtide._manual.saving import Swapper
 from ebbtide._torch.autograd import Hooks
 
@@ -16,6 +18,8 @@ class Pass:
     swapper: Swapper | None  # Of a region that swaps, around the checkpoint.
     excluded: list[Any]  # The calls that its forward pass made, in order.
     replayed: Iterator[Any] | None  # In a replay, those that are still to come.
+    # The storages of excluded parts' results that the replay will not have.
+    elided: set[int] = dataclasses.field(default_factory=set)
 
 
 class _Stack(threading.local):
@@ -34,6 +38,13 @@ def entered(current: Pass | None) -> Iterator[None]:
         yield
     finally:
         _stack.passes.pop()
+
+
+def is_recomputing() -> bool:
+    """Whether this thread is in the replay of one of ebbtide's checkpoints."""
+    if torch.compiler.is_compiling():
+        return False
+    return any(each is not None and each.replayed is not None for each in _stack.passes)
 
 
 def enclosing() -> list[Pass]:

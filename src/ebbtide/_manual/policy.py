@@ -19,6 +19,8 @@ class CheckpointPolicy(enum.Enum):
     MUST_RECOMPUTE = 2
     PREFER_RECOMPUTE = 3
     MUST_SWAP = 4
+    # torch's names for it.
+    MUST_CPU_OFFLOAD = PREFER_CPU_OFFLOAD = MUST_SWAP
 
 
 RECOMPUTING = (CheckpointPolicy.MUST_RECOMPUTE, CheckpointPolicy.PREFER_RECOMPUTE)
@@ -30,7 +32,8 @@ def for_operator(answer: object, op: object) -> CheckpointPolicy:
     if (policy := _read(answer)) is None:
         raise ValueError(
             f"ebbtide: policy_fn returned {reprlib.repr(answer)} for {op}. Return a "
-            f"CheckpointPolicy for every operator: {', '.join(CheckpointPolicy.__members__)}."
+            f"CheckpointPolicy for every operator: "
+            f"{', '.join(each.name for each in CheckpointPolicy)}."
         )
     return policy
 
@@ -54,5 +57,5 @@ def check_policy_fn(policy_fn: object) -> None:
 
 def _read(answer: object) -> CheckpointPolicy | None:
     if isinstance(answer, torch.utils.checkpoint.CheckpointPolicy):
-        return CheckpointPolicy.__members__.get(answer.name, CheckpointPolicy.MUST_SWAP)
+        return CheckpointPolicy[answer.name]
     return answer if isinstance(answer, CheckpointPolicy) else None

@@ -97,6 +97,13 @@ class PinnedMemoryPool:
         offset = tensor.storage_offset() * tensor.element_size()
         self._pool.release(*addresses(storages), offset, event)
 
+    def reset_after_device_restart(self) -> None:
+        """Wait for the device, and then free the released blocks without asking their events.
+
+        Events from before a restart may never pass. Blocks that are in use stay valid.
+        """
+        self._pool.reset()
+
     def trim(self) -> None:
         """Give idle slabs back to the system. It does not wait for pending blocks.
 

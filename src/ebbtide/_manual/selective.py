@@ -1,7 +1,6 @@
 """Deciding for each operator of a checkpointed region whether its replay runs it again."""
 
 import contextlib
-import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -26,12 +25,14 @@ _Context = contextlib.AbstractContextManager[Any]
 _aten = torch.ops.aten
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class PolicyContext:
+class SelectiveCheckpointContext(torch.utils.checkpoint.SelectiveCheckpointContext):
     """A policy's first argument. It is asked once, after the operator has run in forward."""
 
-    op_output: Any
-    is_recompute: bool = False
+    __module__ = "ebbtide"
+
+    def __init__(self, *, is_recompute: bool = False, op_output: Any = None) -> None:
+        self.is_recompute = is_recompute
+        self.op_output = op_output
 
 
 def create_selective_checkpoint_contexts(
@@ -166,7 +167,7 @@ class _Forward(_Selection):  # type: ignore[no-untyped-call]
                 rng = RngAdvance(tensors_in((args, kwargs)).values())
         results = dispatch.call_operator(op, args, kwargs)
         with without_selective_modes():
-            context = PolicyContext(op_output=results)
+            context = SelectiveCheckpointContext(op_output=results)
             answer = policy.for_operator(self._policy_fn(context, op, *args, **kwargs), op)
             if answer is CheckpointPolicy.PREFER_RECOMPUTE and torch_checkpoint.has_effects(op):
                 answer = CheckpointPolicy.MUST_SAVE

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 
 from ebbtide._manual.checkpointing import Options, run_checkpointed
-from ebbtide._manual.excluding import run_excluded
+from ebbtide._manual.excluding import ExcludeOptions, run_excluded
 from ebbtide._manual.policy import check_policy_fn
 from ebbtide._manual.pool import PinnedMemoryPool
 from ebbtide._manual.proxy import FunctionProxy, ModuleProxy, Proxy, Runner
-from ebbtide._manual.region import SwapOptions, check_callable
+from ebbtide._manual.region import SwapOptions, check_callable, check_flag
 from ebbtide._manual.saving import TensorPolicy
 from ebbtide._manual.swapping import run_swapped
 
@@ -22,6 +22,9 @@ _enclosing_wrappers: weakref.WeakValueDictionary[int, ModuleProxy] = weakref.Wea
 
 def checkpoint_wrapper(module: Callable[..., Any], **checkpoint_options: Any) -> Any:
     """Return a stand-in for a module or a function, whose calls go through :func:`checkpoint`."""
+    # torch.distributed's way to say use_reentrant.
+    if (implementation := checkpoint_options.pop("checkpoint_impl", None)) is not None:
+        checkpoint_options["use_reentrant"] = getattr(implementation, "name", "") != "NO_REENTRANT"
     if unknown := sorted(checkpoint_options.keys() - set(Options._fields)):
         raise TypeError(
             f"ebbtide: checkpoint_wrapper has no option {', '.join(unknown)}. It takes "
@@ -43,13 +46,28 @@ def swap_wrapper(
     return _wrap(module, _Swap(policy_fn, SwapOptions(group_swap, cpu_pool).checked()))
 
 
-def checkpoint_exclude_wrapper(module: Callable[..., Any]) -> Any:
+def checkpoint_exclude_wrapper(
+    module: Callable[..., Any],
+    save_output: bool = True,
+    swap: bool = False,
+    group_swap: bool = False,
+    cpu_pool: PinnedMemoryPool | None = None,
+) -> Any:
     """Return a stand-in for a module or a function that a checkpoint's replay does not run again.
 
     The replay gets its cached results. What it saved of its own inputs is not kept, but rebuilt
     from the replay's. Outside :func:`checkpoint` it is a plain call.
+
+    Args:
+        save_output: ``False`` caches no result. The results may then only be passed on to another
+            excluded part, or returned from the checkpoint.
+        swap: Swaps what it saves and caches, with ``group_swap`` and ``cpu_pool`` as for
+            :func:`swap`.
     """
-    return _wrap(module, _Exclude())
+    check_flag("save_output", save_output)
+    check_flag("swap", swap)
+    swap_options = SwapOptions(group_swap, cpu_pool).checked()
+    return _wrap(module, _Exclude(ExcludeOptions(save_output, swap_options if swap else None)))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,9 +93,12 @@ class _Swap:
         return "swap_wrapper"
 
 
+@dataclasses.dataclass(frozen=True)
 class _Exclude:
+    options: ExcludeOptions
+
     def __call__(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        return run_excluded(function, args, kwargs)
+        return run_excluded(self.options, function, args, kwargs)
 
     def __repr__(self) -> str:
         return "checkpoint_exclude_wrapper"
@@ -122,10 +143,9 @@ def _is_region(value: object) -> bool:
 
 
 def _region(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
-    """It and its parts, with their names. An excluded part is outside the region."""
+    """It and its submodules, with their names, but for those within a wrapper."""
     yield name, value
     if isinstance(value, Proxy) or not isinstance(value, torch.nn.Module):
         return
-    functions = [(key, item) for key, item in vars(value).items() if isinstance(item, Proxy)]
-    for key, part in [*value.named_children(), *functions]:
+    for key, part in value.named_children():
         yield from _region(part, f"{name}.{key}" if name else key)

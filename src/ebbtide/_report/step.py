@@ -7,12 +7,11 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ebbtide import planning
+from ebbtide._trace import kinds
 from ebbtide._trace.schema import Event, OperatorRun, Site
 
+# As the page names `kinds.KINDS`.
 KINDS = ("weights", "optimizer", "gradients", "activations", "other")
-_WEIGHTS, _OPTIMIZER, _GRADIENTS, _ACTIVATIONS, _OTHER = range(len(KINDS))
-_BITS = {"other": 0, "forward": 1, "backward": 2, "optimizer": 4}
-_FORWARD, _BACKWARD, _UPDATE = 1, 2, 4
 
 
 class Eviction(NamedTuple):
@@ -39,9 +38,9 @@ class Step:
             (each.born or 0, len(self.runs) if each.freed is None else each.freed)
             for each in self.storages
         ]
-        # For each storage, the operator that makes it, or else the first to use it.
-        self.owners = [each.born for each in self.storages]
-        self.kinds = self._classify()
+        roles = kinds.classify(self.operators, self.storages, [run.phase for run in self.runs])
+        self.owners = roles.owners
+        self.kinds = list(map(kinds.KINDS.index, roles.kinds))
         self.evictions = self._find_evictions()
 
     def site_of(self, operator: int | None) -> Site:
@@ -62,52 +61,6 @@ class Step:
                 change[eviction.start] -= size
                 change[eviction.end] += size
         return [list(itertools.accumulate(change[:-1])) for change in changes]
-
-    def _classify(self) -> list[int]:
-        """By the phases that use each storage, since the engine sees no Python objects."""
-        uses = [0] * len(self.storages)
-        owners = self.owners
-        bits = [_BITS[run.phase] for run in self.runs]
-        for at, (operator, bit) in enumerate(zip(self.operators, bits, strict=True)):
-            for index in operator.reads + operator.writes:
-                if owners[index] is None or (bit == _FORWARD and not uses[index] & _FORWARD):
-                    born = self.storages[index].born
-                    owners[index] = at if born is None or not bits[born] else born
-                uses[index] |= bit
-        backward = [at for at, bit in enumerate(bits) if bit == _BACKWARD]
-        # For each position, where the backward pass that it is in has ended.
-        pass_ends = [at + 1 for at in backward if bits[at + 1 : at + 2] != [_BACKWARD]]
-
-        def kind_of(storage: planning.Storage, used: int) -> int:
-            made = 0 if storage.born is None else bits[storage.born]
-            if made == _FORWARD:
-                return _ACTIVATIONS
-            if made == _BACKWARD:
-                pass_end = pass_ends[bisect.bisect_right(pass_ends, storage.born or 0)]
-                lasts = storage.freed is None or storage.freed > pass_end or used & _UPDATE
-                return _GRADIENTS if lasts else _ACTIVATIONS
-            if used & _FORWARD:
-                return _WEIGHTS if storage.freed is None else _ACTIVATIONS
-            if used & _BACKWARD:
-                return _GRADIENTS
-            return _OPTIMIZER if made == _UPDATE or used & _UPDATE else _OTHER
-
-        kinds = list(map(kind_of, self.storages, uses))
-        self._classify_leftovers(kinds, uses)
-        return kinds
-
-    def _classify_leftovers(self, kinds: list[int], uses: list[int]) -> None:
-        """A storage from the last step that is freed unused gets the kind of one of its size
-        that this step leaves behind."""
-        left = collections.defaultdict(list)
-        for index, storage in enumerate(self.storages):
-            if storage.born is not None and storage.freed is None:
-                left[storage.size].append(index)
-        for index, storage in enumerate(self.storages):
-            unused = storage.born is None and storage.freed is not None and not uses[index]
-            if unused and left[storage.size]:
-                successor = left[storage.size].pop()
-                kinds[index], self.owners[index] = kinds[successor], self.owners[successor]
 
     def _find_evictions(self) -> dict[int, list[Eviction]]:
         found: dict[int, list[Eviction]] = collections.defaultdict(list)

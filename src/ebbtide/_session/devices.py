@@ -16,13 +16,14 @@ from ebbtide._system.limits import (
     find_limits,
     free_share,
     is_auto,
+    is_min,
     resolve_budget,
     resolve_host_budget,
     total_bytes,
 )
 from ebbtide._system.procfs import ROOT, read_counters
 from ebbtide._system.ranks import launchers_devices, torchrun_local_ranks
-from ebbtide._torch import gpu_counts
+from ebbtide._torch import free_memory, gpu_counts
 
 Device = torch.device | str | int | None
 
@@ -38,6 +39,8 @@ _DRIVER_FILES = {
     "cuda": ("nvidiactl", "nvgpu", "nvhost-ctrl-gpu", "kfd", "dxg"),
     "xpu": ("dri/renderD*", "dxg"),
 }
+
+_fractions_before_cap: dict[torch.device, float] = {}
 
 
 def resolve_device(device: Device) -> torch.device:
@@ -105,9 +108,10 @@ def resolve_device_budget(budget: int | str, device: torch.device) -> int:
     """Turn ``"auto"`` or a size into bytes: resident on the CPU, else reserved by the allocator."""
     if device.type == "cpu":
         return resolve_budget(budget)
-    free, total = torch.accelerator.get_memory_info(device)
+    with free_memory.real():
+        free, total = torch.accelerator.get_memory_info(device)
     sharers = _ranks_per_device(device)
-    if not is_auto(budget):
+    if not is_auto(budget) and not is_min(budget):
         return parse_size(budget, total=total // sharers)
     reachable = torch.accelerator.memory_reserved(device) + free // sharers
     return int(min(reachable * _SAFE_SHARE, total * _present_fraction(device)))
@@ -117,6 +121,7 @@ def resolve_budgets(
     device: torch.device, budget: int | str, host_budget: int | str, *, has_disk: bool
 ) -> tuple[int, int]:
     """The device's budget and the host's, which may have to fit in one memory together."""
+    budget = "auto" if is_min(budget) else budget
     on_device, on_host = resolve_device_budget(budget, device), resolve_host_budget(host_budget)
     if not _uses_system_memory(device):
         return on_device, on_host
@@ -147,8 +152,8 @@ def check_allocator(device: torch.device) -> None:
         )
 
 
-def cap_switch(device: torch.device, budget: int) -> Callable[[bool], None] | None:
-    """Return a function that caps the allocator at the budget, or puts its old cap back.
+def cap_switch(device: torch.device) -> Callable[[int | None], None] | None:
+    """Return a function that caps the allocator at a size, or with None puts its old cap back.
 
     torch has no generic call for this, but the back ends that can do it agree on a name.
     """
@@ -162,17 +167,16 @@ def cap_switch(device: torch.device, budget: int) -> Callable[[bool], None] | No
         )
         return None
     settings = " ".join(value for name, value in os.environ.items() if name.endswith("ALLOC_CONF"))
-    if re.search(r"expandable_segments *: *True", settings):
-        budget = max(budget - _EXPANDABLE_PAGE, 0)
-    # The allocator multiplies it back and rounds down.
-    fraction = (budget + 0.5) / total_device_bytes(device)
-    old = 1.0
+    slack = _EXPANDABLE_PAGE if re.search(r"expandable_segments *: *True", settings) else 0
+    total = total_device_bytes(device)
 
-    def switch(on: bool) -> None:
-        nonlocal old
-        if on:
-            old = _present_fraction(device)
-        set_fraction(min(fraction, old) if on else old, device.index)
+    def switch(size: int | None) -> None:
+        old = _fractions_before_cap[device] = _present_fraction(device)
+        if size is None:
+            set_fraction(_fractions_before_cap.pop(device), device.index)
+        else:
+            # The allocator multiplies it back and rounds down.
+            set_fraction(min((max(size - slack, 0) + 0.5) / total, old), device.index)
 
     return switch
 
@@ -202,6 +206,9 @@ def _uses_system_memory(device: torch.device) -> bool:
 
 
 def _present_fraction(device: torch.device) -> float:
+    """The program's own cap on the allocator."""
+    if device in _fractions_before_cap:
+        return _fractions_before_cap[device]
     getter = getattr(_module_of(device), "get_per_process_memory_fraction", None)
     return 1.0 if getter is None else min(float(getter(device.index)), 1.0)
 

@@ -1,6 +1,6 @@
 """A session around a whole program, whose budget goes to the devices that the program uses."""
 
-from typing import Any, Self
+from typing import Self
 
 import torch
 
@@ -8,52 +8,100 @@ from ebbtide import _adapter
 from ebbtide._base.budget_error import BudgetError
 from ebbtide._base.errors import SpillError
 from ebbtide._base.sizes import format_size
-from ebbtide._session.devices import accelerator_type, may_have_accelerator, peak_so_far
+from ebbtide._session import log
+from ebbtide._session.devices import (
+    accelerator_type,
+    may_have_accelerator,
+    peak_so_far,
+    resolve_devices,
+)
 from ebbtide._session.managed import ManagedDevice
 from ebbtide._session.session import Session
 from ebbtide._session.setup import prepare_process, resolve_setup
 from ebbtide._session.stats import Counters, Stats
+from ebbtide._system.limits import resolve_budget
+from ebbtide._system.options import Options
 from ebbtide._system.ranks import torchrun_local_rank
 from ebbtide._torch import compiler, device_routes, dispatch
 
 _CPU = torch.device("cpu")
 
 
-def leaves_choice_open(device: str | None) -> bool:
+def leaves_choice_open(device: object) -> bool:
     """Whether ``--device`` is missing, or names only the accelerator's type."""
     return device is None or (device == accelerator_type() and may_have_accelerator())
-
-
-def session_for_program(device: str | None, **options: Any) -> Session:
-    if leaves_choice_open(device):
-        return FollowingSession(only_accelerator=device is not None, **options)
-    return Session(device=device, **options)
 
 
 class FollowingSession(Session):
     """It starts no driver. Until it has a device, it describes the CPU and its counters are zero.
 
-    Each accelerator gets the budget with its first large tensor, and keeps it. Until one does, the
-    budget is on RAM: from the start if the machine has no accelerator, and else from when the
-    program saves a large result on the CPU for backward.
+    Unless the options name a device, each accelerator gets the budget with its first large tensor,
+    and keeps it. Until one does, the budget is on RAM: from the start if the machine has no
+    accelerator, and else from when the program saves a large result on the CPU for backward. If
+    they name only the accelerator's type, it takes no RAM, and no other index than ``LOCAL_RANK``.
 
     Args:
-        only_accelerator: Never take RAM, nor another index than ``LOCAL_RANK`` if that is set.
-        options: Those of a :class:`Session`, but for its device.
+        whole_run: A device's peak from before it got the budget counts too.
+        is_late: The program has run for a while already.
     """
 
-    def __init__(self, *, only_accelerator: bool = False, **options: Any) -> None:
-        self._options = options
-        self._only_accelerator = only_accelerator
-        self._waits = may_have_accelerator()
+    def __init__(self, options: Options, *, whole_run: bool, is_late: bool = False) -> None:
+        self._whole_run = whole_run
+        self._is_late = is_late
+        self._configure(options)
+        self._adapter = _adapter.load()
+        self._open()
+
+    def _configure(self, options: Options) -> None:
+        """It changes nothing if an option is wrong."""
+        arguments = dict(options.values)
+        device = arguments.pop("device", None)
+        named = [] if leaves_choice_open(device) else resolve_devices(device)
+        self._idle_budget = resolve_setup(_CPU, **arguments, needs_disk=False).budget
+        self.options, self._source, self._arguments = options, options.source, arguments
+        self._named = named
+        self._only_accelerator = device is not None
+        self._waits = not named and may_have_accelerator()
         self._stats_in_ram: Stats | None = None  # Once the budget has left it.
-        self._idle_budget = resolve_setup(_CPU, **options, needs_disk=False).budget
         prepare_process()
-        self._adapter = _adapter.load()  # Which takes a lock, and so is not for a forked child.
         if self._waits:
             # Now, since the program may take these functions out of torch's modules.
             device_routes.watch()
+
+    def reconfigure(self, options: Options) -> None:
+        """If that fails, the old options stay. A change of any but the budget starts afresh."""
+        before = self.options
+        if options.values | {"budget": None} == before.values | {"budget": None}:
+            self.budget = options.values.get("budget", "auto")
+            self.options, self._source = options, options.source
+            if before.values.get("budget") != options.values.get("budget"):
+                for managed in self._managed:
+                    log.announce(managed.setup, self._source)
+            return
+        devices = [each.device for each in self._managed]
+        self._configure(options)
+        try:
+            self._restart(devices)
+        except BaseException:
+            self._configure(before)
+            self._restart(devices)
+            raise
+
+    def _restart(self, devices: list[torch.device]) -> None:
+        self._close(room=0)
+        self._whole_run = False
         self._open()
+        self.__enter__()
+        for device in devices:
+            self._on_first_use(str(device))
+
+    def _resize(self, budget: int | str) -> None:
+        idle = self._idle_budget if self._managed else resolve_budget(budget)
+        super()._resize(budget)
+        self._idle_budget = idle
+        self._arguments["budget"] = budget
+        self.options = self.options.updated({"budget": budget}, "session.budget")
+        self._source = self.options.source
 
     @property
     def device(self) -> torch.device:
@@ -64,7 +112,8 @@ class FollowingSession(Session):
             super().__enter__()
             try:
                 if not self._waits and not self._managed:
-                    self._take(_CPU)
+                    for device in self._named or [_CPU]:
+                        self._take(device)
                 self._watch()
             except BaseException:
                 self._leave()
@@ -117,6 +166,8 @@ class FollowingSession(Session):
                     self._watch()
 
     def _wants(self, device: torch.device) -> bool:
+        if self._named:
+            return False
         if device.type == "cpu":
             return not self._only_accelerator and not self._managed
         if self._managed_on(device) is not None:
@@ -136,7 +187,7 @@ class FollowingSession(Session):
             self._stats_in_ram = ram.stats()
             self._release(ram)
         try:
-            managed = self._add(resolve_setup(device, **self._options))
+            managed = self._add(resolve_setup(device, **self._arguments))
             self._enter_devices([managed], search=True)
         except BaseException as error:
             if (failed := self._managed_on(device)) is not None:
@@ -147,8 +198,8 @@ class FollowingSession(Session):
                     f"for the accelerator, pass --device {accelerator_type()}."
                 )
             raise
-        if self._waits or device.type != "cpu":
-            managed.peak_before = peak_so_far(device)
+        if self._whole_run and (self._waits or self._is_late):
+            managed.note_peak_before(peak_so_far(device))
 
     def _release(self, managed: ManagedDevice) -> None:
         self._managed.remove(managed)
@@ -159,7 +210,9 @@ class FollowingSession(Session):
 
     def _watch(self) -> None:
         on_accelerators = self.device != _CPU
-        if on_accelerators and len(self._managed) == torch.accelerator.device_count():
+        if self._named or (
+            on_accelerators and len(self._managed) == torch.accelerator.device_count()
+        ):
             self._adapter.stop_watching_usage()
         else:
             self._adapter.watch_usage(self._on_first_use, cpu=not self._managed)

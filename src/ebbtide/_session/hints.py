@@ -44,6 +44,8 @@ def skip_offload(function: Callable[_Parameters, _Result]) -> Callable[_Paramete
     if not callable(function):
         raise TypeError(f"ebbtide: skip_offload takes a callable, not {type(function).__name__}")
 
+    name = str(getattr(function, "__name__", type(function).__name__))
+
     @functools.wraps(
         function, updated=() if isinstance(function, torch.nn.Module) else ["__dict__"]
     )
@@ -52,7 +54,7 @@ def skip_offload(function: Callable[_Parameters, _Result]) -> Callable[_Paramete
             return function(*args, **kwargs)
         from ebbtide import _engine
 
-        _engine.enter_opaque()
+        _engine.enter_opaque(name)
         try:
             return function(*args, **kwargs)
         finally:

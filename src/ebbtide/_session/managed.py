@@ -1,5 +1,6 @@
 """One device's part in a session."""
 
+import dataclasses
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -11,6 +12,7 @@ from ebbtide._session.stats import Counters, Stats
 from ebbtide._system.limits import available_bytes
 from ebbtide._torch import replaced_kernels, storages
 from ebbtide._trace.planner import consult
+from ebbtide._trace.recording import trace_of
 
 if TYPE_CHECKING:
     from ebbtide import _engine
@@ -22,11 +24,12 @@ class ManagedDevice:
     def __init__(self, engine: "_engine.Session", setup: Setup) -> None:
         self.setup = setup
         self.device = setup.device
-        self.budget = setup.own_cap or setup.budget
-        self.peak_before = 0  # Where the budget came to the device after the program had begun.
+        self.is_announced = False
+        # Where the budget came to the device after the program had begun.
+        self._peak_before = self.excess_before = 0
         options = setup.prepare_engine()
         capped = not setup.on_cpu and setup.own_cap is None
-        self._switch_cap = cap_switch(setup.device, setup.budget) if capped else None
+        self._switch_cap = cap_switch(setup.device) if capped else None
         self._index = engine.add(str(setup.device), options)
         self._engine: _engine.Session | Stats = engine
 
@@ -34,6 +37,25 @@ class ManagedDevice:
     def engine(self) -> "_engine.Session":
         assert not isinstance(self._engine, Stats)
         return self._engine
+
+    @property
+    def budget(self) -> int:
+        return self.stats().budget_bytes
+
+    def resize(self, setup: Setup) -> None:
+        """Take its budget, or raise ``BudgetError`` and keep the old one."""
+        self.engine.resize(self._index, setup.budget, setup.most, setup.own_cap)
+        self.setup = setup
+
+    def grow_to(self, size: int) -> bool:
+        """Return whether the budget is that large now, which only ``"min"`` can become."""
+        if self.budget < size <= self.setup.most:
+            self.resize(dataclasses.replace(self.setup, budget=size))
+        return size <= self.budget
+
+    def note_peak_before(self, peak: int) -> None:
+        self._peak_before = peak
+        self.excess_before = 0 if self.grow_to(peak) else peak - self.budget
 
     def enter(self, existing: list[torch.UntypedStorage] | None) -> None:
         """``existing`` are the live storages, unless the session knows them all already."""
@@ -57,17 +79,17 @@ class ManagedDevice:
 
     def ask_planner(self) -> None:
         if self.setup.planner is not None:
-            consult(self.setup.planner, self.engine, self._index)
+            consult(self.setup.planner, self.engine, self._index, trace_of)
 
     def stats(self) -> Stats:
         if isinstance(self._engine, Stats):
             return self._engine
         total, last_step, present, prediction = self._engine.stats(self._index)
-        total["peak_bytes"] = max(total["peak_bytes"], self.peak_before)
+        total["peak_bytes"] = max(total["peak_bytes"], self._peak_before)
+        total["over_budget_bytes"] = max(total["over_budget_bytes"], self.excess_before)
         return Stats(
-            **self._with_overshoot(total),
-            last_step=Counters(**self._with_overshoot(last_step)),
-            budget_bytes=self.budget,
+            **total,
+            last_step=Counters(**last_step),
             device=str(self.device),
             **present,
             prediction=None if prediction is None else planning.Prediction(**prediction),
@@ -84,6 +106,3 @@ class ManagedDevice:
         if self.setup.on_cpu:
             return available_bytes()
         return total_device_bytes(self.device) - torch.accelerator.memory_allocated(self.device)
-
-    def _with_overshoot(self, counters: dict[str, Any]) -> dict[str, Any]:
-        return {**counters, "over_budget_bytes": max(counters["peak_bytes"] - self.budget, 0)}

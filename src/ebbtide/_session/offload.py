@@ -3,6 +3,7 @@
 import math
 import os
 from dataclasses import dataclass
+from typing import Literal
 
 from ebbtide import planning
 from ebbtide._session.devices import Device, resolve_device, total_device_bytes
@@ -66,6 +67,12 @@ class OffloadSession(Session):
                 planner=self.config.planner,
             )
         )
+
+    @property
+    def mode(self) -> Literal["warmup", "replay"]:
+        """As in HyperParallel, also ``"replay"`` after a first block that had nothing to record."""
+        had_nothing = self._is_open() and self.stats().steps > 0 and not self._has_record()
+        return "replay" if had_nothing else super().mode
 
 
 def _bytes_of(config: OffloadConfig, name: str, *, least: int) -> int:

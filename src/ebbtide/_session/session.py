@@ -5,7 +5,7 @@ import dataclasses
 import os
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import ClassVar, Literal, Self
 
 import torch
@@ -14,6 +14,8 @@ from torch.utils.hooks import RemovableHandle
 
 from ebbtide import _adapter, planning
 from ebbtide._base import budget_error
+from ebbtide._base.sizes import format_size
+from ebbtide._session import log
 from ebbtide._session.devices import Device, resolve_devices
 from ebbtide._session.managed import ManagedDevice
 from ebbtide._session.setup import Setup, resolve_setup
@@ -22,6 +24,8 @@ from ebbtide._session.warner import Warner
 from ebbtide._torch import storages
 from ebbtide._trace import recording
 from ebbtide._trace.file import without_collection, write_trace
+
+_CLOSED = "ebbtide: this session is closed, or belongs to the parent process. Make a new one."
 
 
 class Session:
@@ -32,7 +36,8 @@ class Session:
     Args:
         budget: On the CPU, the whole process's peak resident memory. On an accelerator, the peak
             that its allocator reserves. Bytes, text such as ``"6GiB"`` or ``"80%"``, or ``"auto"``
-            for a safe share of what is available.
+            for a safe share of what is available. With ``"min"`` it starts small, and grows where
+            an operator would be refused.
         device: The default is the current accelerator, else the CPU. With a list of accelerators,
             each gets the budget.
         host_budget: A cap on pinned host memory, for all accelerators together. The rest goes on
@@ -44,13 +49,18 @@ class Session:
         recompute: ``False`` means swap only.
         planner: Replaces the built-in planner: see :mod:`ebbtide.planning`. It is called at the end
             of a step that needs a new plan, and an invalid plan raises ``PlanError`` there.
+        min_size: Smaller storages stay in place. At least 64 KiB.
     """
 
     # Re-entrant, because a signal handler may close the session.
     _lock: ClassVar[threading.RLock] = threading.RLock()
     _active: ClassVar["Session | None"] = None
     _last_entered: ClassVar["weakref.ref[Session] | None"] = None
+    # While an inherited session holds or awaits the process: makes it give way to another.
+    _yields: ClassVar[Callable[[], None] | None] = None
     _step_hook: RemovableHandle | None = None
+    _source = "its argument"  # Of the budget.
+    _after_step: "Callable[[Session], None] | None" = None
 
     def __init__(
         self,
@@ -63,6 +73,7 @@ class Session:
         disk_bandwidth: float | str | None = None,
         recompute: bool = True,
         planner: planning.Planner | None = None,
+        min_size: int | str = "64KiB",
     ) -> None:
         self._open(
             *(
@@ -75,6 +86,7 @@ class Session:
                     disk_bandwidth=disk_bandwidth,
                     recompute=recompute,
                     planner=planner,
+                    min_size=min_size,
                 )
                 for each in resolve_devices(device)
             )
@@ -88,6 +100,8 @@ class Session:
         self._engine: _engine.Session | None = _engine.Session()  # None once it is closed.
         self._managed: list[ManagedDevice] = []
         self._warn = Warner()
+        self._progress = log.ProgressLog()
+        self._had_record = False  # When it was closed.
         self._process = os.getpid()
         self._failure: tuple[int, tuple[str, int]] | None = None  # The step, and its BudgetError.
         for setup in setups:
@@ -114,6 +128,37 @@ class Session:
         return self._managed[0].device
 
     @property
+    def budget(self) -> int:
+        """In bytes. Assigning a size, ``"auto"`` or ``"min"`` changes it on every device.
+
+        In the block, that frees memory at once, or raises ``BudgetError`` and changes nothing.
+        """
+        return self.stats().budget_bytes
+
+    @budget.setter
+    def budget(self, budget: int | str) -> None:
+        with Session._lock:
+            if not self._is_open():
+                raise RuntimeError(_CLOSED)
+            self._resize(budget)
+
+    def _resize(self, budget: int | str) -> None:
+        setups = [each.setup.with_budget(budget) for each in self._managed]
+        with contextlib.ExitStack() as undoing:
+            for managed, setup in zip(self._managed, setups, strict=True):
+                before = managed.setup
+                if before.most:  # As far as it has grown.
+                    before = dataclasses.replace(before, budget=managed.budget)
+                managed.resize(setup)
+                undoing.callback(managed.resize, before)
+            undoing.pop_all()
+
+    def __repr__(self) -> str:
+        state = "entered" if Session._active is self else "open" if self._is_open() else "closed"
+        where = " and ".join(str(each.device) for each in self._managed) or "no device yet"
+        return f"<ebbtide.Session: {format_size(self.budget)} on {where}, {state}>"
+
+    @property
     def mode(self) -> Literal["warmup", "replay"]:
         """``"replay"`` while the step follows a recorded one, else ``"warmup"``."""
         replaying = self._engine is not None and any(each.is_replaying() for each in self._managed)
@@ -121,16 +166,15 @@ class Session:
 
     def __enter__(self) -> Self:
         with Session._lock:
+            if Session._yields is not None:
+                Session._yields()
             if Session._active is not None:
                 raise RuntimeError(
                     "ebbtide: a session is already entered, and a process has one budget. Leave it "
-                    "first. Under `ebbtide run`, use Session.get_active()."
+                    "first. Under `ebbtide run` or `enable()`, use Session.get_active()."
                 )
             if (engine := self._engine) is None or self._process != os.getpid():
-                raise RuntimeError(
-                    "ebbtide: this session is closed, or belongs to the parent process. "
-                    "Make a new one."
-                )
+                raise RuntimeError(_CLOSED)
             # Between its own blocks a session sees every new storage, so it need not search again.
             again = Session._last_entered is not None and Session._last_entered() is self
             try:
@@ -152,6 +196,9 @@ class Session:
             take_training_devices()  # What trained earlier is not this session's.
         for managed in devices:
             managed.enter(existing)
+            if not managed.is_announced:
+                managed.is_announced = True
+                log.announce(managed.setup, self._source)
 
     def __exit__(self, *exception: object) -> None:
         error = next((part for part in exception if isinstance(part, BaseException)), None)
@@ -170,7 +217,11 @@ class Session:
         """End a step. Only a loop that calls no optimizer's ``step()`` needs to."""
         if self._engine is not None:
             budget_error.forget()
-            self._warn_of_peaks(self._engine.end_step())
+            self._engine.end_step()
+            self._progress.after_step(self.stats)
+            if self._after_step is not None:
+                self._after_step(self)
+            self._give_warnings()
             self._ask_planner()
 
     def stats(self) -> Stats:
@@ -227,10 +278,22 @@ class Session:
             if error is not None and reason:
                 error.add_note(f"Nothing could go on to disk, since ebbtide {reason}")
 
-    def _ensure_record(self) -> None:
-        """For a program that is over, and may never have ended a step."""
-        if self._engine is not None and not any(each.has_record() for each in self._managed):
+    def _ensure_record(self) -> bool:
+        """For a program that may never have ended a step. Returns whether it used any tensor."""
+        if self._engine is not None and not self._has_record():
             self._engine.end_step()
+        return self._has_record()
+
+    def _has_record(self) -> bool:
+        if self._engine is None:
+            return self._had_record
+        return any(each.has_record() for each in self._managed)
+
+    def _is_open(self) -> bool:
+        return self._engine is not None and self._process == os.getpid()
+
+    def _in_ram(self) -> ManagedDevice | None:
+        return self._managed_on(torch.device("cpu"))
 
     def close(self) -> None:
         """Release the session's threads, spare memory and spill file. Tensors stay valid.
@@ -243,6 +306,7 @@ class Session:
         self._leave()
         if self._engine is None:
             return
+        self._had_record = self._is_open() and self._has_record()
         self._engine = None
         with contextlib.ExitStack() as closing:  # One device's error must not keep another open.
             for managed in self._managed:
@@ -254,16 +318,16 @@ class Session:
                 return False
             self._deactivate()
             self._engine.leave()
-        self._warn_of_peaks({str(each.device): each.stats().peak_bytes for each in self._managed})
+        self._give_warnings()
         return True
 
     def _ask_planner(self) -> None:
         for managed in self._managed if self._engine is not None else []:
             managed.ask_planner()
 
-    def _warn_of_peaks(self, peaks: dict[str, int]) -> None:
+    def _give_warnings(self) -> None:
         for managed in self._managed:
-            self._warn.of_device(managed, peaks.get(str(managed.device), 0))
+            self._warn.of_device(managed)
         if Session._active in (self, None):
             self._warn.of_unmanaged_training(self._managed)
 
@@ -273,7 +337,12 @@ class Session:
             self._step_hook.remove()
 
     def _summary(self) -> str:
-        return f"summary\n{self.stats()}"
+        least = [
+            f"\nthe least budget that would do on {each.device}: {-(-each.budget // 2**20)}MiB"
+            for each in self._managed
+            if each.setup.most
+        ]
+        return f"summary\n{self.stats()}{''.join(least)}"
 
     def _managed_on(self, device: torch.device) -> ManagedDevice | None:
         return next((each for each in self._managed if each.device == device), None)
@@ -284,6 +353,7 @@ class Session:
     @staticmethod
     def _after_fork_in_child() -> None:
         Session._lock = threading.RLock()
+        Session._yields = None
         if Session._active is not None:
             Session._active._deactivate()
 

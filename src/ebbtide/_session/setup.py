@@ -2,15 +2,17 @@
 
 import os
 import warnings
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from ebbtide import _adapter, planning
+from ebbtide._base.sizes import parse_size
 from ebbtide._session.devices import check_allocator, resolve_budgets, total_device_bytes
 from ebbtide._system.disk import Disk, resolve_disk
-from ebbtide._system.limits import resolve_host_budget
+from ebbtide._system.limits import is_min, resolve_host_budget
+from ebbtide._system.options import SMALLEST_STORAGE, parse_min_size
 from ebbtide._system.ranks import torchrun_local_ranks
 from ebbtide._torch import (
     device_routes,
@@ -27,10 +29,15 @@ if TYPE_CHECKING:
     from ebbtide import _engine
 
 
+_FIRST_OF_MIN = 32 << 20
+
+
 @dataclass(frozen=True, kw_only=True)
 class Setup:
     device: torch.device
     budget: int  # For the whole top tier.
+    most: int = 0  # If not 0, the budget grows up to this where an operator would be refused.
+    min_size: int = 0
     own_cap: int | None = None  # With one, only the storages made in the session count.
     host_budget: int
     disk: Disk
@@ -50,6 +57,13 @@ class Setup:
     def on_cpu(self) -> bool:
         return self.device.type == "cpu"
 
+    def with_budget(self, budget: int | str) -> "Setup":
+        if self.own_cap is not None:
+            return replace(self, own_cap=parse_size(budget, total=self.budget))
+        host = "auto" if self.on_cpu else self.host_budget
+        size, _ = resolve_budgets(self.device, budget, host, has_disk=bool(self.disk.folder))
+        return replace(self, **_sizes(budget, size))
+
     def prepare_engine(self) -> "_engine.Options":
         """Load the engine, make it ready for the device, and return these options in its form."""
         prepare_process()
@@ -61,6 +75,8 @@ class Setup:
             device_routes.watch()
         return _engine.Options(
             budget=self.budget,
+            most=self.most,
+            min_size=self.min_size if self.min_size > SMALLEST_STORAGE else 0,  # The engine's own.
             own_cap=self.own_cap,
             host_budget=self.host_budget,
             spill_folder=os.fsencode(self.disk.folder or ""),
@@ -84,22 +100,28 @@ def resolve_setup(
     disk_bandwidth: float | str | None = None,
     recompute: bool = True,
     planner: planning.Planner | None = None,
+    min_size: int | str = SMALLEST_STORAGE,
     needs_disk: bool = True,
 ) -> Setup:
     """From a session's arguments. An accelerator has the host to swap to, and needs no disk."""
     needs_disk = needs_disk and device.type == "cpu"
     disk = resolve_disk(spill_dir, disk_budget, disk_bandwidth, needed=needs_disk)
-    budget, host_budget = resolve_budgets(
-        device, budget, host_budget, has_disk=disk.folder is not None
-    )
+    size, host_budget = resolve_budgets(device, budget, host_budget, has_disk=bool(disk.folder))
     return Setup(
         device=device,
-        budget=budget,
+        **_sizes(budget, size),
+        min_size=parse_min_size(min_size),
         host_budget=host_budget,
         disk=disk,
         recompute=recompute,
         planner=planner,
     )
+
+
+def _sizes(budget: int | str, size: int) -> dict[str, Any]:
+    if is_min(budget):
+        return {"budget": min(size, _FIRST_OF_MIN), "most": size}
+    return {"budget": size, "most": 0}
 
 
 def prepare_process() -> None:

@@ -1,9 +1,15 @@
 """What a session did."""
 
+import html
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from ebbtide._base.sizes import format_size
 from ebbtide.planning import Prediction
+
+# The reasons that `overhead_bytes` breaks down.
+_OVERHEADS = ("code, other objects and small tensors", "small tensors and workspaces")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -11,6 +17,7 @@ class Counters:
     """What happened over a period. docs/reference.md defines each field."""
 
     steps: int = 0
+    inferred_steps: int = 0
     peak_bytes: int = 0
     swapped_out_bytes: int = 0
     swapped_in_bytes: int = 0
@@ -38,6 +45,7 @@ class Counters:
         }
         return {
             "steps": str(self.steps),
+            "inferred steps": str(self.inferred_steps),
             "peak": format_size(self.peak_bytes),
             "over budget": format_size(self.over_budget_bytes),
             "swapped out": format_size(self.swapped_out_bytes),
@@ -78,6 +86,7 @@ class Stats(Counters):
     host_bytes: int = 0
     pageable_bytes: int = 0
     unproved: tuple[str, ...] = ()
+    overhead_bytes: dict[str, int] = field(default_factory=dict)
     devices: StatsByDevice = field(default_factory=StatsByDevice, repr=False)
 
     def __str__(self) -> str:
@@ -87,18 +96,47 @@ class Stats(Counters):
         holders = " and ".join(self.devices)
         return "\n".join([*tables, f"{holders} hold {format_size(self.host_bytes)} of host memory"])
 
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        """For IPython."""
+        printer.text(str(self))
+
+    def _repr_html_(self) -> str:
+        """For a notebook."""
+        parts = []
+        for each in list(self.devices.values()) if len(self.devices) > 1 else [self]:
+            (title, *columns), *rows = each._cells()
+            head = _html_row("th", [f"{each.device}, {title}", *columns])
+            body = "".join(_html_row("td", row) for row in rows)
+            notes = html.escape("\n".join(each._notes(held_by=f"{each.device} holds")))
+            parts.append(f"<table><thead>{head}</thead><tbody>{body}</tbody></table>")
+            parts.append(f"<pre>{notes}</pre>")
+        return "".join(parts)
+
     def _table(self, *, held_by: str | None) -> str:
+        lines = [f"{name:<20}{total:>12}{step:>12}" for name, total, step in self._cells()]
+        return "\n".join([*lines, *self._notes(held_by=held_by)])
+
+    def _cells(self) -> list[tuple[str, str, str]]:
         with_host = self.device != "cpu"
         totals, last = self._rows(with_host=with_host), self.last_step._rows(with_host=with_host)
-        rows = [(f"budget {format_size(self.budget_bytes)}", "total", "last step")]
-        rows += [(name, total, last[name]) for name, total in totals.items()]
-        lines = [f"{name:<20}{total:>12}{step:>12}" for name, total, step in rows]
-        if with_host and held_by:
+        if not self.inferred_steps:
+            del totals["inferred steps"]
+        rows = [(name, total, last[name]) for name, total in totals.items()]
+        return [(f"budget {format_size(self.budget_bytes)}", "total", "last step"), *rows]
+
+    def _notes(self, *, held_by: str | None) -> list[str]:
+        lines = []
+        if self.device != "cpu" and held_by:
             lines.append(f"{held_by} {format_size(self.host_bytes)} of host memory")
-        lines += [
-            f"unmanaged: {format_size(size)} ({reason})"
-            for reason, size in self.unmanaged_bytes.items()
-        ]
+        for reason, size in self.unmanaged_bytes.items():
+            lines.append(f"unmanaged: {format_size(size)} ({reason})")
+            if reason in _OVERHEADS:
+                parts = sorted(self.overhead_bytes.items(), key=lambda part: -part[1])
+                lines += [f"  {format_size(size):>11} {name}" for name, size in parts if size]
         if self.unproved:
             lines.append(f"unproved, so not recomputed or sliced: {', '.join(self.unproved)}")
-        return "\n".join(lines)
+        return lines
+
+
+def _html_row(tag: str, cells: Sequence[str]) -> str:
+    return f"<tr>{''.join(f'<{tag}>{html.escape(cell)}</{tag}>' for cell in cells)}</tr>"

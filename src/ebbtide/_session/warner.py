@@ -4,8 +4,11 @@ import os
 import warnings
 from collections.abc import Sequence
 
+from ebbtide._base.rank import rank
 from ebbtide._base.sizes import format_size
+from ebbtide._session.devices import may_have_accelerator
 from ebbtide._session.managed import ManagedDevice
+from ebbtide._session.stats import Stats
 from ebbtide._system.disk import Disk
 from ebbtide._system.spill_dir import network_warning
 
@@ -14,9 +17,11 @@ class Warner:
     def __init__(self) -> None:
         self._said: set[str] = set()
 
-    def of_device(self, managed: ManagedDevice, peak: int) -> None:
-        """After a step, or the block, in which the device's memory peaked at ``peak``."""
-        self._of_overshoot(managed, peak)
+    def of_device(self, managed: ManagedDevice) -> None:
+        """After a step, or the block."""
+        stats = managed.stats()
+        if stats.over_budget_bytes > 0:
+            self._of_overshoot(managed, stats)
         if managed.setup.on_cpu:
             from ebbtide._engine import take_disk_failure
 
@@ -24,7 +29,6 @@ class Warner:
                 cause = os.fsdecode(failure).removeprefix("ebbtide: ")
                 self._once("disk", f"{cause} Meanwhile, more is recomputed or kept in RAM.")
             return
-        stats = managed.stats()
         if stats.pageable_bytes > 0:
             self._once(
                 "pinning",
@@ -56,9 +60,10 @@ class Warner:
                 f"{advice}.",
             )
 
-    def _of_overshoot(self, managed: ManagedDevice, peak: int) -> None:
-        if managed.peak_before > managed.budget:
-            peak = managed.peak_before
+    def _of_overshoot(self, managed: ManagedDevice, stats: Stats) -> None:
+        if managed.excess_before > 0 and managed.setup.on_cpu and not may_have_accelerator():
+            cause = "before it made its first large tensor. Leave room for its imports and data"
+        elif managed.excess_before > 0:
             cause = (
                 "before the program showed which device it uses. For a budget that binds from the "
                 f"start, pass --device {managed.device}"
@@ -72,15 +77,15 @@ class Warner:
             cause = (
                 f"through memory that {memory}. See stats().unmanaged_bytes, and leave room for it"
             )
-        if peak > managed.budget:
-            whole = "the process" if managed.setup.on_cpu else managed.device
-            self._once(
-                f"budget of {managed.device}",
-                f"{whole} went {format_size(peak - managed.budget)} over its budget of "
-                f"{format_size(managed.budget)}, {cause}.",
-            )
+        whole = "the process" if managed.setup.on_cpu else managed.device
+        self._once(
+            f"budget of {managed.device}",
+            f"{whole} went {format_size(stats.over_budget_bytes)} over its budget of "
+            f"{format_size(stats.budget_bytes)}, {cause}.",
+        )
 
     def _once(self, topic: str, message: str) -> None:
         if topic not in self._said:
             self._said.add(topic)
-            warnings.warn(f"ebbtide: {message}", RuntimeWarning, stacklevel=1)
+            place = "" if (number := rank()) is None else f" (rank {number})"
+            warnings.warn(f"ebbtide: {message}{place}", RuntimeWarning, stacklevel=1)

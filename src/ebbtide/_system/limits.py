@@ -27,8 +27,8 @@ class Limit(NamedTuple):
 
 
 def resolve_budget(budget: int | str, *, root: Path = ROOT) -> int:
-    """Turn ``"auto"`` or a size into bytes of whole-process peak resident memory."""
-    if is_auto(budget):
+    """Bytes of whole-process peak resident memory. For ``"min"``, the most that it may grow to."""
+    if is_auto(budget) or is_min(budget):
         return _auto_budget(root)
     return parse_size(budget, total=total_bytes(root=root))
 
@@ -48,6 +48,10 @@ def resolve_host_budget(budget: int | str, *, root: Path = ROOT) -> int:
 
 def is_auto(size: int | str) -> bool:
     return isinstance(size, str) and size.strip().lower() == "auto"
+
+
+def is_min(size: int | str) -> bool:
+    return isinstance(size, str) and size.strip().lower() == "min"
 
 
 def total_bytes(*, root: Path = ROOT) -> int:

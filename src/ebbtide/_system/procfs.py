@@ -41,6 +41,18 @@ def read_counters(path: Path) -> dict[str, int]:
     return counters
 
 
+def descendants(pid: int) -> list[int]:
+    """Parents come before their children."""
+    children: dict[int, list[int]] = {}
+    for folder in (ROOT / "proc").glob("[0-9]*"):
+        parent = read_counters(folder / "status").get("PPid", 0)
+        children.setdefault(parent, []).append(int(folder.name))
+    found = list(children.pop(pid, []))
+    for each in found:
+        found += children.pop(each, [])
+    return found
+
+
 def read_mounts(root: Path = ROOT) -> list[Mount]:
     """This process's mounts, oldest first."""
     mounts = []

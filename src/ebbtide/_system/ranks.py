@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
+from ebbtide._base.rank import first_number
 from ebbtide._system.procfs import ROOT, read_counters
 
 # Innermost first: srun may start mpirun's daemons, and either may start torchrun.
@@ -17,29 +18,16 @@ _LOCAL_SIZES = (
     "MPI_LOCALNRANKS",  # MPICH and Intel MPI
     "PALS_LOCAL_SIZE",  # HPE Cray's mpiexec
 )
-_RANKS = (
-    "RANK",
-    "OMPI_COMM_WORLD_RANK",
-    "MV2_COMM_WORLD_RANK",
-    "PALS_RANKID",
-    "PMI_RANK",
-    "SLURM_PROCID",
-)
 # Which GPUs or NPUs a process sees, as each vendor spells it.
 _VISIBLE_DEVICES = re.compile(r"\w+_VISIBLE_DEVICES|ZE_AFFINITY_MASK")
 
 _known_local_ranks = contextvars.ContextVar("known_local_ranks", default=1)
 
 
-def rank() -> int:
-    # Lightning's launcher sets only the local one.
-    return _first_number(*_RANKS) or torchrun_local_rank() or 0
-
-
 def local_ranks() -> int:
     """How many ranks share this machine's RAM."""
     # A library may start several ranks from each of a launcher's.
-    launched = _first_number(*_LOCAL_SIZES) or _slurm_tasks_here() or 1
+    launched = first_number(*_LOCAL_SIZES) or _slurm_tasks_here() or 1
     return max(launched, _ranks_on_loopback(), _known_local_ranks.get())
 
 
@@ -53,8 +41,13 @@ def known_local_ranks(count: int) -> Iterator[None]:
         _known_local_ranks.reset(token)
 
 
+def note_local_ranks(count: int) -> None:
+    """Likewise, for the rest of this thread."""
+    _known_local_ranks.set(count)
+
+
 def torchrun_local_rank() -> int | None:
-    return _first_number("LOCAL_RANK")
+    return first_number("LOCAL_RANK")
 
 
 def torchrun_local_ranks() -> int:
@@ -62,7 +55,7 @@ def torchrun_local_ranks() -> int:
 
     SLURM and MPI can bind each rank to its own, so their counts say nothing of that.
     """
-    return _first_number("LOCAL_WORLD_SIZE") or 1
+    return first_number("LOCAL_WORLD_SIZE") or 1
 
 
 def launchers_devices(*, root: Path = ROOT) -> list[str] | None:
@@ -97,7 +90,7 @@ def _ranks_on_loopback() -> int:
     default = "localhost" if "LOCAL_RANK" in os.environ else ""
     address = os.environ.get("MASTER_ADDR", default).strip().lower()
     on_loopback = re.fullmatch(r"localhost|127(\.\d+){3}|\[?::1\]?", address)
-    return (_first_number("WORLD_SIZE") or 1) if on_loopback else 1
+    return (first_number("WORLD_SIZE") or 1) if on_loopback else 1
 
 
 def _slurm_tasks_here() -> int | None:
@@ -108,10 +101,5 @@ def _slurm_tasks_here() -> int | None:
         if (match := re.fullmatch(r"(\d+)(?:\(x(\d{1,6})\))?", part.strip())) is None:
             return None
         tasks += [int(match[1])] * int(match[2] or 1)
-    node = _first_number("SLURM_NODEID")
+    node = first_number("SLURM_NODEID")
     return tasks[node] if node is not None and node < len(tasks) else max(tasks, default=None)
-
-
-def _first_number(*names: str) -> int | None:
-    values = (os.environ.get(name, "").strip() for name in names)
-    return next((int(value) for value in values if value.isdecimal()), None)

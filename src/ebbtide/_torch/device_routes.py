@@ -13,7 +13,7 @@ import torch.utils.dlpack
 from torch.utils import _pytree
 
 from ebbtide import _adapter
-from ebbtide._torch import patch, storages, triton_launches
+from ebbtide._torch import free_memory, patch, storages, triton_launches
 from ebbtide._torch.address import Address
 
 _Function = Callable[..., Any]
@@ -54,6 +54,7 @@ def watch() -> None:
     patch.wrap(storage, "__new__", _new_storage)
     patch.wrap(storage, "resize_", _resize_storage)
     triton_launches.watch()
+    free_memory.watch()
     if not engine.sees_capture:
         patch.wrap(torch.cuda.CUDAGraph, "capture_begin", _refuse_capture)
 

@@ -57,3 +57,31 @@ class ModuleAlias(torch.nn.Module):
 def live_modules() -> list[torch.nn.Module]:
     """Every module in the process whose constructor has run."""
     return [each for each in live_instances(torch.nn.Module) if "_modules" in vars(each)]
+
+
+def children_by_name(module: torch.nn.Module) -> list[tuple[str, torch.nn.Module]]:
+    """Unlike ``named_children``, it lists a child under each of its names."""
+    return [(name, child) for name, child in module._modules.items() if child is not None]
+
+
+def chosen_by_policy(model: torch.nn.Module, policy: Any) -> dict[torch.nn.Module, dict[str, Any]]:
+    """The submodules that one of FSDP's wrapping policies picks, with their wrappers' options."""
+    if hasattr(policy, "_run_policy"):
+        return dict(policy._run_policy(model, ignored_modules=set(), root_kwargs={}))
+    chosen: dict[torch.nn.Module, dict[str, Any]] = {}
+
+    def visit(module: torch.nn.Module) -> int:
+        """Return how many of its parameters' elements are in chosen modules."""
+        size = sum(parameter.numel() for parameter in module.parameters())
+        if not policy(module=module, recurse=True, nonwrapped_numel=size):
+            return 0
+        taken = sum(map(visit, module.children()))
+        if module is model or not policy(
+            module=module, recurse=False, nonwrapped_numel=size - taken
+        ):
+            return taken
+        chosen[module] = {}
+        return size
+
+    visit(model)
+    return chosen

@@ -2,8 +2,11 @@
 
 import atexit
 import faulthandler
+import gc
+import inspect
 import os
 import sys
+from types import ModuleType
 
 import torch
 
@@ -37,10 +40,19 @@ def watch() -> None:
     libraries.watch()
     engine.watch_signal_setters(
         [
-            faulthandler.enable,
-            faulthandler.disable,
-            signals.signal,
+            _built_in(faulthandler, "enable"),
+            _built_in(faulthandler, "disable"),
+            _built_in(signals, "signal"),
             patch.find(native, "_set_worker_signal_handlers"),
         ],
-        signals.pthread_sigmask,
+        _built_in(signals, "pthread_sigmask"),
     )
+
+
+def _built_in(module: ModuleType, name: str) -> object:
+    """The module's own function, even if a wrapper has taken its name, as Jupyter's kernel does."""
+    function = getattr(module, name)
+    if inspect.isbuiltin(function):
+        return function
+    own = (each for each in gc.get_referrers(module) if inspect.isbuiltin(each))
+    return next((each for each in own if each.__name__ == name), function)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from ebbtide import _adapter
 from ebbtide._base.errors import PlanError
-from ebbtide._trace.schema import Drop, Limits, Operator, Plan, Prediction, Storage, Swap, Trace
+from ebbtide._trace.schema import Drop, Limits, Plan, Prediction, Swap, Trace
 
 if TYPE_CHECKING:
     from ebbtide import _engine
@@ -40,18 +40,21 @@ def simulate(trace: Trace, limits: Limits, plan: Plan) -> Prediction:
         return Prediction(**_adapter.load().simulate(trace, limits, plan))
 
 
-def consult(planner: Planner, session: "_engine.Session", device: int) -> None:
+def consult(
+    planner: Planner,
+    session: "_engine.Session",
+    device: int,
+    trace_of: Callable[[dict[str, Any]], Trace],
+) -> None:
     """Give the last step on that device of the session a plan, if it needs one."""
     if (step := session.unplanned_step(device)) is None:
         return
-    structure, trace, limits = step
-    plan = planner(trace_from(trace), Limits(**limits))
+    structure, limits = step
+    record = session.last_record(device)
+    assert record is not None
+    plan = planner(trace_of(record), Limits(**limits))
     with as_plan_error("the planner's plan is invalid"):
         session.set_plan(device, structure, plan)
-
-
-def trace_from(fields: tuple[list[dict[str, Any]], list[dict[str, Any]]]) -> Trace:
-    return Trace(operators=_each(Operator, fields[0]), storages=_each(Storage, fields[1]))
 
 
 def _each(kind: Callable[..., _T], items: list[dict[str, Any]]) -> tuple[_T, ...]:

@@ -5,12 +5,13 @@ import typing
 from typing import Any, NamedTuple
 
 from ebbtide._base.budget_error import BudgetError
-from ebbtide._trace.planner import trace_from
+from ebbtide._trace.kinds import classify
 from ebbtide._trace.schema import (
     Activity,
     Drop,
     Event,
     Limits,
+    Operator,
     OperatorRun,
     Phase,
     Plan,
@@ -19,7 +20,9 @@ from ebbtide._trace.schema import (
     Run,
     SavedTrace,
     Site,
+    Storage,
     Swap,
+    Trace,
 )
 
 _PHASES: tuple[Phase, ...] = typing.get_args(Phase)
@@ -66,15 +69,40 @@ def saved_trace(
         device=device,
         budget_bytes=budget_bytes,
         limits=Limits(**record["limits"]),
-        trace=trace_from(record["trace"]),
+        trace=_trace(record, sites, operators),
         plan=None if run.prediction is None else _plan(journal["intents"]),
         run=run,
     )
 
 
+def trace_of(record: dict[str, Any]) -> Trace:
+    return _trace(record, *_operators(record["journal"]["operators"], record["sites"]))
+
+
 def failure_of(error: BaseException | None) -> tuple[str, int] | None:
     """The error itself is not kept, since its traceback holds the step's tensors."""
     return (str(error), error.needed_bytes) if isinstance(error, BudgetError) else None
+
+
+def _trace(record: dict[str, Any], sites: tuple[Site, ...], runs: tuple[OperatorRun, ...]) -> Trace:
+    operator_fields, storage_fields = record["trace"]
+    operators = tuple(
+        Operator(
+            **fields,
+            phase=run.phase,
+            module=None if run.site is None else sites[run.site].module,
+            micro_batch=run.micro_batch,
+            chunk=run.chunk,
+        )
+        for fields, run in zip(operator_fields, runs, strict=True)
+    )
+    bare = [Storage(**fields) for fields in storage_fields]
+    kinds = classify(operators, bare, [run.phase for run in runs]).kinds
+    storages = []
+    for index, (fields, kind) in enumerate(zip(storage_fields, kinds, strict=True)):
+        dtype, shape = record["journal"]["forms"].get(index, (None, None))
+        storages.append(Storage(**fields, kind=kind, dtype=dtype, shape=shape))
+    return Trace(operators=operators, storages=tuple(storages))
 
 
 def _plan(intents: list[tuple[int, bool, bool, int, int | None]]) -> Plan:

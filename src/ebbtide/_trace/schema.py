@@ -12,6 +12,8 @@ from typing import Literal
 Phase = Literal["other", "forward", "backward", "optimizer"]
 Activity = Literal["swap_out", "swap_in", "drop", "rebuild", "stall", "replay"]
 Reason = Literal["plan", "ahead", "rescue", "demand", "order"]
+# Inferred from the phases that use a storage. "optimizer" is an optimizer's state.
+Kind = Literal["weight", "optimizer", "gradient", "activation", "other"]
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -25,6 +27,10 @@ class Storage:
     droppable: bool = False  # Whether it is an activation whose address nobody has.
     # Set by hand: "MUST_SAVE", "PREFER_SAVE" or "MUST_SWAP". A device's data_ptr() sets the first.
     policy: str | None = None
+    kind: Kind | None = None
+    # Of a tensor that fills it, such as "bfloat16". None if no operator had such a tensor.
+    dtype: str | None = None
+    shape: tuple[int, ...] | None = None
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -40,6 +46,11 @@ class Operator:
     row_wise: bool = False  # It ran whole, and could run in blocks of rows.
     in_blocks: bool = False  # It ends a chain that did, and reads what that chain starts from.
     overwrites: tuple[int, ...] = ()  # Those of `writes` that it fills without reading, as `out`.
+    # Where it comes from: see Site and OperatorRun.
+    phase: Phase | None = None
+    module: str | None = None
+    micro_batch: int | None = None
+    chunk: int | None = None
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)

@@ -1,5 +1,6 @@
-"""The process of one trial: ``python -m ebbtide._verify.subject REQUEST ANSWER``."""
+"""What each process of a trial does. The bootstrap calls ``start``."""
 
+import atexit
 import contextlib
 import dataclasses
 import json
@@ -7,6 +8,7 @@ import multiprocessing
 import os
 import random
 import sys
+import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
@@ -15,27 +17,55 @@ import ebbtide
 from ebbtide._base import stderr
 from ebbtide._base.files import replace_file
 from ebbtide._base.import_hook import after_import
-from ebbtide._launch.program import Program, run_as_main
+from ebbtide._base.rank import first_number, note_rank, rank
+from ebbtide._launch.bootstrap import Bootstrap
+from ebbtide._launch.job import Job
 from ebbtide._system.procfs import ROOT, read_counters
 from ebbtide._verify.trial import Request, Trial, steps_file
 
 if TYPE_CHECKING:
     import torch
 
+_MOST_READINGS = 100
+
+
+def start(job: Job) -> None:
+    request = Request(**job.request["request"])
+    # If memory runs out, the kernel is to end this process and no other.
+    with contextlib.suppress(OSError):
+        Path("/proc/self/oom_score_adj").write_text("1000")
+    random.seed(request.seed)
+    after_import("numpy.random", lambda: sys.modules["numpy.random"].seed(request.seed))
+    bootstrap = None if job.options["budget"] is None else Bootstrap(job)
+    if bootstrap is not None:
+        bootstrap.arm()
+    recorder = _StepRecorder(request, Path(job.request["folder"]), bootstrap)
+    after_import("torch", recorder.attach)
+    os.register_at_fork(after_in_child=recorder.reset)
+    atexit.register(recorder.at_exit)
+
 
 class _StepRecorder:
     """Notes each step. The answer is on disk after each, since the process may be killed."""
 
-    def __init__(self, request: Request, answer: str) -> None:
+    def __init__(self, request: Request, folder: Path, bootstrap: Bootstrap | None) -> None:
         self._request = request
-        self._answer = answer
-        self._pid = os.getpid()
+        self._folder = folder
+        self._bootstrap = bootstrap
+        self._device: torch.device | None = None  # If not named, known at the first step's end.
+        self._resident_at_start = 0
+        self.reset()
+
+    def reset(self) -> None:
+        self._answer = self._folder / f"{os.getpid()}.json"
         self._trial = Trial()  # Its steps are in a file of their own.
         self._steps = 0
         self._losses: list[tuple[str, str]] = []
-        self._session: ebbtide.Session | None = None
-        self._device: torch.device | None = None  # If not named, known at the first step's end.
-        self._resident_at_start = 0
+
+    @property
+    def _session(self) -> "ebbtide.Session | None":
+        held = self._bootstrap and self._bootstrap.session
+        return held.session if held else None
 
     def attach(self) -> None:
         """Once the program has imported torch."""
@@ -43,21 +73,18 @@ class _StepRecorder:
         from torch.optim.optimizer import register_optimizer_step_post_hook
 
         from ebbtide._session.devices import resolve_device
-        from ebbtide._session.following import leaves_choice_open, session_for_program
-        from ebbtide._torch import autograd
+        from ebbtide._session.following import leaves_choice_open
+        from ebbtide._torch import autograd, free_memory, process_groups
 
-        options = self._request.options
         try:
-            if not leaves_choice_open(options["device"]):
-                self._device = resolve_device(options["device"])
-            self._resident_at_start = read_counters(ROOT / "proc/self/status").get("VmRSS", 0)
-            if options["budget"] is not None:
-                self._session = session_for_program(**options).__enter__()
-        except Exception as error:  # The program could catch it, and run with no budget.
-            self._trial.cannot_start = self._request.options["budget"] is None
-            self.fail(error)
-            self._end(1)
+            if not leaves_choice_open(device := self._request.options.get("device")):
+                self._device = resolve_device(device)
+        except ValueError as error:
+            self._give_up(error)
+        self._resident_at_start = read_counters(ROOT / "proc/self/status").get("VmRSS", 0)
         self._watch_budget_errors()
+        process_groups.watch(lambda: None, note_rank)
+        free_memory.note_readings(self._note_reading)
         torch.manual_seed(self._request.seed)
         if self._request.deterministic:
             torch.use_deterministic_algorithms(True)
@@ -67,8 +94,29 @@ class _StepRecorder:
                 lambda optimizer, *_: self._after_optimizer_step(optimizer)
             )
 
+    def at_exit(self) -> None:
+        if isinstance(error := getattr(sys, "last_value", None), Exception):
+            self.fail(error)
+        elif self._trial.ranks > 0:
+            self._trial.ranks = 0  # It has had fewer steps, so the program runs to its end.
+            self._save()
+
+    def _note_reading(self, place: str, answer: int) -> None:
+        if len(self._trial.readings) < _MOST_READINGS:
+            self._trial.readings.append((self._steps + 1, place, answer))
+
+    def _begin_training(self) -> None:
+        from ebbtide._torch import process_groups
+
+        if self._trial.ranks == 0:
+            number = rank()
+            name = multiprocessing.current_process().name if number is None else f"rank {number}"
+            self._trial.name = name
+            self._trial.ranks = first_number("LOCAL_WORLD_SIZE") or process_groups.size()
+            self._save()
+
     def fail(self, error: BaseException) -> None:
-        if os.getpid() != self._pid or self._trial.needed_bytes:
+        if self._trial.needed_bytes:
             return
         torch = sys.modules.get("torch")
         self._trial.failure = f"{type(error).__name__}: {stderr.unprefixed(error)}"
@@ -86,6 +134,7 @@ class _StepRecorder:
 
         def note(error: Any, *args: Any, **kwargs: Any) -> None:
             construct(error, *args, **kwargs)
+            self._trial.is_done = True
             self.fail(error)
 
         ebbtide.BudgetError.__init__ = note  # type: ignore[method-assign, assignment]
@@ -98,9 +147,11 @@ class _StepRecorder:
         from ebbtide._verify import state
 
         # A reentrant checkpoint runs a backward pass inside another.
-        if os.getpid() != self._pid or autograd.in_backward():
+        if autograd.in_backward():
             backward(tensors, *args, **kwargs)
             return
+        if self._request.steps_by == "backward":
+            self._begin_training()
         outputs = [tensors] if isinstance(tensors, torch.Tensor) else tensors
         outputs = [each for each in outputs if isinstance(each, torch.Tensor)]
         for output in outputs:
@@ -115,9 +166,9 @@ class _StepRecorder:
             self._end_step(leaves, {})
 
     def _after_optimizer_step(self, optimizer: Any) -> None:
-        if os.getpid() == self._pid:
-            parameters = [each for group in optimizer.param_groups for each in group["params"]]
-            self._end_step(parameters, optimizer.state)
+        self._begin_training()
+        parameters = [each for group in optimizer.param_groups for each in group["params"]]
+        self._end_step(parameters, optimizer.state)
 
     def _note_device(self, tensor: "torch.Tensor") -> None:
         """The stock run has no session to ask, and both runs must compare the same generators."""
@@ -137,10 +188,10 @@ class _StepRecorder:
         device = self._device or torch.device("cpu")
         tensors = state.describe(parameters, optimizer_state, device)
         trial = self._trial
-        if ebbtide.Session.get_active() is not self._session:
-            trial.cannot_start = True
-            self.fail(RuntimeError("the script opens a session of its own. Take that out"))
-            self._end(1)
+        session = self._session
+        is_enabled = session is not None and session._source != "verify"
+        if ebbtide.Session.get_active() is not session or is_enabled:
+            self._give_up(RuntimeError("the script opens a session of its own. Take that out"))
         with steps_file(self._answer).open("a") as file:
             file.write(json.dumps([*self._losses, *tensors]) + "\n")
         self._steps += 1
@@ -152,43 +203,23 @@ class _StepRecorder:
             trial.swapped_bytes = sum(each.swapped_out_bytes for each in devices)
             trial.recomputed_bytes = sum(each.recomputed_bytes for each in devices)
             trial.sliced_bytes = sum(each.sliced_bytes for each in devices)
-        self._save()
         if self._steps == self._request.steps:
-            self._end(0)
+            self._end()
+        self._save()
 
     def _save(self) -> None:
         replace_file(self._answer, json.dumps(dataclasses.asdict(self._trial)).encode())
 
-    def _end(self, status: int) -> NoReturn:
-        """Exit at once, so that the program's exit handlers don't save this half-trained model."""
+    def _give_up(self, error: Exception) -> NoReturn:
+        self._trial.cannot_start = True
+        self.fail(error)
+        self._end()
+
+    def _end(self) -> NoReturn:
+        """Wait to be killed with the rest of the program. Other ranks may still need this one."""
         stderr.flush()
-        # A DataLoader raises in the parent when one of its workers dies.
-        with contextlib.suppress(BaseException):
-            for child in multiprocessing.active_children():
-                child.terminate()
-        os._exit(status)
-
-
-def _main(asked: str, answer: str) -> None:
-    fields = json.loads(Path(asked).read_text())
-    request = Request(**fields | {"program": Program(*fields["program"])})
-    # If memory runs out, the kernel is to end this process and no other.
-    with contextlib.suppress(OSError):
-        Path("/proc/self/oom_score_adj").write_text("1000")
-    random.seed(request.seed)
-    after_import("numpy.random", lambda: sys.modules["numpy.random"].seed(request.seed))
-    recorder = _StepRecorder(request, answer)
-    after_import("torch", recorder.attach)
-    try:
-        run_as_main(request.program)
-    except Exception as error:
-        recorder.fail(error)
-        if hasattr(error, "needed_bytes"):  # The verdict repeats its message.
-            raise SystemExit(1) from None
-        raise
-
-
-if __name__ == "__main__":
-    # The program takes this module's place as __main__, which must not free it.
-    _this = sys.modules[__name__]
-    _main(*sys.argv[1:])
+        self._trial.is_done = True
+        self._save()
+        while self._folder.exists():
+            time.sleep(1)
+        os._exit(0)  # It is no longer a descendant of `verify`, or that was killed itself.

@@ -42,7 +42,7 @@ def verify(request: Request, announce: Callable[[str], None]) -> Verdict:
     if not stock.steps:
         hint = " If it has no optimizer, use --steps-by backward."
         return _inconclusive(
-            "the script ended without a training step in its own process."
+            "the program ended without a training step."
             + (hint if request.steps_by == "optimizer" else "")
         )
 
@@ -51,7 +51,7 @@ def verify(request: Request, announce: Callable[[str], None]) -> Verdict:
         return _inconclusive(f"the run under {budget} was refused. {ours.failure}")
     difference = _first_difference(stock, ours, whole=ours.failure is None)
     if difference is not None:
-        return _judge(request, stock, difference, budget, announce)
+        return _judge(request, stock, ours, difference, budget, announce)
     if ours.failure is not None:
         return _inconclusive(f"the script fails only under {budget} ({ours.failure}).")
     if not ours.has_moved:
@@ -75,7 +75,7 @@ def _run_under_budget(
     request: Request, stock: Trial, announce: Callable[[str], None]
 ) -> tuple[str, Trial]:
     """With no budget given, it looks for one that is not refused and that moves something."""
-    given = request.options["budget"]
+    given = request.options.get("budget")
     low, high = stock.base_bytes, stock.peak_bytes
     size = (low + high) // 2
     too_roomy = None
@@ -102,6 +102,7 @@ def _run_under_budget(
 def _judge(
     request: Request,
     stock: Trial,
+    ours: Trial,
     difference: _Difference,
     budget: str,
     announce: Callable[[str], None],
@@ -123,6 +124,11 @@ def _judge(
                 f"Seed its own generators, {flag}and see that it does not resume from a checkpoint."
             )
         later = later or own
+    if reading := _other_reading(stock, ours, difference.step):
+        return _inconclusive(
+            f"the runs first differ {difference}, and before that the program got another answer "
+            f"from {reading}. If it sizes its work from that answer, give it a fixed size instead."
+        )
     return Verdict(
         DIFFERENT,
         f"DIFFERENT: under {budget}, the first difference is {difference}. {_REPEATS + 1} runs "
@@ -130,6 +136,14 @@ def _judge(
         "is ebbtide's, or the disk's. Do not train with it until this is explained: try "
         "--no-recompute and another --spill-dir, and report it.",
     )
+
+
+def _other_reading(stock: Trial, ours: Trial, until: int) -> str | None:
+    """The first question about a device's memory whose answer differs ."""
+    for (step, place, one), (_, same, other) in zip(stock.readings, ours.readings, strict=False):
+        if step <= until and place == same and one != other:
+            return f"{place}: {format_size(other)} in place of {format_size(one)}"
+    return None
 
 
 def _first_difference(one: Trial, other: Trial, *, whole: bool) -> _Difference | None:

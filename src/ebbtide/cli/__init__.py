@@ -15,6 +15,7 @@ _COMMANDS = {
     "report": "turn a trace into an HTML page or a Perfetto timeline",
     "doctor": "show torch, the adapter, memory limits and disk speed",
     "build": "compile the adapter ahead of time",
+    "cache": "show or clear the built adapters",
 }
 
 

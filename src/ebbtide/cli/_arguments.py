@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import shutil
 from collections.abc import Callable
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from ebbtide._base.stderr import unprefixed
 from ebbtide._launch.program import Program
 from ebbtide._system.disk import parse_bandwidth, parse_disk_budget, resolve_disk
 from ebbtide._system.limits import resolve_budget, resolve_host_budget
+from ebbtide._system.options import CHECKS, Options, from_environment, parse_min_size
 
 
 def program_parser(
@@ -18,8 +20,10 @@ def program_parser(
     """A parser for a command that runs a program, with a flag for each option of a session."""
     parser = argparse.ArgumentParser(
         prog=f"ebbtide {command}",
-        usage="%(prog)s [options] (script.py | -m module) [arguments ...]",
-        description=f"{description} Everything after the script or module is passed on to it.",
+        usage="%(prog)s [options] (script.py | -m module | command) [arguments ...]",
+        description=f"{description} A command may be a launcher, such as torchrun. Everything "
+        "after the script, module or command is passed on to it. EBBTIDE_BUDGET, EBBTIDE_DEVICE "
+        "and so on are the defaults of the session's flags.",
         allow_abbrev=False,
     )
     return parser, [
@@ -28,7 +32,8 @@ def program_parser(
             type=checked(resolve_budget),
             metavar="SIZE",
             help="the peak of the process's resident memory, or of what an accelerator's allocator "
-            f"reserves, such as 6GiB, 500MB or 80%% (default: {default_budget})",
+            "reserves, such as 6GiB, 500MB or 80%%, or min for as little as will do "
+            f"(default: {default_budget})",
         ),
         parser.add_argument(
             "--device",
@@ -38,7 +43,6 @@ def program_parser(
         parser.add_argument(
             "--host-budget",
             type=checked(resolve_host_budget),
-            default="auto",
             metavar="SIZE",
             help="a cap on pinned host memory, for an accelerator; the rest goes on to disk "
             "(default: auto, which is half of what is available)",
@@ -51,7 +55,6 @@ def program_parser(
         parser.add_argument(
             "--disk-budget",
             type=checked(parse_disk_budget),
-            default="auto",
             metavar="SIZE",
             help="a cap on spill space; 0 means no disk (default: auto, which is what is free)",
         ),
@@ -64,8 +67,13 @@ def program_parser(
         parser.add_argument(
             "--recompute",
             action=argparse.BooleanOptionalAction,
-            default=True,
             help="recompute tensors where that is cheaper than swapping them (default: yes)",
+        ),
+        parser.add_argument(
+            "--min-size",
+            type=checked(parse_min_size),
+            metavar="SIZE",
+            help="smaller storages stay in place (default: 64KiB, which is the least)",
         ),
     ]
 
@@ -79,24 +87,57 @@ def parse_with_program(
 
     match arguments[start:]:
         case [] | ["--"] | ["-m"]:
-            parser.error("name a script, or a module after -m")
+            parser.error("name a script, a command, or a module after -m")
         case ["-m", name, *rest]:
-            return options, Program(name, True, rest)
+            return options, Program(name, "module", rest)
         case [joined, *rest] if joined.startswith("-m"):
-            return options, Program(joined.removeprefix("-m"), True, rest)
+            return options, Program(joined.removeprefix("-m"), "module", rest)
         case words:
             name, *rest = words[1:] if words[0] == "--" else words
+    if _is_command(name):
+        return options, Program(
+            os.path.abspath(name) if os.path.isfile(name) else name, "command", rest
+        )
     if not os.access(name, os.R_OK):
-        cause = "permission denied" if os.path.exists(name) else "no such file"
-        hint = ". Leave out `python`" if name.startswith("python") and rest else ""
-        parser.error(f"can't open the script {name!r}: {cause}{hint}")
-    return options, Program(name, False, rest)
+        cause = (
+            "permission denied" if os.path.exists(name) else "no such file, nor a command on PATH"
+        )
+        parser.error(f"can't open the script {name!r}: {cause}")
+    return options, Program(name, "script", rest)
 
 
-def check_spill_dir(options: argparse.Namespace) -> Path | None:
+def session_options(parser: argparse.ArgumentParser, given: argparse.Namespace) -> Options:
+    """From the flags, and else from the environment."""
+    flags = {name: getattr(given, name) for name in (*CHECKS, "spill_dir")}
+    try:
+        return from_environment(but=flags).updated(flags, "--budget")
+    except ValueError as error:
+        parser.error(unprefixed(error))
+
+
+def check_spill_dir(options: Options) -> Path | None:
     """Only RAM must have one, and whether the budget goes there may not be known yet."""
-    needed = options.device == "cpu"
-    return resolve_disk(options.spill_dir, options.disk_budget, None, needed=needed).folder
+    values = options.values
+    needed = values.get("device") == "cpu"
+    return resolve_disk(
+        values.get("spill_dir"), values.get("disk_budget", "auto"), None, needed=needed
+    ).folder
+
+
+def _is_command(name: str) -> bool:
+    """Whether it is a program to start, and not something for this Python to run."""
+    if not os.path.isfile(name):
+        # A checkout of TRL or Accelerate has a folder of the command's name.
+        is_package = any(Path(name).glob("__main__.py*"))
+        return not is_package and shutil.which(name) is not None
+    if name.endswith((".py", ".pyc", ".pyz", ".zip")) or not os.access(name, os.R_OK | os.X_OK):
+        return False
+    with open(name, "rb") as file:
+        line = file.readline(256)
+    is_installed = Path(name).absolute().parent.name == "bin"
+    return line.startswith(b"\x7fELF") or (
+        line.startswith(b"#!") and (is_installed or b"python" not in line)
+    )
 
 
 def _program_start(arguments: list[str], valued: set[str]) -> int:

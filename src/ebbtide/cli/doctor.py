@@ -8,6 +8,7 @@ from collections.abc import Iterator
 
 import ebbtide
 from ebbtide import _adapter
+from ebbtide._adapter import cache
 from ebbtide._adapter.toolchain import find_toolchain
 from ebbtide._base.sizes import format_size
 from ebbtide._base.stderr import unprefixed
@@ -65,6 +66,7 @@ def _software() -> _Rows:
 
 
 def _adapter_and_kernel() -> _Rows:
+    yield "cache", f"{cache.describe()}; `ebbtide cache clear` empties it"
     path = _adapter.ensure_built(_adapter.find_target())
     engine = _adapter.load()
     yield "library", str(path)

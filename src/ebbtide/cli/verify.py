@@ -6,7 +6,12 @@ from ebbtide import _adapter
 from ebbtide._base.stderr import say
 from ebbtide._verify.trial import Request
 from ebbtide._verify.verdict import verify
-from ebbtide.cli._arguments import check_spill_dir, parse_with_program, program_parser
+from ebbtide.cli._arguments import (
+    check_spill_dir,
+    parse_with_program,
+    program_parser,
+    session_options,
+)
 
 _MOST_STEPS = 1000
 
@@ -43,16 +48,21 @@ def main(arguments: list[str]) -> int:
         ),
     ]
     options, program = parse_with_program(parser, actions, arguments)
+    session = session_options(parser, options)
     if not 1 <= options.steps <= _MOST_STEPS:
         parser.error(f"--steps must be from 1 to {_MOST_STEPS}")
     if not 0 <= options.seed < 2**32:
         parser.error(f"--seed must be from 0 to {2**32 - 1}")
     if os.environ.get("WORLD_SIZE", "1").strip() not in ("", "1"):
-        parser.error("it runs one process several times. Start it for one rank, with no launcher")
+        parser.error(
+            "it runs the whole job several times, and cannot be one rank of it. Put it before the "
+            "launcher, as in `ebbtide verify torchrun ...`"
+        )
 
-    check_spill_dir(options)
+    if folder := check_spill_dir(session):
+        session.values["spill_dir"] = str(folder)
     _adapter.ensure_built(_adapter.find_target())
     own = {name: vars(options).pop(name) for name in ("steps", "steps_by", "seed", "deterministic")}
-    verdict = verify(Request(program=program, options=vars(options), **own), say)
+    verdict = verify(Request(program=program, options=session.values, **own), say)
     print(verdict.text)
     return verdict.status

@@ -7,36 +7,44 @@ from typing import Any, ClassVar
 
 import torch
 
-from ebbtide._session.devices import resolve_device_budget
+from ebbtide._session import log
 from ebbtide._session.session import Session
 from ebbtide._session.stats import Stats
+from ebbtide._system.limits import resolve_budget
+from ebbtide._system.options import SMALLEST_STORAGE, from_environment
 
 
 class RunSession:
     # The one that entered a session and has not closed it, and whether its run is still going.
     _owner: ClassVar["tuple[RunSession, Callable[[], bool]] | None"] = None
 
-    def __init__(self, budget: int | str, options: dict[str, Any]) -> None:
+    def __init__(self, budget: int | str | None, options: dict[str, Any]) -> None:
         # A mistake should not wait for the training to start.
         inspect.signature(Session).bind(budget, **options)
-        resolve_device_budget(budget, torch.device("cpu"))
-        self._budget = budget
-        self._options = options
+        given = {"budget": budget, **options}
+        self._options = from_environment(but=given).updated(given, "the callback")
+        resolve_budget(self._options.values.get("budget", "auto"))
+        self._has_own_budget = budget is not None
         self._session: Session | None = None
 
     def open(self, device: torch.device, *, is_running: Callable[[], bool]) -> None:
         """A session that is entered already, as under ``ebbtide run``, is used as it is.
 
-        But one that an interrupted run left behind is closed first.
+        But one that an interrupted run left behind is closed first, and one that was inherited from
+        a parent process gives way to a budget of the callback's own.
         """
         if RunSession._owner is not None:
             owner, owner_is_running = RunSession._owner
             if not owner_is_running() or owner._session is not Session.get_active():
                 owner.close()
+        if Session._yields is not None and not self._has_own_budget:
+            torch.empty(SMALLEST_STORAGE, device=device)  # An inherited session may await this.
         self._session = Session.get_active()
-        if self._session is not None:
+        if self._session is not None and not (Session._yields and self._has_own_budget):
             return
-        self._session = Session(self._budget, **{"device": device, **self._options})
+        log.show()
+        self._session = Session(**{"device": device, **self._options.values})
+        self._session._source = self._options.source
         RunSession._owner = self, is_running
         try:
             self._session.__enter__()
@@ -59,5 +67,5 @@ class RunSession:
             return {}
         counters = dataclasses.asdict(stats.last_step)
         counters["unmanaged_bytes"] = sum(counters["unmanaged_bytes"].values())
-        del counters["steps"]
+        del counters["steps"], counters["inferred_steps"]
         return {f"ebbtide/{name}": value for name, value in counters.items()}

@@ -22,10 +22,11 @@ else:
 class SessionCallback(Callback):
     """Runs each stage, such as ``fit()``, in a session, and logs its statistics.
 
-    It takes :class:`ebbtide.Session`'s arguments. The device defaults to the trainer's.
+    It takes :class:`ebbtide.Session`'s arguments. Their defaults are ``EBBTIDE_BUDGET`` and so
+    on, and the trainer's device.
     """
 
-    def __init__(self, budget: int | str = "auto", **options: Any) -> None:
+    def __init__(self, budget: int | str | None = None, **options: Any) -> None:
         self._run = RunSession(budget, options)
 
     def stats(self) -> Stats | None:

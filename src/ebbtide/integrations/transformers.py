@@ -12,12 +12,13 @@ from ebbtide.integrations._run import RunSession
 
 
 class SessionCallback(TrainerCallback):
-    """Runs ``train()`` in a session, and adds its statistics to ``state.log_history``.
+    """Runs ``train()`` in a session, and adds its statistics to what the trainer logs.
 
-    It takes :class:`ebbtide.Session`'s arguments. The device defaults to the trainer's.
+    It takes :class:`ebbtide.Session`'s arguments. Their defaults are ``EBBTIDE_BUDGET`` and so
+    on, and the trainer's device.
     """
 
-    def __init__(self, budget: int | str = "auto", **options: Any) -> None:
+    def __init__(self, budget: int | str | None = None, **options: Any) -> None:
         self._run = RunSession(budget, options)
         self._in_train = False
 
@@ -59,7 +60,10 @@ def _in_sessions(train: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(train)
     def train_in_session(self: Any, *args: Any, **kwargs: Any) -> Any:
         with contextlib.ExitStack() as stack:
-            for callback in self.callback_handler.callbacks:
+            callbacks = self.callback_handler.callbacks
+            # The `report_to` loggers come first, and would miss what is added to the logs later.
+            callbacks.sort(key=lambda callback: not isinstance(callback, SessionCallback))
+            for callback in callbacks:
                 if isinstance(callback, SessionCallback):
                     stack.enter_context(callback._around_train(self.args))
             return train(self, *args, **kwargs)

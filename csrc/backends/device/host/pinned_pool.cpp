@@ -232,6 +232,10 @@ std::vector<std::pair<PinnedPool::Ticket, CompletionPtr>> PinnedPool::pending(
   return found;
 }
 
+void PinnedPool::forget_events() {
+  for (const auto& [ticket, event] : pending(Completions::kAll)) retire(ticket);
+}
+
 void PinnedPool::poll(Completions events) {
   for (const auto& [ticket, event] : pending(events)) {
     try {

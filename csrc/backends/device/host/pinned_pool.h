@@ -50,6 +50,8 @@ class PinnedPool {
   void poll(Completions events = Completions::kAll);
   // Waits for every pending block.
   void drain() noexcept;
+  // Frees every pending block, and calls no event. The device must be idle.
+  void forget_events();
   // The block is reused only after the event. Throws std::logic_error unless it is in use.
   void release(const std::byte* data, CompletionPtr event = nullptr);
   // Keeps the memory of a block in use valid, even once the pool has given its slab back.
