@@ -9,6 +9,11 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "hollow: runs with tags in place of large tensors' values")
 
 
+def pytest_collection_modifyitems(items):
+    # TRL leaves small tensors on the device for good, whose segments would be room in later tests.
+    items.sort(key=lambda item: item.path.name == "test_device_recipes.py")
+
+
 def held():
     torch.accelerator.empty_cache()
     return torch.accelerator.memory_reserved(), torch.accelerator.memory_allocated()

@@ -1,8 +1,11 @@
 #include "simulator/kernels/host_kernels.h"
 
 #include <ATen/CPUGeneratorImpl.h>
+#include <ATen/ops/addmm.h>
 #include <ATen/ops/convolution.h>
 #include <ATen/ops/empty_like.h>
+#include <ATen/ops/log_sigmoid_forward.h>
+#include <ATen/ops/matmul.h>
 #include <ATen/ops/native_batch_norm_backward.h>
 
 #include "simulator/kernels/attention.h"
@@ -46,6 +49,17 @@ c10::Stack normalize_batch_backward(const Arguments& arguments) {
   return {input, weight, bias};
 }
 
+// The CPU has no product with `out_dtype`. Its arguments have been widened already.
+c10::Stack multiply_into_float(const Arguments& arguments) {
+  const bool adds = arguments.tensor("mat1").defined();
+  at::Tensor result =
+      adds ? at::addmm(arguments.tensor("self"), arguments.tensor("mat1"), arguments.tensor("mat2"),
+                       arguments["beta"].toScalar(), arguments["alpha"].toScalar())
+           : at::matmul(arguments.tensor("self"), arguments.tensor("mat2"));
+  const at::Tensor out = arguments.tensor("out");
+  return {out.defined() ? out.copy_(result) : result};
+}
+
 void run_kernel(const c10::OperatorHandle& op, const Signature& signature, c10::Stack& stack,
                 uint64_t seed) {
   const Arguments arguments(signature, stack);
@@ -53,6 +67,12 @@ void run_kernel(const c10::OperatorHandle& op, const Signature& signature, c10::
     stack = attend(signature, arguments, seed);
   } else if (signature.name == "native_dropout") {
     stack = drop_out(arguments, at::detail::createCPUGenerator(seed));
+  } else if (signature.is({"mm", "addmm", "bmm"}) && !arguments["out_dtype"].isNone()) {
+    stack = multiply_into_float(arguments);
+  } else if (signature.name == "log_sigmoid_backward") {
+    // CUDA's forward kernel leaves the buffer empty.
+    stack[2] = std::get<1>(at::log_sigmoid_forward(arguments.tensor("self")));
+    op.callBoxed(stack);
   } else if (signature.name == "_fused_rms_norm") {
     rms_norm(stack);
   } else if (signature.name == "_fused_rms_norm_backward") {
