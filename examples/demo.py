@@ -1,7 +1,7 @@
-"""Run finetune.py twice, stock and then under `ebbtide run`, and compare the two.
+"""Run finetune.py stock, with checkpointing and a chunked loss, and under `ebbtide run`.
 
-Arguments that are not listed here go to finetune.py. Exits with 1 if the weights differ or the
-budget is exceeded.
+It uses a GPU if there is one. Arguments that are not listed here go to finetune.py. Exits with 1 if
+ebbtide's weights differ from stock's, or it exceeds its budget.
 """
 
 import argparse
@@ -21,6 +21,7 @@ MIB = 2**20
 
 @dataclass(frozen=True, kw_only=True)
 class Outcome:
+    on_gpu: bool
     peak_bytes: int
     step_seconds: float
     last_loss: float
@@ -29,7 +30,8 @@ class Outcome:
 
 def run_python(*arguments: str) -> int:
     """Run Python to its end, and return its peak resident memory as the kernel counted it."""
-    with subprocess.Popen([sys.executable, *arguments]) as process:
+    environment = {"CUBLAS_WORKSPACE_CONFIG": ":4096:8", **os.environ}  # For repeatable products.
+    with subprocess.Popen([sys.executable, *arguments], env=environment) as process:
         _, status, usage = os.wait4(process.pid, 0)
         process.returncode = os.waitstatus_to_exitcode(status)
     if process.returncode != 0:
@@ -42,12 +44,13 @@ def finetune(launcher: list[str], output: Path, options: list[str]) -> Outcome:
     print(f"\n$ python {shlex.join(command)}", flush=True)
     peak_bytes = run_python(*command)
     history = json.loads((output / "history.json").read_text())
-    # The first step also creates the optimizer's state.
-    steady = history[1:] or history
+    # The first steps run cold code, and have no plan.
+    steady = history["steps"][len(history["steps"]) // 2 :]
     return Outcome(
-        peak_bytes=peak_bytes,
+        on_gpu=history["gpu_peak_bytes"] is not None,
+        peak_bytes=history["gpu_peak_bytes"] or peak_bytes,
         step_seconds=statistics.median(step["seconds"] for step in steady),
-        last_loss=history[-1]["loss"],
+        last_loss=steady[-1]["loss"],
         weights=output / "weights.pt",
     )
 
@@ -63,13 +66,14 @@ def same_bits(first: Path, second: Path) -> bool:
     )
 
 
-def print_comparison(outcomes: dict[str, Outcome], base_bytes: int) -> None:
-    print(f"\n{'':8}{'peak':>11}{'above imports':>16}{'step':>10}{'last loss':>12}")
+def print_comparison(outcomes: dict[str, Outcome]) -> None:
+    stock = outcomes["stock"]
+    print(f"\n{'GPU' if stock.on_gpu else 'CPU':28}{'peak':>11}{'step':>10}{'last loss':>12}  bits")
     for name, outcome in outcomes.items():
         print(
-            f"{name:8}{outcome.peak_bytes / MIB:7.0f} MiB"
-            f"{(outcome.peak_bytes - base_bytes) / MIB:12.0f} MiB"
-            f"{outcome.step_seconds:8.2f} s{outcome.last_loss:12.6f}"
+            f"{name:28}{outcome.peak_bytes / MIB:7.0f} MiB{outcome.step_seconds:8.2f} s"
+            f"{outcome.last_loss:12.6f}  "
+            + ("stock's" if same_bits(stock.weights, outcome.weights) else "others")
         )
 
 
@@ -78,28 +82,26 @@ def main() -> int:
     parser.add_argument(
         "--share",
         type=float,
-        default=0.4,
-        help="the budget, as a fraction of the memory that stock adds to imports (default: 0.4)",
+        default=0.9,
+        help="the budget, as a fraction of checkpointing's peak (default: 0.9)",
     )
     arguments, options = parser.parse_known_args()
 
     # Ahead of time, so that a compiler's memory is not counted as training's.
     run_python("-m", "ebbtide", "build")
-    print("Measuring the memory that imports take", flush=True)
-    # It skips shutdown, where the destructors of torch's libraries can page in 100 MiB more.
-    base_bytes = run_python("-c", f"import os, runpy; runpy.run_path({str(SCRIPT)!r}); os._exit(0)")
-
     with tempfile.TemporaryDirectory(prefix="ebbtide-demo-") as folder:
         stock = finetune([], Path(folder, "stock"), options)
-        budget_mib = int(base_bytes + arguments.share * (stock.peak_bytes - base_bytes)) // MIB
-        launcher = ["-m", "ebbtide", "run", "--device", "cpu", "--budget", f"{budget_mib}MiB"]
-        managed = finetune(launcher, Path(folder, "ebbtide"), options)
-        identical = same_bits(stock.weights, managed.weights)
+        rival = finetune([], Path(folder, "checkpointing"), [*options, "--checkpointing"])
+        budget_mib = int(arguments.share * rival.peak_bytes) // MIB
+        launcher = ["-m", "ebbtide", "run", "--budget", f"{budget_mib}MiB"]
+        launcher += ["--device", "cuda" if stock.on_gpu else "cpu"]
+        ours = finetune(launcher, Path(folder, "ebbtide"), options)
+        print_comparison({"stock": stock, "checkpointing, chunked loss": rival, "ebbtide": ours})
+        identical = same_bits(stock.weights, ours.weights)
 
-    within_budget = managed.peak_bytes <= budget_mib * MIB
-    print_comparison({"stock": stock, "ebbtide": managed}, base_bytes)
+    within_budget = ours.peak_bytes <= budget_mib * MIB
     print(f"\nWithin the budget of {budget_mib} MiB: {'yes' if within_budget else 'NO'}")
-    print(f"Weights identical, bit for bit: {'yes' if identical else 'NO'}")
+    print(f"Weights identical to stock's, bit for bit: {'yes' if identical else 'NO'}")
     return 0 if identical and within_budget else 1
 
 
