@@ -3,6 +3,7 @@ import os
 import sys
 
 import pytest
+from commands import tight_budget
 
 # A session would otherwise manage the machine's GPU, in these tests and in their child processes.
 if not os.environ.get("EBBTIDE_TEST_HARDWARE"):
@@ -24,3 +25,14 @@ def pytest_runtest_setup(item):
         item.config.stash[_FROZEN_MODULES] = len(sys.modules)
         gc.collect()
         gc.freeze()
+
+
+@pytest.fixture(scope="module")
+def budget():
+    """For a command that trains."""
+    return tight_budget()
+
+
+@pytest.fixture
+def in_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)

@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from commands import EBBTIDE, TORCHRUN, call, child_environment, tight_budget, write
+from commands import EBBTIDE, TORCHRUN, call, child_environment, write
 
 from ebbtide import planning
 from ebbtide._base.sizes import parse_size
@@ -34,14 +34,8 @@ if __name__ == "__main__":
 """
 
 
-@pytest.fixture(scope="module")
-def budget():
-    return tight_budget()
-
-
 @pytest.fixture(autouse=True)
-def _in_empty_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def _job(in_empty_folder, monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     write(JOB, "job.py")
 

@@ -13,6 +13,8 @@ from commands import EBBTIDE, call, write
 import ebbtide
 from ebbtide import _adapter
 
+pytestmark = pytest.mark.usefixtures("in_empty_folder")
+
 NO_TORCH = "ebbtide: the program did not import torch in this process, so no memory was managed\n"
 SUMMARY = "ebbtide: summary"
 
@@ -27,11 +29,6 @@ DESCRIBE_SELF = """
 @pytest.fixture(scope="module", autouse=True)
 def _built_adapter():
     _adapter.ensure_built(_adapter.find_target())
-
-
-@pytest.fixture(autouse=True)
-def _in_empty_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
 
 
 def assert_runs_like_python(*arguments, **variables):

@@ -9,17 +9,14 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from commands import EBBTIDE, call, tight_budget, write, write_training
+from commands import EBBTIDE, call, write, write_training
 from support import TESTS, MiB
 
 from ebbtide import planning
 from ebbtide._base.sizes import parse_size
 from ebbtide.cli import main
 
-
-@pytest.fixture(scope="module")
-def budget():
-    return tight_budget()
+pytestmark = pytest.mark.usefixtures("in_empty_folder")
 
 
 @pytest.fixture(scope="module")
@@ -33,11 +30,6 @@ def recorded(tmp_path_factory, budget):
         result = call(*command, EBBTIDE_DISABLE="code_release")
     assert result.returncode == 0, result.stderr
     return folder, result.stderr
-
-
-@pytest.fixture(autouse=True)
-def _in_empty_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
 
 
 def plan(capsys, trace, *options):

@@ -6,10 +6,12 @@ from pathlib import Path
 
 import pytest
 import torch
-from commands import EBBTIDE, TORCHRUN, call, tight_budget, write, write_training
+from commands import EBBTIDE, TORCHRUN, call, write, write_training
 from torch import nn
 
 from ebbtide._verify import state
+
+pytestmark = pytest.mark.usefixtures("in_empty_folder")
 
 # Flips one bit of each large read. The engine's loads are the process's only use of preadv.
 FAULTY_DISK = """
@@ -23,16 +25,6 @@ extern "C" ssize_t preadv(int file, const iovec* pieces, int count, off_t at) {
 """
 
 SMALL = "torch.randn(256, 128)"
-
-
-@pytest.fixture(scope="module")
-def budget():
-    return tight_budget()
-
-
-@pytest.fixture(autouse=True)
-def _in_empty_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
 
 
 def verify(*options, **variables):
