@@ -262,7 +262,10 @@ def test_changes_in_place_that_plain_autograd_refuses_are_refused():
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.uint8], ids=str)
-def test_a_saved_workspace_is_accepted_and_probed_once(dtype):
+def test_a_saved_workspace_is_accepted_and_probed_once(dtype, request):
+    # This fills new memory. A huge value left in it would make the rest differ as if by rounding.
+    torch.use_deterministic_algorithms(True)
+    request.addfinalizer(lambda: torch.use_deterministic_algorithms(False))
     calls = []
     fills = iter(range(1, 80))
 
