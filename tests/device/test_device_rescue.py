@@ -102,6 +102,38 @@ def test_a_large_tensor_gives_way_to_small_ones_beside_the_merged_segment():
     assert stats.swapped_out_bytes == 0
 
 
+def small_reserved():
+    return torch.cuda.memory_stats()["reserved_bytes.small_pool.current"]
+
+
+@rig.hollow
+@simulated
+def test_small_blocks_get_back_the_room_that_a_large_one_took_while_they_were_gone():
+    def program():
+        session = ebbtide.Session.get_active()
+        small = [torch.rand(MiB // 4, device=DEVICE) for _ in range(48)]
+        for size in (700 * MiB, 800 * MiB, 900 * MiB):  # Together they meet the cap.
+            torch.ones(size // 4, device=DEVICE)
+        if session:
+            session.step()
+        idle = torch.rand(4 * MiB, device=DEVICE)
+        needed = small_reserved()
+        del small
+        with cached_blocks_taken():
+            storage = torch.UntypedStorage(40 * MiB, device=DEVICE)
+        beside = idle.new_empty(0).set_(storage).uniform_()
+        del storage
+        if session:
+            assert small_reserved() < needed - 40 * MiB
+            session.step()
+        idle.add_(1)
+        assert small_reserved() >= needed
+        return [tensor[::10_000].clone() for tensor in (idle, beside)]
+
+    stats = check_against_stock(program, 2048 * MiB, must_evict=False)
+    assert stats.compacted_bytes == 40 * MiB
+
+
 @rig.hollow
 @simulated
 @pytest.mark.parametrize("when", range(3))

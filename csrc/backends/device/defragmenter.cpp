@@ -29,7 +29,7 @@ void Defragmenter::merge_if_due() {
   // An allocation that failed in here would be taken for one that a running kernel had swallowed.
   if (context_.running_kernels > 0 || !budget.take_cramped() || !one_stream_) return;
 
-  if (!segments_.empty() && !may_have_lost_segment()) return;
+  if (!segments_.empty() && !may_have_lost_segment()) return regain_small_segments();
 
   // What is on its way would keep its old segment.
   StorageTable& storages = context_.storages();
@@ -74,6 +74,16 @@ void Defragmenter::reserve_small_segments(Bytes spare) noexcept try {
   }
 } catch (const std::exception& error) {
   log_debug("no spare segments for small blocks: ", error.what());
+}
+
+// While their storages were away, a large block may have taken the room of such segments. Every
+// later step would then fail to load them ahead.
+void Defragmenter::regain_small_segments() try {
+  if (device_.memory().small_reserved >= context_.budget().most_small()) return;
+  take_strays_in();
+  reserve_small_segments(0);
+} catch (const NoRoom& error) {
+  log_debug("large blocks stay beside the segments: ", error.what());
 }
 
 // It leaves some for the allocations of other streams, and more after each `dissolve`.
@@ -216,6 +226,19 @@ void Defragmenter::move_strays_into_segments() {
   }
 }
 
+bool Defragmenter::take_strays_in() {
+  doubt();
+  const auto is_inside = [&](const std::byte* data) { return segments_.hold(data); };
+  bool moved = false;
+  Plugs plugs;
+  for (Storage* storage : strays()) {
+    if (!open_hole(storage->size(), {})) continue;
+    move(*storage, is_inside, plugs);
+    moved = true;
+  }
+  return moved;
+}
+
 bool Defragmenter::may_have_lost_segment() const {
   const Bytes released = context_.budget().memory().ever_released - released_before_;
   return released < 0 || released >= segments_.smallest();
@@ -280,16 +303,10 @@ bool Defragmenter::make_hole_among_arguments(const Operation& operation, Bytes s
 
 bool Defragmenter::make_room_for_small(Bytes size, int attempts) {
   if (size > kSmallSegment || !has_segment() || may_have_lost_segment()) return false;
-  doubt();
-  const auto is_inside = [&](const std::byte* data) { return segments_.hold(data); };
-  bool moved = false;
-  Plugs plugs;
-  for (Storage* storage : strays()) {
-    if (!open_hole(storage->size(), {})) continue;
-    move(*storage, is_inside, plugs);
-    moved = true;
+  if (take_strays_in()) {
+    context_.budget().excuse_failure();
+    return true;
   }
-  if (moved) return true;
   const Bytes before = context_.storages().resident();
   context_.engine.evictor().shed(2 * kSmallSegment << attempts, kLargestSmall);
   return context_.storages().resident() < before;

@@ -56,6 +56,7 @@ class Defragmenter {
   bool has_segment() const { return !segments_.empty() && one_stream_; }
   bool may_have_lost_segment() const;
   void reserve_small_segments(Bytes spare) noexcept;
+  void regain_small_segments();
   Bytes unreserved();
   os::Span add_segment(Bytes size);
   // The large storages that could move, and lie in no segment, by address.
@@ -66,6 +67,8 @@ class Defragmenter {
   void start_over();
   void make_room_for_segments();
   void move_strays_into_segments();
+  // Into the holes of the segments that there are. Returns whether any moved.
+  bool take_strays_in();
   // These leave the part that is `spared` as it is.
   Survey survey(os::Span spared) const;
   bool open_hole(Bytes size, os::Span spared);

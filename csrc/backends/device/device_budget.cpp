@@ -90,10 +90,10 @@ void DeviceBudget::end_step(bool planned) {
   cramped_ = retries > 0 || memory_.reserved > total();
   const std::int64_t failures =
       memory_.failures - std::exchange(failures_before_, memory_.failures);
-  if (planned) adjust_headroom(retries, failures);
+  if (planned) adjust_headroom(retries - excused_, failures - excused_);
   log_debug("the allocator retried ", retries, " times and failed ", failures, " times; headroom ",
             gaps_, " of the budget");
-  lacked_holes_ = 0;
+  lacked_holes_ = excused_ = 0;
   // Only an allocator that cannot be capped gets here.
   if (memory_.reserved > total()) device_.empty_cache();
   most_in_last_step_ = std::exchange(most_in_step_, 0);

@@ -35,6 +35,8 @@ class DeviceBudget final : public Budget {
   bool take_cramped() { return std::exchange(cramped_, false); }
   // An operator has had to wait for a free block, although it was within the limit.
   void note_lacked_hole() { ++lacked_holes_; }
+  // The allocator has failed once for a cause that is gone, and that headroom does not cure.
+  void excuse_failure() { ++excused_; }
   void reset_headroom();
   // Once storages that it has seen as overhead have been taken over.
   void reset_overhead() { most_in_step_ = 0; }
@@ -57,6 +59,7 @@ class DeviceBudget final : public Budget {
   std::int64_t retries_before_;
   std::int64_t failures_before_;
   int lacked_holes_ = 0;  // in this step
+  int excused_ = 0;       // likewise
   bool cramped_ = false;
   Bytes most_small_ = 0;
   int calls_ = 0;
