@@ -305,6 +305,15 @@ void Evictor::start_idle_loads() {
   }
 }
 
+// Loads start in the order of need, so one that no plan foresaw must not hold up the plan's next.
+bool Evictor::is_due(const Load& first, OpIndex here) const {
+  if (first.start_at <= here) return true;
+  if (first.planned || !tracker_.on_track() || !is_on_steady_link(tracker_.compiled()))
+    return false;
+  const auto planned = std::ranges::find_if(loads_, &Load::planned);
+  return planned != loads_.end() && planned->start_at <= here;
+}
+
 void Evictor::look_ahead() {
   storages_.reap();
   const OpIndex here = tracker_.position();
@@ -312,7 +321,7 @@ void Evictor::look_ahead() {
     const Load load = *loads_.begin();
     Storage* storage = storages_.find(load.storage);
     if (storage == nullptr || !storage->away() || load.needed_at < here) continue;
-    if (load.start_at > here || !try_load(load, *storage)) break;
+    if (!is_due(load, here) || !try_load(load, *storage)) break;
   }
   start_idle_loads();
   if (!rescued_ || (tracker_.on_track() && tracker_.compiled() != nullptr)) return;

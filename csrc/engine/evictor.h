@@ -82,6 +82,7 @@ class Evictor {
 
   Bytes excess(Bytes size) const;
   Bytes batch() const;
+  bool is_due(const Load& first, OpIndex here) const;
   Victims victims(std::int64_t nearest = -1) const { return {storages_, tracker_, tier_, nearest}; }
   void evict(Victims victims, Bytes size, Reason reason);
   void evict_ahead(Bytes size, std::int64_t nearest);
