@@ -4,7 +4,6 @@
 
 #include <cstring>
 
-#include "backends/cpu/exit_watch.h"
 #include "base/log.h"
 #include "engine/refusal.h"
 #include "os/checksum.h"
@@ -125,12 +124,8 @@ void CpuBackend::fit(const std::shared_ptr<CpuSession>& session) {
     budget.measure();
     if (!admission_.find_room(nothing, 0)) throw refusal(session->state, {.what = entering()});
   }
-  note_budget_for_exit();
+  exit_watch_.note_budget();
   watchdog_.wake();
-}
-
-void CpuBackend::note_budget_for_exit() {
-  if (context_.budget().binds_whole_process()) budget_for_exit_ = context_.budget().total();
 }
 
 void CpuBackend::close(CpuSession& session, Bytes room) {
@@ -189,7 +184,7 @@ void CpuBackend::after_step() {
   // The program's own code runs between steps, and may hand an address to the kernel.
   storages_.finish_if([](const Storage& storage) { return storage.block->exposed(); });
   if (storages_.swapped() > 0) watchdog_.wake();
-  note_budget_for_exit();  // it may have grown
+  exit_watch_.note_budget();  // it may have grown
   pages_.free_orphans();
 }
 
@@ -525,24 +520,11 @@ void CpuBackend::make_room_for_library(Bytes size) {
 }
 
 void CpuBackend::make_room_for_exit() {
-  const std::lock_guard held(engine_.lock());
-  RamBudget& budget = context_.budget();
-  if (!budget.binds_whole_process()) return;
-  note_budget_for_exit();
-  budget.trim_heap();
-  const Bytes lacking =
-      budget.anonymous_overhead() + storages_.resident() + kCodeAtExit - budget.total();
-  if (lacking > 0) std::ignore = engine_.evictor().shed(lacking);
+  engine_.with_lock([&] { exit_watch_.make_room(); });
 }
 
 void CpuBackend::before_finalizing() {
   engine_.with_lock([&] { private_views_.stop_for_good(); });
-}
-
-void CpuBackend::before_exit() noexcept {
-  if (budget_for_exit_ == kUnlimited) return;
-  pages_.memory().arena.set_cap(0);
-  watch_exit(budget_for_exit_);
 }
 
 }  // namespace ebbtide

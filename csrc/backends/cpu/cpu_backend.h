@@ -1,5 +1,6 @@
 #pragma once
 
+#include "backends/cpu/exit_watch.h"
 #include "backends/cpu/fault_server.h"
 #include "backends/cpu/oversized_storages.h"
 #include "backends/cpu/ram_admission.h"
@@ -68,9 +69,8 @@ class CpuBackend final : private Backend {
   // Call before the program finalizes.
   void before_finalizing();
   // Holds the budget that was entered last while the process exits.
-  void before_exit() noexcept;
-  // Before the program's last session closes. Its storages may never be freed, and the thread of
-  // `watch_exit` may get no core in time, so this evicts what the destructors' code would displace.
+  void before_exit() noexcept { exit_watch_.start(); }
+  // Before the program's last session closes.
   void make_room_for_exit();
 
  private:
@@ -103,7 +103,6 @@ class CpuBackend final : private Backend {
   std::shared_ptr<CpuSession> make_session(const SessionOptions& options);
   void switch_to(const std::shared_ptr<CpuSession>& session, Engine::Phase phase);
   void fit(const std::shared_ptr<CpuSession>& session);
-  void note_budget_for_exit();
   void stop_helpers();
   void stop_watching_stores();
   bool has_capacity();
@@ -125,7 +124,7 @@ class CpuBackend final : private Backend {
   UnmanagedInputs unmanaged_{context_, watchdog_};
   RamAdmission admission_{context_, watchdog_};
   OversizedStorages oversized_{context_, admission_};
-  std::atomic<Bytes> budget_for_exit_ = kUnlimited;
+  ExitWatch exit_watch_{context_};
 };
 
 }  // namespace ebbtide

@@ -9,6 +9,8 @@
 namespace ebbtide {
 namespace {
 
+// Room is made for the first size, and the exit is watched unless there is room for the second.
+constexpr Bytes kCodeAtExit = 160 * kMiB;
 constexpr Bytes kMostForExit = 256 * kMiB;
 // What the destructors may page in during one release, and while the thread waits for a core.
 constexpr Bytes kRoomDuringExit = 64 * kMiB;
@@ -34,7 +36,24 @@ void release_code_until_the_end(Bytes budget) noexcept try {
 
 }  // namespace
 
-void watch_exit(Bytes budget) noexcept try {
+void ExitWatch::note_budget() {
+  if (context_.budget().binds_whole_process()) budget_ = context_.budget().total();
+}
+
+void ExitWatch::make_room() {
+  RamBudget& budget = context_.budget();
+  if (!budget.binds_whole_process()) return;
+  note_budget();
+  budget.trim_heap();
+  const Bytes lacking =
+      budget.anonymous_overhead() + context_.storages().resident() + kCodeAtExit - budget.total();
+  if (lacking > 0) std::ignore = context_.engine.evictor().shed(lacking);
+}
+
+void ExitWatch::start() noexcept try {
+  const Bytes budget = budget_;
+  if (budget == kUnlimited) return;
+  context_.pages.memory().arena.set_cap(0);
   const ProcessMemory process;
   const auto is_safe = [&] {
     return process.read().resident + kMostForExit <= std::max(budget, process.high_water_mark());
@@ -44,7 +63,7 @@ void watch_exit(Bytes budget) noexcept try {
   os::release_code();
   if (!is_safe()) std::thread(release_code_until_the_end, budget).detach();
 } catch (const std::exception&) {
-  // Likewise.
+  // The exit goes on unwatched.
 }
 
 }  // namespace ebbtide
