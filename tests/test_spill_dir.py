@@ -67,6 +67,12 @@ def test_an_argument_outranks_the_variable(resolve, folder, tmp_path, monkeypatc
     assert resolve(tmp_path) == tmp_path
 
 
+@pytest.mark.parametrize("form", ['"{}"', "'{}'", "{}\r"])
+def test_the_variable_may_come_from_an_env_file(resolve, folder, monkeypatch, form):
+    monkeypatch.setenv("EBBTIDE_SPILL_DIR", form.format(folder))
+    assert resolve(None) == folder
+
+
 def test_a_bad_variable_is_named_and_not_passed_over(resolve, folder, monkeypatch):
     monkeypatch.setenv("EBBTIDE_SPILL_DIR", str(folder / "gone"))
     with pytest.raises(SpillError, match=r"\(from EBBTIDE_SPILL_DIR\) does not exist"):

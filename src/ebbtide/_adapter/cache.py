@@ -10,6 +10,7 @@ import tempfile
 import zlib
 from pathlib import Path
 
+from ebbtide._base import environment
 from ebbtide._base.errors import AdapterError
 from ebbtide._base.files import DRAFT_PREFIX, replace_file
 from ebbtide._base.sizes import format_size
@@ -18,7 +19,7 @@ _MAX_ENTRIES = 32
 
 
 def folder() -> Path:
-    if chosen := os.environ.get("EBBTIDE_CACHE_DIR"):
+    if chosen := environment.variable("EBBTIDE_CACHE_DIR"):
         return Path(os.path.abspath(os.path.expanduser(chosen)))
     base = os.environ.get("XDG_CACHE_HOME", "")
     if not os.path.isabs(base):

@@ -2,11 +2,10 @@
 
 import logging
 import math
-import os
 import time
 from collections.abc import Callable
 
-from ebbtide._base import stderr
+from ebbtide._base import environment, stderr
 from ebbtide._base.sizes import format_size
 from ebbtide._session.setup import Setup
 from ebbtide._session.stats import Stats
@@ -69,7 +68,7 @@ class ProgressLog:
 
 
 def _first_interval() -> float:
-    text = os.environ.get("EBBTIDE_LOG_INTERVAL", "").strip().strip("\"'")
+    text = environment.variable("EBBTIDE_LOG_INTERVAL")
     try:
         seconds = float(text.lower().removesuffix("s").replace(",", ".") or _FIRST_SECONDS)
     except ValueError:

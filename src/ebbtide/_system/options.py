@@ -1,9 +1,9 @@
 """The session options that flags and environment variables can set."""
 
-import os
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+from ebbtide._base import environment
 from ebbtide._base.sizes import format_size, parse_size
 from ebbtide._base.stderr import unprefixed
 from ebbtide._system.disk import parse_bandwidth, parse_disk_budget
@@ -62,8 +62,7 @@ def from_environment(*, but: Mapping[str, Any]) -> Options:
     values: dict[str, Any] = {}
     for name, check in CHECKS.items():
         variable = f"EBBTIDE_{name.upper()}"
-        # Docker's --env-file keeps the quotes that a shell would take off.
-        text = os.environ.get(variable, "").strip().strip("\"'").strip()
+        text = environment.variable(variable)
         if not text or but.get(name) is not None:
             continue
         try:

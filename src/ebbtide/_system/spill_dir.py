@@ -8,6 +8,7 @@ import tempfile
 from pathlib import Path
 from typing import NamedTuple, NoReturn
 
+from ebbtide._base import environment
 from ebbtide._base.errors import SpillError
 from ebbtide._base.sizes import format_size
 from ebbtide._system.procfs import ROOT, Mount, read_mounts
@@ -50,7 +51,7 @@ def find_spill_dir(
     """As ``resolve_spill_dir``, but if no folder is named and none is found, say why."""
     origin = ""
     if spill_dir is None:
-        spill_dir, origin = os.environ.get("EBBTIDE_SPILL_DIR"), " (from EBBTIDE_SPILL_DIR)"
+        spill_dir, origin = environment.variable("EBBTIDE_SPILL_DIR"), " (from EBBTIDE_SPILL_DIR)"
         if not spill_dir:
             return _default_folder(root)
     name = os.fsdecode(spill_dir)
