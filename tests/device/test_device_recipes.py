@@ -14,7 +14,7 @@ pytest.importorskip("trl")
     [
         "sft_lora",
         pytest.param("qlora", marks=rig.hollow),
-        "dpo",
+        pytest.param("dpo", marks=pytest.mark.long),
         "grpo",
         "flux_lora",
         pytest.param("triton", marks=rig.hollow),

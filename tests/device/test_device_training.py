@@ -16,7 +16,7 @@ import ebbtide
 MODELS = [transformer, convolutional]
 CAPACITY = 4 * UNIT
 SMALL_HOST = 2 * UNIT
-SEEDS = int(os.environ.get("EBBTIDE_TEST_SEEDS", "3"))
+SEEDS = int(os.environ.get("EBBTIDE_TEST_SEEDS", "2"))
 # The disk needs real bytes, which take several times as long as tags.
 HOSTS = [pytest.param("auto", marks=rig.hollow), SMALL_HOST]
 

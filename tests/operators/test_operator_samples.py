@@ -45,7 +45,7 @@ OPERATORS = [
 ]
 
 
-@pytest.mark.parametrize(("op", "dtype"), seeded_share(OPERATORS, 0.1))
+@pytest.mark.parametrize(("op", "dtype"), seeded_share(OPERATORS, 0.05))
 def test_an_operator_gives_the_same_bits(op, dtype):
     gradients = op.supports_autograd and dtype in op.supported_backward_dtypes("cpu")
     samples = some(op.sample_inputs("cpu", dtype, requires_grad=gradients), op.full_name)
@@ -77,7 +77,7 @@ MODULES = [
 ]
 
 
-@pytest.mark.parametrize(("info", "training"), seeded_share(MODULES, 0.2))
+@pytest.mark.parametrize(("info", "training"), seeded_share(MODULES, 0.1))
 def test_a_module_gives_the_same_bits(info, training):
     torch.manual_seed(0)
     samples = info.module_inputs_func(

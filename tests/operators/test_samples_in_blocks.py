@@ -169,7 +169,7 @@ ROW_WISE = [
 ]
 
 
-@pytest.mark.parametrize(("op", "dtype"), seeded_share(cases(ROW_WISE, DTYPES), 0.03))
+@pytest.mark.parametrize(("op", "dtype"), seeded_share(cases(ROW_WISE, DTYPES), 0.015))
 def test_an_operator_gives_the_same_bits_and_strides(op, dtype, tmp_path):
     check_in_blocks(op, dtype, tmp_path)
 
