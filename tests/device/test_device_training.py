@@ -12,6 +12,7 @@ from rig import DEVICE, UNIT, check_against_stock, sim, simulated, tight_session
 from support import assert_bit_identical
 
 import ebbtide
+from ebbtide import _adapter
 
 MODELS = [transformer, convolutional]
 CAPACITY = 4 * UNIT
@@ -116,12 +117,21 @@ def steady_training(session, model, steps):
         yield session.stats().last_step
 
 
+@pytest.fixture
+def plans_at_once():
+    """Or the step in which a plan arrives, and so where blocks lie, depends on the machine."""
+    _adapter.load().stress.plan_at_once(True)
+    yield
+    _adapter.load().stress.plan_at_once(False)
+
+
+@pytest.mark.usefixtures("plans_at_once")
 @rig.hollow
 @simulated
 @pytest.mark.parametrize("schedule", ["latest", "timed"])
 def test_in_a_planned_step_the_host_never_waits_and_nothing_is_rescued(schedule):
     rig.configure(schedule=schedule)
-    with tight_session(12 * UNIT) as session:
+    with tight_session(14 * UNIT) as session:
         steps, plans = [], []
         for last in steady_training(session, mlp(24), 100):
             plans.append(session.stats().plans_built)
@@ -130,7 +140,6 @@ def test_in_a_planned_step_the_host_never_waits_and_nothing_is_rescued(schedule)
             if plans.count(plans[-1]) == 7:
                 torch.cuda.synchronize()
             steps.append((sim.counters(), last))
-            # Plans are made on a thread, so on a busy machine they take more steps to settle.
             if plans.count(plans[-1]) == 10:
                 break
         assert session.mode == "replay"

@@ -8,6 +8,7 @@
 #include "python/activities.h"
 #include "python/plan_bindings.h"
 #include "python/record_bindings.h"
+#include "python/stress_bindings.h"
 #include "python/without_gil.h"
 #include "session.h"
 
@@ -39,7 +40,9 @@ SessionOptions make_options(Bytes budget, Bytes most, std::optional<Bytes> own_c
           .threads = threads,
           .storage_cap = own_cap.value_or(kUnlimited),
           .recompute = recompute,
-          .planning = plans_itself ? Planning::kInBackground : Planning::kByProgram,
+          .planning = !plans_itself   ? Planning::kByProgram
+                      : plans_at_once ? Planning::kAtOnce
+                                      : Planning::kInBackground,
           .only_its_own = own_cap.has_value(),
           .host_budget = host_budget,
           .observer = &observe_activity,

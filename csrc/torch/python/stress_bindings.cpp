@@ -71,6 +71,7 @@ void bind_stress(py::module_& module) {
   stress.def("written_arguments", &written_arguments);
   stress.def("set_smallest", [](Bytes size) { smallest_in_ram = size; });
   stress.def("force_blocks", [](Bytes size) { forced_block_size = size; });
+  stress.def("plan_at_once", [](bool on) { plans_at_once = on; });
   stress.def("address_of", [](std::uintptr_t storage) {
     return os::address_of(bytes_of(*storage_at(storage)).data);
   });
