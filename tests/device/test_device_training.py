@@ -117,20 +117,14 @@ def steady_training(session, model, steps):
         yield session.stats().last_step
 
 
-@pytest.fixture
-def plans_at_once():
-    """Or the step in which a plan arrives, and so where blocks lie, depends on the machine."""
+def check_planned_steps(schedule):
+    """A step may evict once or twice for a free block, so blocks must lie alike in each run.
+
+    That takes a fresh process, and steps that wait for their plans.
+    """
     _adapter.load().stress.plan_at_once(True)
-    yield
-    _adapter.load().stress.plan_at_once(False)
-
-
-@pytest.mark.usefixtures("plans_at_once")
-@rig.hollow
-@simulated
-@pytest.mark.parametrize("schedule", ["latest", "timed"])
-def test_in_a_planned_step_the_host_never_waits_and_nothing_is_rescued(schedule):
-    rig.configure(schedule=schedule)
+    rig.warm_up()
+    rig.configure(hollow=True, schedule=schedule)
     with tight_session(14 * UNIT) as session:
         steps, plans = [], []
         for last in steady_training(session, mlp(24), 100):
@@ -151,6 +145,14 @@ def test_in_a_planned_step_the_host_never_waits_and_nothing_is_rescued(schedule)
     )
     assert last.rescues == 0
     assert last.swapped_out_bytes > 0
+    assert sim.races() == []
+
+
+@simulated
+@pytest.mark.parametrize("schedule", ["latest", "timed"])
+def test_in_a_planned_step_the_host_never_waits_and_nothing_is_rescued(schedule):
+    source = f"import {__name__} as tests; tests.check_planned_steps({schedule!r})"
+    rig.run_python(source, cwd=os.path.dirname(__file__))
 
 
 @rig.hollow
